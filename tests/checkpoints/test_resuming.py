@@ -12,7 +12,6 @@ from distkeras.checkpoints.folder import Folder
 from distkeras.ml import KerasEstimator
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, EnsembleTrainer, Forecast
 from tests.faults import (
-    assert_accounted,
     assert_counted,
     assert_identical,
     counting,
@@ -20,7 +19,7 @@ from tests.faults import (
     events,
     sensitive,
 )
-from tests.support import ROOT, blobs, classifier, distance, frame
+from tests.support import blobs, classifier, distance, frame
 
 DATA = {"data": blobs(51), "validation": blobs(16, seed=1)}
 OFTEN = ClusterOptions(snapshot_seconds=0)
@@ -184,25 +183,3 @@ def test_folds_and_settings_have_a_folder_each(spark, tmp_path):
     )
     search.fit(frame(spark, *blobs()))
     assert len({path.parent for path in tmp_path.rglob("checkpoint-*")}) == 2 * 2 + 1
-
-
-def stored_run(name, folder, **options):
-    """The trainers whose checkpoints are in fixtures/checkpoint-v1, each from the middle of its second epoch."""
-    x = (np.arange(48 * 4).reshape(48, 4) * 37 % 17 / 8 - 1).astype("float32")
-    keras.utils.set_random_seed(0)
-    hidden = [keras.layers.Dense(5, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
-    kind, window = {"allreduce": (AllReduce, None), "diloco": (DiLoCo, 2), "forecast": (Forecast, 2)}[name]
-    options |= {"checkpoint_dir": folder} | ({"communication_window": window} if window else {})
-    trainer = kind(classifier(hidden=lambda: hidden), num_workers=2, batch_size=4, num_epoch=2, seed=3, **options)
-    return trainer, trainer.simulate((x, x[:, :3].argmax(axis=1)), cluster=SimulatedCluster(step_seconds=0.1))
-
-
-@pytest.mark.parametrize("name", ["allreduce", "diloco", "forecast"])
-def test_a_checkpoint_of_format_version_1_is_continued_exactly(tmp_path, name):
-    shutil.copytree(ROOT / "tests/fixtures/checkpoint-v1" / name, tmp_path / name)
-    trainer, trained = stored_run(name, tmp_path / name, resume=True)
-    assert trainer.history.events.set_index("kind")["detail"]["resume"].endswith("rows into epoch 2.")
-    if name == "forecast":
-        assert_accounted(trainer, 48, 2)
-    else:
-        assert distance(trained, stored_run(name, None)[1]) < 1e-5

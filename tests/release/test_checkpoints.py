@@ -1,0 +1,74 @@
+"""Checkpoints of every format version are continued exactly.
+
+`python -m tests.release.test_checkpoints FOLDER NAME...` stores them, each from the middle of its second epoch.
+"""
+
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from distkeras import ClusterOptions, SimulatedCluster
+from distkeras.trainers import DOWNPOUR, AllReduce, DiLoCo, Forecast, SingleTrainer
+from tests.faults import assert_accounted, assert_counted, counting, counting_arrays
+from tests.support import ROOT, classifier, distance
+
+RUNS = {  # the trainer, its options, and the number of rows
+    "allreduce": (AllReduce, {}, 48),
+    "diloco": (DiLoCo, {"communication_window": 2}, 48),
+    "forecast": (Forecast, {"communication_window": 2}, 48),
+    "single": (SingleTrainer, {"num_workers": 1, "batch_size": 1}, 200),  # more steps than one compiled call takes
+}
+
+
+def stored_run(name, folder, snapshot_seconds=None, **options):
+    cluster, options = {"snapshot_seconds": snapshot_seconds}, {"checkpoint_dir": folder, **options}
+    if name == "counting":  # validation waits for the slow worker, so the centre is ahead of the driver
+        trainer = counting(DOWNPOUR, "", cluster, seed=3, **options)
+        slow = SimulatedCluster(speeds=[1, 0.1])
+        return trainer, trainer.simulate(counting_arrays(), validation=counting_arrays(), cluster=slow)
+    kind, own, rows = RUNS[name]
+    x = (np.arange(rows * 4).reshape(rows, 4) * 37 % 17 / 8 - 1).astype("float32")
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(5, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
+    options |= {"num_workers": 2, "batch_size": 4, "num_epoch": 2, "seed": 3, **own}
+    trainer = kind(classifier(hidden=lambda: hidden), cluster=ClusterOptions(**cluster), **options)
+    return trainer, trainer.simulate((x, x[:, :3].argmax(axis=1)), cluster=SimulatedCluster(step_seconds=0.1))
+
+
+@pytest.mark.parametrize("name", [*RUNS, "counting"])
+@pytest.mark.parametrize("version", [1])
+def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
+    shutil.copytree(ROOT / f"tests/fixtures/checkpoint-v{version}" / name, tmp_path / name)
+    trainer, trained = stored_run(name, tmp_path / name, resume=True)
+    assert trainer.history.events.set_index("kind")["detail"]["resume"].endswith("rows into epoch 2.")
+    if name == "counting":
+        assert_counted(trainer, trained)
+    elif name == "forecast":
+        assert_accounted(trainer, 48, 2)
+    else:
+        whole, expected = stored_run(name, None)
+        assert distance(trained, expected) < 1e-5
+        np.testing.assert_allclose(trainer.history.epochs["loss"], whole.history.epochs["loss"], rtol=1e-5)
+
+
+def store(name, folder):
+    from distkeras.trainers.progress import Progress
+
+    def stop_in_the_second_epoch(self, text, **kind):
+        if text.endswith("rows into epoch 2."):
+            raise KeyboardInterrupt
+
+    Progress.event = stop_in_the_second_epoch
+    with suppress(KeyboardInterrupt):
+        stored_run(name, folder, snapshot_seconds=0)
+    min(folder.glob("checkpoint-*")).unlink()
+
+
+if __name__ == "__main__":
+    for each in sys.argv[2:]:
+        store(each, Path(sys.argv[1], each))

@@ -1,0 +1,47 @@
+"""Whatever call worked with a release still binds, to the same defaults."""
+
+import json
+
+import pytest
+
+from tests.release.surface import describe
+from tests.support import ROOT, run_python
+
+RELEASES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/fixtures/api").glob("*.json")}
+
+
+def breaks(before, now):
+    if "attribute" in (before, now):
+        return before != now
+    positional = [parameter for parameter in before if "POSITIONAL" in parameter]
+    required = [parameter for parameter in now if parameter.endswith(" required") and " VAR_" not in parameter]
+    return now[: len(positional)] != positional or not set(required) <= set(before) <= set(now)
+
+
+@pytest.mark.parametrize("release", ["dfb0396"])
+def test_every_released_signature_holds(release):
+    assert len(RELEASES[release]) > 150
+    assert {name: describe(name) for name, before in RELEASES[release].items() if breaks(before, describe(name))} == {}
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        (["a POSITIONAL_OR_KEYWORD required", "c KEYWORD_ONLY 2", "b KEYWORD_ONLY 1"], False),
+        (["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY 1", "c KEYWORD_ONLY required"], True),
+        (["c POSITIONAL_OR_KEYWORD 0", "a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY 1"], True),
+        (["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY 2"], True),
+        (["a POSITIONAL_OR_KEYWORD required"], True),
+    ],
+)
+def test_what_counts_as_a_break(now, broken):
+    assert breaks(["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY 1"], now) == broken
+
+
+def test_the_demo_keeps_its_flags(tmp_path):
+    usage = run_python(
+        "import runpy, sys; sys.argv[1:] = ['-h']; runpy.run_module('distkeras.demo', run_name='__main__')",
+        cwd=tmp_path,
+    )
+    assert "--output" in usage
+    assert "--epochs" in usage
