@@ -21,6 +21,7 @@ soak: setup
 lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/mypy
 
 # The tables of docs/performance.md. The peers are installed into .peers. Run nothing beside these.

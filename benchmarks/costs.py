@@ -14,8 +14,8 @@ from benchmarks.models import BATCH, REFERENCE
 from benchmarks.ratios import heading, line
 from benchmarks.session import WORKERS, in_new_process, local_session, step_seconds, timed
 from distkeras import ClusterOptions, datasets
+from distkeras.driver.synchronous import SynchronousCoordinator
 from distkeras.trainers import ADAG, AEASGD, AGN, DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, DynSGD, Forecast
-from distkeras.trainers.lockstep import LockstepCoordinator
 
 OPTIONS: dict[str, Any] = {"num_workers": WORKERS, "batch_size": BATCH, "seed": 0, "verbose": 0}
 SLOW_ROW_SECONDS = 60e-6  # about three times what a row of the mlp takes
@@ -59,17 +59,17 @@ def a_slow_worker(train: Any, test: Any) -> None:
 
 
 def snapshots(train: Any) -> None:
-    def capture(self: LockstepCoordinator) -> Any:
+    def capture(self: SynchronousCoordinator) -> Any:
         seconds, result = timed(lambda: original(self))
         costs.append(seconds)
         return result
 
     heading("one snapshot of the big model", "ms", "of 20 s")
     costs: list[float] = []
-    original = LockstepCoordinator.capture
+    original = SynchronousCoordinator.take_snapshot
     for kind in (AllReduce, AveragingTrainer):
         trainer = kind(REFERENCE["big"](), num_epoch=4, cluster=ClusterOptions(snapshot_seconds=0.2), **OPTIONS)
-        with patch.object(LockstepCoordinator, "capture", capture):
+        with patch.object(SynchronousCoordinator, "take_snapshot", capture):
             trainer.train(train.limit(10 * WORKERS * BATCH))
         cost, costs = sum(costs[1:]) / len(costs[1:]), []  # the first includes assembling the workers
         line(kind.__name__, f"{1000 * cost:.0f}", f"{cost / 20:.1%}")

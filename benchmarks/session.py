@@ -37,7 +37,7 @@ def timed(call: Callable[[], T]) -> tuple[float, T]:
 def step_seconds(trainer: Any) -> float:
     """Of the last run, as its workers' own clocks saw it: without the first tenth, which warms up, or the last."""
     times = []
-    for log in trainer._last_run.steps:
-        first, last = np.searchsorted(log["step"], log["step"][-1] * np.array([0.1, 0.9]))
-        times.append((log["seconds"][last] - log["seconds"][first]) / (log["step"][last] - log["step"][first]))
+    for log in trainer._steps.workers:
+        first, last = np.searchsorted(log.step, log.step[-1] * np.array([0.1, 0.9]))
+        times.append((log.seconds[last] - log.seconds[first]) / (log.step[last] - log.step[first]))
     return float(np.mean(times))

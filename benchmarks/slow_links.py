@@ -42,7 +42,7 @@ def main() -> None:
                     host.limit(bits)
                 trainer.train(rows)
                 cells.append(f"{1000 * step_seconds(trainer):.1f}")
-            line(f"{kind.__name__}, window {trainer._window(WORKERS)}", *cells)
+            line(f"{kind.__name__}, window {trainer._scheme(WORKERS).window}", *cells)
 
 
 if __name__ == "__main__":

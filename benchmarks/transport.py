@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.ratios import heading, line
+from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import Shard, Stored, cut
+from distkeras.transport.centre import cut
 from distkeras.transport.exchange import SocketExchange
 from distkeras.transport.network import Network
 from distkeras.transport.redis_centre import RedisAddress, RedisCentre, hosted
@@ -82,7 +83,8 @@ def commit_rate(committers: int, servers: int) -> float:
         urls = [stack.enter_context(closing(PrivateRedis(LOOPBACK))).url for _ in range(servers)]
         address = RedisAddress(urls, "benchmark", committers, 60)
         shards = cut("trainable", np.zeros(WEIGHTS, np.float32), 1, 2**21, servers)
-        stack.enter_context(hosted(address, shards, [Stored(np.zeros(s.shape, s.dtype), 0, 0) for s in shards]))
+        zeros = [Stored(np.zeros(shard.shape, shard.dtype), 0, 0) for shard in shards]
+        stack.enter_context(hosted(address, CentreState(shards, zeros)))
         return sum(together(committers, partial(commits_a_second, address, shards)))
 
 

@@ -4,11 +4,11 @@ import os
 
 from distkeras.analysis.advice import advise
 from distkeras.analysis.compare import compare
-from distkeras.analysis.history import History
-from distkeras.analysis.simulator.cluster import SimulatedCluster
 from distkeras.analysis.sweep import sweep
 from distkeras.cluster.options import ClusterOptions
 from distkeras.errors import DistKerasError
+from distkeras.history.history import History
+from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce as Trainer
 
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or a driver would fill a GPU that a worker needs

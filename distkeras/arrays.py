@@ -1,4 +1,4 @@
-"""NumPy buffers that TensorFlow can read in place."""
+"""Flat NumPy buffers that a backend can read in place, and their slices."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort on a buffer that is aligned to less
+_GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -28,6 +29,12 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def slices(size: int, workers: int) -> list[slice]:
+    """The part of a flat vector that each worker owns. The last ones may be shorter, or empty."""
+    length = -(-size // (workers * _GRAIN)) * _GRAIN
+    return [slice(min(i * length, size), min((i + 1) * length, size)) for i in range(workers)]
 
 
 def all_finite(array: np.ndarray) -> bool:

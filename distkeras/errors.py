@@ -1,7 +1,6 @@
 """The errors raised for bad data, bad models and failed runs."""
 
 import traceback
-from typing import Any
 
 _LONGEST_TEXT = 100_000
 
@@ -38,17 +37,17 @@ class DivergedError(DistKerasError):
     """The loss or the weights stopped being finite."""
 
 
-def report_of(error: Exception) -> dict[str, Any]:
-    """An exception as plain data: one of ours by its message, any other by its traceback."""
+def report_of(error: Exception) -> tuple[str | None, str]:
+    """An exception as plain data: one of ours by its class and its message, any other by its traceback."""
     if isinstance(error, DistKerasError):
-        return {"class": next(c.__name__ for c in type(error).__mro__ if c.__module__ == __name__), "text": str(error)}
-    return {"class": None, "text": "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]}
+        return next(c.__name__ for c in type(error).__mro__ if c.__module__ == __name__), str(error)
+    return None, "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
 
 
-def error_from(report: dict[str, Any], who: str) -> DistKerasError:
+def error_from(who: str, name: str | None, text: str) -> DistKerasError:
     """What to raise on the driver for `report_of`."""
     kinds: list[type[DistKerasError]] = [DistKerasError, *DistKerasError.__subclasses__(), MissingRowsError]
     for kind in kinds:
-        if kind.__name__ == report["class"]:
-            return kind(report["text"])
-    return RunError(f"{who} raised an exception:\n\n{report['text']}")
+        if kind.__name__ == name:
+            return kind(text)
+    return RunError(f"{who} raised an exception:\n\n{text}")

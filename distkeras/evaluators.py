@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pyspark.errors import PySparkException
@@ -14,16 +14,15 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks
-from distkeras.cluster.session import cluster_of, failure_of
-from distkeras.data import frames
+from distkeras.cluster.job_errors import failure_of
+from distkeras.cluster.session import cluster_of
+from distkeras.data import dataframes
+from distkeras.data.options import ColumnNames, check_label_options
 from distkeras.data.schema import resolve
 from distkeras.errors import DataError, ModelError, error_from
-from distkeras.scoring import Scorer
-from distkeras.workers import evaluating
-from distkeras.workers.parcel import Parcel
-
-if TYPE_CHECKING:
-    from distkeras.model.signature import ColumnNames
+from distkeras.inference import evaluating
+from distkeras.inference.broadcast import BroadcastModels
+from distkeras.inference.scorer import Scorer
 
 
 @dataclass(eq=False, repr=False)
@@ -41,7 +40,7 @@ class ModelEvaluator(Scorer):
     weight_col: str | None = None
 
     def __post_init__(self) -> None:
-        from distkeras.trainers.arguments import check_label_options, check_model
+        from distkeras.model.compiling import check_model
 
         super().__post_init__()
         check_model(self.keras_model)
@@ -54,7 +53,7 @@ class ModelEvaluator(Scorer):
         from distkeras.model.building import build
         from distkeras.model.internals import compile_arguments
         from distkeras.model.packing import pickled
-        from distkeras.model.sampling import check_schema
+        from distkeras.model.sampling import check_schema, sample
         from distkeras.model.signature import Signature
 
         self._check_frame(dataframe)
@@ -62,22 +61,21 @@ class ModelEvaluator(Scorer):
         signature = Signature(
             model, self.features_col, self.label_col, self.weight_col, model.loss, None, self.preprocess
         )
-        rows = frames.project(dataframe, signature.columns, table)
+        rows = dataframes.project(dataframe, signature.columns, table)
         check_schema(signature, rows.schema, table)
         cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
         with cluster.own_jobs():
-            built = build(
-                signature, compile_arguments(model), self.custom_objects, frames.Projection(rows), table, skip
-            )
-            parcel = Parcel.of(cluster, [built.packed])
-            task = evaluating.Evaluation(parcel, pickled(built.binding), built.reader, int(self.batch_size))
+            first_rows = sample(signature, dataframes.Projection(rows), table, skip)
+            built = build(signature, compile_arguments(model), self.custom_objects, *first_rows)
+            broadcast = BroadcastModels.of(cluster, [built.packed])
+            task = evaluating.Evaluation(broadcast, pickled(built.binding), built.reader, int(self.batch_size))
             try:
                 parts = cluster.map_partitions(rows, task, evaluating.SCHEMA).collect()
             except PySparkException as error:
                 raise failure_of(error, "the evaluation") from None
         for part in parts:
             if part["error"]:
-                raise error_from(json.loads(part["error"]), "An executor")
+                raise error_from("An executor", *json.loads(part["error"]))
         kept, skipped = (sum(part[count] for part in parts) for count in ("rows", "skipped"))
         if not kept:
             raise DataError(f"Every one of the {skipped} {table} rows is invalid. Clean the data first.")

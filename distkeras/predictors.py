@@ -12,11 +12,12 @@ from pyspark.sql import functions as F
 
 from distkeras import checks
 from distkeras.cluster.session import cluster_of
+from distkeras.data.options import check_columns
 from distkeras.data.schema import readable
 from distkeras.errors import DataError, ModelError
-from distkeras.scoring import Scorer
-from distkeras.workers.parcel import Parcel
-from distkeras.workers.predicting import Prediction
+from distkeras.inference.broadcast import BroadcastModels
+from distkeras.inference.predicting import Prediction
+from distkeras.inference.scorer import Scorer, members_of
 
 
 @dataclass(eq=False, repr=False)
@@ -39,12 +40,12 @@ class ModelPredictor(Scorer):
     batch_size: int = 256
 
     def __post_init__(self) -> None:
-        from distkeras.trainers.arguments import check_columns, check_model
+        from distkeras.model.compiling import check_model
 
         super().__post_init__()
         check_columns("output_col", self.output_col)
         checks.instance("layer", self.layer, str, "a layer's name", optional=True)
-        for model in self._members():
+        for model in members_of(self.keras_model):
             check_model(model)
             if not model.built:
                 raise ModelError(f"Model {model.name!r} has no weights yet. Train it, or load its weights, first.")
@@ -67,17 +68,13 @@ class ModelPredictor(Scorer):
             raise DataError(f"The data already has a column {taken[0]!r}. Drop it, or choose another `output_col`.")
 
         cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
-        parcel = Parcel.of(cluster, [pack(model, {}, self.custom_objects) for model in models])
-        task = Prediction(parcel, pickled(options), list(outputs), assumed, int(self.batch_size), skip)
+        broadcast = BroadcastModels.of(cluster, [pack(model, {}, self.custom_objects) for model in models])
+        task = Prediction(broadcast, pickled(options), list(outputs), assumed, int(self.batch_size), skip)
         kind = f"struct<{', '.join(f'output{index}: array<float>' for index in range(len(outputs)))}>"
         scratch = f"distkeras_{secrets.token_hex(4)}"
         scored = dataframe.withColumn(scratch, cluster.map_rows(F.struct(*inputs), task, kind))
         fields = {name: F.col(scratch)[f"output{index}"] for index, name in enumerate(outputs.values())}
         return scored.withColumns(fields).drop(scratch)
-
-    def _members(self) -> list[Any]:
-        is_ensemble = isinstance(self.keras_model, list | tuple) and self.keras_model
-        return list(self.keras_model) if is_ensemble else [self.keras_model]
 
     def _models(self) -> list[Any]:
         """Cut off at `layer`."""
@@ -86,12 +83,15 @@ class ModelPredictor(Scorer):
         from distkeras.model.internals import input_structure
 
         if self.layer is None:
-            return self._members()
-        if any(input_structure(model) is None for model in self._members()):
+            return members_of(self.keras_model)
+        if any(input_structure(model) is None for model in members_of(self.keras_model)):
             raise ModelError(
                 "`layer` needs a Sequential or functional model. Have a subclassed one return that output."
             )
-        return [keras.Model(input_structure(model), model.get_layer(self.layer).output) for model in self._members()]
+        return [
+            keras.Model(input_structure(model), model.get_layer(self.layer).output)
+            for model in members_of(self.keras_model)
+        ]
 
     def _output_columns(self, model: Any) -> tuple[dict[int | str, str], int | None]:
         """The column of each output to return; and how many outputs that assumes, where the model does not say."""

@@ -6,19 +6,18 @@ import time
 import tracemalloc
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from distkeras.checkpoints import codec
+from distkeras.checkpoints.contents import Checkpoint
 from distkeras.errors import CheckpointError
-from distkeras.transport import frames
+from distkeras.protocol import codec as wire
+from distkeras.protocol.reports import Answer, FromWorker, Given
+from tests.records import MODEL, checkpoint
+from tests.support import ROOT
 
-INPUTS, SECONDS, BYTES = 100_000, 1, 100 * 10**6
-MESSAGE = {
-    "kind": "checkpoint",
-    "tally": {"rows": 12, "metrics": np.arange(4.0)},
-    "model": {"trainable": np.ones((3, 5), "float32"), "counters": [np.array(7), np.zeros((0, 2), bool)]},
-}
+SECONDS, BYTES = 1, 100 * 10**6
+MESSAGE, REPORT = checkpoint(), FromWorker(1, 0, Answer(12, Given(MODEL)))
 WORDS = [
     *(b'[ ] { } , : " - . null true 0 1e999 NaN object float64 U9 \\ud800 \xff __array__'.split()),
     *(b"9" * 12, b"9" * 5000, b"[" * 2000, b"999999," * 40, b'{"__array__":["int8",[0]]}', b"\xff" * 8, b"\0" * 7),
@@ -35,7 +34,7 @@ def mutated(data, chance):
 
 
 def mutated_frames(chance):
-    sent = [bytes(frame) for frame in frames.encode(MESSAGE)]
+    sent = [bytes(frame) for frame in wire.encode(REPORT)]
     while True:
         index, changed = chance.choice([0, 0, 0, *range(len(sent))]), list(sent)
         changed[index : index + 1] = [mutated(sent[index], chance)] * chance.choice([1] * 8 + [0, 2])
@@ -50,20 +49,39 @@ def mutated_checkpoints(chance):
         yield body + hashlib.sha256(body).digest() if chance.random() < 0.9 else mutated(whole, chance)
 
 
-@pytest.mark.parametrize(("read", "inputs"), [(frames.decode, mutated_frames), (codec.decode, mutated_checkpoints)])
-def test_a_reader_gives_a_message_or_refuses_within_its_caps(read, inputs):
+def mutated_version_1(chance):
+    """Long ones: only the beginning, which says what the arrays are, is changed."""
+    whole = next((ROOT / "tests/fixtures/checkpoint-v1/forecast").iterdir()).read_bytes()
+    start = len(codec.MAGIC) + 12
+    length = int.from_bytes(whole[start - 8 : start])
+    while True:
+        head = mutated(whole[start : start + length], chance)
+        body = whole[: start - 8] + len(head).to_bytes(8) + head + whole[start + length : -32]
+        yield body + hashlib.sha256(body).digest()
+
+
+@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("read", "kind", "inputs"),
+    [
+        (wire.decode, FromWorker, mutated_frames),
+        (codec.decode, Checkpoint, mutated_checkpoints),
+        (codec.decode, Checkpoint, mutated_version_1),
+    ],
+)
+def test_a_reader_gives_a_record_or_refuses_within_its_caps(read, kind, inputs, count):
     outcomes, given = Counter(), inputs(random.Random(0))
     tracemalloc.start()
     try:
-        for _ in range(INPUTS):
+        for _ in range(count):
             data, began = next(given), time.thread_time()
             try:
-                outcomes[type(read(data)["kind"])] += 1
+                outcomes[type(read(data, kind))] += 1
             except (ValueError, CheckpointError):
                 outcomes["refused"] += 1
             assert time.thread_time() - began < SECONDS
         assert tracemalloc.get_traced_memory()[1] < BYTES
     finally:
         tracemalloc.stop()
-    assert outcomes.keys() == {str, "refused"}
-    assert min(outcomes.values()) > 1000
+    assert outcomes.keys() == {kind, "refused"}
+    assert min(outcomes.values()) > count / 100

@@ -128,7 +128,7 @@ def test_the_record_of_steps_is_bounded_and_loses_nothing():
     log = StepLog()
     for step in range(1, 10_001):
         log.add(step, 0.0, np.array([step, 1.0]))
-    columns = log.columns()
-    assert 512 <= len(columns["step"]) <= 1024
-    assert list(columns["metrics"].sum(axis=0)) == [sum(range(10_001)), 10_000]
-    assert list(columns["metrics"][:, 1].cumsum()) == list(columns["step"])
+    columns = log.records()
+    assert 512 <= len(columns.step) <= 1024
+    assert list(columns.metrics.sum(axis=0)) == [sum(range(10_001)), 10_000]
+    assert list(columns.metrics[:, 1].cumsum()) == list(columns.step)

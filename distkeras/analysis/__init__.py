@@ -1,1 +1,1 @@
-"""Looking at runs: history, plots, the simulator and comparisons."""
+"""Comparisons of trainers: `compare`, `sweep`, `advise`, and their reports."""

@@ -11,8 +11,8 @@ import pandas as pd
 
 from distkeras import checks
 from distkeras.analysis.compare import compare
-from distkeras.analysis.simulator.cluster import SimulatedCluster
 from distkeras.errors import DistKerasError
+from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
 from distkeras.trainers.base import BaseTrainer
 
@@ -115,7 +115,7 @@ def advise(
         )
     rows = {}
     for name, candidate in candidates.items():
-        workers, window = candidate.num_workers or 1, candidate._window(num_workers) or 1
+        workers, window = candidate.num_workers or 1, getattr(candidate, "communication_window", 1)
         needed = min((curve.reaches(target)[1] for curve in runs.curves[name]), default=math.nan)
         rounds = needed / (workers * window * trainer.batch_size)
         exchange = costs.exchange_seconds(workers, through_centre=isinstance(candidate, Forecast), window=window)

@@ -9,13 +9,13 @@ from typing import Any
 
 from distkeras import checks
 from distkeras.analysis.comparison import Comparison, Run, choose_metric
-from distkeras.analysis.simulator.cluster import SimulatedCluster
 from distkeras.checkpoints.locations import within
 from distkeras.data.local import LocalData
+from distkeras.driver.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
+from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import EnsembleTrainer
-from distkeras.trainers.base import BaseTrainer
-from distkeras.trainers.progress import Progress, describe
+from distkeras.trainers.base import BaseTrainer, compiled_with
 
 _VALIDATIONS_AN_EPOCH = 4
 
@@ -83,7 +83,7 @@ def compare(
 def _run(name: str, trainer: BaseTrainer, data: Any, validation: Any, simulate: bool | SimulatedCluster) -> Run:
     progress = Progress(trainer.verbose, trainer.num_epoch)
     trainer.verbose = 0 if trainer.verbose == "auto" else trainer.verbose  # a line a run, unless asked for more
-    trainer._validates_first = True
+    trainer._validates_first = True  # noqa: SLF001
     try:
         if simulate:
             trainer.simulate(data, validation=validation, cluster=None if simulate is True else simulate)
@@ -100,7 +100,6 @@ def _run(name: str, trainer: BaseTrainer, data: Any, validation: Any, simulate: 
 def _with_weights_of(reference: Any, name: str, trainer: BaseTrainer) -> Any:
     """The trainer's model or, if that is another object, a copy of it with the reference's weights."""
     from distkeras.model.packing import pack, unpack
-    from distkeras.trainers.arguments import compile_arguments
 
     model = trainer.keras_model
     if model is reference:
@@ -109,7 +108,7 @@ def _with_weights_of(reference: Any, name: str, trainer: BaseTrainer) -> Any:
         raise ValueError(
             f"The model of {name!r} differs from the first trainer's, so they cannot start from the same weights."
         )
-    copy = unpack(pack(model, compile_arguments(trainer), trainer.custom_objects))
+    copy = unpack(pack(model, compiled_with(trainer), trainer.custom_objects))
     copy.set_weights(reference.get_weights())
     return copy
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from distkeras.analysis.curves import Curve, temporal_efficiency
-from distkeras.analysis.history import History
+from distkeras.history.history import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +60,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         from distkeras.analysis.report import table_html
 
-        return table_html(self)
+        return table_html(self.table, self.caption)
 
     @property
     def caption(self) -> str:
@@ -97,13 +97,14 @@ class Comparison:
         """The metric against time and against rows: the mean over the seeds, in a band of their range."""
         from distkeras.analysis.comparison_plots import convergence
 
-        return convergence(self)
+        firsts = [own[0] for own in self.histories.values()]
+        return convergence(self.curves, firsts, self.table["status"], self.metric, self.target, self.caption)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the table and the plot as one page that needs no other file."""
         from distkeras.analysis.report import write_page
 
-        write_page(self, path)
+        write_page(self.table, self.caption, self.plot(), path)
 
     def _row(self, name: str) -> dict[str, Any]:
         finished = self._finished(name)

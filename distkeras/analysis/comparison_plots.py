@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from distkeras.analysis.figures import panels, plain, time_label, trainer_styles
+from distkeras.analysis.curves import Curve
+from distkeras.history.figures import panels, plain, time_label, trainer_styles
+from distkeras.history.history import History
 
-if TYPE_CHECKING:
-    from distkeras.analysis.comparison import Comparison
 
-
-def convergence(comparison: Comparison) -> Figure:
-    figure, (by_time, by_rows) = panels(2, f"Convergence of the central model ({comparison.caption})", width=5.6)
-    styles = trainer_styles(own[0].trainer for own in comparison.histories.values())
+def convergence(
+    runs: Mapping[str, Sequence[Curve]],
+    histories: Sequence[History],
+    statuses: pd.Series,
+    metric: str,
+    level: float,
+    caption: str,
+) -> Figure:
+    """`histories` has one for each name in `runs`. `level` is the target."""
+    figure, (by_time, by_rows) = panels(2, f"Convergence of the central model ({caption})", width=5.6)
+    styles = trainer_styles(history.trainer for history in histories)
     lines, labels = [], []
-    for (name, curves), style in zip(comparison.curves.items(), styles, strict=True):
+    for (name, curves), style in zip(runs.items(), styles, strict=True):
         for axes, axis in ((by_time, "seconds"), (by_rows, "rows")):
             xs = [getattr(curve, axis) for curve in curves] or [np.zeros(1)]
             grid = np.unique(np.concatenate(xs))
@@ -27,21 +34,21 @@ def convergence(comparison: Comparison) -> Figure:
             values = np.array([np.interp(grid, x, c.values) for x, c in zip(xs, curves, strict=False)] or [[np.nan]])
             (line,) = axes.plot(grid, values.mean(axis=0), **style)
             axes.fill_between(grid, values.min(axis=0), values.max(axis=0), color=style["color"], alpha=0.15, lw=0)
-        status = comparison.table.loc[name, "status"]
+        status = statuses[name]
         lines.append(line)
         labels.append(plain(name if status == "ok" else f"{name}: {status}"))
-    for axes, label in ((by_time, time_label(comparison.simulated)), (by_rows, "rows trained on")):
-        target = axes.axhline(comparison.target, color="grey", linewidth=0.8, linestyle=(0, (1, 3)))
-        axes.set(xlabel=label, ylabel=plain(comparison.metric), ylim=_interesting_range(comparison))
+    for axes, label in ((by_time, time_label(histories[0].simulated)), (by_rows, "rows trained on")):
+        target = axes.axhline(level, color="grey", linewidth=0.8, linestyle=(0, (1, 3)))
+        axes.set(xlabel=label, ylabel=plain(metric), ylim=_interesting_range(runs))
     by_rows.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend([*lines, target], [*labels, "target"], loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def _interesting_range(comparison: Comparison) -> tuple[float, float] | None:
+def _interesting_range(runs: Mapping[str, Sequence[Curve]]) -> tuple[float, float] | None:
     """Leaves out the climb from the untrained model, which would squash the differences that matter."""
     values = []
-    for curve in (curve for own in comparison.curves.values() for curve in own):
+    for curve in (curve for own in runs.values() for curve in own):
         untrained = curve.values[0]
         later = curve.values[max(1, len(curve.values) // 8) :]
         values += list(later if curve.higher_is_better else np.minimum(later, 1.5 * abs(untrained)))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import base64
 import os
 from html import escape
-from typing import TYPE_CHECKING
 
-from distkeras.analysis.figures import png
-from distkeras.analysis.storage import write_atomically
+import pandas as pd
+from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from distkeras.analysis.comparison import Comparison
+from distkeras.history.figures import png
+from distkeras.history.file import write_atomically
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -34,16 +33,14 @@ img {{ max-width: 100%; margin-top: 2em; }}
 """
 
 
-def table_html(comparison: Comparison) -> str:
-    table = comparison.table.to_html(escape=True, border=0, na_rep="-", float_format=_number, index_names=False)
-    return f"<p>{escape(comparison.caption)}</p>\n{table}"
+def table_html(table: pd.DataFrame, caption: str) -> str:
+    cells = table.to_html(escape=True, border=0, na_rep="-", float_format=_number, index_names=False)
+    return f"<p>{escape(caption)}</p>\n{cells}"
 
 
-def write_page(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    picture = base64.b64encode(png(comparison.plot())).decode()
-    write_atomically(
-        path, _PAGE.format(table=table_html(comparison), caption=escape(comparison.caption), picture=picture)
-    )
+def write_page(table: pd.DataFrame, caption: str, plot: Figure, path: str | os.PathLike[str]) -> None:
+    picture = base64.b64encode(png(plot)).decode()
+    write_atomically(path, _PAGE.format(table=table_html(table, caption), caption=escape(caption), picture=picture))
 
 
 def _number(value: float) -> str:

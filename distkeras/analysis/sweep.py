@@ -12,7 +12,7 @@ import pandas as pd
 from distkeras import checks
 from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
-from distkeras.analysis.simulator.cluster import SimulatedCluster
+from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers.base import BaseTrainer
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Checkpoints: their bytes, their folder, and which run they belong to."""
+"""Checkpoints: what they hold, their bytes, and their folder."""

@@ -1,8 +1,8 @@
-"""A checkpoint as bytes.
+"""A checkpoint, or a part of its history, as bytes.
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
-In version 1, what lies between is the frames of one message (see `transport.frames`), each after its length in
-8 bytes. Numbers are big-endian. `trainers.checkpointing` says what the message holds.
+In versions 1 and 2, what lies between is the frames of one message (see `protocol.framing`), each after its length in
+8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds.
 """
 
 from __future__ import annotations
@@ -11,36 +11,42 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
-from distkeras.transport import frames
-from distkeras.transport.frames import Message
+from distkeras.protocol import codec, framing
 
-MAGIC, VERSION = b"distkeras checkpoint\n", 1
+MAGIC, VERSION = b"distkeras checkpoint\n", 2
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def encode(checkpoint: Message) -> Iterator[Any]:
+def encode(message: codec.Message) -> Iterator[Any]:
     """In pieces, so that the arrays are not copied."""
     digest = hashlib.sha256()
-    framed = (piece for frame in frames.encode(checkpoint) for piece in (len(frame).to_bytes(8), frame))
+    framed = (piece for frame in codec.encode(message) for piece in (len(frame).to_bytes(8), frame))
     for piece in (MAGIC, VERSION.to_bytes(4), *framed):
         digest.update(piece)
         yield piece
     yield digest.digest()
 
 
-def decode(data: bytes) -> Message:
+def decode(data: bytes, kind: type[codec.M]) -> codec.M:
     """Raises ValueError if `data` is damaged, and CheckpointError if it is whole but of a later version."""
     body = memoryview(data)[:-_DIGEST_BYTES]
     if not data.startswith(MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
         raise ValueError("Its checksum is wrong.")
-    found, at = [], len(MAGIC) + 4
-    if (version := int.from_bytes(body[len(MAGIC) : at])) != VERSION:
-        raise CheckpointError(f"It has format version {version}, and this release reads {VERSION}. Upgrade distkeras.")
+    frames, at = [], len(MAGIC) + 4
+    if (version := int.from_bytes(body[len(MAGIC) : at])) not in (1, VERSION):
+        raise CheckpointError(
+            f"It has format version {version}, and this release reads up to {VERSION}. Upgrade distkeras."
+        )
     while at < len(body):
         length, at = int.from_bytes(body[at : at + 8]), at + 8
-        found.append(body[at : at + length])
+        frames.append(body[at : at + length])
         at += length
     if at != len(body):
         raise ValueError("Its last frame is cut short.")
-    return frames.decode(found)
+    fields = framing.decode(frames)
+    try:
+        return codec.checked(version_1.upgraded(fields) if version == 1 else fields, kind)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"It lacks a part: {error!r}.") from error

@@ -14,16 +14,17 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distkeras.checkpoints import codec
+from distkeras.checkpoints.contents import Checkpoint, HistoryPart
 from distkeras.checkpoints.locations import Location, is_uri, without_secrets
 from distkeras.errors import CheckpointError
-from distkeras.transport.frames import Message
 
 _NAME = re.compile(r"checkpoint-(\d+)\.distkeras")
+_HISTORY = re.compile(r"history-[0-9a-f]{16}\.distkeras")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
 
 
 class Folder:
-    """Holds the newest checkpoint and the one before it. Files of other names are left alone."""
+    """Holds the newest checkpoint, the one before it, and their history. Files of other names are left alone."""
 
     def __init__(self, location: Location, *, resume: bool) -> None:
         """Finds the checkpoint to go on from, if there is one, as `found`. Changes nothing."""
@@ -39,8 +40,9 @@ class Folder:
                 f"{self.name} already holds a checkpoint. Pass `resume=True` to go on from it, or name another folder."
             )
         self._newest = max(numbers, default=0)
-        self.found: Message | None
-        self._good, self.found = self._newest_whole(numbers) if numbers else (0, None)
+        self.found: Checkpoint | None
+        good, self.found = self._newest_whole(numbers) if numbers else (0, None)
+        self._last_good = {_name(good), *(self.found.history.files if self.found else ())}  # its files
 
     def probe(self) -> None:
         """Raise now, before any training, if nothing can be written."""
@@ -48,17 +50,34 @@ class Folder:
             self._files.create_dir(self._path)
             self._files.delete_file(self._draft([b""]))
 
-    def write(self, checkpoint: Message) -> str:
+    def write(self, checkpoint: Checkpoint) -> str:
         """Returns the file's name. It gets that name only once it is whole."""
         with self._naming("write"):
             name = _name(self._newest + 1)
             self._files.move(self._draft(codec.encode(checkpoint)), self._file(name))
             self._newest += 1
-            kept, self._good = (name, _name(self._good)), self._newest
-            for other in self._listing():
-                if other not in kept and (_NAME.fullmatch(other) or _DRAFT.fullmatch(other)):
+            before, self._last_good = self._last_good, {name, *checkpoint.history.files}
+            for other in set(self._listing()) - before - self._last_good:
+                if any(ours.fullmatch(other) for ours in (_NAME, _HISTORY, _DRAFT)):
                     self._files.delete_file(self._file(other))
         return name
+
+    def write_history(self, part: HistoryPart) -> str:
+        """Returns the file's name. It stays for as long as a checkpoint names it."""
+        name = f"history-{secrets.token_hex(8)}.distkeras"
+        with self._naming("write"):
+            self._files.move(self._draft(codec.encode(part)), self._file(name))
+        return name
+
+    def read_history(self, name: str) -> HistoryPart | None:
+        """None, with a warning, if it is missing or damaged: the weights are worth more than their history."""
+        try:
+            if not _HISTORY.fullmatch(name):
+                raise ValueError("That is not the name of such a file.")
+            return codec.decode(self._read(name), HistoryPart)
+        except (CheckpointError, ValueError) as error:
+            warnings.warn(f"The history lacks the rows that were in {name} in {self.name}. {error}", stacklevel=2)
+            return None
 
     def _draft(self, pieces: Iterable[Any]) -> str:
         path = self._file(f".draft-{secrets.token_hex(4)}.distkeras")
@@ -75,18 +94,21 @@ class Folder:
             raise
         return path
 
-    def _newest_whole(self, numbers: list[int]) -> tuple[int, Message]:
+    def _newest_whole(self, numbers: list[int]) -> tuple[int, Checkpoint]:
         for number in numbers:
             name = _name(number)
-            with self._naming("read"), self._files.open_input_stream(self._file(name)) as stream:
-                data = stream.read()
+            data = self._read(name)
             try:
-                return number, codec.decode(data)
+                return number, codec.decode(data, Checkpoint)
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot go on from {name} in {self.name}. {error}") from None
             except ValueError as error:
                 warnings.warn(f"{name} in {self.name} is damaged, and is passed over. {error}", stacklevel=2)
         raise CheckpointError(f"Every checkpoint in {self.name} is damaged. Restore one, or name another folder.")
+
+    def _read(self, name: str) -> bytes:
+        with self._naming("read"), self._files.open_input_stream(self._file(name)) as stream:
+            return stream.read()
 
     def _listing(self) -> list[str]:
         return [info.base_name for info in self._files.get_file_info(fs.FileSelector(self._path, allow_not_found=True))]

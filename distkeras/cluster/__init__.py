@@ -1,1 +1,1 @@
-"""All that depends on the kind of Spark session: slots, addresses, launching and cancelling."""
+"""All that knows Spark sessions: slots, addresses, launching and cancelling, the task, and shipping code."""

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from pyspark.sql import SparkSession
 
-from distkeras.cluster.session import Cluster
+from distkeras.cluster import internals
+from distkeras.cluster.base import Cluster, Tasks
 
 _REGISTRATION_SECONDS = 10.0  # for the executors of a new application to appear
 _interpreter_lock = threading.RLock()  # the setting is the context's, and runs may start in several threads
@@ -31,36 +32,25 @@ class ClassicCluster(Cluster):
         self._context.cancelJobsWithTag(self._tag)  # the session's `interruptTag` sees one thread's tags only
 
     def kill_task(self, attempt: int) -> None:
-        self._context._jsc.sc().killTaskAttempt(attempt, True, "distkeras lost this worker")
+        internals.kill_task(self._context, attempt, "distkeras lost this worker")
 
-    def running_tasks(self) -> int:
+    def tasks(self) -> Tasks:
         tracker = self._context.statusTracker()
-        jobs = map(tracker.getJobInfo, self._context._jsc.sc().statusTracker().getJobIdsForTag(self._tag))
-        stages = [tracker.getStageInfo(stage) for job in jobs if job for stage in job.stageIds]
-        return sum(stage.numActiveTasks for stage in stages if stage)
+        jobs = map(tracker.getJobInfo, internals.jobs_with_tag(self._context, self._tag))
+        stages = [info for job in jobs if job for stage in job.stageIds if (info := tracker.getStageInfo(stage))]
+        return Tasks(sum(stage.numActiveTasks for stage in stages), sum(stage.numCompletedTasks for stage in stages))
 
     @contextmanager
     def own_interpreter(self) -> Iterator[None]:
-        with _interpreter_lock:
-            interpreter = self._context.pythonExec  # `python3` from PATH, unless the user has chosen
-            if self._is_local and "PYSPARK_PYTHON" not in os.environ:
-                self._context.pythonExec = sys.executable
-            try:
-                yield
-            finally:
-                self._context.pythonExec = interpreter
+        is_free = self._is_local and "PYSPARK_PYTHON" not in os.environ  # Spark would take `python3` from PATH
+        with _interpreter_lock, internals.interpreter(self._context, sys.executable) if is_free else nullcontext():
+            yield
 
     @contextmanager
     def _tagging(self) -> Iterator[None]:
-        # CrossValidator's threads share one object of properties, so a tag in it would cancel their jobs too.
-        context = self._context._jsc.sc()
-        shared = context.getLocalProperties()
-        context.setLocalProperties(shared.clone())
-        self._context.addJobTag(self._tag)
-        try:
+        with internals.own_properties(self._context):  # or the tag would cancel other threads' jobs too
+            self._context.addJobTag(self._tag)
             yield
-        finally:
-            context.setLocalProperties(shared)
 
     def _hosts(self) -> tuple[str, str]:
         if self._is_local:
@@ -74,8 +64,7 @@ class ClassicCluster(Cluster):
         return [os.path.abspath(entry) for entry in sys.path] if is_own_environment else []
 
     def _slots_now(self) -> int:
-        context = self._context._jsc.sc()
-        return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+        return internals.task_slots(self._context)
 
     def _slots_at_most(self, needed: int) -> int | None:
         can_grow = self._context.getConf().get("spark.dynamicAllocation.enabled", "false").lower() == "true"

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from distkeras.cluster import shipping
-from distkeras.cluster.session import Cluster
+from distkeras.cluster.base import Cluster, Tasks
 from distkeras.transport.network import address_towards
 
 
@@ -28,8 +28,8 @@ class ConnectCluster(Cluster):
     def kill_task(self, attempt: int) -> None:
         pass  # a client can only cancel whole jobs
 
-    def running_tasks(self) -> int:
-        return 0
+    def tasks(self) -> Tasks:
+        return Tasks()
 
     @contextmanager
     def _tagging(self) -> Iterator[None]:

@@ -24,6 +24,9 @@ class ClusterOptions:
         timeout: Seconds for which a process or a Redis server may be silent or out of reach. A slow step
             is not silence.
         start_timeout: Seconds to wait for Spark to find a slot for a worker.
+        stall_timeout: Seconds after which a worker that lives but makes no progress, as in a hanging `preprocess`,
+            counts as lost. By default it is only warned about, from `timeout` on. Allow for compiling the model, and
+            for a window or 128 steps, whichever is less.
         snapshot_seconds: Seconds between the snapshots that a run goes back to after a fault. By default 20,
             or more where they would cost over 2 % of the time.
         threads: TensorFlow threads in each worker. By default `spark.task.cpus`.
@@ -39,6 +42,7 @@ class ClusterOptions:
     ports: range | None = None
     timeout: float = 60.0
     start_timeout: float = 120.0
+    stall_timeout: float | None = None
     snapshot_seconds: float | None = None
     threads: int | None = None
     memory_budget: int = 2**30
@@ -55,8 +59,14 @@ class ClusterOptions:
             raise ValueError(f"`ports` must hold at least one port, from 1 to 65535. Received: {self.ports}.")
         checks.number("timeout", self.timeout, "[1, 1e6]")
         checks.number("start_timeout", self.start_timeout)
+        checks.number("stall_timeout", self.stall_timeout, "[1, inf]", optional=True)
         checks.number("snapshot_seconds", self.snapshot_seconds, "[0, inf]", optional=True)
         checks.integer("threads", self.threads, optional=True)
         checks.integer("memory_budget", self.memory_budget, 0)
         checks.instance("spill_dir", self.spill_dir, str, "a folder's path", optional=True)
         checks.integer("shard_bytes", self.shard_bytes, 64)
+
+
+def stall_seconds(options: ClusterOptions) -> float:
+    """For how long a worker must have made no progress before the driver hears of it."""
+    return min(options.timeout, options.stall_timeout or options.timeout)

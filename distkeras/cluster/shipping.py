@@ -22,6 +22,7 @@ _NEEDED = {
     "keras": ("keras", 2),
     "numpy": ("numpy", 1),
     "tensorflow": ("tensorflow", 0),
+    "msgspec": ("msgspec", 0),
     "pandas": ("pandas", 0),
     "redis": ("redis", 0),
     "tqdm": ("tqdm", 0),

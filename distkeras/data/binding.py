@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class Slot:
     role: str  # as errors name it: "input 'image'"
     columns: tuple[str, ...]  # several scalar columns are stacked
     shape: OpenShape  # of one row
-    dtype: str  # as TensorFlow names it
+    dtype: str  # as Keras names it
     labels: LabelRange | None = None
     one_hot: int | None = None  # the number of classes, if the slot holds indices and the loss takes one-hot rows
 
@@ -130,17 +130,6 @@ class Binding:
             batch[self.weight] = self._class_weights(batch[self.y]).astype(batch[self.weight].dtype)
         return batch
 
-    def nest(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, as `train_step` takes it."""
-        import tensorflow as tf
-
-        pairs = zip(tensors, self.slots, strict=True)
-        tensors = [tf.one_hot(tensor, slot.one_hot) if slot.one_hot else tensor for tensor, slot in pairs]
-        parts = [_replace_leaves(part, tensors) for part in (self.x, self.y, self.weight)]
-        while parts[-1] is None:
-            parts.pop()
-        return tuple(parts)
-
     def _class_weights(self, labels: np.ndarray) -> np.ndarray:
         assert self.class_weight is not None
         labels = labels.reshape(len(labels), -1)
@@ -166,11 +155,3 @@ def transform(columns: Columns, function: Transform | None, name: str) -> Column
                 f"{column!r}. It must keep every row: filter the DataFrame instead."
             )
     return dict(result)
-
-
-def _replace_leaves(nest: Any, leaves: Sequence[Any]) -> Any:
-    if isinstance(nest, dict):
-        return {key: _replace_leaves(value, leaves) for key, value in nest.items()}
-    if isinstance(nest, list | tuple):
-        return type(nest)(_replace_leaves(value, leaves) for value in nest)
-    return None if nest is None else leaves[nest]

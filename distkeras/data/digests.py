@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from distkeras.data.dealing import xxhash64
+from distkeras.data.assignment import xxhash64
 from distkeras.data.packed import Packed, Values
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from distkeras.data import frames
+from distkeras.data import dataframes
 from distkeras.data.columns import from_numpy
 from distkeras.errors import DataError
 
@@ -60,7 +60,9 @@ class LocalData:
     def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str) -> LocalTable:
         if isinstance(self._data, DataFrame):
             if tuple(columns) not in self._collected:
-                self._collected[tuple(columns)] = LocalTable(frames.collect(frames.project(self._data, columns, name)))
+                self._collected[tuple(columns)] = LocalTable(
+                    dataframes.collect(dataframes.project(self._data, columns, name))
+                )
             return self._collected[tuple(columns)]
         arrays: dict[str, np.ndarray] = {}
         for names, part in zip(options.values(), self._data, strict=False):

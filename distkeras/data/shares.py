@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from distkeras.data.assignment import RowAssignment, derive_seed, xxhash64
 from distkeras.data.binding import Batch, Binding
-from distkeras.data.dealing import Deal, derive_seed, xxhash64
 from distkeras.data.digests import row_hashes, total
 from distkeras.data.reader import Reader
 from distkeras.data.stores import Space, Store, store_for
 from distkeras.errors import DataError, MissingRowsError
+from distkeras.seeding import seeded
 
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_STEPS = 128
@@ -57,7 +58,7 @@ class Share:
     """Stored as the model takes them where that is possible; else as columns, and bound a batch at a time."""
 
     binding: Binding
-    deal: Deal
+    assignment: RowAssignment
     training: bool
     columns: tuple[str, ...] | None  # what the stores hold; None if they hold the binding's slots
     stores: list[Store]
@@ -69,10 +70,10 @@ class Share:
     def __len__(self) -> int:
         return len(self.places)
 
-    def digests(self) -> dict[str, int]:
-        """Of its rows, and of its rows in their places. The "content" of all shares adds up to the table's."""
+    def digests(self) -> tuple[int, int]:
+        """Of its rows, and of its rows in their places. The first of all shares adds up to the table's."""
         hashes = self.hashes[self.positions]
-        return {"content": total(hashes), "placed": total(xxhash64(self.places, hashes))}
+        return total(hashes), total(xxhash64(self.places, hashes))
 
     def part(self, places: np.ndarray) -> Share:
         """The share that holds just `places`, in the same stores."""
@@ -82,8 +83,8 @@ class Share:
 
     def batches(self, epoch: int = 0) -> list[np.ndarray]:
         """The positions of the rows of each batch of an epoch."""
-        order = self.positions[self.deal.order(self.places, epoch)] if self.training else self.positions
-        size = self.deal.batch_size
+        order = self.positions[self.assignment.order(self.places, epoch)] if self.training else self.positions
+        size = self.assignment.batch_size
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def chunks(self, batches: Sequence[np.ndarray], rank: int = 0, step: int = 0) -> Iterator[Chunk]:
@@ -91,7 +92,11 @@ class Share:
         if self.columns is not None:
             yield from chunked(self._bound(batch, rank, step + i) for i, batch in enumerate(batches))
             return
-        steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.deal.batch_size * self._row_bytes()))) if batches else 1
+        steps = (
+            min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.assignment.batch_size * self._row_bytes())))
+            if batches
+            else 1
+        )
         for first in range(0, len(batches), steps):
             group = batches[first : first + steps]
             yield Chunk(self._take(np.concatenate(group)), _bounds(group))
@@ -103,21 +108,26 @@ class Share:
         return [store.take(positions) for store in self.stores]
 
     def _bound(self, positions: np.ndarray, rank: int, step: int) -> Batch:
-        if self.training and self.binding.augment:
-            seed = derive_seed(self.deal.seed, rank, step)
-            np.random.seed(seed)
-            random.seed(seed)
         columns = dict(zip(self.columns or (), self._take(positions), strict=True))
-        return self.binding.bind(columns, training=self.training)
+        augments = self.training and self.binding.augment
+        with seeded(derive_seed(self.assignment.seed, rank, step)) if augments else nullcontext():
+            return self.binding.bind(columns, training=self.training)
 
 
 class ShareBuilder:
     """Puts rows that arrive in any order in their places, and checks that they are the expected ones."""
 
     def __init__(
-        self, reader: Reader, binding: Binding, deal: Deal, places: np.ndarray, space: Space, *, training: bool
+        self,
+        reader: Reader,
+        binding: Binding,
+        assignment: RowAssignment,
+        places: np.ndarray,
+        space: Space,
+        *,
+        training: bool,
     ) -> None:
-        self._reader, self._binding, self._deal, self._space = reader, binding, deal, space
+        self._reader, self._binding, self._assignment, self._space = reader, binding, assignment, space
         self._places, self._training = places, training
         self._binds_now = reader.is_dense and not binding.transforms
         self._stores: list[Store] = []
@@ -148,10 +158,11 @@ class ShareBuilder:
         positions, columns = np.flatnonzero(self._usable), None if self._binds_now else tuple(self._reader.formats)
         places, skipped = self._places[positions], len(self._places) - len(positions)
         stored = self._stores, places, positions, skipped, self._hashes
-        return Share(self._binding, self._deal, self._training, columns, *stored)
+        return Share(self._binding, self._assignment, self._training, columns, *stored)
 
     def _changed(self, kind: type[DataError]) -> DataError:
         return kind(
-            f"The {self._reader.table} DataFrame gave other rows when it was read than when it was counted, "
-            "so its source is not deterministic. Write it to a table or checkpoint it, and train on that."
+            f"The {self._reader.table} DataFrame gave other rows when it was read than when it was counted: "
+            "its source is not deterministic, or its cache was cleared during the run. Write it to a table or "
+            "checkpoint it, and train on that."
         )

@@ -16,12 +16,13 @@ from pyspark.sql import functions as F
 
 from distkeras import checks, trainers
 from distkeras.checkpoints.locations import within, without_secrets
+from distkeras.cluster import internals
 from distkeras.cluster.options import ClusterOptions
-from distkeras.data import frames
+from distkeras.data import dataframes
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter
 from distkeras.ml.storage import StageReader, StageWriter
-from distkeras.trainers.base import BaseTrainer
+from distkeras.trainers.base import BaseTrainer, compiled_with, signature_of
 
 _OPTIONS = {
     "featuresCol": "features_col",
@@ -53,15 +54,13 @@ class KerasEstimator(
     getCommunicationWindow, setCommunicationWindow = getter("communicationWindow"), setter("communicationWindow")
 
     def __init__(self, trainer: BaseTrainer, **params: Any) -> None:
-        from distkeras.trainers.arguments import compile_arguments
-
         super().__init__()
         checks.instance("trainer", trainer, BaseTrainer, "a trainer, such as `Trainer(model)`")
-        task_of(trainer.keras_model, compile_arguments(trainer).get("loss"))
+        task_of(trainer.keras_model, compiled_with(trainer).get("loss"))
         self.trainer = trainer
         for name, option in _OPTIONS.items():
             if isinstance(value := getattr(trainer, option, None), str if name.endswith("Col") else int):
-                self._setDefault(**{name: value})
+                internals.set_defaults(self, **{name: value})
         self.setParams(**params)
 
     def write(self) -> StageWriter:
@@ -83,7 +82,7 @@ class KerasEstimator(
 
     @classmethod
     def read(cls) -> StageReader:
-        return StageReader(cls)
+        return StageReader(cls, cls._from_storage)
 
     @classmethod
     def _from_storage(cls, models: list[Any], settings: dict[str, Any]) -> KerasEstimator:
@@ -107,9 +106,7 @@ class KerasEstimator(
 
     def _name_of_fit(self, trainer: BaseTrainer, dataset: DataFrame) -> str:
         """Differs between the folds and the settings of a search, and is the same in another process."""
-        from distkeras.trainers.preparation import column_options, signature_of
-
-        rows = frames.project(dataset, signature_of(trainer, column_options(trainer)).columns, "training")
+        rows = dataframes.project(dataset, signature_of(trainer).columns, "training")
         content = rows.select(F.sum(F.xxhash64(*rows.columns).cast("decimal(38,0)"))).collect()[0][0]
         params = sorted((param.name, self.getOrDefault(param)) for param in self.params if self.isSet(param))
         return f"fit-{hashlib.sha256(f'{content} {params}'.encode()).hexdigest()[:16]}"
@@ -117,10 +114,9 @@ class KerasEstimator(
     def _optimizer_at(self, rate: float) -> Any:
         from distkeras.model import optimizers
         from distkeras.model.packing import pickled
-        from distkeras.trainers.arguments import compile_arguments
 
         checks.number("learningRate", rate)
-        original = compile_arguments(self.trainer)["optimizer"]
+        original = compiled_with(self.trainer)["optimizer"]
         if None in (rates := optimizers.learning_rates(original)):
             raise ValueError("`learningRate` is set, but the optimizer follows a schedule. Give it a plain rate.")
         optimizer = pickle.loads(pickled(original))

@@ -11,8 +11,10 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.analysis.history import History
+from distkeras.cluster import internals
 from distkeras.errors import DataError, ModelError
+from distkeras.history.history import History
+from distkeras.inference.scorer import members_of
 from distkeras.ml.params import ModelParams
 from distkeras.ml.storage import StageReader, StageWriter
 from distkeras.predictors import ModelPredictor
@@ -38,10 +40,10 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
         self.keras_model = keras_model
         self.history: History | None = None
         self._options = {name: options.pop(name) for name in PREDICTOR_OPTIONS if name in options}
-        self._members = ModelPredictor(keras_model, **self._options)._members()
+        self._members = members_of(ModelPredictor(keras_model, **self._options).keras_model)
         task_of(self._members[0], getattr(self._members[0], "loss", None))
         if isinstance(features := self._options.get("features_col"), str):
-            self._setDefault(featuresCol=features)
+            internals.set_defaults(self, featuresCol=features)
         self.setParams(**options)
 
     def write(self) -> StageWriter:
@@ -54,7 +56,7 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
 
     @classmethod
     def read(cls) -> StageReader:
-        return StageReader(cls)
+        return StageReader(cls, cls._from_storage)
 
     @classmethod
     def _from_storage(cls, models: list[Any], settings: dict[str, Any]) -> KerasModel:

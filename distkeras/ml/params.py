@@ -7,14 +7,16 @@ from typing import Any, Self
 from pyspark.ml.param import Param, Params, TypeConverters
 from pyspark.ml.param.shared import HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol
 
+from distkeras.cluster import internals
+
 
 def param(name: str, doc: str, convert: Any = TypeConverters.toInt) -> Param[Any]:
-    return Param(Params._dummy(), name, doc, convert)
+    return Param(internals.unowned_params(Params), name, doc, convert)
 
 
 def setter(name: str) -> Any:
     def set_value(self: Params, value: Any) -> Params:
-        return self._set(**{name: value})
+        return internals.set_params(self, **{name: value})
 
     return set_value
 
@@ -31,4 +33,4 @@ class ModelParams(HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPre
         for name in params:
             if not self.hasParam(name):
                 raise TypeError(f"{type(self).__name__} has no Param {name!r}. It has {[p.name for p in self.params]}.")
-        return self._set(**params)
+        return internals.set_params(self, **params)

@@ -2,23 +2,25 @@
 
 Version 1 has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` added, and a Parquet `data` of
 (`part`, `index`, `bytes`). Its parts, cut into pieces, are `archive/<i>` and `recipe/<i>` for each packed model
-(see `model.packing`), and `settings`, a pickled dict. The pickles name only Keras's configurations, NumPy arrays,
-`model.packing.from_config` and the user's own code, which is stored by value where it cannot be imported.
+(see `model.packing`), and `settings`, a pickled dict. The pickles name Keras's configurations, NumPy arrays,
+`model.packing.from_config` and the user's own code, which is stored by value where it cannot be imported. That code
+may name any of our classes, so `model.moved` must know every one that has left its module.
 """
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
+from distkeras.cluster import internals
 from distkeras.cluster.session import cluster_of
 from distkeras.errors import DistKerasError
+from distkeras.model.moved import unpickled
 
 if TYPE_CHECKING:
     from distkeras.model.packing import PackedModel
@@ -53,9 +55,9 @@ class StageWriter(MLWriter):
 
 
 class StageReader(MLReader[Any]):
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: type, restore: Callable[[list[Any], dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._kind = kind
+        self._kind, self._restore = kind, restore
 
     def load(self, path: str) -> Any:
         from distkeras.model.packing import PackedModel, unpack
@@ -82,7 +84,7 @@ class StageReader(MLReader[Any]):
                 f"Load it with Python {metadata['python']}. Functions in an importable module have no such limit."
             )
         models = [unpack(PackedModel(parts[f"archive/{i}"], parts[f"recipe/{i}"])) for i in range(len(parts) // 2)]
-        stage = self._kind._from_storage(models, pickle.loads(parts["settings"]))
-        stage._resetUid(metadata["uid"])
+        stage = self._restore(models, unpickled(parts["settings"]))
+        internals.set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage

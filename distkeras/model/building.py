@@ -9,14 +9,15 @@ from typing import Any
 
 import keras
 
-from distkeras.data.binding import Binding
+from distkeras.data.binding import Binding, Columns
 from distkeras.data.reader import Reader
 from distkeras.errors import ModelError
 from distkeras.model import internals, sampling
+from distkeras.model.batches import example_batch
 from distkeras.model.layout import ModelLayout
 from distkeras.model.metrics import not_additive
 from distkeras.model.packing import PackedModel, pack, unpack
-from distkeras.model.signature import Signature, example_batch
+from distkeras.model.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,15 @@ def build(
     signature: Signature,
     arguments: dict[str, Any],
     custom_objects: Mapping[str, Any] | None,
-    table: sampling.Table,
-    name: str,
-    skip_invalid: bool,
+    reader: Reader,
+    rows: Columns,
 ) -> Built:
-    """Copy the signature's model, compile it with `arguments`, and check it against the table's first rows."""
+    """Copy the signature's model, compile it with `arguments`, and check it against a `sampling.sample`."""
     if signature.label_col is None and arguments.get("loss") is not None:
         raise ValueError(
             "`label_col` is None, but the model is compiled with a loss, which needs labels. "
             "For an autoencoder, name the features column as `label_col` too."
         )
-    reader, rows = sampling.sample(signature, table, name, skip_invalid)
     packed = pack(signature.model, arguments, custom_objects)
     model = unpack(packed)
     binding = signature.bind(rows, model)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import random
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 from keras.src import backend
+from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
 
@@ -127,6 +131,22 @@ def initial_epoch(model: keras.Model) -> int:
 def global_seed_state() -> keras.Variable:
     """What `keras.random` draws from where it is given no seed."""
     return seed_generator.global_seed_generator().state
+
+
+@contextmanager
+def own_default_seeds(seed: int) -> Iterator[None]:
+    """What this thread makes with Keras depends on `seed`, whatever other threads draw. For one thread at a time."""
+    own, thread, shared = random.Random(seed), threading.get_ident(), seed_generator.python_random
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)  # Keras has one a thread
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
+    seed_generator.python_random = SimpleNamespace(
+        randint=lambda *ends: (own if threading.get_ident() == thread else shared).randint(*ends)
+    )
+    try:
+        yield
+    finally:
+        seed_generator.python_random = shared
+        global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:

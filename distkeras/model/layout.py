@@ -5,25 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypedDict
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from distkeras.arrays import aligned_empty
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers import state_variables
-
-
-class State(TypedDict):
-    """All that training changes in a model."""
-
-    trainable: np.ndarray  # flat; what optimizers and rules update
-    moving: np.ndarray  # flat; BatchNormalization's statistics and the like, averaged over replicas
-    counters: list[np.ndarray]  # state that is not floating point, never combined
-    optimizer: dict[str, np.ndarray]  # by the keys of `state_variables`; may be left empty
+from distkeras.protocol.snapshots import ModelState
 
 
 class FlatLayout:
@@ -52,24 +43,6 @@ class FlatLayout:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
             variable.assign(value.astype(variable.dtype))
 
-    def join_tensors(self, tensors: Sequence[Any] | None = None) -> tf.Tensor:
-        """`join` in a graph; of the variables themselves by default."""
-        tensors = [variable.value for variable in self.variables] if tensors is None else tensors
-        parts = [tf.cast(tf.reshape(tensor, [-1]), self.dtype) for tensor in tensors]
-        return tf.concat(parts, 0) if parts else tf.zeros([0], self.dtype)
-
-    def split_tensor(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        """`split` in a graph. A part that starts at an aligned address is not copied."""
-        return [
-            tf.cast(tf.reshape(tf.slice(flat, [span.start], [span.stop - span.start]), v.shape), v.dtype)
-            for span, v in zip(self.spans, self.variables, strict=True)
-        ]
-
-    def assign_tensor(self, flat: tf.Tensor) -> None:
-        """`write` in a graph."""
-        for variable, value in zip(self.variables, self.split_tensor(flat), strict=True):
-            variable.value.assign(value, read_value=False)
-
 
 class ModelLayout:
     """Sorts the variables of a built, compiled model by how replicas combine them."""
@@ -92,20 +65,20 @@ class ModelLayout:
     def optimizer_variables(self) -> dict[str, keras.Variable]:
         return state_variables(self.model.optimizer, self.trainable.variables)
 
-    def read(self, *, optimizer: bool = True) -> State:
-        return {
-            "trainable": self.trainable.read(),
-            "moving": self.moving.read(),
-            "counters": [np.asarray(variable.numpy()) for variable in self.counters],
-            "optimizer": read_variables(self.optimizer_variables()) if optimizer else {},
-        }
+    def optimizer_bytes(self) -> int:
+        return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.model.optimizer.variables)
 
-    def write(self, state: State) -> None:
-        self.trainable.write(state["trainable"])
-        self.moving.write(state["moving"])
-        for variable, value in zip(self.counters, state["counters"], strict=True):
+    def read(self, *, optimizer: bool = True) -> ModelState:
+        counters = [np.asarray(variable.numpy()) for variable in self.counters]
+        optimizer_state = read_variables(self.optimizer_variables()) if optimizer else {}
+        return ModelState(self.trainable.read(), self.moving.read(), counters, optimizer_state)
+
+    def write(self, state: ModelState) -> None:
+        self.trainable.write(state.trainable)
+        self.moving.write(state.moving)
+        for variable, value in zip(self.counters, state.counters, strict=True):
             variable.assign(value)
-        write_variables(self.optimizer_variables(), state["optimizer"])
+        write_variables(self.optimizer_variables(), state.optimizer)
 
     def metric_results(self, totals: np.ndarray) -> dict[str, Any]:
         """The loss and metrics, given their state variables summed over replicas."""

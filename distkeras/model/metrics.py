@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
 
 from distkeras.data.binding import Binding, Columns
 from distkeras.errors import DataError
 from distkeras.model import internals
+from distkeras.model.batches import as_tensors
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import FlatLayout, ModelLayout
 
@@ -25,7 +25,7 @@ def not_additive(layout: ModelLayout, binding: Binding, rows: Columns) -> list[s
     before, states = layout.read(optimizer=False), []
     model.reset_metrics()
     for _ in range(2):
-        model.test_step(binding.nest([tf.constant(array) for array in batch]))
+        model.test_step(as_tensors(binding, batch))
         states.append([FlatLayout(metric.variables, "float64").read() for metric in suspects])
     model.reset_metrics()
     layout.write(before)

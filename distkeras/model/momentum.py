@@ -10,6 +10,7 @@ import keras
 from distkeras.errors import ModelError
 from distkeras.model.optimizers import leaf_optimizers
 
+SWITCHED_OFF = "the workers' own momentum off (`worker_momentum=True` keeps it)"
 _optimizers = keras.optimizers
 _WITH_BETA_1 = (_optimizers.Adam, _optimizers.Adamax, _optimizers.Nadam, _optimizers.Lamb)  # AdamW is an Adam
 _WITH_MOMENTUM = (_optimizers.SGD, _optimizers.RMSprop)

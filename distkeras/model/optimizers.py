@@ -23,6 +23,10 @@ def leaf_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def uses_ema(optimizer: keras.Optimizer) -> bool:
+    return any(leaf.use_ema for leaf in leaf_optimizers(optimizer))
+
+
 def learning_rates(optimizer: keras.Optimizer) -> list[float | None]:
     """The rate of each leaf optimizer; None for a schedule."""
     variables = map(internals.rate_variable, leaf_optimizers(optimizer))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import json
-import pickle
 import tempfile
 import threading
 import types
@@ -27,6 +26,7 @@ from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
 from distkeras.model.inspection import is_from_keras, named_objects
 from distkeras.model.layout import read_variables, write_variables
+from distkeras.model.moved import unpickled
 
 _lock = threading.RLock()  # names of functions and Keras's registry are changed for a moment; folds run in threads
 
@@ -79,7 +79,7 @@ def pack_with_state(model: keras.Model, custom_objects: Mapping[str, Any] | None
 def unpack(packed: PackedModel, adapt: Callable[[Any], Any] | None = None) -> keras.Model:
     """A new model. `adapt` may change or replace its optimizer."""
     try:
-        recipe: _Recipe = pickle.loads(packed.recipe)
+        recipe: _Recipe = unpickled(packed.recipe)
         with tempfile.TemporaryDirectory() as folder, _preferring(recipe["objects"]):
             path = Path(folder, "model.keras")
             path.write_bytes(packed.archive)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import types as T
 
+from distkeras import checks
 from distkeras.data import numbers, packed
 from distkeras.data.binding import Binding, Columns
 from distkeras.data.columns import Format, Kind
@@ -32,6 +33,25 @@ class Table(Protocol):
     """The columns that a model is fed, in the order of `Signature.columns`."""
 
     def head(self, rows: int) -> list[pa.Array]: ...
+
+
+class CountedTable(Table, Protocol):
+    @property
+    def rows(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The data of a run."""
+
+    signature: Signature
+    training: CountedTable
+    validation: CountedTable | float | None  # or the fraction of `training` to hold out
+
+
+def fraction(validation: Any) -> float | None:
+    checks.number("validation", validation, "(0, 1)", optional=True)
+    return None if validation is None else float(validation)
 
 
 def check_schema(signature: Signature, schema: T.StructType, table: str) -> None:

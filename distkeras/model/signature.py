@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from distkeras.data.binding import Binding, Columns, Slot, Transform, transform
 from distkeras.data.columns import LabelRange
+from distkeras.data.options import ColumnNames
 from distkeras.data.shapes import OpenShape, Shape, fit_shape
 from distkeras.errors import ModelError
 from distkeras.model import internals
+from distkeras.model.batches import as_tensors
 from distkeras.model.labels import Labels, LossTraits, traits_by_output
-
-ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -116,16 +115,11 @@ def output_names(model: keras.Model) -> list[str] | None:
     return None if outputs is None else _names(outputs, getattr(model, "output_names", ["output"]))
 
 
-def example_batch(binding: Binding) -> tuple[Any, ...]:
-    """A batch of the right shapes and types, to build a model with."""
-    return binding.nest([tf.zeros((2, *(n or 2 for n in slot.shape)), slot.dtype) for slot in binding.slots])
-
-
 def _call(model: keras.Model, inputs: Binding, columns: Columns) -> Any:
-    (x,) = inputs.nest([tf.constant(array[:2]) for array in inputs.bind(columns, training=False)])
+    (x,) = as_tensors(inputs, [array[:2] for array in inputs.bind(columns, training=False)])
     try:
         return internals.forward(model, x, False)
-    except (ValueError, TypeError, KeyError, tf.errors.InvalidArgumentError) as error:
+    except Exception as error:  # each backend has errors of its own
         raise ModelError(f"The model does not take the data ({inputs}): {error}") from error
 
 

@@ -1,9 +1,13 @@
-"""The driver side: the trainers that users construct, and the coordinator of a run."""
+"""The trainers that users construct. Each checks its options, and turns them into a `RunSpec`."""
 
+from distkeras.trainers.adag import ADAG, AGN
 from distkeras.trainers.asynchronous import Asynchronous
 from distkeras.trainers.averaging import AveragingTrainer, DiLoCo
+from distkeras.trainers.downpour import DOWNPOUR
+from distkeras.trainers.dynsgd import DynSGD
+from distkeras.trainers.elastic import AEASGD, EAMSGD
 from distkeras.trainers.ensemble import EnsembleTrainer
-from distkeras.trainers.named import ADAG, AEASGD, AGN, DOWNPOUR, EAMSGD, DynSGD, Forecast
+from distkeras.trainers.forecast import Forecast
 from distkeras.trainers.synchronous import AllReduce, SingleTrainer
 
 __all__ = [

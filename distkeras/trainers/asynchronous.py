@@ -70,19 +70,16 @@ class AsynchronousTrainer(BaseTrainer):
             self._rule(workers),
             self._window(workers),
             self.max_staleness,
-            self.warmup_steps,
+            int(self.warmup_steps),
             self._ramp(workers),
             adapt_optimizer=self._adapt_optimizer(workers),
         )
 
-    def _identity(self, workers: int) -> list[Any]:
+    def _identity(self, workers: int) -> list[str]:
         rule = self._rule(workers)
         return [*super()._identity(workers), *rule.centre_state, *rule.worker_state]
 
-    def _geometry(self, workers: int) -> dict[str, Any]:
-        return {**super()._geometry(workers), "ramp": self._ramp(workers)}
-
-    def _notes(self, workers: int) -> list[str]:
+    def _settings(self, workers: int) -> list[str]:
         return [f"window {'growing from 1 to ' * bool(self._ramp(workers))}{self._window(workers)}"]
 
 
@@ -107,5 +104,5 @@ class Asynchronous(AsynchronousTrainer):
     def _rule(self, workers: int) -> Rule:
         return self.rule
 
-    def _identity(self, workers: int) -> list[Any]:
+    def _identity(self, workers: int) -> list[str]:
         return [*super()._identity(workers), type(self.rule).__name__]

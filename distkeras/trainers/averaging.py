@@ -10,7 +10,6 @@ from distkeras import checks
 from distkeras.staleness.averaging import OuterNesterov
 from distkeras.trainers.base import options
 from distkeras.trainers.synchronous import SynchronousTrainer
-from distkeras.trainers.worker_momentum import momentum_adapter, momentum_notes
 from distkeras.workers.averaging import AveragingScheme
 from distkeras.workers.plan import Scheme
 
@@ -32,13 +31,13 @@ class AveragingTrainer(SynchronousTrainer):
         if self.communication_window != "epoch":
             checks.integer("communication_window", self.communication_window)
 
-    def _window(self, workers: int) -> int | None:
+    def _window(self) -> int | None:
         return None if self.communication_window == "epoch" else int(self.communication_window)
 
     def _scheme(self, workers: int) -> Scheme:
-        return AveragingScheme(self._window(workers))
+        return AveragingScheme(self._window())
 
-    def _notes(self, workers: int) -> list[str]:
+    def _settings(self, workers: int) -> list[str]:
         return [f"window {self.communication_window}"]
 
 
@@ -67,10 +66,14 @@ class DiLoCo(AveragingTrainer):
         checks.choice("worker_momentum", self.worker_momentum, (True, False))
 
     def _scheme(self, workers: int) -> Scheme:
+        from distkeras.model.momentum import without_momentum
+
         momentum = 1 - 1 / math.sqrt(workers) if self.outer_momentum is None else self.outer_momentum
         outer = OuterNesterov(float(self.outer_learning_rate), float(momentum))
-        adapter = momentum_adapter(self.worker_momentum, workers)
-        return AveragingScheme(self._window(workers), outer, adapt_optimizer=adapter)
+        adapter = without_momentum if workers > 1 and not self.worker_momentum else None
+        return AveragingScheme(self._window(), outer, adapt_optimizer=adapter)
 
-    def _notes(self, workers: int) -> list[str]:
-        return super()._notes(workers) + momentum_notes(self.worker_momentum, workers)
+    def _settings(self, workers: int) -> list[str]:
+        from distkeras.model.momentum import SWITCHED_OFF
+
+        return super()._settings(workers) + [SWITCHED_OFF] * bool(self._scheme(workers).adapt_optimizer)

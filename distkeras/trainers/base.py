@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import inspect
+import os
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from distkeras import checks
-from distkeras.analysis.history import History
-from distkeras.analysis.simulator.cluster import SimulatedCluster
+from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.locations import Location, within
 from distkeras.cluster.options import ClusterOptions
-from distkeras.trainers.legacy import DistKerasAccessors, LastRun
+from distkeras.data.binding import Transform
+from distkeras.data.options import ColumnNames, check_class_weight, check_label_options, check_reading_options
+from distkeras.driver.spec import RunSpec
+from distkeras.history.history import History
+from distkeras.history.steps import RecordedSteps
+from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.workers.plan import Scheme
 
 if TYPE_CHECKING:
     import keras
     from pyspark.sql import DataFrame
 
-    from distkeras.checkpoints.folder import Folder
-    from distkeras.data.binding import Transform
-    from distkeras.model.signature import ColumnNames
-    from distkeras.workers.plan import Scheme
+    from distkeras.driver.launcher import Launcher
+    from distkeras.model.signature import Signature
 
 
 class Start(NamedTuple):
-    """What the training of one model begins with."""
+    """What the training of one model begins with. See `RunSpec`."""
 
     seed: int
-    split_seed: int  # of the validation rows; the trainer's own seed
+    split_seed: int
     checkpoints: Folder | None
 
 
@@ -46,7 +52,7 @@ def options(cls: Any) -> Any:
 
 
 @dataclass(eq=False, repr=False)
-class BaseTrainer(DistKerasAccessors):
+class BaseTrainer:
     """What all trainers share.
 
     Args:
@@ -105,13 +111,38 @@ class BaseTrainer(DistKerasAccessors):
     master_port: int | None = None
     verbose: Literal["auto", 0, 1, 2] = "auto"
     history: History = field(init=False, default_factory=History)
-    _last_run: LastRun = field(init=False, default_factory=LastRun)
+    _steps: RecordedSteps = field(init=False, default=RecordedSteps())
+    _seconds: float = field(init=False, default=0.0)
     _validates_first: bool = field(init=False, default=False)  # a comparison's curves begin at the untrained model
 
     def __post_init__(self) -> None:
-        from distkeras.trainers.arguments import check_options
+        import keras
 
-        check_options(self)
+        from distkeras.model.compiling import check_model
+
+        check_model(self.keras_model)
+        compiled_with(self)
+        check_reading_options(self)
+        check_label_options(self)
+        check_class_weight(self)
+        for name in ("num_epoch", "callback_steps"):
+            checks.integer(name, getattr(self, name))
+        for name in ("num_workers", "validation_every", "master_port"):
+            checks.integer(name, getattr(self, name), optional=True)
+        checks.number("master_port", self.master_port, "[1, 65535]", optional=True)
+        checks.integer("seed", self.seed, 0, optional=True)
+        checks.number("seed", self.seed, "[0, 9e18]", optional=True)
+        checks.instance("augment", self.augment, Callable, "a function of a dict of columns", optional=True)
+        checks.choice("verbose", self.verbose, ("auto", 0, 1, 2))
+        checks.instance("callbacks", self.callbacks, list | tuple, "a list of Keras callbacks", optional=True)
+        for callback in self.callbacks or ():
+            checks.instance("callbacks", callback, keras.callbacks.Callback, "a list of Keras callbacks")
+        checks.integer("max_failures", self.max_failures, 0)
+        checks.instance("checkpoint_dir", self.checkpoint_dir, str | os.PathLike, "a path or a URI", optional=True)
+        checks.choice("resume", self.resume, (True, False))
+        if self.checkpoint_dir == "" or (self.resume and self.checkpoint_dir is None):
+            raise ValueError("`checkpoint_dir` names no folder. Give a path or a URI, or leave it and `resume` out.")
+        checks.instance("cluster", self.cluster, ClusterOptions, "a `ClusterOptions`")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of model {self.keras_model.name!r}>"
@@ -126,10 +157,13 @@ class BaseTrainer(DistKerasAccessors):
             shuffle: Whether each epoch has a new random order. If not, rows are dealt out in their order.
             validation: A DataFrame, or the fraction of `dataframe` to hold out.
         """
-        from distkeras.trainers.spark_run import train
+        from distkeras.cluster.opening import on_spark
 
-        checks.choice("shuffle", shuffle, (True, False))
-        return self._run(lambda start: train(self, dataframe, validation, bool(shuffle), start))
+        def launcher() -> AbstractContextManager[Launcher]:
+            workers, where = self.num_workers and int(self.num_workers), (self._redis_urls(), self.master_port)
+            return on_spark(signature_of(self), dataframe, validation, workers, self.cluster, *where)
+
+        return self._run(launcher, shuffle)
 
     def simulate(
         self, data: Any, *, validation: Any = None, cluster: SimulatedCluster | None = None, shuffle: bool = True
@@ -142,18 +176,41 @@ class BaseTrainer(DistKerasAccessors):
             cluster: The speeds and costs to simulate.
             shuffle: As in `train`.
         """
-        from distkeras.trainers.simulated_run import simulate
+        from distkeras.simulation.opening import in_simulation
+
+        def launcher() -> AbstractContextManager[Launcher]:
+            costs = cluster or SimulatedCluster()
+            return in_simulation(signature_of(self), data, validation, self.num_workers, costs, self.cluster.timeout)
 
         checks.instance("cluster", cluster, SimulatedCluster, "a `SimulatedCluster`", optional=True)
-        checks.choice("shuffle", shuffle, (True, False))
-        costs = cluster or SimulatedCluster()
-        return self._run(lambda start: simulate(self, data, validation, costs, bool(shuffle), start))
+        return self._run(launcher, shuffle)
 
-    def _run(self, train: Callable[[Start], keras.Model]) -> keras.Model:
+    def get_training_time(self) -> float:
+        """The seconds that the last call of `train` took."""
+        return self._seconds
+
+    def num_updates(self) -> int:
+        """How often the central model changed: commits, or exchanges."""
+        return self._steps.updates
+
+    def get_history(self) -> list[dict[str, Any]]:
+        """`get_executor_history` of every worker, one after another."""
+        return [step for worker in range(len(self._steps.workers)) for step in self._steps.of_worker(worker)]
+
+    def get_executor_history(self, executor_id: int) -> list[dict[str, Any]]:
+        """For each recorded step: `worker_id`, `iteration`, `timestamp`, and `[loss, *metrics]` as `history`."""
+        return self._steps.of_worker(executor_id)
+
+    def get_averaged_history(self) -> list[list[Any]]:
+        """`[loss, *metrics]` for each recorded step, over the rows of all workers."""
+        return self._steps.averaged()
+
+    def _run(self, launcher: Callable[[], AbstractContextManager[Launcher]], shuffle: bool) -> keras.Model:
+        checks.choice("shuffle", shuffle, (True, False))
         self.__post_init__()  # options can be assigned to
-        began, self._last_run = time.perf_counter(), LastRun()
-        trained = self._train_models(train)
-        self._last_run.seconds = time.perf_counter() - began
+        began, self._steps, self._seconds = time.perf_counter(), RecordedSteps(), 0.0
+        trained = self._train_models(partial(self._train_one, launcher, bool(shuffle)))
+        self._seconds = time.perf_counter() - began
         return trained
 
     def _train_models(self, train: Callable[[Start], keras.Model]) -> keras.Model:
@@ -161,36 +218,77 @@ class BaseTrainer(DistKerasAccessors):
         seed = self._seed(folder)
         return train(Start(seed, seed, folder))
 
-    def _folder(self, *names: str) -> Folder | None:
-        from distkeras.checkpoints.folder import Folder
+    def _train_one(
+        self, opening: Callable[[], AbstractContextManager[Launcher]], shuffle: bool, start: Start
+    ) -> keras.Model:
+        from distkeras.driver.run import run
 
+        with opening() as launcher:
+            self.history = History(trainer=type(self).__name__, seed=start.seed, simulated=launcher.simulated)
+            result = run(self._spec(launcher.workers, shuffle, start), launcher, self.history)
+        self._steps = result.steps
+        return result.model
+
+    def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
+        return RunSpec(
+            identity=tuple(self._identity(workers)),
+            settings=tuple(self._settings(workers)),
+            scheme=self._scheme(workers),
+            min_share=float(getattr(self, "min_share", 1)),
+            model=self.keras_model,
+            compile_arguments=compiled_with(self),
+            custom_objects=self.custom_objects,
+            continues_optimizer=self.worker_optimizer is None,
+            batch_size=int(self.batch_size),
+            epochs=int(self.num_epoch),
+            shuffle=shuffle,
+            skip_invalid=self.on_invalid == "skip",
+            validation_every=self.validation_every and int(self.validation_every),
+            validates_first=self._validates_first,
+            callbacks=tuple(self.callbacks or ()),
+            callback_steps=int(self.callback_steps),
+            verbose=self.verbose,
+            max_failures=self.max_failures,
+            snapshot_seconds=self.cluster.snapshot_seconds,
+            stall_timeout=self.cluster.stall_timeout,
+            shard_bytes=int(self.cluster.shard_bytes),
+            **start._asdict(),
+        )
+
+    def _folder(self, *names: str) -> Folder | None:
         location = within(self.checkpoint_dir, *names) if names else self.checkpoint_dir
         return None if location is None else Folder(location, resume=self.resume)
 
     def _seed(self, folder: Folder | None) -> int:
         if self.seed is not None:
             return int(self.seed)
-        return folder.found["identity"]["seed"] if folder and folder.found else secrets.randbits(31)
-
-    def _identity(self, workers: int) -> list[Any]:
-        """What tells this trainer's checkpoints from another's."""
-        return [type(self).__name__]
-
-    def _geometry(self, workers: int) -> dict[str, Any]:
-        """The settings that a place in the middle of an epoch depends on."""
-        return {"window": self._window(workers)}
-
-    def _min_share(self) -> float:
-        return 1.0
+        return folder.found.identity["seed"] if folder and folder.found else secrets.randbits(31)
 
     def _scheme(self, workers: int) -> Scheme:
-        """What the workers do."""
+        """What the workers do. A kind of trainer needs nothing else."""
         raise NotImplementedError
 
-    def _window(self, workers: int) -> int | None:
-        """The steps between exchanges; None for a whole epoch."""
-        return 1
+    def _identity(self, workers: int) -> list[str]:
+        return [type(self).__name__]
 
-    def _notes(self, workers: int) -> list[str]:
-        """The settings of this kind of trainer, for the line logged at the start."""
+    def _settings(self, workers: int) -> list[str]:
         return []
+
+    def _redis_urls(self) -> list[str] | None:
+        """None if the run needs no Redis; empty for a private server."""
+        return None
+
+
+def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:
+    from distkeras.model.compiling import compile_arguments
+
+    given = {"loss": trainer.loss, "metrics": trainer.metrics, "loss_weights": trainer.loss_weights}
+    return compile_arguments(trainer.keras_model, trainer.worker_optimizer, **given)
+
+
+def signature_of(trainer: BaseTrainer) -> Signature:
+    from distkeras.model.signature import Signature
+
+    columns = trainer.features_col, trainer.label_col, trainer.weight_col
+    loss = compiled_with(trainer).get("loss")
+    return Signature(trainer.keras_model, *columns, loss, trainer.class_weight, trainer.preprocess, trainer.augment)

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from distkeras import checks
-from distkeras.analysis.history import History
-from distkeras.data.dealing import derive_seed
+from distkeras.data.assignment import derive_seed
+from distkeras.history.history import History
 from distkeras.trainers.base import Start, options
 from distkeras.trainers.synchronous import AllReduce
 

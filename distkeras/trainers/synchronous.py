@@ -8,8 +8,8 @@ from distkeras import checks
 from distkeras.errors import ModelError
 from distkeras.trainers.base import BaseTrainer, options
 from distkeras.workers.allreduce import AllReduceScheme
-from distkeras.workers.averaging import AveragingScheme
 from distkeras.workers.plan import Scheme
+from distkeras.workers.single import SingleScheme
 
 
 @options
@@ -28,9 +28,6 @@ class SynchronousTrainer(BaseTrainer):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.number("min_share", self.min_share, "(0, 1]")
-
-    def _min_share(self) -> float:
-        return float(self.min_share)
 
 
 @options
@@ -71,4 +68,4 @@ class SingleTrainer(BaseTrainer):
         checks.choice("num_workers", self.num_workers, [1])
 
     def _scheme(self, workers: int) -> Scheme:
-        return AveragingScheme(window=None)
+        return SingleScheme()

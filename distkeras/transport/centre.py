@@ -3,47 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
+from distkeras.protocol.centre import Part, Shard, Stored
+
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A stretch of the trainable or the moving weights, with `layers - 1` arrays of a rule's state."""
-
-    part: str  # "trainable" or "moving"
-    start: int
-    stop: int
-    layers: int
-    dtype: str
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.stop)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.layers, self.stop - self.start
-
-    @property
-    def nbytes(self) -> int:
-        return self.layers * (self.stop - self.start) * np.dtype(self.dtype).itemsize
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A shard's contents."""
-
-    values: np.ndarray  # read-only; the weights first, then the rule's state
-    commits: int  # applied so far
-    rows: int  # that those commits trained on
-    windows: Mapping[int, int] = field(default_factory=dict)  # each worker's last one; given by `Centre.read` only
 
 
 @dataclass(frozen=True)
@@ -53,14 +22,14 @@ class Window:
     worker: int
     number: int  # from 1
     rows: int
-    note: bytes = b""  # the first shard keeps it for the driver, in case the worker does not live to report
+    summary: bytes = b""  # the first shard keeps it for the driver, in case the worker does not live to report
 
 
-def cut(part: str, weights: np.ndarray, layers: int, shard_bytes: int, at_least: int = 1) -> list[Shard]:
+def cut(part: Part, weights: np.ndarray, arrays: int, shard_bytes: int, at_least: int = 1) -> list[Shard]:
     """Nearly equal shards of at most about `shard_bytes`."""
-    count = min(len(weights), max(at_least, -(-weights.nbytes * layers // shard_bytes)))
+    count = min(len(weights), max(at_least, -(-weights.nbytes * arrays // shard_bytes)))
     ends = [len(weights) * i // max(count, 1) for i in range(count + 1)]
-    return [Shard(part, start, stop, layers, weights.dtype.name) for start, stop in pairwise(ends)]
+    return [Shard(part, start, stop, arrays, weights.dtype.name) for start, stop in pairwise(ends)]
 
 
 class Centre(ABC):
@@ -70,7 +39,8 @@ class Centre(ABC):
         self.shards = list(shards)
         self.bytes_in = self.bytes_out = 0
         self.queued_seconds = 0.0
-        self.ticket = 0  # that this worker was given by `fence`
+        self.token = 0  # the fencing token that this worker was given by `fence`
+        self.gives_windows = False  # whether `change` is told a shard's `windows`, as `read` always is
 
     @abstractmethod
     def read(self, index: int) -> Stored: ...
@@ -92,16 +62,16 @@ class Centre(ABC):
         """Stop counting a worker as running."""
 
     @abstractmethod
-    def fence(self, worker: int, ticket: int) -> int:
-        """Shut out every process of a worker but the one with this ticket, and free what they held.
+    def fence(self, worker: int, token: int) -> int:
+        """Shut out every process of a worker but the one with this fencing token, and free what they held.
 
         Returns how many of the worker's windows have reached every shard.
         """
 
     @abstractmethod
-    def notes(self, first: int) -> dict[int, bytes]:
-        """The notes of the commits from number `first` on."""
+    def summaries(self, first: int) -> dict[int, bytes]:
+        """The summaries of the commits from number `first` on."""
 
     @abstractmethod
     def forget(self, first: int) -> None:
-        """Drop the notes before that one."""
+        """Drop the summaries before that one."""

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import ctypes
-from collections import deque
-from collections.abc import Callable
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import zmq
 
 from distkeras.errors import RunError
-from distkeras.transport import frames
-from distkeras.transport.frames import Message
+from distkeras.protocol import codec
+from distkeras.protocol.commands import Command, ToWorker
+from distkeras.protocol.framing import FRAME_BYTES
+from distkeras.protocol.reports import FromWorker, Pulse, Report
+from distkeras.transport.inbox import Aborted, Dismissed, Inbox
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import POLL_MS, Sockets
+from distkeras.transport.whereabouts import whereabouts
 
 
-class Aborted(Exception):
-    """The driver has no more use for this job's workers. Their tasks may end normally."""
-
-
-class Dismissed(Exception):
-    """This process is not, or no longer, one of the run's workers. Its task must fail."""
-
-
-class Regroup(Exception):
-    """The worker is to drop what it is doing. Its next command is "regroup"."""
+def _decoded(frames: Sequence[Any], kind: type[codec.M], sender: str) -> codec.M:
+    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over."""
+    try:
+        return codec.decode(frames, kind)
+    except ValueError as error:
+        raise RunError(
+            f"{sender} sent a message that this release of distkeras does not understand: {error} "
+            "Install the same release on the driver and the executors, or none on the executors."
+        ) from None
 
 
 class DriverLink:
@@ -41,44 +47,48 @@ class DriverLink:
         self._socket.router_mandatory = True
         self.endpoint = f"tcp://{network.driver_host}:{port}"
 
-    def send(self, route: bytes, message: Message) -> bool:
+    def send(self, route: bytes, command: Command) -> bool:
         """False if that connection has ended."""
         try:
-            self._socket.send_multipart([route, *frames.encode(message)], copy=False)
+            self._socket.send_multipart([route, *codec.encode(ToWorker(command))], copy=False)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
         return True
 
-    def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, Message] | None:
+    def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, FromWorker] | None:
         """The next report and its route; None if there is none yet."""
-        while self._socket.poll(wait_ms):
-            route, *body = self._socket.recv_multipart(copy=False)
-            with suppress(ValueError):
-                return route.bytes, frames.decode(body)
-        return None
+        if not self._socket.poll(wait_ms):
+            return None
+        route, *body = self._socket.recv_multipart(copy=False)
+        return route.bytes, _decoded(body, FromWorker, "A worker")
 
     def close(self) -> None:
         self._sockets.close()
 
 
-def _next_message(socket: zmq.Socket) -> Message:
+def _next_command(socket: zmq.Socket) -> Command:
     pieces = socket.recv_multipart(copy=False)
-    message, large = frames.decode(pieces), sum(map(len, pieces)) > frames.FRAME_BYTES
+    message, large = _decoded(pieces, ToWorker, "The driver"), sum(map(len, pieces)) > FRAME_BYTES
     del pieces
     if large:  # glibc would keep the pieces' memory, a whole copy of the model, for ZeroMQ's thread alone
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
-    return message
+    return message.command
 
 
 class WorkerLink:
-    """A worker's end. Its calls raise `Aborted` or `Dismissed` once the driver has said so, or is gone."""
+    """A worker's end. Its calls raise `Aborted` or `Dismissed` once the driver has said so, or is gone.
 
-    def __init__(self, network: Network, endpoint: str, rank: int) -> None:
+    It sends a `Pulse` every `pulse_seconds`: from a thread of its own, if the worker is busy elsewhere.
+    """
+
+    def __init__(self, network: Network, endpoint: str, rank: int, pulse_seconds: float = math.inf) -> None:
         self.while_idle: Callable[[], None] = lambda: None
-        self._inbox: deque[Message] = deque()
+        self._rank, self._inbox, self._pulse_seconds = rank, Inbox(), pulse_seconds
+        self._lock = threading.RLock()  # a socket may be used by one thread at a time
+        self._closed, self._worker = threading.Event(), threading.get_ident()
         self._sockets = Sockets(network)
         self._connection = self._sockets.connect(zmq.DEALER, endpoint)
         self._socket = self._connection.socket
@@ -89,27 +99,36 @@ class WorkerLink:
                 "needs executors to reach the process that calls `train`, which with Spark Connect is the client. "
                 "Run it on the cluster's network, open the port, or set `ClusterOptions(driver_host=..., ports=...)`."
             )
+        self._progressed = self._pulsed = time.monotonic()
+        threading.Thread(target=self._keep_pulsing, name="distkeras-pulse", daemon=True).start()
 
-    def send(self, message: Message) -> None:
+    def send(self, report: Report, generation: int = 0) -> None:
         """Large arrays are not copied. Leave them as they are until the driver has replied."""
-        self._socket.send_multipart(frames.encode(message), copy=False)
+        with self._lock:
+            self._socket.send_multipart(codec.encode(FromWorker(self._rank, generation, report)), copy=False)
+
+    def progressed(self) -> None:
+        self._progressed = time.monotonic()
 
     def check(self) -> None:
         """Take in what has arrived, in the middle of a command."""
-        if self._take_in(0):
-            raise Regroup
+        self._take_in(0)
+        self._inbox.check()
 
-    def poll(self) -> Message | None:
+    def poll(self) -> Command | None:
         self.check()
-        return self._inbox.popleft() if self._inbox else None
+        return self._inbox.pop() if self._inbox else None
 
-    def receive(self) -> Message:
-        """The next command. Waits for as long as the driver answers its heartbeats."""
+    def receive(self) -> Command:
+        self.wait()
+        return self._inbox.pop()
+
+    def wait(self) -> None:
+        """For as long as the driver answers its heartbeats."""
         while not self._inbox:
             self._take_in(POLL_MS)
             if not self._inbox:
                 self.while_idle()
-        return self._inbox.popleft()
 
     def await_abort(self) -> None:
         """Stay until the driver ends the run: a worker that left sooner would look lost."""
@@ -118,23 +137,28 @@ class WorkerLink:
                 self._take_in(POLL_MS)
 
     def close(self) -> None:
-        self._sockets.close()
+        with self._lock:
+            self._closed.set()
+            self._sockets.close()
 
-    def _take_in(self, wait_ms: int) -> bool:
-        """Whether a "regroup" came, which cancels the work asked for before it."""
-        cut, regroup = self._connection.cut(), False
-        while self._socket.poll(wait_ms):
-            wait_ms = 0
-            message = _next_message(self._socket)
-            if message["kind"] == "abort":
-                raise Aborted
-            if message["kind"] == "dismiss":
-                raise Dismissed("The driver has no place for this attempt of the task.")
-            if message["kind"] == "regroup":
-                self._inbox = deque(earlier for earlier in self._inbox if earlier["kind"] in ("restore", "rates"))
-                regroup = True
-            if message["kind"] != "ping":
-                self._inbox.append(message)
-        if cut:
-            raise Dismissed(f"The connection to the driver at {self._connection.endpoint} was lost.")
-        return regroup
+    def _take_in(self, wait_ms: int) -> None:
+        with self._lock:
+            cut = self._connection.cut()
+            while self._socket.poll(wait_ms):
+                wait_ms = 0
+                self._inbox.add(_next_command(self._socket))
+            if cut:
+                raise Dismissed(f"The connection to the driver at {self._connection.endpoint} was lost.")
+            self.progressed()
+            self._pulse_if_due()  # an idle worker would seldom leave the lock to the other thread
+
+    def _keep_pulsing(self) -> None:
+        while not self._closed.wait(min(self._pulse_seconds / 2, threading.TIMEOUT_MAX)):
+            with self._lock:
+                if not self._closed.is_set():
+                    self._pulse_if_due()
+
+    def _pulse_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._pulsed + self._pulse_seconds:
+            self._pulsed = now
+            self.send(Pulse(now - self._progressed, whereabouts(self._worker)))

@@ -12,24 +12,17 @@ from typing import Any
 import numpy as np
 import zmq
 
-from distkeras.arrays import aligned_empty
+from distkeras.arrays import aligned_empty, slices
 from distkeras.errors import LostError, RunError
-from distkeras.transport.frames import joined, pieces
+from distkeras.protocol.framing import joined, pieces
 from distkeras.transport.neighbours import Neighbour, Neighbourhood
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import POLL_MS, Connection, Sockets
 
-_HEADER = struct.Struct("!IQI")  # era, round, sender
-_GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned for TensorFlow
+_HEADER = struct.Struct("!IQI")  # generation, round, sender
 _ROUND = 2**19  # values of a slice that travel at once, so that buffers stay small however large the model is
 
 Merge = Callable[[list[np.ndarray]], np.ndarray]  # element by element, from each worker's values to one
-
-
-def slices(size: int, workers: int) -> list[slice]:
-    """The part of a flat vector that each worker owns. The last ones may be shorter, or empty."""
-    length = -(-size // (workers * _GRAIN)) * _GRAIN
-    return [slice(min(i * length, size), min((i + 1) * length, size)) for i in range(workers)]
 
 
 def _rounds(length: int) -> list[slice]:
@@ -46,8 +39,8 @@ class Exchange(ABC):
         self.bytes_in = self.bytes_out = 0
 
     @abstractmethod
-    def connect(self, endpoints: Sequence[str], era: int) -> None:
-        """Begin anew. What was sent in an earlier era is ignored."""
+    def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        """Begin anew. What was sent in an earlier generation is ignored."""
 
     @abstractmethod
     def disconnect(self) -> None: ...
@@ -96,7 +89,7 @@ class SocketExchange(Exchange):
         super().__init__(rank, workers)
         self._timeout, self._check = network.timeout, check
         self._peers: dict[int, Connection] = {}
-        self._era = self._round = 0
+        self._generation = self._round = 0
         self._arrived: dict[tuple[int, ...], list[zmq.Frame]] = {}  # a fast peer can be one round ahead
         self._neighbours: dict[int, Neighbour] = {}
         self._announced: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -111,9 +104,9 @@ class SocketExchange(Exchange):
         self._inbox.rcvtimeo = POLL_MS
         self.endpoint = f"tcp://{advertised}:{port} {self._neighbourhood.address}"
 
-    def connect(self, endpoints: Sequence[str], era: int) -> None:
-        self._era, self._round = era, 0
-        self._arrived = {key: frames for key, frames in self._arrived.items() if key[0] >= era}
+    def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        self._generation, self._round = generation, 0
+        self._arrived = {key: frames for key, frames in self._arrived.items() if key[0] >= generation}
         others = {rank: endpoint.partition(" ")[::2] for rank, endpoint in enumerate(endpoints) if rank != self.rank}
         self._peers = {rank: self._sockets.connect(zmq.PUSH, url) for rank, (url, _) in others.items()}
         deadline = time.monotonic() + 1.5 * self._timeout + 1  # by then the driver has noticed a frozen peer
@@ -121,7 +114,7 @@ class SocketExchange(Exchange):
             while not peer.made(POLL_MS):
                 self._check()
                 if time.monotonic() > deadline:
-                    raise (LostError if era else RunError)(
+                    raise (LostError if generation else RunError)(
                         f"Worker {self.rank} could not reach worker {rank} at {peer.endpoint}. Executors must reach "
                         "each other: check `ClusterOptions(ports=..., interface=...)`, and open those ports."
                     )
@@ -159,19 +152,19 @@ class SocketExchange(Exchange):
         if len(self._peers) < self.workers - 1:
             raise LostError(f"Worker {self.rank} lost its connection to a peer.")
         self._round += 1
-        header = _HEADER.pack(self._era, self._round, self.rank)
+        header = _HEADER.pack(self._generation, self._round, self.rank)
         for step in range(1, self.workers):  # each begins with its neighbour, so no one peer is swamped
             rank = (self.rank + step) % self.workers
             if rank not in self._neighbours:
                 self._peers[rank].socket.send_multipart([header, *pieces(parts[rank])], copy=False)
         if self._neighbours:
             near = {neighbour: parts[rank] for rank, neighbour in self._neighbours.items()}
-            self._neighbourhood.send((self._era, self._round, self.rank), near)
+            self._neighbourhood.send((self._generation, self._round, self.rank), near)
         own = parts[self.rank]
         return [own if rank == self.rank else joined(self._receive(rank), own.dtype) for rank in range(self.workers)]
 
     def _receive(self, sender: int) -> Sequence[Any]:
-        key = self._era, self._round, sender
+        key = self._generation, self._round, sender
         if sender in self._neighbours:
             while key not in self._announced:
                 if not (notices := self._neighbourhood.notices(POLL_MS)):
@@ -184,7 +177,7 @@ class SocketExchange(Exchange):
             except zmq.Again:
                 self._wait()
                 continue
-            if len(header) == _HEADER.size and (sent := _HEADER.unpack(header.bytes))[0] >= self._era:
+            if len(header) == _HEADER.size and (sent := _HEADER.unpack(header.bytes))[0] >= self._generation:
                 self._arrived[sent] = body
         return self._arrived.pop(key)
 

@@ -20,7 +20,8 @@ import numpy as np
 
 from distkeras.arrays import ALIGNMENT
 
-_NOTICE = struct.Struct("!IQIQQ")  # era, round, sender; where the slice is, and its length. A pipe never splits one
+# Generation, round, sender; where the slice is, and its length. A pipe never splits one.
+_NOTICE = struct.Struct("!IQIQQ")
 _SPIN_SECONDS = 0.002  # before a wait sleeps: waking an idle core costs a small model a fifth of its step
 Key = tuple[int, ...]
 

@@ -6,16 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from distkeras.errors import LostError, RunError
+from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.protocol.framing import raw
 from distkeras.transport import redis_scripts as scripts
-from distkeras.transport.centre import Centre, Shard, Stored, Window
-from distkeras.transport.frames import raw
+from distkeras.transport.centre import Centre, Window
 from distkeras.transport.redis_client import RedisClient
 
 T = TypeVar("T")
@@ -80,38 +82,41 @@ class RedisCentre(Centre):
             lease = self._acquire(index, window)
             if lease is None:
                 return True
-            token, *counts = lease
-            values, result = change(self._stored(index, client.redis.get(self._key(index, "value")), *counts))
-            return self._store(index, window, token, values)
+            lease_number, *counts = lease
+            if self.gives_windows:
+                values, result = change(self.read(index))
+            else:
+                values, result = change(self._stored(index, client.redis.get(self._key(index, "value")), *counts))
+            return self._store(index, window, lease_number, values)
 
         while not client.attempt(try_once):
             self._lease *= 2  # too short for this link or this rule: do not send the shard in vain again
         return result
 
     def tick(self, worker: int, clock: int | None) -> int:
-        call = self._call(scripts.TICK, 0, [self._key("clocks")], worker, self.ticket, "" if clock is None else clock)
+        call = self._call(scripts.TICK, 0, [self._key("clocks")], worker, self.token, "" if clock is None else clock)
         return self._run(0, call)
 
     def leave(self, worker: int) -> None:
         client = self._client(0)
         client.attempt(lambda: client.redis.zrem(self._key("clocks"), worker))
 
-    def fence(self, worker: int, ticket: int) -> int:
+    def fence(self, worker: int, token: int) -> int:
         return min(
-            self._run(i, self._call(scripts.FENCE, i, [self._key(i, "value"), self._key("clocks")], worker, ticket))
+            self._run(i, self._call(scripts.FENCE, i, [self._key(i, "value"), self._key("clocks")], worker, token))
             for i in range(len(self.shards))
         )
 
-    def notes(self, first: int) -> dict[int, bytes]:
+    def summaries(self, first: int) -> dict[int, bytes]:
         client = self._client(0)
         found: Any = client.attempt(
-            lambda: client.redis.zrangebyscore(self._key("notes"), first, "+inf", withscores=True)
+            lambda: client.redis.zrangebyscore(self._key("summaries"), first, "+inf", withscores=True)
         )
-        return {int(number): note for note, number in found}
+        return {int(number): summary for summary, number in found}
 
     def forget(self, first: int) -> None:
         client = self._client(0)
-        client.attempt(lambda: client.redis.zremrangebyscore(self._key("notes"), "-inf", first - 1))
+        client.attempt(lambda: client.redis.zremrangebyscore(self._key("summaries"), "-inf", first - 1))
 
     def close(self) -> None:
         for client in self._clients:
@@ -124,7 +129,9 @@ class RedisCentre(Centre):
             meta, lifetime = self._key(index, "meta"), self._address.lifetime
             windows: dict[Any, int] = {_WINDOW + b"%d" % worker: last for worker, last in stored.windows.items()}
             pipeline = self._client(index).redis.pipeline()
-            pipeline.delete(meta, self._key(index, "queue"), *([] if index else map(self._key, ("clocks", "notes"))))
+            pipeline.delete(
+                meta, self._key(index, "queue"), *([] if index else map(self._key, ("clocks", "summaries")))
+            )
             pipeline.set(self._key(index, "value"), raw(stored.values), ex=lifetime)
             pipeline.hset(meta, mapping={b"commits": stored.commits, b"rows": stored.rows, **windows})
             pipeline.expire(meta, lifetime)
@@ -135,17 +142,21 @@ class RedisCentre(Centre):
     def for_every_key(self, command: str, *arguments: Any) -> None:
         """Run a command on each key that the run can have. A server that is down is passed over."""
         keys = [self._key(i, name) for i in range(len(self.shards)) for name in ("meta", "value", "queue")]
-        keys += [self._key("clocks"), self._key("notes"), *(self._key("wake", w) for w in range(self._address.workers))]
+        keys += [
+            self._key("clocks"),
+            self._key("summaries"),
+            *(self._key("wake", w) for w in range(self._address.workers)),
+        ]
         for client in self._clients:
             with suppress(RunError):
                 client.attempt(partial(_pipelined, client, command, keys, arguments), patience=1.0)
 
     def _acquire(self, index: int, window: Window) -> list[Any] | None:
-        """Wait for the lease: (token, commits, rows), or None if the shard already has this window."""
+        """Wait for the lease: (lease_number, commits, rows), or None if the shard already has this window."""
         server = self._client(index).redis
         deadline = time.monotonic() + self._address.timeout + self._address.workers * self._lease
         while (asked := time.monotonic()) < deadline:
-            call = self._call(scripts.ACQUIRE, index, [], window.worker, self.ticket, window.number)
+            call = self._call(scripts.ACQUIRE, index, [], window.worker, self.token, window.number)
             status, *lease = self._checked(index, server.eval(*call))
             if status != scripts.QUEUED:
                 return lease or None
@@ -157,21 +168,21 @@ class RedisCentre(Centre):
             "Raise `communication_window`, or list more servers in `redis_url`."
         )
 
-    def _store(self, index: int, window: Window, token: int, values: np.ndarray) -> bool:
+    def _store(self, index: int, window: Window, lease_number: int, values: np.ndarray) -> bool:
         """False if the lease had gone to another worker."""
-        keys = [self._key(index, "staged"), self._key(index, "value"), self._key("notes")]
-        arguments = [window.number, token, window.rows, b"" if index else window.note]
+        keys = [self._key(index, "staged"), self._key(index, "value"), self._key("summaries")]
+        arguments = [window.number, lease_number, window.rows, b"" if index else window.summary]
         pipeline = self._client(index).redis.pipeline()
         pipeline.set(keys[0], raw(values), ex=self._address.lifetime)
-        pipeline.eval(*self._call(scripts.STORE, index, keys, window.worker, self.ticket, *arguments))
+        pipeline.eval(*self._call(scripts.STORE, index, keys, window.worker, self.token, *arguments))
         pipeline.delete(keys[0])
         self.bytes_out += values.nbytes
         return self._checked(index, pipeline.execute()[1]) == [scripts.APPLIED]
 
-    def _call(self, script: str, index: int, keys: list[str], worker: int, ticket: int, *more: Any) -> list[Any]:
+    def _call(self, script: str, index: int, keys: list[str], worker: int, token: int, *more: Any) -> list[Any]:
         """The arguments of EVAL, with the keys and the arguments that all the scripts begin with."""
         keys = [self._key(index, "meta"), self._key(index, "queue"), *keys]
-        common = [worker, ticket, int(self._lease * 1000), self._address.lifetime, self._key("wake", "")]
+        common = [worker, token, int(self._lease * 1000), self._address.lifetime, self._key("wake", "")]
         return [script, len(keys), *keys, *common, *more]
 
     def _run(self, index: int, call: list[Any]) -> int:
@@ -217,13 +228,13 @@ def _pipelined(client: RedisClient, command: str, keys: Sequence[str], arguments
 
 @contextmanager
 def hosted(
-    address: RedisAddress, shards: Sequence[Shard], stored: Sequence[Stored], check: Callable[[], None] = lambda: None
+    address: RedisAddress, state: CentreState, check: Callable[[], None] = lambda: None
 ) -> Iterator[RedisCentre]:
     """The driver's part: create the keys, keep them from expiring, and remove them at the end."""
     with ExitStack() as stack:
-        centre = stack.enter_context(closing(RedisCentre(address, shards, "The driver", check)))
+        centre = stack.enter_context(closing(RedisCentre(address, state.shards, "The driver", check)))
         stack.callback(centre.for_every_key, "DEL")
-        for index, contents in enumerate(stored):
+        for index, contents in enumerate(state.stored):
             centre.create(index, contents)
         ended = threading.Event()
         stack.callback(ended.set)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from distkeras.errors import RunError
-from distkeras.transport.centre import Centre, Shard, Stored
+from distkeras.protocol.centre import CentreState
+from distkeras.transport.centre import Centre
 from distkeras.transport.network import Network
 from distkeras.transport.redis_centre import RedisAddress, hosted
 from distkeras.transport.redis_client import address_of
@@ -35,11 +36,11 @@ class RedisHost:
         self._keys = stack.enter_context(ExitStack())
         self._used = False
 
-    def create_centre(self, shards: Sequence[Shard], stored: Sequence[Stored]) -> Centre:
-        """In place of any earlier one, whose workers' tickets it does not know."""
+    def create_centre(self, state: CentreState) -> Centre:
+        """In place of any earlier one, whose workers' fencing tokens it does not know."""
         if self._used and self._server:
             self._server.restart()
         self._used = True
         self._keys.close()
         check = self._server.check if self._server else lambda: None
-        return self._keys.enter_context(hosted(self.address, shards, stored, check))
+        return self._keys.enter_context(hosted(self.address, state, check))

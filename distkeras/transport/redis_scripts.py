@@ -4,21 +4,21 @@ A shard has a value, a queue of waiting workers and a hash with these fields:
 
     commits, rows   what has been applied
     window:<w>      the last window of worker w that has been applied
-    ticket:<w>      the only process of worker w that may commit
+    token:<w>       the fencing token: only the process of worker w that has it may commit
     holder, until   who has the lease, and till when on the server's clock, in milliseconds
-    token           raised whenever the lease is given out; only the latest token can write
+    lease_number    raised whenever the lease is given out; only the latest can write
 
-The first shard also has the workers' clocks, and a note on each recent commit, sorted by its number.
+The first shard also has the workers' clocks, and a summary of each recent commit, sorted by its number.
 
 Every script does nothing if the hash is gone, so a straggler cannot bring a removed run's keys back.
 """
 
 GONE, QUEUED, GRANTED, APPLIED, FENCED, REPLACED, BEHIND = range(7)
 
-# KEYS: hash, queue. ARGV: worker, ticket, lease in ms, key lifetime in s, prefix of the wake-up lists.
+# KEYS: hash, queue. ARGV: worker, token, lease in ms, key lifetime in s, prefix of the wake-up lists.
 _PREAMBLE = f"""
 local meta, queue = KEYS[1], KEYS[2]
-local worker, ticket, lease, lifetime, wake = unpack(ARGV, 1, 5)
+local worker, token, lease, lifetime, wake = unpack(ARGV, 1, 5)
 if redis.call('EXISTS', meta) == 0 then return {{{GONE}}} end
 local last = tonumber(redis.call('HGET', meta, 'window:' .. worker) or 0)
 local time = redis.call('TIME')
@@ -26,7 +26,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local function grant(to)
   redis.call('HSET', meta, 'holder', to, 'until', now + lease)
-  return redis.call('HINCRBY', meta, 'token', 1)
+  return redis.call('HINCRBY', meta, 'lease_number', 1)
 end
 
 local function pass_on()
@@ -42,7 +42,7 @@ local function pass_on()
 end
 """
 
-_IS_CURRENT = f"if (redis.call('HGET', meta, 'ticket:' .. worker) or '0') ~= ticket then return {{{REPLACED}}} end"
+_IS_CURRENT = f"if (redis.call('HGET', meta, 'token:' .. worker) or '0') ~= token then return {{{REPLACED}}} end"
 
 # More ARGV: window. A server that has come back from an old dump is behind.
 _IS_NEXT = f"""{_PREAMBLE}{_IS_CURRENT}
@@ -64,9 +64,10 @@ end
 return {{{GRANTED}, grant(worker), unpack(redis.call('HMGET', meta, 'commits', 'rows'))}}
 """
 
-# Runs in one MULTI after the SET of the staged value. More KEYS: staged, value, notes. More ARGV: token, rows, note.
+# Runs in one MULTI after the SET of the staged value. More KEYS: staged, value, summaries.
+# More ARGV: lease number, rows, summary.
 STORE = f"""{_IS_NEXT}
-if redis.call('HGET', meta, 'token') ~= ARGV[7] then return {{{FENCED}}} end
+if redis.call('HGET', meta, 'lease_number') ~= ARGV[7] then return {{{FENCED}}} end
 redis.call('RENAME', KEYS[3], KEYS[4])
 redis.call('HSET', meta, 'window:' .. worker, window)
 local number = redis.call('HINCRBY', meta, 'commits', 1) - 1
@@ -82,8 +83,8 @@ return {{{APPLIED}}}
 # More KEYS: value, clocks.
 FENCE = f"""{_PREAMBLE}
 if redis.call('EXISTS', KEYS[3]) == 0 then return {{{GONE}}} end
-if tonumber(redis.call('HGET', meta, 'ticket:' .. worker) or 0) > tonumber(ticket) then return {{{REPLACED}}} end
-redis.call('HSET', meta, 'ticket:' .. worker, ticket)
+if tonumber(redis.call('HGET', meta, 'token:' .. worker) or 0) > tonumber(token) then return {{{REPLACED}}} end
+redis.call('HSET', meta, 'token:' .. worker, token)
 redis.call('LREM', queue, 0, worker)
 redis.call('ZREM', KEYS[4], worker)
 if redis.call('HGET', meta, 'holder') == worker then pass_on() end

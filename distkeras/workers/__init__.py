@@ -1,1 +1,1 @@
-"""The executor side: the compiled replica, and one loop for each family of trainer."""
+"""The loops that workers run, one for each family of trainer. They import no backend."""

@@ -5,34 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
-from typing import Any
 
 import numpy as np
 
-from distkeras.arrays import aligned_zeros
-from distkeras.data.binding import Batch, Binding
-from distkeras.transport.exchange import slices
-from distkeras.workers.plan import Seat
+from distkeras.arrays import aligned_zeros, slices
+from distkeras.backends.protocols import Gradient, GradientReplica, Portion
+from distkeras.data.binding import Batch
+from distkeras.protocol.snapshots import Arrays
+from distkeras.workers.context import WorkerContext
 from distkeras.workers.synchronous import SynchronousWorker
 
 
 @dataclass(frozen=True)
 class AllReduceScheme:
+    window = 1
     adapt_optimizer = None
 
-    def replica(self, model: Any, binding: Binding, workers: int) -> Any:
-        from distkeras.workers.gradients import GradientReplica
+    def steps_the_model(self, workers: int) -> bool:
+        return True
 
-        return GradientReplica(model, binding, workers)
-
-    def worker(self, seat: Seat) -> AllReduceWorker:
-        return AllReduceWorker(seat)
+    def worker(self, context: WorkerContext) -> AllReduceWorker:
+        return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers))
 
 
-class AllReduceWorker(SynchronousWorker):
+class AllReduceWorker(SynchronousWorker[GradientReplica]):
     def restore_weights(self, weights: np.ndarray) -> None:
         """The optimizer takes slices of one length. Zeros after the weights give the last one that without a copy."""
-        workers, length = self.deal.workers, slices(len(weights), self.deal.workers)[0].stop
+        workers, length = self.assignment.workers, slices(len(weights), self.assignment.workers)[0].stop
         padded = aligned_zeros(workers * length, weights.dtype)
         padded[: len(weights)] = weights
         parts = padded.reshape(workers, length)
@@ -54,19 +53,13 @@ class AllReduceWorker(SynchronousWorker):
             self.weights[:] = self.replica.apply(self.weights, gradient)
             self.lap("compute")
 
-    def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
-        """Every step needs every worker, so a slow one takes smaller batches."""
-        return np.ceil(rows * paces).astype(int)
+    def optimizer_slice(self) -> Arrays:
+        return self.replica.slice_state(self.rank) if self.replica.sliced else {}
 
-    def state(self) -> dict[str, Any]:
-        if not self.replica.sliced:
-            return super().state()
-        return {**super().state(), "optimizer_slice": self.replica.slice_state(self.rank)}
-
-    def optimizer_state(self) -> dict[str, np.ndarray]:
+    def optimizer_state(self) -> Arrays:
         return {} if self.replica.sliced else super().optimizer_state()
 
-    def restore_optimizer(self, state: dict[str, np.ndarray]) -> None:
+    def restore_optimizer(self, state: Arrays) -> None:
         if self.replica.sliced:
             self.replica.set_slice_state(self.rank, state)
         else:
@@ -78,22 +71,22 @@ class AllReduceWorker(SynchronousWorker):
             for start, stop in pairwise(chunk.bounds.tolist()):
                 yield [array[start:stop] for array in chunk.arrays]
 
-    def _gradient(self, batch: Batch | None, combined_rows: int) -> list[np.ndarray]:
+    def _gradient(self, batch: Batch | None, combined_rows: int) -> Gradient:
         """This worker's part of the combined batch's gradient."""
-        terms, own, total = self.replica.terms, None, None
-        if terms.need_measuring:
-            own = self.replica.divisors(batch) if batch else np.zeros(len(terms.divisors))
+        own = total = None
+        if self.replica.measures:
+            own = self.replica.divisors(batch)
             self.lap("compute")
-            total = self.exchange.broadcast(own).reshape(self.deal.workers, -1).sum(axis=0)
+            total = self.exchange.broadcast(own).reshape(self.assignment.workers, -1).sum(axis=0)
             self.lap("waiting")
         if not batch:
-            self.count_steps(1, 0, 0.0, np.zeros(self.replica.layout.metrics.size))
+            self.count_steps(1, 0, 0.0, np.zeros(self.replica.metrics_size))
             return self.replica.no_gradient()
-        share = len(batch[0]) / combined_rows
-        gradient, metrics, loss = self.replica.gradient(self.weights, batch, share, terms.factors(share, own, total))
+        portion = Portion(len(batch[0]) / combined_rows, own, total)
+        gradient, metrics, loss = self.replica.gradient(self.weights, batch, portion)
         self.lap("compute")
         self.count_steps(1, len(batch[0]), loss, metrics)
-        self.note_progress(metrics)
+        self.add_progress(metrics)
         return gradient
 
 

@@ -8,44 +8,35 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from distkeras.data.binding import Binding
+from distkeras.backends.protocols import LocalReplica
+from distkeras.protocol.snapshots import OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
-from distkeras.transport.frames import Message
-from distkeras.workers.plan import Seat
-from distkeras.workers.synchronous import SynchronousWorker
-
-STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause
-
-
-@dataclass(frozen=True, kw_only=True)
-class LocalScheme:
-    """A scheme whose workers take steps with their own optimizer."""
-
-    adapt_optimizer: Callable[[Any], Any] | None = None
-
-    def replica(self, model: Any, binding: Binding, workers: int) -> Any:
-        from distkeras.workers.replica import LocalReplica
-
-        return LocalReplica(model, binding)
+from distkeras.workers.context import WorkerContext
+from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 
 
 @dataclass(frozen=True)
-class AveragingScheme(LocalScheme):
-    window: int | None  # None: a whole epoch
+class AveragingScheme:
+    window: int | None
     outer: OuterNesterov | None = None
+    adapt_optimizer: Callable[[Any], Any] | None = None
 
-    def worker(self, seat: Seat) -> AveragingWorker:
-        return AveragingWorker(seat, self)
+    def steps_the_model(self, workers: int) -> bool:
+        return workers == 1 and self.outer in (None, OuterNesterov(rate=1, momentum=0))
+
+    def worker(self, context: WorkerContext) -> AveragingWorker:
+        return AveragingWorker(context, self)
 
 
-class AveragingWorker(SynchronousWorker):
-    def __init__(self, seat: Seat, scheme: AveragingScheme) -> None:
-        super().__init__(seat)
+class AveragingWorker(SynchronousWorker[LocalReplica]):
+    def __init__(self, context: WorkerContext, scheme: AveragingScheme) -> None:
+        super().__init__(context, context.replicas.local())
         self._scheme = scheme
-        self._velocity: Any = 0.0  # of this worker's slice
+        self._velocity: np.ndarray | None = None  # of this worker's slice
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
-        self._window_rows = np.zeros(self.deal.workers, int)
+        self._window_rows = np.zeros(self.assignment.workers, int)
 
     def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
         length, first = self._scheme.window or self.epoch_steps, steps.start
@@ -56,7 +47,7 @@ class AveragingWorker(SynchronousWorker):
             weights = self.weights if self._local is None else self._local
             if own := [batch for batch in batches[part] if len(batch)]:
                 weights, metrics, _ = self.train_locally(weights, own)
-                self.note_progress(metrics)
+                self.add_progress(metrics)
             self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
                 self.exchanges += 1
@@ -68,18 +59,19 @@ class AveragingWorker(SynchronousWorker):
         into = np.array(steps) % (self._scheme.window or self.epoch_steps)
         return rows * (np.ceil((into + 1) * paces) > np.ceil(into * paces))
 
-    def own_state(self) -> Message:
-        window = {"local": self._local, "window_rows": self._window_rows, "velocity": self._velocity}
-        return {**super().own_state(), "optimizer": self.optimizer_state(), **window}
+    def own_state(self) -> WorkerState:
+        window = OpenWindow(self._local, self._window_rows, self._velocity)
+        return replace(super().own_state(), optimizer=self.optimizer_state(), window=window)
 
-    def restore_own(self, own: Message) -> None:
+    def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
-        self.restore_optimizer(own["optimizer"])
-        self._local, self._window_rows, self._velocity = own["local"], own["window_rows"], own["velocity"]
+        assert own.window is not None
+        self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
     def _new_slice(self, mean: np.ndarray) -> np.ndarray:
         if self._scheme.outer is None:
             return mean
         centre = self.weights[self.own]
-        centre, self._velocity = self._scheme.outer.apply(centre, mean[: len(centre)], self._velocity)
+        velocity = np.zeros_like(centre) if self._velocity is None else self._velocity
+        centre, self._velocity = self._scheme.outer.apply(centre, mean[: len(centre)], velocity)
         return centre

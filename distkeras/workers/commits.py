@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from distkeras.arrays import aligned_copy, all_finite
 from distkeras.errors import DistKerasError
+from distkeras.protocol.centre import CentreState, Stored
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
-from distkeras.transport.centre import Centre, Shard, Stored, Window
+from distkeras.transport.centre import Centre, Window
 
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights
 
@@ -63,6 +65,11 @@ class Committer:
         """The commits that the first shard had when it was last read."""
         return self._pulled[0].commits
 
+    @property
+    def rows_seen(self) -> int:
+        """The rows that it had then."""
+        return self._pulled[0].rows
+
     def go_on(self, windows: int, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Follow an earlier committer. Returns the rule's state at this worker, which commits change in place."""
         self.windows = windows
@@ -74,7 +81,7 @@ class Committer:
             if index not in self._keeps_own_start:
                 self._adopt(index, self._centre.read(index), None)
 
-    def commit(self, end: Weights, rows: int, note: bytes = b"", *, alone: bool = False) -> Receipt | None:
+    def commit(self, end: Weights, rows: int, summary: bytes = b"", *, alone: bool = False) -> Receipt | None:
         """Commit a window, which is also the next pull. `alone`: it replaces the centre, whatever the rule.
 
         A shard that has the window from an earlier attempt is only read. If the first one has, there is no receipt.
@@ -82,7 +89,7 @@ class Committer:
         if not all(map(all_finite, end.values())):
             raise NotFinite
         self.windows += 1
-        window, first = Window(self._rank, self.windows, rows, note), None
+        window, first = Window(self._rank, self.windows, rows, summary), None
         squared_distance = scale = 0.0
         for index in self._order:
             shard = self._centre.shards[index]
@@ -91,7 +98,8 @@ class Committer:
                 self._adopt(index, self._centre.read(index), None)
                 continue
             before, update = outcome.before, outcome.update
-            self._adopt(index, Stored(outcome.values, before.commits + 1, before.rows + rows), update)
+            windows = before.windows | {self._rank: self.windows}
+            self._adopt(index, Stored(outcome.values, before.commits + 1, before.rows + rows, windows), update)
             if shard.part == "trainable":
                 squared_distance += outcome.squared_distance
                 scale += float(update.scale) * shard.shape[1]
@@ -99,9 +107,10 @@ class Committer:
                 first = (before.commits, before.rows, outcome.staleness)
         return None if first is None else Receipt(*first, math.sqrt(squared_distance), scale / len(end["trainable"]))
 
-    def central_weights(self) -> dict[str, np.ndarray]:
-        """The centre as this worker last saw it."""
-        return assemble(self._centre.shards, self._pulled, self.start)
+    def last_seen(self, *, whole: bool) -> CentreState:
+        """The centre as this worker's last commit left it. Unless `whole`, without the rule's state."""
+        stored = [self._pulled[index] for index in range(len(self._pulled))]
+        return CentreState(self._centre.shards, stored if whole else [replace(s, values=s.values[:1]) for s in stored])
 
     def _change(self, index: int, rule: Rule, end: Weights, stored: Stored) -> tuple[np.ndarray, _Outcome]:
         shard, pulled = self._centre.shards[index], self._pulled[index]
@@ -120,8 +129,8 @@ class Committer:
         with np.errstate(all="ignore"):  # the result is checked instead
             update = _checked(rule, rule.apply(commit), commit)
             moved = measures.squared_distance(commit.centre, pulled.values[0]) if commit.staleness else 0.0
-            layers = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
-            values = np.stack(layers) if names else update.centre[None]
+            arrays = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
+            values = np.stack(arrays) if names else update.centre[None]
             values = _read_only(values.astype(shard.dtype, copy=False))
         if not all_finite(values.reshape(-1)):
             raise NotFinite
@@ -144,14 +153,6 @@ class Committer:
         self.start[shard.part][shard.span] = start
         for name, values in own.items():
             self._state[name][shard.span] = values
-
-
-def assemble(shards: list[Shard], stored: Mapping[int, Stored], like: Weights) -> dict[str, np.ndarray]:
-    """The weights in all the shards, as flat arrays."""
-    weights = {part: np.empty_like(values) for part, values in like.items()}
-    for index, shard in enumerate(shards):
-        weights[shard.part][shard.span] = stored[index].values[0]
-    return weights
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from distkeras.protocol.snapshots import StepRecords
+
 _BYTES, _RECORDS = 2**22, 1024
 _COLUMNS = ("step", "seconds", "metrics")
 
@@ -28,13 +30,11 @@ class StepLog:
         self._records.append({"step": step, "seconds": seconds, "metrics": earlier + metrics})
         self._calls += 1
 
-    def columns(self) -> dict[str, np.ndarray]:
-        return {name: np.array([record[name] for record in self._records]) for name in _COLUMNS}
+    def records(self) -> StepRecords:
+        step, seconds, metrics = (np.array([record[name] for record in self._records]) for name in _COLUMNS)
+        return StepRecords(step, seconds, metrics, self._calls, self._stride)
 
-    def state(self) -> dict[str, Any]:
-        return {"columns": self.columns(), "calls": self._calls, "stride": self._stride}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        rows = zip(*(state["columns"][name] for name in _COLUMNS), strict=True)
+    def restore(self, state: StepRecords) -> None:
+        rows = zip(state.step, state.seconds, state.metrics, strict=True)
         self._records = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
-        self._calls, self._stride = state["calls"], state["stride"]
+        self._calls, self._stride = state.calls, state.stride

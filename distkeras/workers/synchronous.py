@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from distkeras.arrays import slices
+from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train
+from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
+from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
-from distkeras.transport.exchange import Merge, slices
-from distkeras.transport.frames import Message
-from distkeras.workers.plan import Seat
-from distkeras.workers.worker import Worker
+from distkeras.transport.exchange import Merge
+from distkeras.workers.context import WorkerContext
+from distkeras.workers.worker import R, Worker
+
+STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause
 
 
-class SynchronousWorker(Worker):
+class SynchronousWorker(Worker[R]):
     """At a mark, all of them hold the same weights and moving statistics."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        self.exchange = self.site.open_exchange(self.deal.workers)
+    def __init__(self, context: WorkerContext, replica: R) -> None:
+        super().__init__(context, replica)
+        self.exchange = self.environment.open_exchange(self.assignment.workers)
         self.epoch_steps = 0
         self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
-        self._shares = self._unmarked_rows = np.zeros(self.deal.workers, int)
+        self._shares = self._unmarked_rows = np.zeros(self.assignment.workers, int)
         self._epoch = -1
         self._batches: list[np.ndarray] = []
-        self._metrics: Any = 0.0
+        self._metrics: np.ndarray | None = None
         self._rows_reported = 0
 
     def endpoint(self) -> str:
@@ -34,71 +40,53 @@ class SynchronousWorker(Worker):
     def traffic(self) -> tuple[int, int]:
         return self.exchange.bytes_in, self.exchange.bytes_out
 
-    def on_regroup(self, command: Message) -> None:
-        super().on_regroup(command)
+    def regroup(self, generation: int) -> None:
+        super().regroup(generation)
         self.exchange.disconnect()
 
-    def on_start(self, command: Message) -> None:
-        self._shares = np.array(command["shares"])
-        self.epoch_steps = -(-max(command["shares"]) // self.deal.batch_size)
-        self.exchange.connect(command["endpoints"], self.era)
-        self.report("answer")
+    def answer(self, question: Question) -> Reply:
+        match question:
+            case Connect():
+                self._shares = np.array(question.shares)
+                self.epoch_steps = -(-max(question.shares) // self.assignment.batch_size)
+                self.exchange.connect(question.endpoints, self.generation)
+                return Connected()
+            case Train():
+                return self._train_stretch(question)
+            case GiveModel():
+                return Given(self._model(), self.optimizer_slice())
+            case GiveState():
+                return Given(self._model(), self.optimizer_slice(), self.own_state())
+        return super().answer(question)
 
-    def on_train(self, command: Message) -> None:
-        if command["epoch"] != self._epoch:
-            self._epoch, self._batches = command["epoch"], self.training.batches(command["epoch"])
-        self._metrics, self._rows_reported = 0.0, self.rows_trained
-        steps, size = range(command["first"], command["last"]), self.deal.batch_size
-        held = np.clip(self._shares[:, None] - np.array(steps) * size, 0, size)
-        rows = self.thinned(held, steps, np.array(command["paces"])[:, None]) if command["paces"] else held
-        own = zip(self._batches[steps.start : steps.stop], rows[self.rank], strict=False)
-        self.train(steps, [batch[:count] for batch, count in own], rows)
-        self._unmarked_rows = self._unmarked_rows + rows.sum(axis=1)
-        if command["ends_at_mark"]:
-            weights, self._unmarked_rows = self._unmarked_rows.tolist(), np.zeros_like(self._shares)
-            if len(moving := self.replica.moving()):
-                self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
-        self._report_progress()
-        self.report("answer", dropped=(held - rows)[self.rank].sum(), work=self.work())
-
-    def on_snapshot(self, command: Message) -> None:
-        self.report("answer", state=self.state(), own=self.own_state() if command["own"] else None)
-
+    @abstractmethod
     def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
         """Take `steps`, in which the workers have `rows[worker, step]`.
 
         A worker whose share has run out has fewer `batches`, but joins every exchange.
         """
-        raise NotImplementedError
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
-        """`rows`, with about the part `paces` of them left to each worker."""
-        raise NotImplementedError
+        """`rows`, with about the part `paces` of them left to each worker: by default, in smaller batches."""
+        return np.ceil(rows * paces).astype(int)
 
-    def state(self) -> dict[str, Any]:
-        """This worker's part of the model. The first one speaks for all, unless each holds a slice."""
-        if self.rank:
-            return {}
-        return {
-            "trainable": self.weights,
-            "moving": self.replica.moving(),
-            "counters": self.replica.counters(),
-            "optimizer": self.optimizer_state(),
-        }
-
-    def optimizer_state(self) -> dict[str, np.ndarray]:
+    def optimizer_state(self) -> Arrays:
         return self.replica.optimizer_state()
 
-    def own_state(self) -> Message:
-        return {**super().own_state(), "unmarked_rows": self._unmarked_rows}
+    def optimizer_slice(self) -> Arrays:
+        return {}
 
-    def restore_own(self, own: Message) -> None:
+    def own_state(self) -> WorkerState:
+        return replace(super().own_state(), unmarked_rows=self._unmarked_rows)
+
+    def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
-        self._unmarked_rows = own["unmarked_rows"]
+        assert own.unmarked_rows is not None
+        self._unmarked_rows = own.unmarked_rows
 
     @property
     def own(self) -> slice:
-        return slices(len(self.weights), self.deal.workers)[self.rank]
+        return slices(len(self.weights), self.assignment.workers)[self.rank]
 
     def combine(
         self, vector: np.ndarray, merge: Merge, update: Callable[[np.ndarray], np.ndarray] | None = None
@@ -118,12 +106,34 @@ class SynchronousWorker(Worker):
         self.seconds["waiting"] += abs(shuffling - broadcasting)
         return result
 
-    def note_progress(self, metrics: Any) -> None:
-        self._metrics = self._metrics + metrics
+    def add_progress(self, metrics: np.ndarray) -> None:
+        self._metrics = metrics if self._metrics is None else self._metrics + metrics
         if self.report_is_due():
             self._report_progress()
 
+    def _train_stretch(self, command: Train) -> Trained:
+        if command.epoch != self._epoch:
+            self._epoch, self._batches = command.epoch, self.training.batches(command.epoch)
+        self._metrics, self._rows_reported = None, self.rows_trained
+        steps, size = range(command.first, command.stop), min(self.assignment.batch_size, int(self._shares.max()))
+        held = np.clip(self._shares[:, None] - np.array(steps) * size, 0, size)
+        rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
+        own = zip(self._batches[steps.start : steps.stop], rows[self.rank], strict=False)
+        self.train(steps, [batch[:count] for batch, count in own], rows)
+        self._unmarked_rows = self._unmarked_rows + rows.sum(axis=1)
+        if command.ends_at_mark:
+            weights, self._unmarked_rows = self._unmarked_rows.tolist(), np.zeros_like(self._shares)
+            if len(moving := self.replica.moving()):
+                self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
+        self._report_progress()
+        return Trained(int((held - rows)[self.rank].sum()), self.work())
+
+    def _model(self) -> ModelState | None:
+        if self.rank:
+            return None
+        return ModelState(self.weights, self.replica.moving(), self.replica.counters(), self.optimizer_state())
+
     def _report_progress(self) -> None:
-        self.report("progress", rows=self.rows_trained - self._rows_reported, metrics=self._metrics)
-        self._metrics, self._rows_reported = 0.0, self.rows_trained
+        self.report(Progress(self.rows_trained - self._rows_reported, self._metrics))
+        self._metrics, self._rows_reported = None, self.rows_trained
         self.link.check()

@@ -3,141 +3,136 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from distkeras.arrays import aligned_copy
+from distkeras.backends.protocols import LocalReplica, Replica
+from distkeras.data.shares import Chunk, Share
 from distkeras.errors import DivergedError, LostError
-from distkeras.transport.control import Regroup
-from distkeras.transport.frames import Message
-from distkeras.workers.plan import Seat
+from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetRates, Validate
+from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated, Work
+from distkeras.protocol.snapshots import Arrays, WorkerState
+from distkeras.transport.inbox import Interrupted
+from distkeras.workers.context import WorkerContext
 from distkeras.workers.step_log import StepLog
 
+R = TypeVar("R", bound=Replica, covariant=True)
 REPORT_SECONDS = 0.2  # between a worker's reports of progress
 
 
-class Worker:
-    """A command of kind "x" is carried out by `on_x`."""
+class _Finished(Exception):
+    """The worker has given its last report."""
+
+
+class Worker(ABC, Generic[R]):
+    """A subclass extends `obey` and `answer` by the commands and questions of its family."""
 
     advice = "Lower the learning rate, clip the gradients (`clipnorm`), or scale the inputs."
 
-    def __init__(self, seat: Seat) -> None:
-        self.rank, self.deal, self.site, self.replica = seat.rank, seat.deal, seat.site, seat.replica
-        self.training, self.validation = seat.training, seat.validation
-        self.link = seat.site.link
+    def __init__(self, context: WorkerContext, replica: R) -> None:
+        self.rank, self.assignment, self.environment = context.rank, context.assignment, context.environment
+        self.training, self.validation = context.training, context.validation
+        self.replica, self.link = replica, context.environment.link
         self.weights = np.empty(0)
-        self.finished = False
         self.seconds = dict.fromkeys(["data", "compute", "communication", "waiting", "validation"], 0.0)
         self.steps_taken = self.rows_trained = self.exchanges = 0
-        self.era = self._rows_computed = 0
+        self.generation = self._rows_computed = 0
         self.step_log = StepLog()
-        self._began = self._lap_began = self._reported = self.site.now()
+        self._began = self._lap_began = self._reported = self.environment.now()
 
     def run(self) -> None:
-        self.replica.reseed(self.deal.seed, self.rank)
-        self.link.send(
-            {
-                "kind": "ready",
-                "rows": len(self.training),
-                "validation_rows": len(self.validation),
-                "skipped": self.training.skipped,
-                "validation_skipped": self.validation.skipped,
-                "digests": {**self.training.digests(), "validation": self.validation.digests()["placed"]},
-                "warnings": self.replica.warnings,
-                "endpoint": self.endpoint(),
-            }
-        )
-        while not self.finished:
-            try:
-                self._obey_next()
-            except Regroup:
-                pass
-            except LostError as error:
-                self.report("cut", text=str(error))
-        bytes_in, bytes_out = self.traffic()
-        summary = {
-            "rows": self.rows_trained,
-            "steps": self.steps_taken,
-            **{f"{name}_seconds": seconds for name, seconds in self.seconds.items()},
-            "bytes_in": bytes_in,
-            "bytes_out": bytes_out,
-            "peak_memory": self.site.peak_memory(),
-        }
-        more = {"exchanges": self.exchanges, "steps": self.step_log.columns(), "host": self.site.host}
-        self.report("answer", summary=summary, work=self.work(), **more)
+        self.replica.reseed(self.assignment.seed, self.rank)
+        self.report(Ready(_rows(self.training), _rows(self.validation), self.replica.warnings, self.endpoint()))
+        with suppress(_Finished):
+            while True:
+                try:
+                    self._obey_next()
+                except Interrupted:
+                    pass
+                except LostError as error:
+                    self.report(Cut(str(error)))
 
-    def report(self, kind: str, **fields: Any) -> None:
-        self.link.send({"kind": kind, "era": self.era, **fields})
+    def report(self, report: Report) -> None:
+        self.link.send(report, self.generation)
 
     def _obey_next(self) -> None:
         command = self.link.receive()
         self.lap()
         self.obey(command)
 
-    def obey(self, command: Message) -> None:
-        getattr(self, f"on_{command['kind']}")(command)
+    def obey(self, command: Command) -> None:
+        match command:
+            case Ask():
+                self.report(Answer(command.number, self.answer(command.question)))
+                if isinstance(command.question, Finish):
+                    raise _Finished
+            case Regroup():
+                self.regroup(command.generation)
+            case Restore():
+                self.restore(command)
+            case SetRates():
+                self.replica.set_learning_rates(command.rates)
+            case _:
+                raise TypeError(f"{type(self).__name__} cannot obey {type(command).__name__}.")
 
-    def on_regroup(self, command: Message) -> None:
-        self.era = command["era"]
+    def answer(self, question: Question) -> Reply:
+        match question:
+            case Validate():
+                return self._validate(question)
+            case Finish():
+                return self._last_report()
+        raise TypeError(f"{type(self).__name__} cannot answer {type(question).__name__}.")
 
-    def on_restore(self, command: Message) -> None:
-        state = command["state"]
-        self.restore_weights(state["trainable"])
-        self.replica.set_moving(state["moving"])
-        self.replica.set_counters(state["counters"])
-        self.restore_optimizer(state["optimizer"])
-        if command.get("own"):
-            self.restore_own(command["own"])
+    def regroup(self, generation: int) -> None:
+        self.generation = generation
 
-    def on_rates(self, command: Message) -> None:
-        self.replica.set_learning_rates(command["rates"])
+    def restore(self, command: Restore) -> None:
+        self.restore_weights(command.model.trainable)
+        self.replica.set_moving(command.model.moving)
+        self.replica.set_counters(command.model.counters)
+        self.restore_optimizer(command.model.optimizer)
+        if command.own:
+            self.restore_own(command.own)
 
-    def on_validate(self, command: Message) -> None:
-        """Validate the weights in the command or, if it has none, this worker's."""
-        weights = command.get("trainable", self.weights)
-        moving = command["moving"] if "moving" in command else self.replica.moving()
-        metrics = self.replica.evaluate(weights, moving, self.validation.chunks(self.validation.batches()))
-        self.report("answer", metrics=metrics)
-        self.lap("validation")
+    def own_state(self) -> WorkerState:
+        counts = self.steps_taken, self.rows_trained, self.exchanges
+        return WorkerState(self.replica.own_values(), self.step_log.records(), *counts)
 
-    def on_finish(self, command: Message) -> None:
-        self.finished = True
-
-    def own_state(self) -> Message:
-        """What a worker needs, beside the model, to go on as this one would. Checkpoints hold it."""
-        counts = {"steps": self.steps_taken, "rows": self.rows_trained, "exchanges": self.exchanges}
-        return {"variables": self.replica.own_values(), "step_log": self.step_log.state(), **counts}
-
-    def restore_own(self, own: Message) -> None:
-        self.steps_taken, self.rows_trained, self.exchanges = own["steps"], own["rows"], own["exchanges"]
-        self.replica.set_own_values(own["variables"])
-        self.step_log.restore(own["step_log"])
+    def restore_own(self, own: WorkerState) -> None:
+        self.steps_taken, self.rows_trained, self.exchanges = own.steps, own.rows, own.exchanges
+        self.replica.set_own_values(own.variables)
+        self.step_log.restore(own.step_log)
+        if own.optimizer:
+            self.restore_optimizer(own.optimizer)
 
     def restore_weights(self, weights: np.ndarray) -> None:
         self.weights = aligned_copy(weights)
 
-    def restore_optimizer(self, state: dict[str, np.ndarray]) -> None:
+    def restore_optimizer(self, state: Arrays) -> None:
         self.replica.set_optimizer_state(state)
 
-    def work(self) -> dict[str, float]:
-        """What this process has computed, and the time that took: its speed, whatever it has waited for."""
-        return {"rows": self._rows_computed, "seconds": self.seconds["data"] + self.seconds["compute"]}
+    def work(self) -> Work:
+        return Work(self._rows_computed, self.seconds["data"] + self.seconds["compute"])
 
     def endpoint(self) -> str:
         """Where peers reach this worker, if they need to."""
         return ""
 
+    @abstractmethod
     def traffic(self) -> tuple[int, int]:
         """The bytes of weights and gradients received and sent."""
-        raise NotImplementedError
 
     def lap(self, activity: str | None = None) -> float:
         """Book the time since the last lap to an activity, and return it."""
-        began, self._lap_began = self._lap_began, self.site.now()
+        began, self._lap_began = self._lap_began, self.environment.now()
         if activity:
             self.seconds[activity] += self._lap_began - began
+        self.link.progressed()
         return self._lap_began - began
 
     def report_is_due(self) -> bool:
@@ -146,9 +141,12 @@ class Worker:
         self._reported = self._lap_began
         return True
 
-    def train_locally(self, weights: np.ndarray, batches: Sequence[np.ndarray]) -> tuple[np.ndarray, Any, float]:
+    def train_locally(
+        self: Worker[LocalReplica], weights: np.ndarray, batches: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, Any, float]:
         """Local steps from `weights`: the weights at the end, the state of the metrics, and the mean loss."""
-        metrics, loss_sum, rows = 0.0, 0.0, 0
+        metrics: Any = 0.0
+        loss_sum, rows = 0.0, 0
         for chunk in self.training.chunks(batches, self.rank, self.steps_taken):
             self.lap("data")
             steps = self.replica.train(weights, chunk)
@@ -168,3 +166,31 @@ class Worker:
 
     def diverged(self, what: str) -> DivergedError:
         return DivergedError(f"{what} at step {self.steps_taken} of worker {self.rank}. {self.advice}")
+
+    def _validate(self, question: Validate) -> Validated:
+        def chunks() -> Iterator[Chunk]:
+            for chunk in self.validation.chunks(self.validation.batches()):
+                yield chunk
+                self.link.progressed()
+
+        weights = self.weights if question.trainable is None else question.trainable
+        moving = self.replica.moving() if question.moving is None else question.moving
+        metrics = self.replica.evaluate(weights, moving, chunks())
+        self.lap("validation")
+        return Validated(metrics)
+
+    def _last_report(self) -> Finished:
+        bytes_in, bytes_out = self.traffic()
+        totals = {
+            "rows": self.rows_trained,
+            "steps": self.steps_taken,
+            **{f"{name}_seconds": seconds for name, seconds in self.seconds.items()},
+            "bytes_in": bytes_in,
+            "bytes_out": bytes_out,
+            "peak_memory": self.environment.peak_memory(),
+        }
+        return Finished(self.environment.host, totals, self.work(), self.exchanges, self.step_log.records())
+
+
+def _rows(share: Share) -> Rows:
+    return Rows(len(share), share.skipped, *share.digests())

@@ -34,7 +34,7 @@ def doomed_driver(folder):
 
     def halting(checkpoint):
         for number, piece in enumerate(encode(checkpoint)):
-            if checkpoint["tally"]["epoch"] == 3 and number == 9:
+            if checkpoint.position.epoch == 3 and number == 9:
                 halted.release()
                 time.sleep(300)
             yield piece

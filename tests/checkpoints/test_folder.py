@@ -2,7 +2,6 @@ import hashlib
 import re
 import traceback
 
-import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
@@ -10,6 +9,7 @@ from distkeras import DistKerasError, Trainer
 from distkeras.checkpoints import codec
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.locations import within, without_secrets
+from tests.records import checkpoint
 from tests.support import blobs, classifier, distance
 
 
@@ -17,7 +17,7 @@ def filled(path, count=3):
     folder = Folder(path, resume=False)
     folder.probe()
     for number in range(count):
-        folder.write({"kind": "checkpoint", "number": np.array(number + 1)})
+        folder.write(checkpoint(number + 1))
     return sorted(path.glob("checkpoint-*"))
 
 
@@ -28,8 +28,8 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, damag
     newest.write_bytes(damage(newest.read_bytes() + b"3"))
     with pytest.warns(UserWarning, match="checkpoint-000003.distkeras in .* is damaged"):
         folder = Folder(tmp_path, resume=True)
-    assert folder.found["number"] == 2
-    folder.write({"kind": "checkpoint"})
+    assert folder.found.content == 2
+    folder.write(checkpoint())
     assert sorted(path.name for path in tmp_path.iterdir()) == [older.name, "checkpoint-000004.distkeras", "notes.txt"]
 
 
@@ -41,9 +41,9 @@ def test_a_run_does_not_begin_anew_over_checkpoints_that_are_all_damaged(tmp_pat
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
-    body = codec.MAGIC + (2).to_bytes(4) + b"anything"
+    body = codec.MAGIC + (codec.VERSION + 1).to_bytes(4) + b"anything"
     filled(tmp_path)[-1].write_bytes(body + hashlib.sha256(body).digest())
-    with pytest.raises(DistKerasError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(DistKerasError, match=f"format version {codec.VERSION + 1}.*Upgrade"):
         Folder(tmp_path, resume=True)
 
 

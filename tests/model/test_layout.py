@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from distkeras.arrays import ALIGNMENT
+from distkeras.backends.tensorflow import flat as in_graph
+from distkeras.backends.tensorflow.compiled import Compiled
 from distkeras.model.layout import FlatLayout
 from distkeras.model.optimizers import state_variables
-from distkeras.workers.compiled import Compiled
 
 specs = st.tuples(array_shapes(min_dims=0, max_dims=3), st.sampled_from(["float16", "float32", "float64"]))
 
@@ -19,8 +20,8 @@ def test_a_flat_vector_holds_every_variable_exactly_in_numpy_and_in_a_graph(spec
     layout = FlatLayout([keras.Variable(value, dtype=value.dtype.name) for value in values])
     flat = layout.read()
     assert not flat.size or flat.ctypes.data % ALIGNMENT == 0
-    assert np.array_equal(layout.join_tensors(), flat)
-    for write in (layout.write, lambda vector: layout.assign_tensor(tf.constant(vector))):
+    assert np.array_equal(in_graph.join(layout), flat)
+    for write in (layout.write, lambda vector: in_graph.assign(layout, tf.constant(vector))):
         layout.write(np.zeros_like(flat))
         write(flat)
         assert all(np.array_equal(v.numpy(), value) for v, value in zip(layout.variables, values, strict=True))
@@ -30,9 +31,9 @@ def test_a_compiled_update_changes_neither_its_argument_nor_an_earlier_result():
     layout = FlatLayout([keras.Variable(np.zeros(64, "float32"))])
 
     def step(flat):
-        layout.assign_tensor(flat)
+        in_graph.assign(layout, flat)
         layout.variables[0].value.assign_add(tf.ones(64))
-        return [layout.join_tensors()]
+        return [in_graph.join(layout)]
 
     for xla in (False, True):
         call, start = Compiled(step, [tf.TensorSpec([64])], xla=xla), np.zeros_like(layout.read())

@@ -11,9 +11,9 @@ import redis
 
 from distkeras import ClusterOptions, DistKerasError
 from distkeras.cluster.session import cluster_of
+from distkeras.driver.failures import Failures
+from distkeras.driver.snapshot_timer import SnapshotTimer
 from distkeras.trainers import ADAG, DOWNPOUR, EAMSGD, AllReduce, Asynchronous, AveragingTrainer, DiLoCo, Forecast
-from distkeras.trainers.failures import Failures
-from distkeras.trainers.snapshot_clock import SnapshotClock
 from tests.faults import (
     EPOCHS,
     TrippingRule,
@@ -223,7 +223,7 @@ def test_what_counts_as_one_failure(signs, count):
 @pytest.mark.parametrize(("costs", "interval"), [([0.1, 0.1], 20), ([0.1, 9], 20), ([1, 2], 50)])
 def test_snapshots_are_spaced_by_what_they_cost(costs, interval):
     now = [0.0]
-    clock = SnapshotClock(lambda: now[0], None)
+    clock = SnapshotTimer(lambda: now[0], None)
     for cost in costs:
         with clock.timing():
             now[0] += cost

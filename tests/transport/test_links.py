@@ -10,11 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distkeras.arrays import slices
+from distkeras.cluster.attempts import Attempt, TaskAttempts
 from distkeras.errors import LostError, RunError
-from distkeras.trainers.roster import Attempt, Roster
-from distkeras.transport.control import Aborted, Dismissed, DriverLink, Regroup, WorkerLink
-from distkeras.transport.exchange import SocketExchange, slices
-from distkeras.transport.frames import FRAME_BYTES
+from distkeras.protocol.commands import Ask, Finish, GiveModel, Ping, Regroup, SetRates, Welcome
+from distkeras.protocol.framing import FRAME_BYTES
+from distkeras.protocol.reports import Hello
+from distkeras.transport.control import DriverLink, WorkerLink
+from distkeras.transport.exchange import SocketExchange
+from distkeras.transport.inbox import Aborted, Dismissed, Interrupted
 from tests.support import eventually, loopback
 
 
@@ -79,20 +83,20 @@ def test_parts_of_any_length_are_broadcast_whole(opened, hosts):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_a_slice_of_an_earlier_era_is_ignored_and_a_lost_peer_is_reported(opened, hosts):
+def test_a_slice_of_an_earlier_generation_is_ignored_and_a_lost_peer_is_reported(opened, hosts):
     def give_up():
         if impatient:
-            raise Regroup
+            raise Interrupted
 
     impatient = False
     first, second = pair = [opened(SocketExchange(rank, 2, on_host(rank % hosts), give_up)) for rank in range(2)]
-    for era, value in enumerate([7.0, 1.0]):
+    for generation, value in enumerate([7.0, 1.0]):
         for each in pair:
             each.disconnect()
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(SocketExchange.connect, pair, [[first.endpoint, second.endpoint]] * 2, [era] * 2))
+            list(pool.map(SocketExchange.connect, pair, [[first.endpoint, second.endpoint]] * 2, [generation] * 2))
         impatient = True
-        with pytest.raises(Regroup):
+        with pytest.raises(Interrupted):
             second.broadcast(np.array([value]))
         impatient = False
     assert first.broadcast(np.zeros(1)).tolist() == [0, 1]
@@ -113,24 +117,24 @@ def test_an_unreachable_driver_or_peer_is_an_error_after_the_time_out(opened):
 
 def called_in(opened, driver):
     worker = opened(WorkerLink(loopback(), driver.endpoint, 0))
-    worker.send({"kind": "hello"})
+    worker.send(Hello(1, 0, 0, "here"))
     return worker, driver.receive(5000)[0]
 
 
 def test_a_second_attempt_stands_by_and_takes_over_only_when_the_first_is_lost(opened):
     driver = opened(DriverLink(loopback()))
-    roster = Roster(driver, [{"kind": "welcome"}])
+    attempts = TaskAttempts(driver, [Welcome()])
     links, routes = zip(*(called_in(opened, driver) for _ in range(3)), strict=True)
     for task, route in enumerate(routes):
-        roster.enrol(Attempt(route, 0, task, "here"))
-    assert links[0].receive() == {"kind": "welcome"}
-    assert [roster.holder_at(route) is not None for route in routes] == [True, False, False]
+        attempts.enrol(Attempt(route, 0, task, "here"))
+    assert links[0].receive() == Welcome()
+    assert [attempts.holder_at(route) is not None for route in routes] == [True, False, False]
     assert links[1].poll() is None
 
-    roster.dismiss(roster.holders[0])
-    assert links[1].receive() == {"kind": "welcome"}
-    assert [roster.holder_at(route) is not None for route in routes] == [False, True, False]
-    roster.disband()
+    attempts.dismiss(attempts.holders[0])
+    assert links[1].receive() == Welcome()
+    assert [attempts.holder_at(route) is not None for route in routes] == [False, True, False]
+    attempts.disband()
     for link, outcome in zip(links, [Dismissed, Aborted, Dismissed], strict=True):
         with pytest.raises(outcome):  # only Aborted lets a task end in success
             link.receive()
@@ -139,18 +143,19 @@ def test_a_second_attempt_stands_by_and_takes_over_only_when_the_first_is_lost(o
 def test_a_regroup_cancels_the_work_asked_for_before_it_but_no_change_of_state(opened):
     driver = opened(DriverLink(loopback()))
     worker, route = called_in(opened, driver)
-    for kind in ("restore", "train", "regroup", "start"):
-        driver.send(route, {"kind": kind})
-    with pytest.raises(Regroup):
+    commands = [SetRates([0.1]), Ask(0, GiveModel()), Regroup(1), Ask(1, Finish())]
+    for command in commands:
+        driver.send(route, command)
+    with pytest.raises(Interrupted):
         eventually(worker.check)
-    assert [worker.receive()["kind"] for _ in range(3)] == ["restore", "regroup", "start"]
+    assert [worker.receive() for _ in range(3)] == [commands[0], *commands[2:]]
 
 
 def test_each_end_notices_that_the_other_is_gone(opened):
     driver = opened(DriverLink(loopback()))
     (first, route), (second, _) = called_in(opened, driver), called_in(opened, driver)
     first.close()
-    eventually(lambda: driver.receive() is None and not driver.send(route, {"kind": "ping"}))
+    eventually(lambda: driver.receive() is None and not driver.send(route, Ping()))
     driver.close()
     with pytest.raises(Dismissed, match="connection to the driver"):
         second.receive()

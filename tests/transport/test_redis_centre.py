@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.errors import LostError, RunError
+from distkeras.protocol.centre import CentreState, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import Stored, Window, cut
+from distkeras.transport.centre import Window, cut
 from distkeras.transport.redis_centre import RedisAddress, RedisCentre, hosted
 from distkeras.workers.commits import Committer
 from tests.support import eventually
@@ -29,7 +30,7 @@ def address(redis_url):
 
 
 def host(address):
-    return hosted(address, SHARDS, [Stored(np.zeros(shard.shape, shard.dtype), 0, 0) for shard in SHARDS])
+    return hosted(address, CentreState(SHARDS, [Stored(np.zeros(s.shape, s.dtype), 0, 0) for s in SHARDS]))
 
 
 def connect(address):
@@ -51,10 +52,10 @@ def make_commits(address, rank):
 
 
 @given(st.integers(0, 3000), st.integers(1, 3), st.integers(64, 9000), st.integers(1, 4))
-def test_shards_cover_the_weights_once_within_their_size(size, layers, shard_bytes, servers):
-    shards = cut("trainable", np.zeros(size, np.float32), layers, shard_bytes, servers)
+def test_shards_cover_the_weights_once_within_their_size(size, arrays, shard_bytes, servers):
+    shards = cut("trainable", np.zeros(size, np.float32), arrays, shard_bytes, servers)
     assert [index for shard in shards for index in range(shard.start, shard.stop)] == list(range(size))
-    assert all(0 < shard.nbytes < shard_bytes + 4 * layers for shard in shards)
+    assert all(0 < shard.nbytes < shard_bytes + 4 * arrays for shard in shards)
     assert len(shards) >= min(size, servers)
 
 
@@ -166,7 +167,7 @@ def test_a_fenced_worker_can_do_nothing_and_holds_nobody_up(address):
             with pytest.raises(LostError, match="has been replaced"):
                 action()
         assert driver.tick(1, 9) == 9
-        successor.ticket = 1
+        successor.token = 1
         assert successor.commit(0, Window(0, 1, 1), add(100)) == 1
         assert set(driver.read(0).values[0]) == {110}
 
@@ -174,15 +175,15 @@ def test_a_fenced_worker_can_do_nothing_and_holds_nobody_up(address):
 def test_a_window_that_reached_some_shards_is_made_good_for_the_others(address):
     with host(address) as centre:
         assert centre.commit(0, Window(0, 1, 3, b"first try"), add(PATTERN[SHARDS[0].span])) == 0
-        centre.ticket = 1
+        centre.token = 1
         assert centre.fence(0, 1) == 0
         committer = Committer(centre, {"trainable": WEIGHTS}, Downpour(), 0, 8, 1)
         committer.pull()
         assert committer.commit({"trainable": committer.start["trainable"] + PATTERN}, 3, b"second try") is None
-        assert np.array_equal(committer.central_weights()["trainable"], PATTERN)
-        assert (centre.fence(0, 2), centre.notes(0)) == (1, {0: b"first try"})
+        assert np.array_equal(committer.last_seen(whole=False).weights("trainable"), PATTERN)
+        assert (centre.fence(0, 2), centre.summaries(0)) == (1, {0: b"first try"})
         centre.forget(1)
-        assert centre.notes(0) == {}
+        assert centre.summaries(0) == {}
 
 
 def test_a_server_that_has_lost_commits_takes_no_later_ones(address):

@@ -14,7 +14,8 @@ import pytest
 import redis
 
 from distkeras.errors import RunError
-from distkeras.transport.centre import Stored, Window, cut
+from distkeras.protocol.centre import CentreState, Stored
+from distkeras.transport.centre import Window, cut
 from distkeras.transport.redis_centre import RedisAddress, hosted
 from distkeras.transport.redis_client import address_of
 from distkeras.transport.redis_server import PrivateRedis, find_program
@@ -76,7 +77,7 @@ def users_server(folder, *options):
 def commit_through(url):
     address, values = RedisAddress([url], "test", 1, 10), np.zeros((1, 4), np.float32)
     address.probe()
-    with hosted(address, cut("trainable", values[0], 1, 99), [Stored(values, 0, 0)]) as centre:
+    with hosted(address, CentreState(cut("trainable", values[0], 1, 99), [Stored(values, 0, 0)])) as centre:
         centre.commit(0, Window(0, 1, 1), lambda stored: (stored.values + 2, None))
         return centre.read(0).values.tolist()
 

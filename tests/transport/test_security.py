@@ -14,11 +14,12 @@ import redis
 import zmq
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
-from distkeras.cluster.session import Cluster
+from distkeras.cluster.base import Cluster
 from distkeras.errors import RunError
 from distkeras.ml import KerasEstimator
+from distkeras.protocol import codec
+from distkeras.protocol.reports import Answer, FromWorker, Hello, Validated
 from distkeras.trainers import DOWNPOUR
-from distkeras.transport import frames
 from distkeras.transport.control import DriverLink, WorkerLink
 from distkeras.transport.exchange import SocketExchange
 from distkeras.transport.redis_server import PrivateRedis
@@ -58,7 +59,7 @@ def test_without_the_secret_nobody_is_heard(encrypted):
     ):
         bare.linger = 0
         bare.connect(driver.endpoint)
-        bare.send_multipart(frames.encode({"kind": "hello"}))
+        bare.send_multipart(codec.encode(FromWorker(0, 0, Hello(1, 0, 0, "here"))))
         with pytest.raises(RunError, match="could not reach the driver"):
             WorkerLink(wrong, driver.endpoint, 0)
         with pytest.raises(RunError, match="could not reach worker 0"):
@@ -74,8 +75,8 @@ def test_only_encryption_hides_the_weights_and_the_secret_on_the_wire(encrypted)
         faulty_proxy(driver.endpoint, 0, seen) as (endpoint, _),
         closing(WorkerLink(network, endpoint, 0)) as worker,
     ):
-        worker.send({"kind": "answer", "weights": weights})
-        assert np.array_equal(driver.receive(5000)[1]["weights"], weights)
+        worker.send(Answer(0, Validated(weights)))
+        assert np.array_equal(driver.receive(5000)[1].report.reply.metrics, weights)
     assert (weights.tobytes() in seen, network.secret in seen) == (not encrypted, not encrypted)
 
 

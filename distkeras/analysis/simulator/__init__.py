@@ -1,1 +1,0 @@
-"""Runs the workers of a trainer, unchanged, in one process and in virtual time."""

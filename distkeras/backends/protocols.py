@@ -1,0 +1,139 @@
+"""What workers, the simulator and inference need from a backend. Everything goes in and out as NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from distkeras.data.binding import Batch, Binding
+from distkeras.data.shares import Chunk
+
+if TYPE_CHECKING:
+    import keras
+
+# All dense gradients as one flat vector; then, for each embedding, the rows looked up and their flat gradients.
+# Those stay as they are because Keras's optimizers treat two look-ups of one row differently from their sum.
+Gradient = list[np.ndarray]
+Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if the model returns a dict, by key too
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What came of the steps over a chunk. They end early at a loss that is not finite."""
+
+    weights: np.ndarray
+    metrics: np.ndarray  # the state of the loss and the metrics, for these steps alone
+    loss: float  # their mean
+    count: int
+
+
+@dataclass(frozen=True)
+class Portion:
+    """How much of the combined batch a replica's batch is."""
+
+    rows: float
+    divisors: np.ndarray | None = None  # its own and all replicas' together, if `GradientReplica.measures`
+    all_divisors: np.ndarray | None = None
+
+
+class Replica(Protocol):
+    """The compiled functions of a model, and the state that is a worker's own.
+
+    The trainable weights are not part of that state: each call is given them, as one flat array.
+    """
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+    @property
+    def metrics_size(self) -> int: ...
+
+    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
+        """The state of the metrics after `test_step` on each batch."""
+
+    def reseed(self, seed: int, rank: int) -> None:
+        """Give this replica its own dropout masks and noise."""
+
+    def own_values(self) -> list[np.ndarray]:
+        """The moving weights, the counters and every random state."""
+
+    def set_own_values(self, values: Sequence[np.ndarray]) -> None: ...
+    def moving(self) -> np.ndarray: ...
+    def set_moving(self, values: np.ndarray) -> None: ...
+    def counters(self) -> list[np.ndarray]: ...
+    def set_counters(self, values: Sequence[np.ndarray]) -> None: ...
+    def optimizer_state(self) -> dict[str, np.ndarray]: ...
+    def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None: ...
+    def set_learning_rates(self, rates: Sequence[float | None]) -> None: ...
+
+    def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
+        """Those in which one worker's replica differs from another's: the model's, and the optimizer's."""
+
+
+class LocalReplica(Replica, Protocol):
+    """Trains with the model's own `train_step` and optimizer."""
+
+    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps: ...
+
+    def skip_steps(self, steps: int) -> None:
+        """Move the optimizer's count of steps, which its schedule follows."""
+
+
+class GradientReplica(Replica, Protocol):
+    """Takes gradients in one call, and applies the optimizer in another."""
+
+    @property
+    def sliced(self) -> bool:
+        """Whether it holds the optimizer's state for one slice of the weights, rather than for all."""
+
+    @property
+    def measures(self) -> bool:
+        """Whether what the loss is divided by depends on the values in a batch."""
+
+    def divisors(self, batch: Batch | None) -> np.ndarray: ...
+
+    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+        """This replica's part of the combined gradient, the state of its metrics, and its loss."""
+
+    def no_gradient(self) -> Gradient:
+        """The part of a replica that has no rows in this step."""
+
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
+        """The weights after one step of the optimizer: a slice of them, of full length, if `sliced`; else all."""
+
+    def slice_state(self, rank: int) -> dict[str, np.ndarray]:
+        """The sliced optimizer's state. Per-weight arrays are flat, under keys such as "momentum/"."""
+
+    def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
+        """Take this worker's slice out of the state of a whole optimizer."""
+
+
+class Replicas(Protocol):
+    """One model, as whichever kind of replica its worker needs. Ask for one only."""
+
+    def evaluating(self) -> Replica: ...
+    def local(self) -> LocalReplica: ...
+    def gradient(self, workers: int) -> GradientReplica: ...
+
+
+class Swap(Protocol):
+    """Exchanges the values of some variables for others, by reference. Values are the backend's own tensors."""
+
+    initial: list[Any]
+
+    def __call__(self, values: list[Any], /) -> list[Any]: ...
+
+
+class Backend(Protocol):
+    def configure(self, threads: int, gpus: Sequence[str]) -> None:
+        """Set a worker's process up. Call it before anything imports Keras."""
+
+    def replicas(self, model: keras.Model, binding: Binding) -> Replicas: ...
+
+    def forward(self, models: Sequence[keras.Model], binding: Binding) -> Callable[[Batch], Outputs]:
+        """The mean output of some models, as float32."""
+
+    def swap(self, variables: Sequence[keras.Variable]) -> Swap: ...

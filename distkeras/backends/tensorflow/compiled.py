@@ -1,0 +1,48 @@
+"""Calls a TensorFlow graph from NumPy with no copies and little overhead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from distkeras.arrays import ALIGNMENT, aligned_copy
+from distkeras.backends.tensorflow.internals import flat_caller, to_numpy
+from distkeras.data.binding import Binding
+
+
+class Compiled:
+    """A function from tensors to a list of tensors, traced once, that takes and returns NumPy arrays.
+
+    Arguments are read in place, and results are read-only views of TensorFlow's buffers.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., list[Any]],
+        specs: Sequence[tf.TensorSpec],
+        *,
+        xla: bool = False,
+        eager: bool = False,
+    ) -> None:
+        self.on_tensors: Callable[[list[tf.Tensor]], list[tf.Tensor]] = lambda tensors: function(*tensors)
+        if not eager:
+            graph = tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
+            self.on_tensors = flat_caller(graph)
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        return [to_numpy(tensor) for tensor in self.on_tensors([_to_tensor(array) for array in arrays])]
+
+
+def batch_specs(binding: Binding) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec([None, *slot.shape], slot.dtype) for slot in binding.slots]
+
+
+def _to_tensor(array: np.ndarray) -> tf.Tensor:
+    if array.dtype.kind not in "fiu" or not array.size:
+        return tf.constant(array, tf.string if array.dtype == object else None)
+    if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % ALIGNMENT:
+        array = aligned_copy(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())

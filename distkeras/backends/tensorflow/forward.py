@@ -1,0 +1,31 @@
+"""Prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from distkeras.backends.protocols import Outputs
+from distkeras.backends.tensorflow.compiled import Compiled, batch_specs
+from distkeras.data.binding import Batch, Binding
+from distkeras.model.batches import nest
+
+
+class Forward:
+    def __init__(self, models: Sequence[keras.Model], binding: Binding) -> None:
+        self._names: dict[str, int] = {}
+
+        def forward(*batch: tf.Tensor) -> list[tf.Tensor]:
+            results = [model.predict_step(nest(binding, batch)) for model in models]
+            paths = [path for path, _ in keras.tree.flatten_with_path(results[0])]
+            self._names = {path[0]: index for index, path in enumerate(paths) if path and isinstance(path[0], str)}
+            by_output = zip(*map(keras.tree.flatten, results), strict=True)
+            return [tf.add_n([tf.cast(each, tf.float32) for each in members]) / len(members) for members in by_output]
+
+        self._compiled = Compiled(forward, batch_specs(binding), eager=models[0].run_eagerly)
+
+    def __call__(self, batch: Batch) -> Outputs:
+        outputs = self._compiled(*batch)
+        return {**dict(enumerate(outputs)), **{name: outputs[index] for name, index in self._names.items()}}

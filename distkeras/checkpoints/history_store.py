@@ -1,0 +1,47 @@
+"""Stores a growing history so that each of its rows is written about once, however many checkpoints there are."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from distkeras.checkpoints.contents import HistoryPart, StoredHistory
+from distkeras.checkpoints.folder import Folder
+from distkeras.history.history import History
+
+TABLE_ROWS, COMMITS = 256, 1024  # fewer stay in the checkpoint itself; as many get a file, which later ones name
+
+
+class HistoryStore:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._table_files: list[str] = []
+        self._commit_files: list[str] = []
+        self._rows: Counter[str] = Counter()  # in those files
+        self._commits = self._revision = 0
+
+    def store(self, history: History) -> StoredHistory:
+        log = history.commit_log
+        if log.revision != self._revision:
+            self._commit_files, self._commits, self._revision = [], 0, log.revision
+        tables, commits = history.rows_after(self._rows), log.columns(self._commits)
+        if sum(map(len, tables.values())) >= TABLE_ROWS:
+            part, tables = HistoryPart(tables=tables), {}
+            self._count(self._folder.write_history(part), part)
+        if len(commits["turn"]) >= COMMITS:
+            part, commits = HistoryPart(commits=commits), {}
+            self._count(self._folder.write_history(part), part)
+        return StoredHistory([*self._table_files, *self._commit_files], HistoryPart(tables, commits), log.totals())
+
+    def load(self, stored: StoredHistory, history: History) -> None:
+        """What `history` already holds is taken to be later."""
+        found = {name: part for name in stored.files if (part := self._folder.read_history(name))}
+        for name, part in found.items():
+            self._count(name, part)
+        parts = [*found.values(), stored.rest]
+        history.prepend([part.tables for part in parts])
+        history.commit_log.restore([part.commits for part in parts if part.commits], stored.totals)
+
+    def _count(self, name: str, part: HistoryPart) -> None:
+        (self._commit_files if part.commits else self._table_files).append(name)
+        self._rows.update({table: len(rows) for table, rows in part.tables.items()})
+        self._commits += len(part.commits.get("turn", ()))

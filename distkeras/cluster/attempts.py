@@ -1,0 +1,62 @@
+"""Which attempt of which Spark task is each worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distkeras.protocol.commands import Abort, Command, Dismiss, Ping
+from distkeras.transport.control import DriverLink
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: bytes
+    rank: int
+    task: int  # Spark's id of the attempt
+    host: str
+
+
+class TaskAttempts:
+    """The first attempt to call in holds a place. A second, speculative or early, stands by until that one is lost.
+
+    Turning it away instead would spend Spark's own allowance of failures for that task.
+    """
+
+    def __init__(self, link: DriverLink, welcome: list[Command]) -> None:
+        self._link, self._welcome = link, welcome
+        self.holders: dict[int, Attempt] = {}
+        self._by_route: dict[bytes, Attempt] = {}
+        self._standing_by: list[Attempt] = []
+
+    def enrol(self, attempt: Attempt) -> None:
+        if attempt.rank in self.holders:
+            self._standing_by.append(attempt)
+            return
+        self.holders[attempt.rank] = self._by_route[attempt.route] = attempt
+        for command in self._welcome:
+            self._link.send(attempt.route, command)
+
+    def holder_at(self, route: bytes) -> Attempt | None:
+        return self._by_route.get(route)
+
+    def missing(self) -> list[Attempt]:
+        """The holders whose connections have ended."""
+        return [attempt for attempt in self.holders.values() if not self._answers(attempt)]
+
+    def dismiss(self, attempt: Attempt) -> None:
+        """Its place goes to an attempt that stands by, if there is one."""
+        self._link.send(attempt.route, Dismiss())
+        del self.holders[attempt.rank], self._by_route[attempt.route]
+        waiting, self._standing_by = self._standing_by, []
+        for other in filter(self._answers, waiting):
+            self.enrol(other)
+
+    def disband(self) -> None:
+        for attempt in self._standing_by:
+            self._link.send(attempt.route, Dismiss())
+        for attempt in self.holders.values():
+            self._link.send(attempt.route, Abort())
+        self.holders, self._by_route, self._standing_by = {}, {}, []
+
+    def _answers(self, attempt: Attempt) -> bool:
+        return self._link.send(attempt.route, Ping())

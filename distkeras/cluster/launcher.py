@@ -1,0 +1,230 @@
+"""The workers of a run as the tasks of a Spark job. It notices their loss, and has them run again."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from distkeras.cluster.attempts import Attempt, TaskAttempts
+from distkeras.cluster.base import Cluster
+from distkeras.cluster.job_errors import failure_of, lost_a_process
+from distkeras.cluster.options import ClusterOptions, stall_seconds
+from distkeras.cluster.pulses import Pulses
+from distkeras.cluster.task import WorkerTask
+from distkeras.data import dataframes
+from distkeras.errors import MissingRowsError, RunError
+from distkeras.model.packing import pickled
+from distkeras.model.sampling import Tables
+from distkeras.protocol.centre import CentreState
+from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
+from distkeras.protocol.events import Event, Lost, Stalled, Tick
+from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse
+from distkeras.transport.centre import Centre
+from distkeras.transport.control import DriverLink
+from distkeras.transport.network import Network
+from distkeras.transport.redis_host import RedisHost
+from distkeras.transport.sockets import POLL_MS
+from distkeras.workers.plan import Plan
+
+_CHECK_SECONDS = 0.5
+_GRACE_SECONDS = 2.0  # for workers to obey an abort before Spark kills their processes
+_EVENTS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Where workers reach the driver and the centre."""
+
+    network: Network
+    link: DriverLink
+    redis: RedisHost | None
+
+
+def open_ports(stack: ExitStack, network: Network, workers: int, urls: Sequence[str] | None, port: int | None) -> Ports:
+    """`urls`: None if the run needs no Redis; empty for a private server. `port`: of the control link."""
+    redis = None if urls is None else RedisHost(stack, network, urls, workers)
+    control = network if port is None else replace(network, ports=range(port, port + 1))
+    return Ports(network, stack.enter_context(closing(DriverLink(control))), redis)
+
+
+class JobState(Enum):
+    SILENT = auto()  # no task has called in: Spark may still be routing the rows
+    FILLING = auto()  # a worker that is missing has never had a slot
+    REFILLING = auto()  # one has been lost
+    ABANDONED = auto()  # another job is launched, once the driver has heard of it and has not given up
+
+
+class SparkLauncher:
+    """`driver.launcher.Launcher` on Spark. Closing `stack` ends the job."""
+
+    simulated, can_fail = False, True
+
+    def __init__(
+        self, stack: ExitStack, cluster: Cluster, options: ClusterOptions, ports: Ports, workers: int, tables: Tables
+    ) -> None:
+        self._stack, self._cluster, self._options, self._ports, self._link = stack, cluster, options, ports, ports.link
+        self.workers, self.tables = workers, tables
+        self.servers = len(ports.redis.address.urls) if ports.redis else 0
+        self._events: deque[Event] = deque()
+        self._pulses = Pulses(stall_seconds(options))
+        self._launches = 0
+        self._came_up_short: set[int] = set()
+
+    def launch(self, plan: Plan, archive: bytes) -> None:
+        training, validation, ports = self.tables.training, self.tables.validation, self._ports
+        assert isinstance(training, dataframes.NumberedFrame)
+        held_out = validation if isinstance(validation, dataframes.NumberedFrame) else None
+        self._rows = dataframes.route(training, held_out, plan.assignment)
+        redis = ports.redis.address if ports.redis else None
+        self._task = partial(WorkerTask, pickled(plan), ports.network, self._link.endpoint, redis, self._options)
+        self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
+        self._start_job()
+        self._stack.push(self._close)
+
+    def send(self, rank: int, command: Command) -> None:
+        if holder := self._attempts.holders.get(rank):
+            self._link.send(holder.route, command)
+
+    def receive(self) -> Event:
+        while not self._events:
+            if self._state is JobState.ABANDONED:
+                self._end_job(_GRACE_SECONDS)
+                self._start_job()
+            self._take_in()
+            self._check()
+        return self._events.popleft()
+
+    def replace(self, ranks: list[int], how: str) -> None:
+        if self._state is JobState.SILENT:
+            self._abandon(f"Each of the {self.workers} workers {how}.")
+        for rank in self._attempts.holders.keys() & ranks:
+            self._lose(self._attempts.holders[rank], how)
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def create_centre(self, state: CentreState) -> Centre:
+        assert self._ports.redis is not None
+        return self._ports.redis.create_centre(state)
+
+    def _start_job(self) -> None:
+        self._launches += 1
+        self._job, self._state = self._cluster.launch(self._rows, self._task(self._launches)), JobState.SILENT
+        self._checked = self._waiting_since = time.monotonic()
+        self._greeted: set[tuple[int, int]] = set()
+        self._tasks_done, self._task_done_at = 0, self._pulses.listened
+
+    def _take_in(self) -> None:
+        wait_ms = POLL_MS
+        while self._state is not JobState.ABANDONED and len(self._events) < _EVENTS_AT_ONCE:
+            if not (received := self._link.receive(wait_ms)):
+                return
+            wait_ms = 0
+            self._hear(*received)
+
+    def _hear(self, route: bytes, message: FromWorker) -> None:
+        holder = self._attempts.holder_at(route)
+        match message.report:
+            case Hello() as hello if hello.launch == self._launches:
+                self._greet(Attempt(route, message.rank, hello.task, hello.host), hello.attempt)
+            case Pulse() as pulse:
+                if holder:  # else it stands by
+                    self._pulses.hear(holder, pulse)
+            case _ if holder is None:
+                self._link.send(route, Dismiss())
+            case Failed(error=MissingRowsError.__name__) if holder and holder.rank not in self._came_up_short:
+                self._came_up_short.add(holder.rank)  # a failing executor looks the same, but not twice
+                self._lose(holder, "got too few rows. Its executor's log says why")
+            case report:
+                if isinstance(report, Cut):  # name the cause first, if it is a dead peer
+                    self._call_the_roll()
+                self._events.append(message)
+
+    def _greet(self, attempt: Attempt, number: int) -> None:
+        if (attempt.rank, number) not in self._greeted:  # a resubmitted stage counts attempts anew
+            self._greeted.add((attempt.rank, number))
+            self._attempts.enrol(attempt)
+            self._state = JobState.FILLING if self._state is JobState.SILENT else self._state
+        else:  # it runs every unfinished task again, also those that are alive, and may have no slots for that
+            self._link.send(attempt.route, Dismiss())
+            self._abandon("Spark resubmitted the workers' stage, as it does when a lost executor had shuffle files.")
+
+    def _check(self) -> None:
+        if self._state is JobState.ABANDONED:
+            return
+        if self._job.ended:
+            self._job_has_ended()
+        elif (now := time.monotonic()) >= self._checked + _CHECK_SECONDS:
+            self._pulses.listened += min(now - self._checked, 2 * _CHECK_SECONDS)
+            self._checked = now
+            self._call_the_roll()
+            self._events.extend([*self._pulses.stalls(self._attempts.holders.values()), Tick()])
+            if len(self._attempts.holders) < self.workers:
+                self._check_the_wait(now)
+
+    def _call_the_roll(self) -> None:
+        for attempt in self._attempts.missing():
+            self._lose(attempt, f"ended, or was silent for {self._options.timeout:g} s. Its executor's log says why")
+
+    def _check_the_wait(self, now: float) -> None:
+        present, limit, tasks = len(self._attempts.holders), self._options.start_timeout, self._cluster.tasks()
+        if tasks.done != self._tasks_done or not tasks.running:
+            self._tasks_done, self._task_done_at = tasks.done, self._pulses.listened
+        if self._state is JobState.SILENT and tasks.running:
+            self._waiting_since = now
+            if (seconds := self._pulses.listened - self._task_done_at) >= stall_seconds(self._options):
+                where = (
+                    f"and has not called in. Spark is running {tasks.running} tasks for the run, and none has ended in "
+                    "that time: the rows are slow to come, or the Python workers are frozen. Spark's UI shows which"
+                )
+                self._events.append(Stalled(list(range(self.workers)), seconds, where))
+        if now <= self._waiting_since + limit:
+            return
+        waited = f"in {limit:g} s, which is `ClusterOptions(start_timeout=...)`."
+        if self._state is not JobState.REFILLING and tasks.running < self.workers:
+            raise RunError(f"{self._cluster.too_few_slots(self.workers, present)} The rest did not start {waited}")
+        self._abandon(f"{self.workers - present} of the {self.workers} workers did not call in {waited}")
+
+    def _job_has_ended(self) -> None:
+        if self._job.failure is None:
+            raise RunError("The Spark job ended before its workers did. Does the DataFrame change between reads?")
+        error = failure_of(self._job.failure, "the run")
+        if not lost_a_process(self._job.failure):
+            raise error
+        self._abandon(str(error))
+
+    def _lose(self, attempt: Attempt, how: str) -> None:
+        self._cluster.kill_task(attempt.task)  # one that is frozen would keep its slot
+        self._attempts.dismiss(attempt)
+        self._waiting_since, self._state = time.monotonic(), JobState.REFILLING
+        self._events.append(
+            Lost([attempt.rank], attempt.rank, f"Worker {attempt.rank} on {attempt.host} was lost: it {how}.")
+        )
+
+    def _abandon(self, text: str) -> None:
+        self._attempts.disband()
+        self._state = JobState.ABANDONED
+        self._events.append(Lost(list(range(self.workers)), "job", text))
+
+    def _end_job(self, grace: float) -> None:
+        """Workers that obey an abort in time keep their Python processes, with the backend loaded."""
+        deadline, absent = time.monotonic() + grace, set(range(self.workers)) - self._attempts.holders.keys()
+        self._attempts.disband()
+        while absent and self._state is not JobState.ABANDONED and not self._job.ended and time.monotonic() < deadline:
+            if (received := self._link.receive(10)) and isinstance(received[1].report, Hello):
+                route, rank = received[0], received[1].rank
+                self._link.send(route, Abort() if rank in absent else Dismiss())
+                absent.discard(rank)
+        self._job.end(max(0.0, deadline - time.monotonic()))
+
+    def _close(self, kind: type[BaseException] | None, *_: Any) -> None:
+        interrupted = kind is not None and not issubclass(kind, Exception)
+        self._end_job(0 if interrupted else _GRACE_SECONDS)

@@ -1,0 +1,55 @@
+"""From a DataFrame to a launcher: the checks that need no job come first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from numbers import Real
+from typing import Any
+
+import keras
+from pyspark.sql import DataFrame
+
+from distkeras import checks
+from distkeras.cluster.launcher import SparkLauncher, open_ports
+from distkeras.cluster.options import ClusterOptions
+from distkeras.cluster.session import cluster_of
+from distkeras.data import dataframes
+from distkeras.model.sampling import Tables, check_schema, fraction
+from distkeras.model.signature import Signature
+
+
+@contextmanager
+def on_spark(
+    signature: Signature,
+    dataframe: DataFrame,
+    validation: Any,
+    workers: int | None,
+    options: ClusterOptions,
+    redis_urls: Sequence[str] | None,
+    port: int | None,
+) -> Iterator[SparkLauncher]:
+    """Leaving it ends the job, and frees every port, key and process. See `open_ports` for the last two."""
+    checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame (`spark.createDataFrame` makes one)")
+    checks.instance("validation", validation, (DataFrame, Real), "a Spark DataFrame or a fraction", optional=True)
+    sources = {"training": dataframe}
+    if isinstance(validation, DataFrame):
+        sources["validation"] = validation
+    else:
+        validation = fraction(validation)
+    projections = {name: dataframes.project(source, signature.columns, name) for name, source in sources.items()}
+    for name, projection in projections.items():
+        check_schema(signature, projection.schema, name)
+
+    cluster = cluster_of(dataframe.sparkSession)
+    workers = cluster.workers(workers)
+    with ExitStack() as stack:
+        stack.enter_context(keras.device("cpu:0"))  # a GPU on this machine is left to the workers
+        stack.enter_context(cluster.own_jobs())
+        ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
+        frames = {
+            name: stack.enter_context(dataframes.numbered(projections[name], cached=dataframes.is_cached(source)))
+            for name, source in sources.items()
+        }
+        tables = Tables(signature, frames["training"], frames.get("validation", validation))
+        yield SparkLauncher(stack, cluster, options, ports, workers, tables)

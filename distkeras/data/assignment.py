@@ -1,0 +1,139 @@
+"""Which worker holds a row, and when it is used: a function of the seed and the row's id alone.
+
+A row's id is its position in the DataFrame. The formulas are written once, over `Arithmetic`, so that
+Spark, which routes the rows, and NumPy, in the workers and the simulator, cannot disagree.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+_PRIMES = [
+    np.uint64(prime)
+    for prime in (0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5)
+]
+_SPARK_HASH_SEED = 42
+_SPLIT, _WORKER, _TURN = range(3)  # independent uses of one seed
+
+
+def xxhash64(*keys: Any) -> np.ndarray:
+    """XXH64 chained over 64-bit integers, which is what Spark's `xxhash64` computes for long columns."""
+    p1, p2, p3, p4, p5 = _PRIMES
+    state = np.array([_SPARK_HASH_SEED], np.uint64)
+    for key in keys:
+        lane = _rotate(np.atleast_1d(np.asarray(key, np.int64)).view(np.uint64) * p2, 31) * p1
+        state = _rotate((state + p5 + 8) ^ lane, 27) * p1 + p4
+        state = (state ^ (state >> 33)) * p2
+        state = (state ^ (state >> 29)) * p3
+        state = state ^ (state >> 32)
+    return state.view(np.int64)
+
+
+def _rotate(bits: np.ndarray, by: int) -> np.ndarray:
+    return (bits << by) | (bits >> (64 - by))
+
+
+def derive_seed(*keys: int) -> int:
+    """A 31-bit seed that depends on every key."""
+    return int(xxhash64(*keys)[0]) % 2**31
+
+
+class Arithmetic(Protocol):
+    """The operations that NumPy arrays and Spark columns spell differently."""
+
+    def widen(self, value: Any) -> Any:
+        """In a type that holds the product of two 64-bit integers. `divide` makes it a 64-bit one again."""
+
+    def divide(self, value: Any, by: int) -> Any: ...
+    def draw(self, below: Any, *keys: Any) -> Any: ...
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Any: ...
+
+
+class _NumPyArithmetic:
+    def widen(self, value: Any) -> Any:
+        return value.astype(object)
+
+    def divide(self, value: Any, by: int) -> Any:
+        return (value // by).astype(np.int64, copy=False)
+
+    def draw(self, below: Any, *keys: Any) -> Any:
+        return xxhash64(*keys) % below
+
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return np.where(condition, then, otherwise)
+
+
+NUMPY = _NumPyArithmetic()
+
+
+@dataclass(frozen=True)
+class RowAssignment:
+    """How the rows of one run are dealt out.
+
+    Training rows and validation rows are each numbered from 0, in order: that number is a row's *place*.
+    """
+
+    training_rows: int
+    validation_rows: int
+    workers: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+    split_seed: int
+
+    @property
+    def step_rows(self) -> int:
+        """The combined batch."""
+        return self.workers * self.batch_size
+
+    def split(self, ids: Any, ops: Arithmetic = NUMPY) -> tuple[Any, Any]:
+        """Hold validation rows out of one table: (whether a row is held out, its place).
+
+        The table is cut into as many stretches as there are rows to hold out, and each gives one.
+        """
+        wanted, total = self.validation_rows, self.training_rows + self.validation_rows
+        wide = ops.widen if wanted * (total + 1) >= 2**63 else lambda value: value
+        stretch = ops.divide(wide(ids) * wanted, total)
+        first = ops.divide(wide(stretch) * total + wanted - 1, wanted)
+        after = ops.divide(wide(stretch + 1) * total + wanted - 1, wanted)
+        chosen = first + ops.draw(after - first, self.split_seed, _SPLIT, stretch)
+        return ids == chosen, ops.where(ids == chosen, stretch, ids - stretch - ops.where(ids > chosen, 1, 0))
+
+    def training_worker(self, places: Any, ops: Arithmetic = NUMPY) -> Any:
+        """Each round of `workers` rows gives every worker one, so shares differ by one row at most."""
+        return (places + self._first_worker(ops.divide(places, self.workers), ops)) % self.workers
+
+    def validation_worker(self, places: Any, ops: Arithmetic = NUMPY) -> Any:
+        """Whole batches go to one worker: they are then the batches that `model.evaluate` makes."""
+        return ops.divide(places, self._validation_batch) % self.workers
+
+    def training_places(self, worker: int) -> np.ndarray:
+        """The places of one worker's training rows, ascending."""
+        rounds = np.arange(-(-self.training_rows // self.workers))
+        places = rounds * self.workers + (worker - self._first_worker(rounds, NUMPY)) % self.workers
+        return places[places < self.training_rows]
+
+    def validation_places(self, worker: int) -> np.ndarray:
+        """The places of one worker's validation rows, ascending."""
+        size = self._validation_batch
+        places = (
+            np.arange(worker * size, self.validation_rows, self.workers * size)[:, None] + np.arange(size)
+        ).ravel()
+        return places[places < self.validation_rows]
+
+    def order(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        """The permutation in which a worker goes through `places` in an epoch."""
+        if not self.shuffle:
+            return np.arange(len(places))
+        return np.argsort(xxhash64(self.seed, _TURN, epoch, places))
+
+    @property
+    def _validation_batch(self) -> int:
+        return max(1, min(self.batch_size, self.validation_rows))
+
+    def _first_worker(self, rounds: Any, ops: Arithmetic) -> Any:
+        # A random start for each round keeps periodic data (alternating labels, say) from sorting itself.
+        return ops.draw(self.workers, self.seed, _WORKER, rounds) if self.shuffle else 0

@@ -1,0 +1,40 @@
+"""Checks the options that say how a table is read, which trainers, the predictor and the evaluator share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from distkeras import checks
+
+ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+
+
+def check_reading_options(owner: Any) -> None:
+    check_columns("features_col", owner.features_col)
+    checks.integer("batch_size", owner.batch_size)
+    checks.instance("preprocess", owner.preprocess, Callable, "a function of a dict of columns", optional=True)
+    checks.choice("on_invalid", owner.on_invalid, ("error", "skip"))
+    checks.instance("custom_objects", owner.custom_objects, Mapping, "a dict by name", optional=True)
+
+
+def check_label_options(owner: Any) -> None:
+    if owner.label_col is not None:
+        check_columns("label_col", owner.label_col)
+    checks.instance("weight_col", owner.weight_col, str, "a column's name", optional=True)
+
+
+def check_class_weight(owner: Any) -> None:
+    checks.instance("class_weight", owner.class_weight, Mapping, "a dict from class to weight", optional=True)
+    for label, weight in (owner.class_weight or {}).items():
+        checks.integer("class_weight's keys", label, 0)
+        checks.number("class_weight's values", weight, "[0, inf)")
+    if owner.class_weight and owner.weight_col:
+        raise ValueError("Give `class_weight` or `weight_col`, not both: multiply the two in the column instead.")
+
+
+def check_columns(option: str, given: Any) -> None:
+    for names in given.values() if isinstance(given, Mapping) and given else [given]:
+        listed = names if isinstance(names, list | tuple) else [names]
+        if not listed or not all(isinstance(name, str) for name in listed):
+            raise TypeError(f"`{option}` must be a column's name, or a list or dict of names. Received: {given!r}.")

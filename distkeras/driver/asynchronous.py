@@ -1,0 +1,215 @@
+"""Coordinates asynchronous workers: they do not wait at a mark, and the driver follows their commits in order."""
+
+from __future__ import annotations
+
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.driver.backlog import Backlog, Missing
+from distkeras.driver.checkpointing import Resumed
+from distkeras.driver.coordinator import Arrival, Coordinator, Phase
+from distkeras.driver.horizon import Horizon
+from distkeras.driver.supervisor import CentreSupervisor
+from distkeras.errors import DistKerasError
+from distkeras.protocol.centre import CentreState, CommitRecord, Part, Stored
+from distkeras.protocol.commands import Allow, GiveState, Restore, SetRates, Start, Validate
+from distkeras.protocol.events import Event
+from distkeras.protocol.marks import Marks
+from distkeras.protocol.reports import AtMark, Cut, FromWorker, Given, Ready, ShareDone, Validated
+from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
+from distkeras.transport.centre import cut
+from distkeras.workers.asynchronous import AsynchronousScheme
+
+_DROPPED = (
+    "So many marks were passed while a worker was absent that the driver had no room for their models. Those marks "
+    "are not validated, and callbacks see the last model that it kept."
+)
+
+
+class AsynchronousCoordinator(Coordinator):
+    """The worker whose commit passes a mark sends the centre with it, so a late driver sees the same model.
+
+    A checkpoint is made of a centre only once the driver has followed exactly the commits that it holds.
+    """
+
+    _supervisor: CentreSupervisor
+    _rates: SetRates | None = None
+    _marked_by: CommitRecord | None = None  # the commit that passed the last mark
+    _at_mark: CentreState | Missing = Missing.UNREPORTED
+    _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
+
+    def needs_everyone(self) -> bool:
+        return self.spec.skip_invalid
+
+    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+        scheme, recorder, epochs = self.spec.scheme, self.recorder, self.spec.epochs
+        assert isinstance(scheme, AsynchronousScheme)
+        self.marks, self._model, self._first_model = marks, model, model
+        self._last_row = recorder.position.began + marks.epoch_rows * (epochs - recorder.position.epoch)
+        earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
+        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs:
+            snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
+        else:
+            recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
+            snapshot = self._first_snapshot(scheme, earlier)
+        self._own = list(snapshot.workers)
+
+        model_bytes = sum(shard.nbytes for shard in snapshot.centre.shards) + self.layout.optimizer_bytes()
+        window_rows = scheme.window * min(self.assignment.batch_size, -(-marks.epoch_rows // self.group.size))
+        self._horizon = Horizon(snapshot.stream.rows, marks.spacing, model_bytes, self.group.size, window_rows)
+        self._backlog = Backlog(model_bytes)
+        for rank in self.group.ready:
+            self._brief(rank, self._own[rank], None)
+        log = recorder.history.commit_log
+        self._supervisor = CentreSupervisor(self.group, log, self._backlog, snapshot, self._orders)
+        self.phase = Phase.TRAINING
+
+    def advance(self) -> Arrival:
+        supervisor, recorder = self._supervisor, self.recorder
+        mark = self.marks.next_after(recorder.position.marked)
+        epoch_end = recorder.position.began + self.marks.epoch_rows
+        while (rows := recorder.position.rows) < mark:
+            stream = supervisor.stream
+            if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
+                part = min(stream.rows, epoch_end) - rows
+                recorder.count(part, stream.last.metrics * (part / stream.last.rows))
+            else:
+                self._keep_snapshots()
+                self._move_horizon()
+                supervisor.follow()
+        last = supervisor.stream.last
+        assert last is not None
+        if last is not self._marked_by:  # one commit may pass several marks
+            self._take_model(last)
+        if recorder.position.rows == self._last_row:  # the last commit at one shard need not be the last at the others
+            supervisor.finish(self._last_row)
+            self.phase, self._marked_by = Phase.TRAINED, supervisor.stream.last
+            self._show(supervisor.snapshot.centre)
+        return Arrival((self._marked_by or last).seconds, has_model=self._at_mark is not Missing.DROPPED)
+
+    def model_at_mark(self) -> ModelState:
+        return self._model
+
+    def validate(self) -> list[Validated]:
+        return list(self.group.ask(Validate(self._model.trainable, self._model.moving), Validated).values())
+
+    def checkpoint(self) -> None:
+        self._gather_states()
+        if isinstance(self._at_mark, CentreState) and self._supervisor.stream.last is self._marked_by:
+            self._write(self._at_mark)
+        else:  # a fault has taken that centre, or undone its commit
+            self.timer.expire()
+
+    def handle(self, event: Event) -> None:
+        report = event.report if isinstance(event, FromWorker) else None
+        if self.phase is not Phase.STARTING and isinstance(event, FromWorker) and isinstance(report, Ready):
+            self._brief(event.rank, self._own[event.rank], self._supervisor.done.get(event.rank))
+        if self.phase is Phase.TRAINING:
+            self._supervisor.handle(event)
+            self._move_horizon()
+        if isinstance(report, Ready | Cut) and self.group.is_whole:
+            self.group.recovered("Every worker goes on from its last commit.")
+
+    def tell(self, change: Restore | SetRates) -> None:
+        if isinstance(change, Restore):
+            raise DistKerasError(
+                f"A callback changed the model during the run, which {self.recorder.history.trainer} cannot follow: "
+                "its workers have already gone on. Callbacks may set the learning rate and stop training. For more, "
+                "use AllReduce or AveragingTrainer."
+            )
+        self._rates = change
+        self.group.broadcast(change)
+
+    def _take_model(self, commit: CommitRecord) -> None:
+        self._marked_by, found = commit, self._backlog.take(commit.number)
+        if isinstance(found, AtMark):
+            optimizer = found.optimizer or self._model.optimizer
+            self._model = replace(self._model, counters=found.counters, optimizer=optimizer)
+            self._show(found.centre)
+            return
+        if found is Missing.UNREPORTED:
+            self._show(self._supervisor.read())  # the nearest that there is
+        elif self._at_mark is not Missing.DROPPED:
+            self.recorder.event("skipped_marks", _DROPPED)
+        self._at_mark = found
+
+    def _show(self, centre: CentreState) -> None:
+        self._at_mark, self._model = centre, self._with_weights_of(centre)
+
+    def _with_weights_of(self, centre: CentreState) -> ModelState:
+        return replace(self._model, trainable=centre.weights("trainable"), moving=centre.weights("moving"))
+
+    def _move_horizon(self) -> None:
+        """While a worker is absent the driver may be unable to follow, and the others are not held back for that."""
+        stream = self._supervisor.stream
+        if self._horizon.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of):
+            self.group.broadcast(Allow(self._horizon.rows))
+
+    def _keep_snapshots(self) -> None:
+        """Called between commits, when all that have been followed are counted."""
+        supervisor = self._supervisor
+        if self._unwritten is None and self.timer.due:
+            self._gather_states()  # no worker waits, so this has no cost to time
+            with self.timer.timing():
+                supervisor.take_snapshot()
+                self._unwritten = supervisor.snapshot.centre if self.spec.checkpoints else None
+                self._write_if_caught_up()
+        else:
+            self._write_if_caught_up()
+
+    def _write_if_caught_up(self) -> None:
+        stream, centre = self._supervisor.stream, self._unwritten
+        if centre and stream.number >= centre.commits:
+            self._unwritten = None
+            if (stream.number, stream.rows) == (centre.commits, self.recorder.position.rows):
+                self._write(centre)
+
+    def _gather_states(self) -> None:
+        for rank, answer in self.group.ask(GiveState(), Given, everyone=False).items():
+            self._own[rank] = answer.own
+
+    def _write(self, centre: CentreState) -> None:
+        stream = self._supervisor.stream
+        followed = StreamState(stream.number, stream.rows, stream.last)
+        snapshot = replace(self._supervisor.snapshot, workers=self._own, centre=centre, stream=followed)
+        self.recorder.checkpoint(self._with_weights_of(centre), snapshot)
+
+    def _first_snapshot(self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None) -> AsynchronousSnapshot:
+        """Its centre has had no window of this run's workers. It takes a rule's state from `earlier`."""
+        model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
+        arrays = 1 + len(scheme.rule.centre_state)
+        trainable = np.zeros((arrays, len(model.trainable)), model.trainable.dtype)
+        for shard, stored in zip(earlier.centre.shards, earlier.centre.stored, strict=True) if earlier else ():
+            if shard.part == "trainable":
+                trainable[:, shard.span] = stored.values
+        trainable[0] = model.trainable
+        values: dict[Part, np.ndarray] = {"trainable": trainable, "moving": model.moving[None]}
+        shards = cut("trainable", model.trainable, arrays, self.spec.shard_bytes, self.launcher.servers)
+        shards += cut("moving", model.moving, 1, self.spec.shard_bytes)
+        contents = [Stored(values[shard.part][:, shard.span].copy(), commits, position.rows) for shard in shards]
+        return AsynchronousSnapshot(
+            workers=[None] * self.group.size,
+            centre=CentreState(shards, contents),
+            stream=StreamState(commits, position.rows),
+            epochs=[position.epoch, self.spec.epochs],
+            warmup_steps=0 if earlier else scheme.warmup_steps,
+        )
+
+    def _brief(self, rank: int, own: WorkerState | None, done: ShareDone | None) -> None:
+        """Its counts begin where the run's did, however late it comes. It takes its weights from the centre."""
+        self.launcher.send(rank, Restore(self._first_model, own, (done.steps, done.rows) if done else None))
+        self.launcher.send(rank, Allow(self._horizon.rows))
+        if self._rates:
+            self.launcher.send(rank, self._rates)
+
+    def _orders(self, snapshot: AsynchronousSnapshot, token: int, committed: int) -> Start:
+        return Start(
+            shards=snapshot.centre.shards,
+            token=token,
+            committed=committed,
+            epochs=snapshot.epochs,
+            warmup_steps=snapshot.warmup_steps,
+            marks=self.marks,
+            seconds=self.recorder.elapsed(),
+            checkpoints=self.spec.checkpoints is not None,
+        )

@@ -1,0 +1,78 @@
+"""The models that asynchronous workers have sent, for marks that the driver has yet to reach.
+
+`horizon` keeps them few, except while a worker is absent: the driver cannot validate without its rows, and the others
+must not stop for it. They then go to disk, and past a limit there they are dropped.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import IO
+
+from distkeras.protocol import codec
+from distkeras.protocol.reports import AtMark
+
+MEMORY_BYTES, DISK_BYTES = 2**27, 2**33
+_ALWAYS_IN_MEMORY = 2  # however large
+
+
+class Missing(Enum):
+    UNREPORTED = auto()  # its worker was lost first
+    DROPPED = auto()
+
+
+@dataclass(frozen=True)
+class _OnDisk:
+    start: int
+    lengths: list[int]  # of its frames
+
+
+class Backlog:
+    """By the number of the commit that passed the mark."""
+
+    def __init__(self, model_bytes: int) -> None:
+        self._room = max(_ALWAYS_IN_MEMORY, MEMORY_BYTES // model_bytes)
+        self._in_memory: dict[int, AtMark] = {}
+        self._elsewhere: dict[int, _OnDisk | Missing] = {}
+        self._file: IO[bytes] | None = None
+
+    def add(self, mark: AtMark) -> None:
+        if len(self._in_memory) < self._room:
+            self._in_memory[mark.centre.commits - 1] = mark
+        else:
+            self._elsewhere[mark.centre.commits - 1] = self._spill(mark)
+
+    def take(self, number: int) -> AtMark | Missing:
+        found = self._in_memory.pop(number, None) or self._elsewhere.pop(number, Missing.UNREPORTED)
+        if isinstance(found, _OnDisk):
+            assert self._file is not None
+            self._file.seek(found.start)
+            found = codec.decode([self._file.read(length) for length in found.lengths], AtMark)
+        if not self._elsewhere:
+            self.close()
+        return found
+
+    def keep_only(self, numbers: range) -> None:
+        self._in_memory = {number: mark for number, mark in self._in_memory.items() if number in numbers}
+        self._elsewhere = {number: place for number, place in self._elsewhere.items() if number in numbers}
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # a full disk refuses what was left in the buffer again
+                self._file.close()
+        self._file = None
+
+    def _spill(self, mark: AtMark) -> _OnDisk | Missing:
+        frames = codec.encode(mark)
+        with suppress(OSError):
+            self._file = self._file or tempfile.TemporaryFile(prefix="distkeras-")  # noqa: SIM115
+            start, lengths = self._file.seek(0, 2), list(map(len, frames))
+            if start + sum(lengths) <= min(DISK_BYTES, shutil.disk_usage(tempfile.gettempdir()).free):
+                self._file.writelines(frames)
+                self._file.flush()
+                return _OnDisk(start, lengths)
+        return Missing.DROPPED

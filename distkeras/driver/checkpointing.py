@@ -1,0 +1,129 @@
+"""Whether a run may go on from a checkpoint, and the writing of its own."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from distkeras.checkpoints.contents import Checkpoint
+from distkeras.checkpoints.folder import Folder
+from distkeras.checkpoints.history_store import HistoryStore
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.spec import RunSpec
+from distkeras.errors import CheckpointError
+from distkeras.history.history import History
+from distkeras.model import internals, optimizers
+from distkeras.model.layout import ModelLayout
+from distkeras.protocol.position import RunPosition
+from distkeras.protocol.reports import Ready
+from distkeras.protocol.snapshots import ModelState, Snapshot
+from distkeras.workers.asynchronous import AsynchronousScheme
+
+_WITHOUT_EFFECT = (keras.layers.InputLayer, keras.Model)
+
+
+@dataclass(frozen=True)
+class Resumed:
+    position: RunPosition
+    seconds: float
+    snapshot: Snapshot
+    exact: bool  # whether `snapshot` has this run's geometry
+    detail: str
+
+
+class Checkpointing:
+    def __init__(self, folder: Folder, spec: RunSpec, prepared: Prepared) -> None:
+        """Refuses another run's checkpoint, as far as that shows before the workers have their rows."""
+        self._folder, self._layout, self._history = folder, prepared.layout, HistoryStore(folder)
+        assignment, model = prepared.plan.assignment, prepared.layout.model
+        self._identity = {
+            "trainer": list(spec.identity),
+            "model": _architecture(prepared.layout),
+            "optimizer": [type(leaf).__name__ for leaf in optimizers.leaf_optimizers(model.optimizer)],
+            "loss": list(map(_name, keras.tree.flatten(internals.compile_arguments(model).get("loss")))),
+            "seed": assignment.split_seed,
+            "number of training rows": assignment.training_rows,
+        }
+        self._geometry: dict[str, Any] = {
+            "batch_size": assignment.batch_size,
+            "shuffle": assignment.shuffle,
+            "metrics": prepared.layout.metrics.size,
+            "window": spec.scheme.window,
+            **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else {}),
+        }
+        self._first_rates, self._content = optimizers.learning_rates(model.optimizer), 0
+        if found := folder.found:
+            for name, value in self._identity.items():
+                if (stored := found.identity.get(name)) != value:
+                    raise self._foreign(f"its {name} differs" + f" ({stored}, not {value})" * (name != "model"))
+            if found.position.epoch > spec.epochs:
+                raise CheckpointError(
+                    f"The checkpoint in {folder.name} has {found.position.epoch} epochs behind it, and "
+                    f"`num_epoch`, which counts those too, is {spec.epochs}. Raise it."
+                )
+
+    def resume(self, ready: list[Ready], history: History) -> Resumed | None:
+        """Take in the digests of the workers' rows. If there is a checkpoint, load it into the model and `history`."""
+        found, self._folder.found = self._folder.found, None  # as large as the model, and needed no longer
+        self._content = sum(report.training.content for report in ready) % 2**64
+        self._geometry["shares"] = [report.training.placed for report in ready]
+        if found and found.content != self._content:
+            raise self._foreign("its training rows differ (with a `validation` fraction, their order counts too)")
+        self._folder.probe()
+        if not found:
+            return None
+        self._layout.write(found.model)
+        if found.first_rates == self._first_rates:  # else the user has asked for others since
+            optimizers.set_learning_rates(self._layout.model.optimizer, found.rates)
+        self._history.load(found.history, history)
+        position, exact = found.position, found.geometry == self._geometry
+        detail = f"Resumed from {self._folder.name}, {position}."
+        if not exact:
+            detail += " The workers or their batches differ, so that epoch begins again." * bool(position.into_epoch)
+            position = position.same_epoch_anew(self._layout.metrics.size)
+        return Resumed(position, found.seconds, found.snapshot, exact, detail)
+
+    def write(
+        self, model: ModelState, snapshot: Snapshot, position: RunPosition, history: History, seconds: float
+    ) -> tuple[str, str]:
+        """Returns the event's kind and text. A failure only warns: the run is worth more than its checkpoint."""
+        try:
+            checkpoint = Checkpoint(
+                identity=self._identity,
+                content=self._content,
+                geometry=self._geometry,
+                first_rates=self._first_rates,
+                rates=optimizers.learning_rates(self._layout.model.optimizer),
+                model=model,
+                position=position,
+                snapshot=snapshot,
+                history=self._history.store(history),
+                seconds=seconds,
+            )
+            return "checkpoint", f"Wrote {self._folder.write(checkpoint)}, {position}."
+        except CheckpointError as error:
+            warnings.warn(f"{error} Training goes on.", stacklevel=2)
+            return "checkpoint_failed", str(error)
+
+    def _foreign(self, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint in {self._folder.name} is another run's: {how}. It was left as it is. "
+            "Use that run's settings, or name another `checkpoint_dir`."
+        )
+
+
+def _architecture(layout: ModelLayout) -> dict[str, Any]:
+    """Less than the configuration, whose names differ between processes and whose keys differ between releases."""
+    layers = [layer for layer in internals.all_layers(layout.model) if not isinstance(layer, _WITHOUT_EFFECT)]
+    weights = layout.trainable.variables, layout.moving.variables, layout.counters
+    return {
+        "layers": [[type(layer).__name__, _name(getattr(layer, "activation", None))] for layer in layers],
+        "shapes": [[list(weight.shape) for weight in part] for part in weights],
+    }
+
+
+def _name(thing: Any) -> str:
+    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)

@@ -1,0 +1,97 @@
+"""What the loop over epochs needs from either family of trainers."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from distkeras.driver.callbacks import Mirror
+from distkeras.driver.checkpointing import Resumed
+from distkeras.driver.group import WorkerGroup
+from distkeras.driver.launcher import Launcher
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.recorder import Recorder
+from distkeras.driver.snapshot_timer import SnapshotTimer
+from distkeras.driver.spec import RunSpec
+from distkeras.protocol.commands import Restore, SetRates
+from distkeras.protocol.events import Event
+from distkeras.protocol.marks import Marks
+from distkeras.protocol.reports import FromWorker, Ready, Validated
+from distkeras.protocol.snapshots import ModelState
+
+
+class Phase(Enum):
+    STARTING = auto()  # no worker has been told to train
+    TRAINING = auto()
+    RECOVERING = auto()  # synchronous workers are being brought back to where the run is
+    TRAINED = auto()  # an asynchronous centre has had every row, and is needed no more
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """At a mark."""
+
+    seconds: float
+    has_model: bool = True  # see `backlog`
+
+
+class Coordinator(ABC):
+    """Gets training from mark to mark, and mends faults on the way, so that none shows to the loop."""
+
+    marks: Marks  # set by `start`
+
+    def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
+        self.spec, self.launcher, self.recorder = spec, launcher, recorder
+        self.assignment, self.layout = prepared.plan.assignment, prepared.layout
+        self.phase = Phase.STARTING
+        self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
+        self.mirror = Mirror(self.layout, spec.callbacks)
+        needed = launcher.can_fail or spec.checkpoints
+        self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf)
+
+    @abstractmethod
+    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+        """Let the workers begin at the recorder's position."""
+
+    @abstractmethod
+    def advance(self) -> Arrival:
+        """Return at the next mark, counting rows and taking snapshots on the way."""
+
+    @abstractmethod
+    def model_at_mark(self) -> ModelState: ...
+
+    @abstractmethod
+    def validate(self) -> list[Validated]:
+        """Each worker's answer on the model at the mark."""
+
+    @abstractmethod
+    def checkpoint(self) -> None:
+        """Of the end of an epoch."""
+
+    @abstractmethod
+    def handle(self, event: Event) -> None:
+        """All but the answers to questions."""
+
+    @abstractmethod
+    def tell(self, change: Restore | SetRates) -> None:
+        """Have every worker follow a change that a callback has made."""
+
+    def needs_everyone(self) -> bool:
+        """Whether the run can only begin when every worker has its rows."""
+        return True
+
+    def pass_on_changes(self) -> None:
+        if (rates := self.mirror.new_rates()) is not None:
+            self.tell(SetRates(rates))
+        if (model := self.mirror.new_state()) is not None:
+            self.tell(Restore(model))
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, FromWorker) and isinstance(event.report, Ready) and not self.recorder.is_timing:
+            self.recorder.start_timing()
+            for text in event.report.warnings:
+                warnings.warn(text, stacklevel=2)
+        self.handle(event)

@@ -1,0 +1,159 @@
+"""The driver's loop over epochs: callbacks, validation and history, in the order of Keras's `fit`."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import closing
+from typing import Any
+
+import keras
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.driver.callbacks import wants_batches
+from distkeras.driver.checkpointing import Resumed
+from distkeras.driver.coordinator import Arrival, Coordinator
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.progress import describe_run
+from distkeras.driver.recorder import Recorder
+from distkeras.driver.skipping import skipped_rows
+from distkeras.driver.spec import RunResult, RunSpec
+from distkeras.driver.stragglers import stragglers
+from distkeras.history.steps import RecordedSteps
+from distkeras.model import internals
+from distkeras.model.optimizers import uses_ema
+from distkeras.protocol.marks import Marks
+
+
+class EpochLoop:
+    def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
+        self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
+        self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
+        self._has_batch_hooks = any(map(wants_batches, spec.callbacks))
+        steps = -(-self._assignment.training_rows // self._assignment.step_rows)
+        self._callbacks = keras.callbacks.CallbackList(
+            list(spec.callbacks), add_history=True, model=self._model, verbose=0, epochs=spec.epochs, steps=steps
+        )
+
+    def run(self) -> RunResult:
+        spec, model, recorder = self._spec, self._model, self._recorder
+        self._history.directions = {f"val_{name}": up for name, up in internals.directions(model).items()}
+        recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
+        takes_average = self._takes_average()
+        resumed = recorder.resume(self._coordinator.group.await_everyone()) if spec.checkpoints else None
+        model.stop_training = False
+        self._callbacks.on_train_begin()
+        backed_up = internals.initial_epoch(model)
+        recorder.position = recorder.position if resumed else replace(recorder.position, epoch=backed_up)
+        epochs = range(recorder.position.epoch, spec.epochs)
+        logs: dict[str, Any] = {}
+        with closing(recorder.progress):
+            for epoch in epochs:
+                self._callbacks.on_epoch_begin(epoch)
+                if epoch == epochs.start:  # only now, so that the first step has the callbacks' learning rate
+                    self._start(resumed)
+                logs = self._epoch(epoch)
+                if model.stop_training:
+                    break
+        if epochs and not spec.callbacks:
+            self._load_model()
+        steps = self._finish()
+        if takes_average:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._callbacks.on_train_end(logs)
+        model.reset_metrics()
+        return RunResult(model, steps)
+
+    def _takes_average(self) -> bool:
+        """Whether the run ends as `fit` does under `use_ema`."""
+        if not uses_ema(self._model.optimizer) or self._spec.scheme.steps_the_model(self._assignment.workers):
+            return True
+        warnings.warn(
+            f"The optimizer has `use_ema`, but under {self._history.trainer} it averages one worker's weights, not "
+            "the model's. The model is returned as it was validated, without that average. AllReduce and "
+            "SingleTrainer apply it.",
+            stacklevel=2,
+        )
+        return False
+
+    def _start(self, resumed: Resumed | None) -> None:
+        spec, coordinator = self._spec, self._coordinator
+        model = self._layout.read(optimizer=bool(resumed or self._model.optimizer.iterations.numpy()))
+        coordinator.mirror.agree()
+        coordinator.pass_on_changes()
+        rows = self._assignment.training_rows
+        if coordinator.needs_everyone():  # only all of them together know how many rows are usable
+            ready = coordinator.group.await_everyone()
+            rows = sum(report.training.usable for report in ready)
+            for detail in () if resumed else skipped_rows(ready):
+                warnings.warn(detail, stacklevel=2)
+                self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
+        hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
+        coordinator.start(model, Marks(rows, spec.validation_every, hooks_every), resumed)
+        coordinator.timer.restart()
+        if spec.validates_first and not resumed:
+            self._validate(0.0)
+
+    def _epoch(self, epoch: int) -> dict[str, Any]:
+        recorder, callbacks, epoch_rows = self._recorder, self._callbacks, self._coordinator.marks.epoch_rows
+        end = recorder.position.began + epoch_rows
+        recorder.progress.begin_epoch(epoch, epoch_rows)
+        arrival = self._train_until(end)
+        logs = recorder.training_logs()
+        if self._assignment.validation_rows and arrival.has_model:
+            callbacks.on_test_begin()
+            results = self._validate(arrival.seconds)
+            callbacks.on_test_end(results)
+            logs |= {f"val_{name}": value for name, value in results.items()}
+        rows = recorder.position.into_epoch
+        self._history.add_epoch(epoch + 1, arrival.seconds, rows - recorder.position.dropped, logs)
+        when = f"{arrival.seconds:.1f} {'simulated ' * self._history.simulated}s"
+        recorder.progress.end_epoch(epoch, rows, when, logs)
+        callbacks.on_epoch_end(epoch, logs)
+        recorder.position = recorder.position.next_epoch()
+        if self._spec.checkpoints and recorder.position.rows == end:
+            self._coordinator.checkpoint()
+        return logs
+
+    def _train_until(self, end: int) -> Arrival:
+        """From mark to mark, unless a callback stops the run."""
+        recorder, marks, step_rows = self._recorder, self._coordinator.marks, self._assignment.step_rows
+        arrival, at_hook = Arrival(recorder.elapsed()), True
+        while (before := recorder.position.marked) < end and not self._model.stop_training:
+            if self._has_batch_hooks and at_hook:
+                self._callbacks.on_train_batch_begin((before - recorder.position.began) // step_rows)
+            self._coordinator.pass_on_changes()
+            arrival = self._coordinator.advance()
+            after = recorder.position.rows
+            recorder.position = replace(recorder.position, marked=after)
+            at_hook = marks.hook_between(before, after)
+            if self._spec.callbacks and at_hook:
+                self._load_model()
+            if self._has_batch_hooks and at_hook:
+                step = (recorder.position.into_epoch - 1) // step_rows
+                self._callbacks.on_train_batch_end(step, recorder.training_logs())
+            is_due = marks.validation_between(before, after) and after < end
+            if is_due and arrival.has_model and not self._model.stop_training:
+                self._validate(arrival.seconds)
+        return arrival
+
+    def _validate(self, seconds: float) -> dict[str, Any]:
+        self._coordinator.pass_on_changes()
+        totals = np.sum([answer.metrics for answer in self._coordinator.validate()], axis=0)
+        results = self._layout.metric_results(totals)
+        logs = {f"val_{name}": value for name, value in results.items()}
+        self._history.add("validations", {"seconds": seconds, "rows": self._recorder.position.trained, **logs})
+        return results
+
+    def _load_model(self) -> None:
+        model = self._coordinator.model_at_mark()
+        self._recorder.check_finite(model)
+        self._coordinator.mirror.load(model)
+
+    def _finish(self) -> RecordedSteps:
+        reports = self._coordinator.group.finish()
+        self._history.add("workers", *({"worker": rank, **report.totals} for rank, report in reports.items()))
+        for detail in stragglers(reports):
+            self._recorder.event("straggler", detail)
+        updates = self._history.num_commits or max((report.exchanges for report in reports.values()), default=0)
+        return RecordedSteps(updates, [report.step_log for report in reports.values()], self._layout.metric_lister())

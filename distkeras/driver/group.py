@@ -1,0 +1,145 @@
+"""The workers as a coordinator deals with them: who is there, what they were asked, and what has been lost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TypeVar
+
+from distkeras.driver.failures import Failures
+from distkeras.driver.launcher import Launcher
+from distkeras.driver.stalls import Stalls
+from distkeras.errors import DataError, RunError, error_from
+from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup
+from distkeras.protocol.events import Event, Lost, Stalled
+from distkeras.protocol.reports import Answer, Cut, Failed, Finished, FromWorker, Ready, Reply
+
+R = TypeVar("R", bound=Reply)
+
+
+@dataclass
+class _Asked:
+    ask: Ask
+    replies: dict[int, Reply] = field(default_factory=dict)
+
+
+class WorkerGroup:
+    """A new *generation* begins whenever the workers are told to drop what they do. Earlier ones are not heard.
+
+    `handle` is given every event but answers and stalls. `record` is given the kind and the text of each fault.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        max_failures: int,
+        stall_timeout: float | None,
+        handle: Callable[[Event], None],
+        record: Callable[[str, str], None],
+    ) -> None:
+        self.launcher, self.size, self._handle, self._record = launcher, launcher.workers, handle, record
+        self._failures, self._stalls = Failures(max_failures), Stalls(launcher, stall_timeout)
+        self.generation = 0
+        self.ready: dict[int, Ready] = {}  # the workers that have their rows
+        self._first_ready: dict[int, Ready] = {}
+        self._numbers = count()
+        self._asked: _Asked | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.ready) == self.size
+
+    @property
+    def question(self) -> Question | None:
+        """The one that is waiting for answers."""
+        return self._asked.ask.question if self._asked else None
+
+    def broadcast(self, command: Command) -> None:
+        for rank in sorted(self.ready):
+            self.launcher.send(rank, command)
+
+    def ask(self, question: Question, kind: type[R], *, everyone: bool = True) -> dict[int, R]:
+        """The workers' replies, in their order. Unless `everyone` is needed, absent workers are not waited for."""
+        self._asked = asked = _Asked(Ask(next(self._numbers), question))
+        try:
+            self.broadcast(asked.ask)
+            while not asked.replies.keys() >= (set(range(self.size)) if everyone else self.ready.keys()):
+                self.listen()
+        finally:
+            self._asked = None
+        replies: dict[int, R] = {
+            rank: reply for rank, reply in sorted(asked.replies.items()) if isinstance(reply, kind)
+        }
+        if len(replies) < len(asked.replies):
+            raise RunError(f"A worker answered {type(question).__name__} with something other than {kind.__name__}.")
+        return replies
+
+    def await_everyone(self) -> list[Ready]:
+        while not self.is_whole:
+            self.listen()
+        return [self.ready[rank] for rank in range(self.size)]
+
+    def finish(self) -> dict[int, Finished]:
+        """The last reports of those who are left. The driver has the model, so no loss matters any more."""
+        return self.ask(Finish(), Finished, everyone=False)
+
+    def listen(self) -> None:
+        """Take in one event."""
+        match event := self.launcher.receive():
+            case FromWorker(report=Failed() as failure):
+                raise error_from(f"Worker {event.rank}", failure.error, failure.text)
+            case FromWorker(report=Ready() as ready):
+                self._welcome(event.rank, ready)
+                self._pass_on(event)
+                self._ask_again(event.rank)
+            case FromWorker() if event.generation != self.generation:
+                pass
+            case FromWorker(report=Answer() as answer):
+                if self._asked and answer.question == self._asked.ask.number:
+                    self._asked.replies[event.rank] = answer.reply
+            case FromWorker(report=Cut() as cut):
+                self.failed("connection", cut.text)
+                self._pass_on(event)
+            case Lost():
+                for rank in event.ranks:
+                    self.ready.pop(rank, None)
+                self.failed(event.what, event.text)
+                self._pass_on(event)
+            case Stalled():
+                self._stalls.handle(event)
+            case _:
+                self._pass_on(event)
+
+    def regroup(self) -> None:
+        self.generation += 1
+        self.broadcast(Regroup(self.generation))
+        for rank in sorted(self.ready):
+            self._ask_again(rank)
+
+    def failed(self, what: int | str, text: str) -> None:
+        self._record(f"lost_{'worker' if isinstance(what, int) else what}", text)
+        if not isinstance(self.question, Finish):
+            self._failures.add(what, text)
+
+    def recovered(self, text: str) -> None:
+        if self._failures.end_recovery():
+            self._record("recovery", text)
+
+    def _pass_on(self, event: Event) -> None:
+        if not isinstance(self.question, Finish):
+            self._handle(event)
+
+    def _welcome(self, rank: int, ready: Ready) -> None:
+        first = self._first_ready.setdefault(rank, ready)
+        if (first.training, first.validation) != (ready.training, ready.validation):
+            raise DataError(
+                f"Worker {rank} was run again after a fault, and was given other rows than before, so the DataFrame's "
+                "source is not deterministic. Write it to a table or checkpoint it, and train on that."
+            )
+        self.ready[rank] = ready
+        self.launcher.send(rank, Regroup(self.generation))
+
+    def _ask_again(self, rank: int) -> None:
+        if self._asked and rank not in self._asked.replies:
+            self.launcher.send(rank, self._asked.ask)

@@ -1,0 +1,38 @@
+"""What the driver needs from the place where its workers run."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from distkeras.model.sampling import Tables
+from distkeras.protocol.centre import CentreState
+from distkeras.protocol.commands import Command
+from distkeras.protocol.events import Event
+from distkeras.transport.centre import Centre
+from distkeras.workers.plan import Plan
+
+
+class Launcher(Protocol):
+    """Spark, or the simulator. It holds the rows, starts the workers, and replaces those that are lost."""
+
+    tables: Tables
+    workers: int
+    servers: int  # that the central variable can be spread over
+    simulated: bool
+    can_fail: bool  # if not, nothing is kept for a recovery
+
+    def launch(self, plan: Plan, archive: bytes) -> None:
+        """Give each worker its rows and the model. Each then reports `Ready`."""
+
+    def send(self, rank: int, command: Command) -> None:
+        """Nothing happens if that worker is gone."""
+
+    def receive(self) -> Event: ...
+
+    def replace(self, ranks: list[int], how: str) -> None:
+        """Give up on these workers, which then count as `Lost`. `how` completes "It was lost: it"."""
+
+    def now(self) -> float: ...
+
+    def create_centre(self, state: CentreState) -> Centre:
+        """In place of any earlier one."""

@@ -1,0 +1,88 @@
+"""What a run prints: a progress bar in a terminal or a notebook, plain lines in a log."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from distkeras.data.assignment import RowAssignment
+from distkeras.history.history import History
+
+logger = logging.getLogger("distkeras")
+logger.addHandler(logging.NullHandler())  # or Python would print warnings despite `verbose=0`
+
+
+class Progress:
+    """The bar is text in notebooks too: it needs no widgets, and is still there when one is saved."""
+
+    def __init__(self, verbose: int | str, epochs: int) -> None:
+        if verbose == "auto":
+            verbose = 1 if _in_notebook() or (sys.stdout and sys.stdout.isatty()) else 2
+        self._verbose, self._epochs = verbose, epochs
+        self._bar: tqdm[Any] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self._bar is not None
+
+    def say(self, text: str) -> None:
+        logger.info(text)
+        if self._verbose:
+            print(text, flush=True)
+
+    def event(self, text: str, *, routine: bool) -> None:
+        logger.log(logging.INFO if routine else logging.WARNING, text)
+        if self._verbose and not routine:
+            tqdm.write(text, sys.stdout)
+
+    def begin_epoch(self, epoch: int, rows: int) -> None:
+        if self._verbose == 1:
+            self._bar = tqdm(
+                desc=f"Epoch {epoch + 1}/{self._epochs}",
+                total=rows,
+                unit=" rows",
+                unit_scale=True,
+                file=sys.stdout,
+                bar_format="{l_bar}{bar:12}| {elapsed}<{remaining}, {rate_noinv_fmt}{postfix}",
+            )
+
+    def show(self, rows: int, logs: Mapping[str, Any]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(describe(logs), refresh=False)
+            self._bar.update(rows - self._bar.n)
+
+    def end_epoch(self, epoch: int, rows: int, when: str, logs: Mapping[str, Any]) -> None:
+        self.show(rows, logs)
+        self.close()
+        line = f"Epoch {epoch + 1}/{self._epochs} at {when}: {describe(logs)}"
+        logger.info(line)
+        if self._verbose == 2:
+            print(line, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def describe_run(history: History, assignment: RowAssignment, own_settings: Sequence[str]) -> str:
+    settings = [
+        f"{assignment.workers} {'simulated ' * history.simulated}worker{'s' * (assignment.workers > 1)}",
+        f"batch {assignment.batch_size} each ({assignment.step_rows} combined)",
+        *own_settings,
+        f"{assignment.training_rows:,} rows",
+        f"seed {assignment.seed}",
+    ]
+    return f"{history.trainer}: {', '.join(settings)}"
+
+
+def describe(logs: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, float))

@@ -1,0 +1,84 @@
+"""Keeps a run's position, and tells of it: in the history, on the screen, and in checkpoints."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distkeras.arrays import all_finite
+from distkeras.driver.checkpointing import Checkpointing, Resumed
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.progress import Progress
+from distkeras.driver.spec import RunSpec
+from distkeras.errors import DivergedError
+from distkeras.history.history import History
+from distkeras.protocol.position import RunPosition
+from distkeras.protocol.reports import Ready
+from distkeras.protocol.snapshots import ModelState, Snapshot
+
+_SHOW_SECONDS = 0.2
+
+
+class Recorder:
+    def __init__(
+        self,
+        spec: RunSpec,
+        prepared: Prepared,
+        now: Callable[[], float],
+        history: History,
+        checkpoints: Checkpointing | None,
+    ) -> None:
+        self.history, self.progress = history, Progress(spec.verbose, spec.epochs)
+        self.position = RunPosition(np.zeros(prepared.layout.metrics.size))
+        self._now, self._layout, self._checkpoints = now, prepared.layout, checkpoints
+        self._step_rows = prepared.plan.assignment.step_rows
+        self._origin: float | None = None
+        self._shown = 0.0
+
+    @property
+    def is_timing(self) -> bool:
+        return self._origin is not None
+
+    def start_timing(self) -> None:
+        self._origin = self._now()
+
+    def elapsed(self) -> float:
+        return 0.0 if self._origin is None else self._now() - self._origin
+
+    def count(self, rows: int, metrics: np.ndarray | None = None, dropped: int = 0) -> None:
+        """Take in training that has been done."""
+        self.position = self.position.plus(rows, 0.0 if metrics is None else metrics, dropped)
+        if self.progress.is_live and self.position.into_epoch and time.monotonic() > self._shown + _SHOW_SECONDS:
+            self.progress.show(self.position.into_epoch, self.training_logs())
+            self._shown = time.monotonic()
+
+    def training_logs(self) -> dict[str, Any]:
+        return self._layout.metric_results(self.position.metrics)
+
+    def event(self, kind: str, detail: str) -> None:
+        self.history.add("events", {"seconds": self.elapsed(), "kind": kind, "detail": detail})
+        self.progress.event(detail, routine=kind == "checkpoint")
+
+    def resume(self, ready: list[Ready]) -> Resumed | None:
+        """Go on from the checkpoint, if there is one."""
+        resumed = self._checkpoints.resume(ready, self.history) if self._checkpoints else None
+        if resumed:
+            self._origin, self.position = self._now() - resumed.seconds, resumed.position
+            self.event("resume", resumed.detail)
+        return resumed
+
+    def checkpoint(self, model: ModelState, snapshot: Snapshot) -> None:
+        """If checkpoints are asked for. Both must be those of `position`."""
+        if self._checkpoints:
+            self.check_finite(model)
+            self.event(*self._checkpoints.write(model, snapshot, self.position, self.history, self.elapsed()))
+
+    def check_finite(self, model: ModelState) -> None:
+        if not (all_finite(model.trainable) and all_finite(model.moving)):
+            raise DivergedError(
+                f"The weights are not finite after step {-(-self.position.rows // self._step_rows)}. "
+                "Lower the learning rate, clip the gradients (`clipnorm`), or scale the inputs."
+            )

@@ -1,0 +1,24 @@
+"""One run, from top to bottom."""
+
+from __future__ import annotations
+
+from distkeras.driver.asynchronous import AsynchronousCoordinator
+from distkeras.driver.checkpointing import Checkpointing
+from distkeras.driver.epochs import EpochLoop
+from distkeras.driver.launcher import Launcher
+from distkeras.driver.preparation import prepare
+from distkeras.driver.recorder import Recorder
+from distkeras.driver.spec import RunResult, RunSpec
+from distkeras.driver.synchronous import SynchronousCoordinator
+from distkeras.history.history import History
+from distkeras.workers.asynchronous import AsynchronousScheme
+
+
+def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
+    """`history` is the caller's, so that it can be read during the run and after an error."""
+    prepared = prepare(spec, launcher.tables, launcher.workers)
+    checkpoints = Checkpointing(spec.checkpoints, spec, prepared) if spec.checkpoints else None
+    launcher.launch(prepared.plan, prepared.archive)
+    recorder = Recorder(spec, prepared, launcher.now, history, checkpoints)
+    family = AsynchronousCoordinator if isinstance(spec.scheme, AsynchronousScheme) else SynchronousCoordinator
+    return EpochLoop(spec, prepared, family(spec, prepared, launcher, recorder), recorder).run()

@@ -1,0 +1,54 @@
+"""What a run takes, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from distkeras.checkpoints.folder import Folder
+from distkeras.history.steps import RecordedSteps
+from distkeras.workers.plan import Scheme
+
+if TYPE_CHECKING:
+    import keras
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """A trainer's options, with every default resolved. Where the rows and the workers are is the launcher's part."""
+
+    identity: Sequence[str]  # tells this trainer's checkpoints from another's
+    settings: Sequence[str]  # of this kind of trainer, for the line logged at the start
+    scheme: Scheme
+    min_share: float
+
+    model: keras.Model
+    compile_arguments: Mapping[str, Any]
+    custom_objects: Mapping[str, Any] | None
+    continues_optimizer: bool  # whether the optimizer is the model's own, whose state carries over
+
+    batch_size: int
+    epochs: int
+    shuffle: bool
+    skip_invalid: bool
+    seed: int
+    split_seed: int  # of the validation rows, which the members of an ensemble share
+
+    validation_every: int | None
+    validates_first: bool  # also the untrained model, where a comparison's curves begin
+    callbacks: Sequence[keras.callbacks.Callback]
+    callback_steps: int
+    verbose: int | str
+
+    checkpoints: Folder | None
+    max_failures: int
+    snapshot_seconds: float | None
+    stall_timeout: float | None
+    shard_bytes: int
+
+
+@dataclass(frozen=True)
+class RunResult:
+    model: keras.Model
+    steps: RecordedSteps

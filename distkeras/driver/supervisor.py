@@ -1,0 +1,157 @@
+"""Keeps the central variable and the asynchronous workers going, through any fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from distkeras.driver.backlog import Backlog
+from distkeras.driver.commit_stream import CommitStream
+from distkeras.driver.group import WorkerGroup
+from distkeras.errors import LostError
+from distkeras.history.commit_log import CommitLog
+from distkeras.protocol.centre import CentreState
+from distkeras.protocol.commands import Start
+from distkeras.protocol.events import Event, Lost, Tick
+from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, WarmedUp
+from distkeras.protocol.snapshots import AsynchronousSnapshot
+
+T = TypeVar("T")
+Orders = Callable[[AsynchronousSnapshot, int, int], Start]  # given a fencing token and the committed windows
+_FORGET_EVERY = 1024  # commits
+_WENT_BACK = "The central variable has lost commits: its server has come back from an old dump."
+
+
+class CentreSupervisor:
+    """A worker is always started alike: its other processes are fenced off, and the centre says where it goes on.
+
+    If the centre is lost, it is made again from `snapshot`, and all are started that way.
+    """
+
+    def __init__(
+        self, group: WorkerGroup, log: CommitLog, backlog: Backlog, snapshot: AsynchronousSnapshot, orders: Orders
+    ) -> None:
+        self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
+        self._logged = log.totals()  # at the time of the snapshot
+        self._tokens = count(1)
+        self._started: set[int] = set()
+        self.done: dict[int, ShareDone] = {}
+        try:
+            self._create_centre()
+        except LostError as error:
+            self._rebuild(error)
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case FromWorker(report=Commits() as report):
+                self.stream.add(report.commits)
+            case FromWorker(report=AtMark() as mark):
+                self._backlog.add(mark)
+            case FromWorker(report=ShareDone() as done):
+                self.done[event.rank] = done
+            case FromWorker(report=WarmedUp()):
+                self._may_start = range(self._group.size)
+                self._mending(self._start_workers)
+            case FromWorker(report=Ready()):
+                self._mending(self._start_workers)
+            case FromWorker(report=Cut()):
+                self._group.regroup()
+                self._mending(lambda: self._stop(list(self._group.ready)))
+                self._mending(self._start_workers)
+            case Lost(ranks=ranks):
+                self._mending(lambda: self._stop(ranks))
+            case Tick():  # which also shows that the server is there
+                self._forget()
+
+    def follow(self) -> None:
+        """Take the next commit, or else an event."""
+        if commit := self.stream.step():
+            self._log.add(commit)
+            if self.stream.number % _FORGET_EVERY == 0:
+                self._forget()
+        elif len(self.done) == self._group.size:
+            self._rebuild(LostError(_WENT_BACK))
+        else:
+            self._group.listen()
+
+    def read(self) -> CentreState:
+        return self._mending(self._read)
+
+    def take_snapshot(self) -> None:
+        self._mending(lambda: self._keep(self._read()))
+
+    def finish(self, rows: int) -> None:
+        """Wait until every shard has had all the rows. The snapshot is then the last word."""
+        while True:
+            if self.stream.rows < rows:
+                self.follow()
+            elif len(self.done) < self._group.size:
+                self._group.listen()
+            else:
+                try:
+                    centre = self._read()
+                    if any(stored.rows != rows for stored in centre.stored):
+                        raise LostError(_WENT_BACK)
+                    return self._keep(centre)
+                except LostError as error:
+                    self._rebuild(error)
+
+    def _read(self) -> CentreState:
+        return CentreState(self._centre.shards, [self._centre.read(i) for i in range(len(self._centre.shards))])
+
+    def _keep(self, centre: CentreState) -> None:
+        if centre.commits < self.stream.heard_of:
+            raise LostError(_WENT_BACK)
+        stream = self.stream.state(self._centre.summaries(self.stream.number), centre.commits)
+        self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
+
+    def _forget(self) -> None:
+        self._mending(lambda: self._centre.forget(self.stream.number))
+
+    def _start_workers(self) -> None:
+        """Each as soon as it is ready and the warm-up allows."""
+        for rank in sorted(self._group.ready.keys() - self._started):
+            if rank in self._may_start:
+                token = next(self._tokens)
+                self._group.launcher.send(rank, self._orders(self.snapshot, token, self._centre.fence(rank, token)))
+                self._started.add(rank)
+
+    def _stop(self, ranks: list[int]) -> None:
+        """Make sure that these workers commit no more, and learn of what they did not report."""
+        self._started.difference_update(ranks)
+        for rank in ranks:
+            self.done.pop(rank, None)
+            self._centre.fence(rank, next(self._tokens))
+        if self._centre.read(0).commits < self.stream.heard_of:
+            raise LostError(_WENT_BACK)
+        self.stream.fill_in(self._centre.summaries(self.stream.number), ranks)
+
+    def _mending(self, action: Callable[[], T]) -> T:
+        while True:
+            try:
+                return action()
+            except LostError as error:
+                self._rebuild(error)
+
+    def _rebuild(self, error: LostError) -> None:
+        while True:
+            self._group.failed("centre", str(error))
+            self._group.regroup()
+            self._log.rewind(self._logged)
+            self._backlog.keep_only(range(self.snapshot.centre.commits))
+            try:
+                self._create_centre()
+                break
+            except LostError as again:
+                error = again
+        self._group.recovered(f"The central variable went back to commit {self.snapshot.centre.commits}.")
+
+    def _create_centre(self) -> None:
+        self._centre = self._group.launcher.create_centre(self.snapshot.centre)
+        self.stream = CommitStream(self.snapshot.stream)
+        self._started, self.done = set(), {}
+        self._may_start = range(1 if self.snapshot.warmup_steps else self._group.size)
+        self._start_workers()

@@ -1,0 +1,167 @@
+"""Coordinates synchronous workers: they train a stretch of steps at a time, and then wait for the driver."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.driver.checkpointing import Resumed
+from distkeras.driver.coordinator import Arrival, Coordinator, Phase
+from distkeras.driver.launcher import Launcher
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.recorder import Recorder
+from distkeras.driver.spec import RunSpec
+from distkeras.driver.stragglers import Pacer
+from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Restore, SetRates, Train, Validate
+from distkeras.protocol.events import Event, Lost
+from distkeras.protocol.marks import Marks
+from distkeras.protocol.reports import Connected, Cut, FromWorker, Given, Progress, Reply, Trained, Validated
+from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
+from distkeras.workers.synchronous import STEPS_AT_ONCE
+
+R = TypeVar("R", bound=Reply)
+_STRETCHES_A_SNAPSHOT = 4
+_PACED_STRETCH_SECONDS = 0.5
+
+
+class _Setback(Exception):
+    """A worker or a connection was lost in the middle of a question."""
+
+
+class SynchronousCoordinator(Coordinator):
+    """Workers are deterministic, so a snapshot and the commands given since are their whole state.
+
+    After a fault they go back to the snapshot, and obey those commands again while the driver looks away.
+    """
+
+    def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
+        super().__init__(spec, prepared, launcher, recorder)
+        self._step = self._marked_step = 0  # of the epoch
+        self._stretch = 1.0  # steps in the next `Train`
+        self._pacer = Pacer(spec.min_share)
+        self._journal: list[Train | Validate | Restore | SetRates] = []
+        self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
+
+    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+        self._shares = [report.training.usable for report in self.group.await_everyone()]
+        self._steps = -(-max(self._shares) // self.assignment.batch_size)
+        self.marks, self._window = marks, self.spec.scheme.window or self._steps
+        self._model, self._snapshot_position = model, self.recorder.position
+        if resumed and resumed.exact and isinstance(snapshot := resumed.snapshot, SynchronousSnapshot):
+            self._own, self._step, self._marked_step = snapshot.workers, snapshot.step, snapshot.marked_step
+        elif self.launcher.can_fail:
+            self.take_snapshot()  # a worker that has trained cannot find its own first state again
+
+    def advance(self) -> Arrival:
+        marked = self.recorder.position.marked
+        mark = self.marks.next_after(marked)
+        windows = -(-(mark - marked) // (self._window * self.assignment.step_rows))
+        last = min(self._marked_step + windows * self._window, self._steps)
+        last = self._steps if mark % self.marks.epoch_rows == 0 else last
+        while self._step < last:
+            if self.timer.due:
+                self.checkpoint()
+            self._train(self._end_of_stretch(last), last)
+        self._step = self._marked_step = last % self._steps
+        return Arrival(self.recorder.elapsed())
+
+    def model_at_mark(self) -> ModelState:
+        return self._merged(self._perform(GiveModel(), Given))
+
+    def validate(self) -> list[Validated]:
+        return self._perform(Validate(), Validated)
+
+    def checkpoint(self) -> None:
+        self.pass_on_changes()
+        with self.timer.timing():
+            snapshot = self.take_snapshot()
+            self.recorder.checkpoint(self._model, snapshot)
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case FromWorker(report=Progress() as progress) if self.phase is Phase.TRAINING:
+                self.recorder.count(progress.rows, progress.metrics)
+            case Lost() | FromWorker(report=Cut()) if self.group.question:
+                raise _Setback
+
+    def tell(self, change: Restore | SetRates) -> None:
+        if self.phase is Phase.TRAINING:
+            self.group.broadcast(change)
+        if self.phase is not Phase.TRAINING or self.launcher.can_fail:
+            self._journal.append(change)
+            if isinstance(change, Restore):
+                self.take_snapshot()  # instead of a journal full of weights
+
+    def take_snapshot(self) -> SynchronousSnapshot:
+        """The one that a fault goes back to."""
+        answers = self._perform(GiveState(), Given)
+        self._own = own = [answer.own for answer in answers if answer.own]
+        self._model, self._snapshot_position = self._merged(answers), self.recorder.position
+        self._journal = [*[entry for entry in self._journal if isinstance(entry, SetRates)][-1:]]
+        return SynchronousSnapshot(own, self._step, self._marked_step)
+
+    def _end_of_stretch(self, last: int) -> int:
+        """Where a worker would end a compiled call anyway, so that the timing cannot change a single bit."""
+        goal = int(min(self._step + self._stretch, last))
+        soonest = min(self._step + STEPS_AT_ONCE, self._step + self._window - self._step % self._window)
+        return last if goal == last else min(max(goal - goal % self._window % STEPS_AT_ONCE, soonest), last)
+
+    def _train(self, until: int, mark: int) -> None:
+        began, epoch = self.launcher.now(), self.recorder.position.epoch
+        answers = self._perform(Train(epoch, self._step, until, until == mark, self._pacer.paces), Trained)
+        self.recorder.count(0, dropped=sum(answer.dropped for answer in answers))
+        seconds = self.timer.interval / _STRETCHES_A_SNAPSHOT
+        if self.spec.min_share < 1:
+            self._pacer.observe([answer.work for answer in answers])
+            seconds = min(seconds, _PACED_STRETCH_SECONDS)
+        taken = self.launcher.now() - began
+        self._stretch, self._step = (until - self._step) * seconds / taken if taken else math.inf, until
+
+    def _perform(self, question: Question, kind: type[R]) -> list[R]:
+        """The workers' replies, whatever is lost meanwhile."""
+        position = self.recorder.position
+        while True:
+            try:
+                if self.phase is not Phase.TRAINING:
+                    self._assemble()
+                replies = self.group.ask(question, kind)
+            except _Setback:
+                self.phase, self.recorder.position = Phase.RECOVERING, position
+                self.group.regroup()
+            else:
+                if isinstance(question, Train | Validate) and self.launcher.can_fail:  # both may draw random numbers
+                    self._journal.append(question)
+                return list(replies.values())
+
+    def _assemble(self) -> None:
+        """Bring all the workers, old and new, to where the run is."""
+        self.group.ask(Connect(self._shares, [report.endpoint for report in self.group.await_everyone()]), Connected)
+        for rank, own in enumerate(self._own):
+            self.launcher.send(rank, Restore(self._model, own))
+        for entry in self._journal:
+            match entry:
+                case Train():
+                    self.group.ask(entry, Trained)
+                case Validate():
+                    self.group.ask(entry, Validated)
+                case _:
+                    self.group.broadcast(entry)
+        self.phase = Phase.TRAINING
+        self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
+
+    def _merged(self, answers: list[Given]) -> ModelState:
+        """The first worker's model, with the optimizer's state put together from every worker's slice."""
+        model = answers[0].model
+        assert model is not None
+        optimizer = dict(model.optimizer)
+        for key, value in answers[0].optimizer_slice.items():
+            if key.endswith("/"):
+                whole = np.concatenate([answer.optimizer_slice[key] for answer in answers])
+                optimizer |= {f"{key}{i}": array for i, array in enumerate(self.layout.trainable.split(whole))}
+            else:
+                optimizer[key] = value
+        return replace(model, optimizer=optimizer)

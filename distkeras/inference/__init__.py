@@ -1,0 +1,1 @@
+"""What the predictor, the evaluator and the Spark ML model share."""

@@ -1,0 +1,50 @@
+"""Models on their way to the tasks that predict and evaluate, and the few that a Python worker keeps loaded."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from distkeras.cluster.base import Cluster
+from distkeras.cluster.resources import configure_backend
+
+if TYPE_CHECKING:
+    from distkeras.model.packing import PackedModel
+
+T = TypeVar("T")
+_KEPT = 3  # a pipeline may hold several models
+_loaded: dict[tuple[str, Any], Any] = {}
+
+
+@dataclass(frozen=True)
+class BroadcastModels:
+    key: str
+    archives: list[Callable[[], bytes]]
+    recipes: list[bytes]
+
+    @classmethod
+    def of(cls, cluster: Cluster, models: Sequence[PackedModel]) -> BroadcastModels:
+        digest = hashlib.sha256()
+        for packed in models:
+            digest.update(packed.archive)
+            digest.update(packed.recipe)
+        return cls(
+            digest.hexdigest(), [cluster.share(each.archive) for each in models], [each.recipe for each in models]
+        )
+
+    def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
+        """`make(models)`, once in this process for each `use`."""
+        configure_backend()
+        from distkeras.model.packing import PackedModel, unpack
+
+        found = _loaded.pop((self.key, use), None)
+        if found is None:
+            found = make(
+                [unpack(PackedModel(fetch(), r)) for fetch, r in zip(self.archives, self.recipes, strict=True)]
+            )
+        _loaded[self.key, use] = found
+        while len(_loaded) > _KEPT:
+            del _loaded[next(iter(_loaded))]
+        return found

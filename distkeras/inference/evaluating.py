@@ -1,0 +1,58 @@
+"""The task that evaluates: one partition in, the state of the metrics out."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distkeras import backends
+from distkeras.backends.protocols import Replica
+from distkeras.data.binding import Binding
+from distkeras.data.reader import Reader
+from distkeras.data.shares import chunked
+from distkeras.errors import report_of
+from distkeras.inference.broadcast import BroadcastModels
+
+SCHEMA = "metrics array<double>, rows long, skipped long, error string"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    broadcast: BroadcastModels
+    binding: bytes  # pickled: `preprocess` may need Keras to load
+    reader: Reader
+    batch_size: int
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        result: dict[str, Any] = {"metrics": None, "rows": 0, "skipped": 0, "error": None}
+        try:
+            for batch in batches:
+                self._add(result, batch)
+        except Exception as error:  # returned, so that the driver raises it as it was, and Spark does not retry
+            result["error"] = json.dumps(report_of(error))
+        types = [pa.list_(pa.float64()), pa.int64(), pa.int64(), pa.string()]
+        yield pa.RecordBatch.from_pylist([result], pa.schema(zip(result, types, strict=True)))
+
+    def _add(self, result: dict[str, Any], batch: pa.RecordBatch) -> None:
+        replica, binding, weights = self.broadcast.load(self.binding, self._replica)
+        columns, good = self.reader.read(batch.columns)
+        count = int(good.sum())
+        parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
+        bound = (binding.bind({n: v[rows] for n, v in columns.items()}, training=False) for rows in parts)
+        metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
+        result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
+        result["rows"] += count
+        result["skipped"] += len(good) - count
+
+    def _replica(self, models: list[Any]) -> tuple[Replica, Binding, np.ndarray]:
+        from distkeras.model.layout import FlatLayout
+
+        binding = pickle.loads(self.binding)
+        replica = backends.load().replicas(models[0], binding).evaluating()
+        return replica, binding, FlatLayout(models[0].trainable_weights).read()

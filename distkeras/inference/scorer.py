@@ -1,0 +1,36 @@
+"""What the predictor and the evaluator share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from pyspark.sql import DataFrame
+
+from distkeras import checks
+from distkeras.data.binding import Transform
+from distkeras.data.options import ColumnNames, check_reading_options
+
+
+@dataclass(eq=False, repr=False)
+class Scorer:
+    keras_model: Any
+    features_col: ColumnNames = "features"
+    _: KW_ONLY
+    preprocess: Transform | None = None
+    custom_objects: Mapping[str, Any] | None = None
+    on_invalid: Literal["error", "skip"] = "error"
+    batch_size: int = 32
+
+    def __post_init__(self) -> None:
+        check_reading_options(self)
+
+    def _check_frame(self, dataframe: DataFrame) -> None:
+        self.__post_init__()  # options can be assigned to
+        checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame")
+
+
+def members_of(keras_model: Any) -> list[Any]:
+    """The models of an ensemble, or the one model."""
+    return list(keras_model) if isinstance(keras_model, list | tuple) and keras_model else [keras_model]

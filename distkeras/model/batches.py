@@ -1,0 +1,43 @@
+"""A batch as Keras takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from distkeras.data.binding import Batch, Binding
+
+
+def nest(binding: Binding, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, as `train_step` takes it."""
+    tensors = [
+        keras.ops.one_hot(tensor, slot.one_hot, dtype="float32") if slot.one_hot else tensor
+        for tensor, slot in zip(tensors, binding.slots, strict=True)
+    ]
+    parts = [_replace_leaves(part, tensors) for part in (binding.x, binding.y, binding.weight)]
+    while parts[-1] is None:
+        parts.pop()
+    return tuple(parts)
+
+
+def as_tensors(binding: Binding, batch: Batch) -> tuple[Any, ...]:
+    """`nest`, for a call outside any compiled function."""
+    return nest(binding, [keras.ops.convert_to_tensor(array) for array in batch])
+
+
+def example_batch(binding: Binding) -> tuple[Any, ...]:
+    """A batch of the right shapes and types, to build a model with."""
+    shapes = [(2, *(length or 2 for length in slot.shape)) for slot in binding.slots]
+    blanks = ["" if slot.dtype == "string" else 0 for slot in binding.slots]
+    return as_tensors(binding, list(map(np.full, shapes, blanks, (slot.numpy_dtype for slot in binding.slots))))
+
+
+def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:
+    if isinstance(structure, dict):
+        return {key: _replace_leaves(value, leaves) for key, value in structure.items()}
+    if isinstance(structure, list | tuple):
+        return type(structure)(_replace_leaves(value, leaves) for value in structure)
+    return None if structure is None else leaves[structure]

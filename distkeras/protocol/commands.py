@@ -1,0 +1,118 @@
+"""What the driver tells and asks a worker."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distkeras.protocol.centre import Shard
+from distkeras.protocol.codec import Message
+from distkeras.protocol.marks import Marks
+from distkeras.protocol.snapshots import ModelState, WorkerState
+
+
+class Connect(Message, frozen=True):
+    """To a synchronous worker: reach the others."""
+
+    shares: list[int]  # each worker's usable rows
+    endpoints: list[str]
+
+
+class Train(Message, frozen=True):
+    """To a synchronous worker: take these steps of an epoch."""
+
+    epoch: int
+    first: int
+    stop: int
+    ends_at_mark: bool
+    paces: list[float] | None  # the part of its rows that each worker is to take, if not all
+
+
+class Validate(Message, frozen=True):
+    """These weights or, without any, the worker's own."""
+
+    trainable: np.ndarray | None = None
+    moving: np.ndarray | None = None
+
+
+class GiveModel(Message, frozen=True):
+    """To a synchronous worker."""
+
+
+class GiveState(Message, frozen=True):
+    """The worker's own state and, from a synchronous one, its part of the model."""
+
+
+class Finish(Message, frozen=True):
+    """Answer with the last report, and take no more commands."""
+
+
+Question = Connect | Train | Validate | GiveModel | GiveState | Finish
+
+
+class Ask(Message, frozen=True):
+    """The answer carries this number. A question that is asked again keeps it."""
+
+    number: int
+    question: Question
+
+
+class Regroup(Message, frozen=True):
+    """Drop all work that was asked for so far."""
+
+    generation: int
+
+
+class Restore(Message, frozen=True):
+    model: ModelState
+    own: WorkerState | None = None
+    counts: tuple[int, int] | None = None  # the steps and rows of a predecessor that had done all its training
+
+
+class SetRates(Message, frozen=True):
+    rates: list[float | None]
+
+
+class Start(Message, frozen=True):
+    """To an asynchronous worker: train on all the windows after the `committed` ones."""
+
+    shards: list[Shard]
+    token: int  # the fencing token
+    committed: int
+    epochs: list[int]  # see `AsynchronousSnapshot`
+    warmup_steps: int
+    marks: Marks
+    seconds: float  # that the run has lasted
+    checkpoints: bool  # whether the centre at the end of an epoch must be sent whole
+
+
+class Allow(Message, frozen=True):
+    """To an asynchronous worker: begin no window once the centre has had this many rows."""
+
+    rows: int
+
+
+class Welcome(Message, frozen=True):
+    """This attempt of the task is the worker."""
+
+
+class Model(Message, frozen=True):
+    archive: np.ndarray
+
+
+class Ping(Message, frozen=True):
+    """Sending it shows whether the connection is there."""
+
+
+class Dismiss(Message, frozen=True):
+    """This attempt is not, or no longer, a worker."""
+
+
+class Abort(Message, frozen=True):
+    """The run has no more use for any worker of this job."""
+
+
+Command = Ask | Regroup | Restore | SetRates | Start | Allow | Welcome | Model | Ping | Dismiss | Abort
+
+
+class ToWorker(Message, frozen=True):
+    command: Command

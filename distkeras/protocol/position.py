@@ -1,0 +1,48 @@
+"""How far a run has come."""
+
+from __future__ import annotations
+
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.protocol.codec import Record
+
+
+class RunPosition(Record, frozen=True):
+    """Rows count from the start of the run, and include those that a slow worker left out."""
+
+    metrics: np.ndarray  # their state, for the epoch under way
+    epoch: int = 0  # the one under way, from 0
+    rows: int = 0
+    marked: int = 0  # rows at the last mark
+    began: int = 0  # rows at the start of the epoch
+    dropped: int = 0  # in the epoch
+    dropped_before: int = 0  # in earlier ones
+
+    @property
+    def into_epoch(self) -> int:
+        return self.rows - self.began
+
+    @property
+    def trained(self) -> int:
+        return self.rows - self.dropped - self.dropped_before
+
+    def __str__(self) -> str:
+        if self.into_epoch:
+            return f"{self.into_epoch:,} rows into epoch {self.epoch + 1}"
+        return f"after {self.epoch} epoch{'s' * (self.epoch != 1)}"
+
+    def plus(self, rows: int, metrics: np.ndarray | float = 0.0, dropped: int = 0) -> RunPosition:
+        return replace(
+            self, metrics=self.metrics + metrics, rows=self.rows + rows + dropped, dropped=self.dropped + dropped
+        )
+
+    def next_epoch(self) -> RunPosition:
+        return self._beginning(self.epoch + 1, self.rows, self.dropped_before + self.dropped, len(self.metrics))
+
+    def same_epoch_anew(self, metrics: int) -> RunPosition:
+        return self._beginning(self.epoch, self.began, self.dropped_before, metrics)
+
+    @staticmethod
+    def _beginning(epoch: int, rows: int, dropped: int, metrics: int) -> RunPosition:
+        return RunPosition(np.zeros(metrics), epoch, rows, marked=rows, began=rows, dropped_before=dropped)

@@ -1,0 +1,137 @@
+"""What a worker tells the driver, and answers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distkeras.protocol.centre import CentreState, CommitRecord
+from distkeras.protocol.codec import Message, Record
+from distkeras.protocol.snapshots import Arrays, ModelState, StepRecords, WorkerState
+
+
+class Work(Record, frozen=True):
+    """What a process has computed, and the time that took: its speed, whatever it has waited for."""
+
+    rows: int
+    seconds: float
+
+
+class Connected(Message, frozen=True):
+    pass
+
+
+class Trained(Message, frozen=True):
+    dropped: int  # rows left out, to keep pace
+    work: Work
+
+
+class Validated(Message, frozen=True):
+    metrics: np.ndarray
+
+
+class Given(Message, frozen=True):
+    model: ModelState | None = None  # the first synchronous worker speaks for all
+    optimizer_slice: Arrays = {}  # if each holds one; see `GradientReplica.slice_state`
+    own: WorkerState | None = None
+
+
+class Finished(Message, frozen=True):
+    host: str
+    totals: dict[str, int | float]  # its row of `History.workers`
+    work: Work
+    exchanges: int
+    step_log: StepRecords
+
+
+Reply = Connected | Trained | Validated | Given | Finished
+
+
+class Answer(Message, frozen=True):
+    question: int  # the number of the `Ask`
+    reply: Reply
+
+
+class Hello(Message, frozen=True):
+    """From an attempt of a Spark task, as it starts."""
+
+    launch: int  # which of the run's jobs it belongs to
+    attempt: int
+    task: int  # Spark's id of the attempt
+    host: str
+
+
+class Pulse(Message, frozen=True):
+    """Sent at even intervals, also while the worker is inside the user's code."""
+
+    seconds: float  # since it last made progress, or waited for the driver or a peer
+    where: str
+
+
+class Rows(Record, frozen=True):
+    """A worker's share of a table."""
+
+    usable: int
+    skipped: int
+    content: int  # a digest; those of all shares add up to the table's
+    placed: int  # a digest of the rows in their places
+
+
+class Ready(Message, frozen=True):
+    """The worker has its rows and its replica."""
+
+    training: Rows
+    validation: Rows
+    warnings: list[str]
+    endpoint: str  # where its peers reach it, if they need to
+
+
+class Progress(Message, frozen=True):
+    """From a synchronous worker, since its last report."""
+
+    rows: int
+    metrics: np.ndarray | None
+
+
+class Commits(Message, frozen=True):
+    commits: list[CommitRecord]
+
+
+class AtMark(Message, frozen=True):
+    """The centre as the commit that passed a mark left it. It comes before that commit's record."""
+
+    centre: CentreState  # the weights alone, unless a checkpoint is to be made of it
+    counters: list[np.ndarray]
+    optimizer: Arrays  # at the end of an epoch
+
+
+class WarmedUp(Message, frozen=True):
+    """The others may start."""
+
+
+class ShareDone(Message, frozen=True):
+    """An asynchronous worker has committed its last window."""
+
+    steps: int
+    rows: int
+
+
+class Cut(Message, frozen=True):
+    """The worker lost a peer or the centre, and has dropped its work."""
+
+    text: str
+
+
+class Failed(Message, frozen=True):
+    """See `errors.report_of`."""
+
+    error: str | None
+    text: str
+
+
+Report = Answer | Hello | Pulse | Ready | Progress | Commits | AtMark | WarmedUp | ShareDone | Cut | Failed
+
+
+class FromWorker(Message, frozen=True):
+    rank: int
+    generation: int  # of the last `Regroup` that it obeyed
+    report: Report

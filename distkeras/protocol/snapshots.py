@@ -1,0 +1,77 @@
+"""The state that a run goes back to. Checkpoints hold these, so a change needs a version in `checkpoints.codec`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distkeras.protocol.centre import CentreState, CommitRecord
+from distkeras.protocol.codec import Message, Record
+
+Arrays = dict[str, np.ndarray]
+
+
+class ModelState(Record, frozen=True):
+    """All that training changes in a model."""
+
+    trainable: np.ndarray  # flat; what optimizers and rules update
+    moving: np.ndarray  # flat; BatchNormalization's statistics and the like, averaged over replicas
+    counters: list[np.ndarray]  # state that is not floating point, never combined
+    optimizer: Arrays  # by the keys of `model.optimizers.state_variables`; may be left empty
+
+
+class StepRecords(Record, frozen=True):
+    """See `workers.step_log`."""
+
+    step: np.ndarray
+    seconds: np.ndarray
+    metrics: np.ndarray
+    calls: int
+    stride: int
+
+
+class OpenWindow(Record, frozen=True):
+    """Where an averaging worker is in its window."""
+
+    weights: np.ndarray | None  # so far; None before its first step
+    rows: np.ndarray  # that each worker has trained on in it
+    velocity: np.ndarray | None  # the outer momentum of this worker's slice
+
+
+class WorkerState(Record, frozen=True):
+    """What a worker needs, beside the model, to go on as another would have."""
+
+    variables: list[np.ndarray]  # see `Replica.own_values`
+    step_log: StepRecords
+    steps: int
+    rows: int
+    exchanges: int
+    optimizer: Arrays = {}  # if it has one of its own
+    unmarked_rows: np.ndarray | None = None  # synchronous: each worker's, since the last mark
+    window: OpenWindow | None = None  # averaging
+    rule: Arrays = {}  # asynchronous: the rule's `worker_state`
+
+
+class SynchronousSnapshot(Message, frozen=True, tag="synchronous"):
+    workers: list[WorkerState]
+    step: int  # of the epoch
+    marked_step: int
+
+
+class StreamState(Record, frozen=True):
+    """How far the driver has followed the commits."""
+
+    number: int  # of the next commit
+    rows: int  # of all before it
+    last: CommitRecord | None = None
+    ahead: list[CommitRecord] = []  # that the centre has, and the driver has yet to follow
+
+
+class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous"):
+    workers: list[WorkerState | None]  # they may be older or newer than the centre
+    centre: CentreState
+    stream: StreamState
+    epochs: list[int]  # at which a window must end: where the run began, and where it was to end each time
+    warmup_steps: int
+
+
+Snapshot = SynchronousSnapshot | AsynchronousSnapshot

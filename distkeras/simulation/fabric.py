@@ -1,0 +1,48 @@
+"""What the processes of a simulation share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.simulation.memory_centre import CentreHost
+from distkeras.simulation.replay import Replay
+from distkeras.simulation.scheduler import Scheduler
+
+
+class Moment(Enum):
+    """Where a fault can strike."""
+
+    START = auto()  # a worker, before it is ready
+    STEP = auto()
+    VALIDATION = auto()
+    REPORT = auto()  # before it is sent
+    EXCHANGE = auto()  # a worker has given its slices, and has yet to get the others'
+    COMMIT = auto()  # it holds a shard's new value, and has yet to write it
+    COMMITTED = auto()  # it has written, and has yet to hear so
+    CENTRE = auto()  # before any other call to the centre, the driver's too
+    LISTEN = auto()  # the driver, before it takes an event
+
+
+Passing = Callable[[Moment], None]
+
+
+@dataclass
+class Round:
+    """One all-to-all exchange, as it fills."""
+
+    parts: dict[int, Sequence[np.ndarray]] = field(default_factory=dict)
+    wakers: list[Callable[[], None]] = field(default_factory=list)
+    ended: float | None = None
+
+
+class Fabric:
+    def __init__(self, cluster: SimulatedCluster, host: CentreHost, workers: int) -> None:
+        self.cluster, self.host, self.scheduler = cluster, host, Scheduler()
+        self.replay = Replay(cluster.replay, workers) if cluster.replay else None
+        self.rounds: dict[tuple[int, int], Round] = {}  # by generation and number, until all have arrived
+        self.servers_free_at = [0.0] * cluster.servers

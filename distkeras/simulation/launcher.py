@@ -1,0 +1,126 @@
+"""The workers of a run as greenlets."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from distkeras.data.local import LocalTable
+from distkeras.data.shares import Share
+from distkeras.data.stores import Space
+from distkeras.model import internals
+from distkeras.model.sampling import Tables
+from distkeras.protocol.centre import CentreState
+from distkeras.protocol.commands import Allow, Command, Dismiss
+from distkeras.protocol.events import Event, Lost
+from distkeras.protocol.reports import FromWorker
+from distkeras.seeding import seeded
+from distkeras.simulation.centre import SimulatedCentre
+from distkeras.simulation.environment import SimulatedEnvironment
+from distkeras.simulation.fabric import Fabric, Moment
+from distkeras.simulation.sharing import ReplicaViews, SharedReplicas
+from distkeras.transport.centre import Centre
+from distkeras.transport.inbox import Dismissed
+from distkeras.workers.asynchronous import AsynchronousScheme
+from distkeras.workers.context import WorkerContext
+from distkeras.workers.plan import Plan
+
+_ROWS_AT_ONCE = 8192
+_RESTART_SECONDS = 1.0
+
+
+class SimulatedLauncher:
+    """`driver.launcher.Launcher` in one process. Workers run while the coordinator waits for an event."""
+
+    simulated, can_fail = True, False
+
+    def __init__(self, fabric: Fabric, workers: int, tables: Tables) -> None:
+        self.fabric, self.workers, self.tables, self.servers = fabric, workers, tables, fabric.cluster.servers
+        self.events: deque[Event] = deque()
+        self.holders: dict[int, SimulatedEnvironment] = {}  # the process that is each worker
+
+    def launch(self, plan: Plan, archive: bytes) -> None:
+        scheme, starts = plan.scheme, self.fabric.cluster.start_times
+        if self.fabric.replay and not (isinstance(scheme, AsynchronousScheme) and scheme.max_staleness is None):
+            raise ValueError(
+                "`replay` needs an asynchronous trainer without `max_staleness`, whose waits are not recorded."
+            )
+        self._plan, self._shares, self._replicas = plan, _load(plan, self.tables), compiled(plan, archive)
+        for rank in range(self.workers):
+            self._spawn(rank, starts[rank % len(starts)])
+
+    def send(self, rank: int, command: Command) -> None:
+        if not (self.fabric.replay and isinstance(command, Allow)):  # in a replay, the record alone says who waits
+            self.holders[rank].link.deliver(command)
+
+    def receive(self) -> Event:
+        self.passing(None, Moment.LISTEN)
+        while not self.events:
+            self.fabric.scheduler.step()
+        return self.events.popleft()
+
+    def replace(self, ranks: list[int], how: str) -> None:
+        for rank in ranks:
+            self.restart(Lost([rank], rank, f"Worker {rank} on {SimulatedEnvironment.host} was lost: it {how}."))
+
+    def restart(self, loss: Lost) -> None:
+        self.events.append(loss)
+        for rank in loss.ranks:
+            self.holders[rank].link.deliver(Dismiss())
+            self._spawn(rank, self.now() + _RESTART_SECONDS)
+
+    def now(self) -> float:
+        return self.fabric.scheduler.now
+
+    def create_centre(self, state: CentreState) -> Centre:
+        return SimulatedCentre(self.fabric.host.create_centre(state), self.fabric, None, partial(self.passing, None))
+
+    def passing(self, process: SimulatedEnvironment | None, moment: Moment) -> None:
+        """Called by a worker's process, or with None by the driver, wherever a fault can strike."""
+
+    def _spawn(self, rank: int, at: float) -> None:
+        process = SimulatedEnvironment(rank, self._plan.assignment.seed, self.fabric, self._hear, self.passing)
+        self.holders[rank] = process
+        self.fabric.scheduler.spawn(partial(self._work, process), at)
+
+    def _hear(self, process: SimulatedEnvironment, message: FromWorker) -> None:
+        if self.holders[process.rank] is process:
+            self.events.append(message)
+
+    def _work(self, process: SimulatedEnvironment) -> None:
+        rank, assignment, (training, validation) = process.rank, self._plan.assignment, self._shares
+        shares = training.part(assignment.training_places(rank)), validation.part(assignment.validation_places(rank))
+        replicas = ReplicaViews(self._replicas, process, assignment.batch_size)
+        with suppress(Dismissed):
+            process.passing(Moment.START)
+            self._plan.scheme.worker(WorkerContext(rank, assignment, process, replicas, *shares)).run()
+
+
+def compiled(plan: Plan, archive: bytes) -> SharedReplicas:
+    with seeded(plan.assignment.seed), internals.own_default_seeds(plan.assignment.seed):
+        return SharedReplicas(plan.replicas(archive))
+
+
+def _load(plan: Plan, tables: Tables) -> tuple[Share, Share]:
+    """All the training rows and all the validation rows, of which each worker then takes its part."""
+    assignment, sources = (
+        plan.assignment,
+        [t for t in (tables.training, tables.validation) if isinstance(t, LocalTable)],
+    )
+    kept, held = plan.share_builders(
+        np.arange(assignment.training_rows), np.arange(assignment.validation_rows), Space()
+    )
+    for source, builder in zip(sources, (kept, held), strict=False):
+        first = 0
+        for batch in source.table.to_batches(_ROWS_AT_ONCE):
+            ids, first = np.arange(first, first + len(batch)), first + len(batch)
+            if isinstance(tables.validation, float):
+                held_out, places = assignment.split(ids)
+                kept.add(places[~held_out], batch.filter(~held_out).columns)
+                held.add(places[held_out], batch.filter(held_out).columns)
+            else:
+                builder.add(ids, batch.columns)
+    return kept.finish(), held.finish()

@@ -1,0 +1,123 @@
+"""The central variable in this process, with the guarantees that Redis gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from distkeras.errors import LostError
+from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.transport.centre import Centre, Window
+
+T = TypeVar("T")
+
+
+class CentreHost(Protocol):
+    """Where a simulation keeps its centre."""
+
+    def create_centre(self, state: CentreState) -> Centre:
+        """In place of any earlier one. What it returns is the driver's."""
+
+    def connect(self, shards: Sequence[Shard]) -> Centre: ...
+
+    def wipe(self) -> None: ...
+
+    def dump(self) -> Callable[[], None]:
+        """Calling the result brings back all that is there now."""
+
+
+@dataclass
+class _Contents:
+    stored: list[Stored] = field(default_factory=list)
+    tokens: dict[int, int] = field(default_factory=dict)
+    clocks: dict[int, int] = field(default_factory=dict)
+    summaries: dict[int, bytes] = field(default_factory=dict)
+
+    def copy(self) -> _Contents:
+        return _Contents(list(self.stored), dict(self.tokens), dict(self.clocks), dict(self.summaries))
+
+
+class MemoryHost:
+    def __init__(self) -> None:
+        self.contents = _Contents()
+
+    def create_centre(self, state: CentreState) -> Centre:
+        for each in state.stored:
+            each.values.flags.writeable = False
+        self.contents = _Contents(list(state.stored))
+        return self.connect(state.shards)
+
+    def connect(self, shards: Sequence[Shard]) -> Centre:
+        return MemoryCentre(shards, self)
+
+    def wipe(self) -> None:
+        self.contents = _Contents()
+
+    def dump(self) -> Callable[[], None]:
+        dumped = self.contents.copy()
+        return lambda: setattr(self, "contents", dumped)
+
+
+class MemoryCentre(Centre):
+    """Others may run while a `change` does. It is then made again, as after a lease that has run out."""
+
+    def __init__(self, shards: Sequence[Shard], host: MemoryHost) -> None:
+        super().__init__(shards)
+        self._host = host
+
+    def read(self, index: int) -> Stored:
+        return self._contents().stored[index]
+
+    def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
+        while True:
+            self.check_token(window.worker)
+            before = self.read(index)
+            if window.number <= (last := before.windows.get(window.worker, 0)):
+                return None
+            if window.number > last + 1:
+                raise LostError(f"Shard {index} of the central variable has lost commits.")
+            values, result = change(before)
+            self.check_token(window.worker)
+            if self.is_unchanged(index, before):
+                break
+        windows = before.windows | {window.worker: window.number}
+        self._host.contents.stored[index] = Stored(values, before.commits + 1, before.rows + window.rows, windows)
+        if index == 0:
+            self._host.contents.summaries[before.commits] = window.summary
+        return result
+
+    def tick(self, worker: int, clock: int | None) -> int:
+        self.check_token(worker)
+        clocks = self._host.contents.clocks
+        clocks[worker] = min(clocks.values(), default=0) if clock is None else clock
+        return min(clocks.values())
+
+    def leave(self, worker: int) -> None:
+        self._host.contents.clocks.pop(worker, None)
+
+    def fence(self, worker: int, token: int) -> int:
+        contents = self._contents()
+        contents.tokens[worker] = token
+        self.leave(worker)
+        return min(stored.windows.get(worker, 0) for stored in contents.stored)
+
+    def summaries(self, first: int) -> dict[int, bytes]:
+        return {number: data for number, data in self._host.contents.summaries.items() if number >= first}
+
+    def forget(self, first: int) -> None:
+        self._host.contents.summaries = self.summaries(first)
+
+    def check_token(self, worker: int) -> None:
+        if self._contents().tokens.get(worker, 0) != self.token:
+            raise LostError(f"Worker {worker} has been replaced, and may commit no more.")
+
+    def is_unchanged(self, index: int, before: Stored) -> bool:
+        return self.read(index) is before
+
+    def _contents(self) -> _Contents:
+        if not self._host.contents.stored:
+            raise LostError("The central variable is gone.")
+        return self._host.contents

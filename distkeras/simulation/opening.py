@@ -1,0 +1,43 @@
+"""From arrays or a DataFrame to a launcher in virtual time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from distkeras.data.local import LocalData
+from distkeras.model.sampling import Tables, fraction
+from distkeras.model.signature import Signature
+from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.simulation.fabric import Fabric
+from distkeras.simulation.faults import FaultyCluster, FaultyLauncher
+from distkeras.simulation.launcher import SimulatedLauncher
+from distkeras.simulation.memory_centre import MemoryHost
+
+
+@contextmanager
+def in_simulation(
+    signature: Signature, data: Any, validation: Any, workers: int | None, cluster: SimulatedCluster, timeout: float
+) -> Iterator[SimulatedLauncher]:
+    if workers is None:
+        raise ValueError("`simulate` needs to know how many workers to run: give the trainer `num_workers`.")
+    data = LocalData.of(data, "data")
+    given = {name: getattr(signature, name) for name in ("features_col", "label_col", "weight_col")}
+    options = data.column_options(given)
+    signature = replace(signature, **options)
+    training = data.table(options, signature.columns, "training")
+    if validation is None or isinstance(validation, Real):
+        validation = fraction(validation)
+    else:
+        validation = LocalData.of(validation, "validation").table(options, signature.columns, "validation")
+
+    tables, workers = Tables(signature, training, validation), int(workers)
+    if isinstance(cluster, FaultyCluster):
+        launcher: SimulatedLauncher = FaultyLauncher(cluster, workers, tables, timeout)
+    else:
+        launcher = SimulatedLauncher(Fabric(cluster, MemoryHost(), workers), workers, tables)
+    with closing(launcher.fabric.scheduler):
+        yield launcher

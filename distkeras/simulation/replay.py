@@ -1,0 +1,47 @@
+"""Makes simulated workers pull and commit in the order of a recorded run."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from distkeras.errors import RunError
+from distkeras.history.history import History
+from distkeras.simulation.scheduler import Scheduler
+
+_MISMATCH = "The replayed run made other commits than this one does. Use its data and its options."
+
+
+class Replay:
+    """The order is that of the first shard. A worker's first pull is found from its first commit's staleness."""
+
+    def __init__(self, history: History, workers: int) -> None:
+        commits = history.commits
+        if commits.empty or len(commits) != history.num_commits or commits["worker"].max() >= workers:
+            raise ValueError(f"`replay` must hold every commit of an asynchronous run of {workers} workers.")
+        firsts = commits.drop_duplicates("worker")
+        pulls = zip(firsts.index - firsts["staleness_steps"], firsts["worker"], strict=True)
+        events = [(number, 0, "pull", worker) for number, worker in pulls]
+        events += [(number, 1, "commit", worker) for number, worker in enumerate(commits["worker"])]
+        self._script = deque((action, worker) for _, _, action, worker in sorted(events))
+        self._pulling = set(firsts["worker"])
+        self._waiters: list[Any] = []
+
+    def await_pull(self, worker: int, scheduler: Scheduler) -> None:
+        if worker in self._pulling:  # one with no rows made no commit
+            self._await(("pull", worker), scheduler)
+
+    def await_commit(self, worker: int, scheduler: Scheduler) -> None:
+        self._await(("commit", worker), scheduler)
+
+    def leave(self, worker: int) -> None:
+        if ("commit", worker) in self._script:
+            raise RunError(_MISMATCH)
+
+    def _await(self, event: tuple[str, int], scheduler: Scheduler) -> None:
+        if event not in self._script:
+            raise RunError(_MISMATCH)
+        while self._script[0] != event:
+            scheduler.wait(self._waiters)
+        self._script.popleft()
+        scheduler.notify(self._waiters)

@@ -1,0 +1,59 @@
+"""Virtual time. Each worker is a greenlet, so its code blocks as it does on Spark, and only one runs at once."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+
+from greenlet import getcurrent, greenlet
+
+from distkeras.errors import RunError
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._driver = getcurrent()
+        self._due: list[tuple[float, int, greenlet]] = []
+        self._order = count()  # ties go to whoever asked first
+        self._processes: list[greenlet] = []
+
+    def spawn(self, function: Callable[[], None], at: float) -> None:
+        self._processes.append(greenlet(function, self._driver))
+        self._wake(self._processes[-1], at)
+
+    def step(self) -> None:
+        """Run the next process until it waits. What it raises comes out here."""
+        if not self._due:
+            raise RunError("The simulation cannot go on: every worker is waiting for another.")
+        self.now, _, process = heapq.heappop(self._due)
+        process.switch()
+
+    def run_for(self, seconds: float) -> None:
+        """For the driver: let that much time pass."""
+        until = self.now + seconds
+        while self._due and self._due[0][0] <= until:
+            self.step()
+        self.now = until
+
+    def sleep(self, seconds: float) -> None:
+        self._wake(getcurrent(), self.now + seconds)
+        self._driver.switch()
+
+    def wait(self, waiters: list[greenlet]) -> None:
+        """Wait until `notify` is called with the same list."""
+        waiters.append(getcurrent())
+        self._driver.switch()
+
+    def notify(self, waiters: list[greenlet]) -> None:
+        for process in waiters:
+            self._wake(process, self.now)
+        waiters.clear()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.throw()
+
+    def _wake(self, process: greenlet, at: float) -> None:
+        heapq.heappush(self._due, (at, next(self._order), process))

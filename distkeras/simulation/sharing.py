@@ -1,0 +1,159 @@
+"""One compiled replica for all simulated workers. Each worker's own state is swapped in when it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import keras
+import numpy as np
+
+from distkeras import backends
+from distkeras.backends.protocols import Gradient, GradientReplica, LocalReplica, Portion, Replica, Replicas, Steps
+from distkeras.data.binding import Batch
+from distkeras.data.shares import Chunk
+from distkeras.simulation.environment import SimulatedEnvironment
+from distkeras.simulation.fabric import Moment
+
+R = TypeVar("R", bound=Replica)
+
+
+class _Turns:
+    """Variables that hold the values of one process at a time. A new process gets their first values."""
+
+    def __init__(self, variables: Sequence[keras.Variable]) -> None:
+        self._swap = backends.load().swap(variables)
+        self._parked: dict[object, list[Any]] = {}
+        self._holder: object = None
+
+    def give_to(self, process: object) -> None:
+        if process is not self._holder:
+            self._parked[self._holder] = self._swap(self._parked.pop(process, self._swap.initial))
+            self._holder = process
+
+
+class _Shared(Generic[R]):
+    def __init__(self, replica: R) -> None:
+        self.replica = replica
+        self.model, self.optimizer = map(_Turns, replica.variables())
+
+
+class SharedReplicas:
+    """Compiles each kind of replica once."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self.evaluating = cache(lambda: _Shared(replicas.evaluating()))
+        self.local = cache(lambda: _Shared(replicas.local()))
+        self.gradient = cache(lambda workers: _Shared(replicas.gradient(workers)))
+
+
+@dataclass(frozen=True)
+class ReplicaViews:
+    """`Replicas` for one process, whose training takes virtual time."""
+
+    shared: SharedReplicas
+    process: SimulatedEnvironment
+    batch_size: int
+
+    def evaluating(self) -> Replica:
+        return _View(self.shared.evaluating(), self)
+
+    def local(self) -> LocalReplica:
+        return _LocalView(self.shared.local(), self)
+
+    def gradient(self, workers: int) -> GradientReplica:
+        return _GradientView(self.shared.gradient(workers), self)
+
+
+class _View(Generic[R]):
+    def __init__(self, shared: _Shared[R], owner: ReplicaViews) -> None:
+        self._shared, self._process, self._batch_size = shared, owner.process, owner.batch_size
+        self.warnings, self.metrics_size = shared.replica.warnings, shared.replica.metrics_size
+
+    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
+        self._process.passing(Moment.VALIDATION)
+        return self._with_model().evaluate(weights, moving, chunks)
+
+    def reseed(self, seed: int, rank: int) -> None:
+        self._with_model().reseed(seed, rank)
+
+    def own_values(self) -> list[np.ndarray]:
+        return self._with_model().own_values()
+
+    def set_own_values(self, values: Sequence[np.ndarray]) -> None:
+        self._with_model().set_own_values(values)
+
+    def moving(self) -> np.ndarray:
+        return self._with_model().moving()
+
+    def set_moving(self, values: np.ndarray) -> None:
+        self._with_model().set_moving(values)
+
+    def counters(self) -> list[np.ndarray]:
+        return self._with_model().counters()
+
+    def set_counters(self, values: Sequence[np.ndarray]) -> None:
+        self._with_model().set_counters(values)
+
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        return self._with_all().optimizer_state()
+
+    def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self._with_all().set_optimizer_state(state)
+
+    def set_learning_rates(self, rates: Sequence[float | None]) -> None:
+        self._with_all().set_learning_rates(rates)
+
+    def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
+        return self._with_all().variables()
+
+    def _with_model(self) -> R:
+        self._shared.model.give_to(self._process)
+        return self._shared.replica
+
+    def _with_all(self) -> R:
+        self._shared.optimizer.give_to(self._process)
+        return self._with_model()
+
+
+class _LocalView(_View[LocalReplica]):
+    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps:
+        steps = self._with_all().train(weights, chunk)
+        self._process.spend(steps.count)
+        return steps
+
+    def skip_steps(self, steps: int) -> None:
+        self._with_all().skip_steps(steps)
+
+
+class _GradientView(_View[GradientReplica]):
+    @property
+    def sliced(self) -> bool:
+        return self._shared.replica.sliced
+
+    @property
+    def measures(self) -> bool:
+        return self._shared.replica.measures
+
+    def divisors(self, batch: Batch | None) -> np.ndarray:
+        return self._with_model().divisors(batch)
+
+    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+        # Of the optimizer, this reads only the loss scale, and only one that is not sliced can have one.
+        result = (self._with_model() if self.sliced else self._with_all()).gradient(weights, batch, portion)
+        self._process.spend(len(batch[0]) / self._batch_size)
+        return result
+
+    def no_gradient(self) -> Gradient:
+        return self._shared.replica.no_gradient()
+
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
+        return self._with_all().apply(weights, gradient)
+
+    def slice_state(self, rank: int) -> dict[str, np.ndarray]:
+        return self._with_all().slice_state(rank)
+
+    def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
+        self._with_all().set_slice_state(rank, state)

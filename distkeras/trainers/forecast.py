@@ -1,0 +1,49 @@
+"""Forecast: the options and defaults around `staleness.forecast`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from distkeras import checks
+from distkeras.staleness import Rule, forecast
+from distkeras.trainers.asynchronous import AsynchronousTrainer
+from distkeras.trainers.base import options
+
+
+@options
+@dataclass(eq=False, repr=False)
+class Forecast(AsynchronousTrainer):
+    """Workers start where the centre is expected to be when they commit, and correct by the miss.
+
+    See `distkeras.staleness.forecast` for the rule. Unless `communication_window` is given, each worker's window
+    grows from 1 step to 5 over its first 64 commits: early on, the centre turns too fast to forecast far ahead.
+
+    Args:
+        worker_momentum: Keep the first moment of the workers' optimizer. By default it is switched off
+            when there are several workers, because it is stale too and compounds with the centre's.
+    """
+
+    _: KW_ONLY
+    worker_momentum: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.choice("worker_momentum", self.worker_momentum, (True, False))
+
+    def _rule(self, workers: int) -> Rule:
+        return forecast.Forecast(mu=1.0 if self.worker_momentum else 0.5)
+
+    def _ramp(self, workers: int) -> int:
+        return 16 if self.communication_window is None and workers > 1 else 0
+
+    def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any] | None:
+        from distkeras.model.momentum import without_momentum
+
+        return without_momentum if workers > 1 and not self.worker_momentum else None
+
+    def _settings(self, workers: int) -> list[str]:
+        from distkeras.model.momentum import SWITCHED_OFF
+
+        return super()._settings(workers) + [SWITCHED_OFF] * bool(self._adapt_optimizer(workers))

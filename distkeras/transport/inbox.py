@@ -1,0 +1,47 @@
+"""The commands that a worker has yet to obey, and those that cut its work short."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from distkeras.protocol.commands import Abort, Allow, Command, Dismiss, Ping, Regroup, Restore, SetRates
+
+
+class Aborted(Exception):
+    """The driver has no more use for this job's workers. Their tasks may end normally."""
+
+
+class Dismissed(Exception):
+    """This process is not, or no longer, one of the run's workers. Its task must fail."""
+
+
+class Interrupted(Exception):
+    """The worker is to drop what it is doing. A `Regroup` is waiting for it."""
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._commands: deque[Command] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._commands)
+
+    def add(self, command: Command) -> None:
+        """A `Regroup` cancels the work that was asked for before it, but no change of state."""
+        match command:
+            case Abort():
+                raise Aborted
+            case Dismiss():
+                raise Dismissed("The driver has no place for this attempt of the task.")
+            case Regroup():
+                self._commands = deque(each for each in self._commands if isinstance(each, Restore | SetRates | Allow))
+            case Ping():
+                return
+        self._commands.append(command)
+
+    def check(self) -> None:
+        if any(isinstance(command, Regroup) for command in self._commands):
+            raise Interrupted
+
+    def pop(self) -> Command:
+        return self._commands.popleft()

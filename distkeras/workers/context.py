@@ -1,0 +1,59 @@
+"""What a worker needs from the place where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from distkeras.backends.protocols import Replicas
+from distkeras.data.assignment import RowAssignment
+from distkeras.data.shares import Share
+from distkeras.protocol.centre import Shard
+from distkeras.protocol.commands import Command
+from distkeras.protocol.reports import Report
+from distkeras.transport.centre import Centre
+from distkeras.transport.exchange import Exchange
+
+
+class Link(Protocol):
+    """A worker's end of the control link."""
+
+    def send(self, report: Report, generation: int) -> None: ...
+    def receive(self) -> Command: ...
+    def poll(self) -> Command | None: ...
+
+    def wait(self) -> None:
+        """Until there is a command."""
+
+    def check(self) -> None:
+        """Raises `Interrupted` if the work in hand is to be dropped, as `poll` does."""
+
+    def progressed(self) -> None:
+        """The worker is not stuck."""
+
+
+class WorkerEnvironment(Protocol):
+    """Where a worker runs: a Spark task, or the simulator."""
+
+    host: str
+
+    @property
+    def link(self) -> Link: ...
+    def now(self) -> float: ...
+    def sleep(self, seconds: float) -> None: ...
+    def peak_memory(self) -> float: ...
+    def open_exchange(self, workers: int) -> Exchange: ...
+    def open_centre(self, shards: Sequence[Shard]) -> Centre: ...
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """All that one worker works with."""
+
+    rank: int
+    assignment: RowAssignment
+    environment: WorkerEnvironment
+    replicas: Replicas
+    training: Share
+    validation: Share

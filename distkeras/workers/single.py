@@ -1,0 +1,32 @@
+"""The worker that trains alone, as `fit` does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from distkeras.backends.protocols import LocalReplica
+from distkeras.workers.context import WorkerContext
+from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
+
+
+@dataclass(frozen=True)
+class SingleScheme:
+    window = 1  # there is nobody to agree with
+    adapt_optimizer = None
+
+    def steps_the_model(self, workers: int) -> bool:
+        return True
+
+    def worker(self, context: WorkerContext) -> SingleWorker:
+        return SingleWorker(context, context.replicas.local())
+
+
+class SingleWorker(SynchronousWorker[LocalReplica]):
+    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+        for first in range(0, len(batches), STEPS_AT_ONCE):
+            self.weights, metrics, _ = self.train_locally(self.weights, batches[first : first + STEPS_AT_ONCE])
+            self.add_progress(metrics)
+        self.exchanges += steps.stop == self.epoch_steps

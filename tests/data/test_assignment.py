@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyspark.sql import functions as F
+
+from distkeras.data.assignment import RowAssignment
+from distkeras.data.dataframes import SparkArithmetic
+
+seeds = st.integers(0, 2**62)
+assignments = st.builds(
+    RowAssignment,
+    st.integers(1, 300),
+    st.integers(1, 300),
+    st.integers(1, 70),
+    st.integers(1, 9),
+    st.booleans(),
+    seeds,
+    seeds,
+)
+
+
+@given(assignments)
+def test_every_row_has_one_worker_and_training_shares_are_even(assignment):
+    for rows, places_of, worker_of in (
+        (assignment.training_rows, assignment.training_places, assignment.training_worker),
+        (assignment.validation_rows, assignment.validation_places, assignment.validation_worker),
+    ):
+        workers = worker_of(np.arange(rows))
+        assert set(workers) <= set(range(assignment.workers))
+        for worker in range(assignment.workers):
+            assert list(places_of(worker)) == list(np.flatnonzero(workers == worker))
+    assert np.ptp([len(assignment.training_places(worker)) for worker in range(assignment.workers)]) <= 1
+
+
+@given(assignments)
+def test_the_split_holds_out_exactly_as_many_rows_as_asked_and_numbers_both_parts_in_order(assignment):
+    held_out, places = assignment.split(np.arange(assignment.training_rows + assignment.validation_rows))
+    assert list(places[held_out]) == list(range(assignment.validation_rows))
+    assert list(places[~held_out]) == list(range(assignment.training_rows))
+
+
+def test_periodic_data_does_not_sort_itself():
+    assignment = RowAssignment(8000, 2000, 2, 1, True, 0, 0)
+    assert (assignment.training_places(0) % 2).mean() == pytest.approx(0.5, abs=0.05)
+    held_out = np.flatnonzero(assignment.split(np.arange(10000))[0])
+    np.testing.assert_allclose(np.bincount(held_out % 5), 400, rtol=0.2)
+
+
+@pytest.mark.parametrize(
+    "assignment", [RowAssignment(771, 229, 3, 7, True, 2**40 + 1, 5), RowAssignment(100, 900, 64, 2, False, 0, 2**62)]
+)
+def test_spark_and_numpy_agree(spark, assignment):
+    def formulas(ids, *ops):
+        return [
+            *assignment.split(ids, *ops),
+            assignment.training_worker(ids, *ops),
+            assignment.validation_worker(ids, *ops),
+        ]
+
+    rows = spark.range(1000).select(*formulas(F.col("id"), SparkArithmetic())).collect()
+    assert np.array_equal(np.array(rows).T, formulas(np.arange(1000)))
