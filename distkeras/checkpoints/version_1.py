@@ -54,7 +54,7 @@ def _asynchronous(run: Fields) -> Fields:
 
 
 def _commit(old: Fields) -> Fields:
-    return {name: old[name] for name in CommitRecord.__struct_fields__}
+    return {name: old[name] for name in CommitRecord.__struct_fields__ if name != "window"}
 
 
 def _history(old: Fields) -> Fields:

@@ -53,6 +53,8 @@ class AsynchronousCoordinator(Coordinator):
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
             snapshot = self._first_snapshot(scheme, earlier)
         self._own = list(snapshot.workers)
+        if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
+            self._marked_by, self._at_mark = snapshot.stream.last, snapshot.centre
 
         model_bytes = sum(shard.nbytes for shard in snapshot.centre.shards) + self.layout.optimizer_bytes()
         window_rows = scheme.window * min(self.assignment.batch_size, -(-marks.epoch_rows // self.group.size))
@@ -95,7 +97,7 @@ class AsynchronousCoordinator(Coordinator):
 
     def checkpoint(self) -> None:
         self._gather_states()
-        if isinstance(self._at_mark, CentreState) and self._supervisor.stream.last is self._marked_by:
+        if isinstance(self._at_mark, CentreState) and self._supervisor.stream.has_followed(self._at_mark.stored[0]):
             self._write(self._at_mark)
         else:  # a fault has taken that centre, or undone its commit
             self.timer.expire()
@@ -119,6 +121,10 @@ class AsynchronousCoordinator(Coordinator):
             )
         self._rates = change
         self.group.broadcast(change)
+
+    def close(self) -> None:
+        if self.phase is not Phase.STARTING:
+            self._backlog.close()
 
     def _take_model(self, commit: CommitRecord) -> None:
         self._marked_by, found = commit, self._backlog.take(commit.number)
@@ -161,7 +167,7 @@ class AsynchronousCoordinator(Coordinator):
         stream, centre = self._supervisor.stream, self._unwritten
         if centre and stream.number >= centre.commits:
             self._unwritten = None
-            if (stream.number, stream.rows) == (centre.commits, self.recorder.position.rows):
+            if stream.has_followed(centre.stored[0]) and stream.rows == self.recorder.position.rows:
                 self._write(centre)
 
     def _gather_states(self) -> None:

@@ -53,14 +53,22 @@ class Backlog:
             self._file.seek(found.start)
             found = codec.decode([self._file.read(length) for length in found.lengths], AtMark)
         if not self._elsewhere:
-            self.close()
+            self._close_file()
         return found
+
+    def discard(self, number: int) -> None:
+        self._in_memory.pop(number, None)
+        self._elsewhere.pop(number, None)
 
     def keep_only(self, numbers: range) -> None:
         self._in_memory = {number: mark for number, mark in self._in_memory.items() if number in numbers}
         self._elsewhere = {number: place for number, place in self._elsewhere.items() if number in numbers}
 
     def close(self) -> None:
+        self.keep_only(range(0))
+        self._close_file()
+
+    def _close_file(self) -> None:
         if self._file:
             with suppress(OSError):  # a full disk refuses what was left in the buffer again
                 self._file.close()

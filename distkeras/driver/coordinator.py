@@ -83,6 +83,9 @@ class Coordinator(ABC):
         """Whether the run can only begin when every worker has its rows."""
         return True
 
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds for marks that will not be reached."""
+
     def pass_on_changes(self) -> None:
         if (rates := self.mirror.new_rates()) is not None:
             self.tell(SetRates(rates))

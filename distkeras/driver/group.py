@@ -89,6 +89,8 @@ class WorkerGroup:
         match event := self.launcher.receive():
             case FromWorker(report=Failed() as failure):
                 raise error_from(f"Worker {event.rank}", failure.error, failure.text)
+            case FromWorker(report=Ready()) if isinstance(self.question, Finish):
+                pass  # it has done nothing to report
             case FromWorker(report=Ready() as ready):
                 self._welcome(event.rank, ready)
                 self._pass_on(event)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 from distkeras.driver.asynchronous import AsynchronousCoordinator
 from distkeras.driver.checkpointing import Checkpointing
 from distkeras.driver.epochs import EpochLoop
@@ -21,4 +23,5 @@ def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
     launcher.launch(prepared.plan, prepared.archive)
     recorder = Recorder(spec, prepared, launcher.now, history, checkpoints)
     family = AsynchronousCoordinator if isinstance(spec.scheme, AsynchronousScheme) else SynchronousCoordinator
-    return EpochLoop(spec, prepared, family(spec, prepared, launcher, recorder), recorder).run()
+    with closing(family(spec, prepared, launcher, recorder)) as coordinator:
+        return EpochLoop(spec, prepared, coordinator, recorder).run()

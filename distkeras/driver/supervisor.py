@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import count
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,7 +18,6 @@ from distkeras.protocol.events import Event, Lost, Tick
 from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, WarmedUp
 from distkeras.protocol.snapshots import AsynchronousSnapshot
 
-T = TypeVar("T")
 Orders = Callable[[AsynchronousSnapshot, int, int], Start]  # given a fencing token and the committed windows
 _FORGET_EVERY = 1024  # commits
 _WENT_BACK = "The central variable has lost commits: its server has come back from an old dump."
@@ -70,6 +68,7 @@ class CentreSupervisor:
         """Take the next commit, or else an event."""
         if commit := self.stream.step():
             self._log.add(commit)
+            self._backlog.discard(commit.number - 1)  # which is still there if its mark was passed before a fault
             if self.stream.number % _FORGET_EVERY == 0:
                 self._forget()
         elif len(self.done) == self._group.size:
@@ -78,7 +77,11 @@ class CentreSupervisor:
             self._group.listen()
 
     def read(self) -> CentreState:
-        return self._mending(self._read)
+        while True:
+            try:
+                return self._read()
+            except LostError as error:
+                self._rebuild(error)
 
     def take_snapshot(self) -> None:
         self._mending(lambda: self._keep(self._read()))
@@ -103,7 +106,7 @@ class CentreSupervisor:
         return CentreState(self._centre.shards, [self._centre.read(i) for i in range(len(self._centre.shards))])
 
     def _keep(self, centre: CentreState) -> None:
-        if centre.commits < self.stream.heard_of:
+        if self.stream.is_ahead_of(centre.stored[0]):
             raise LostError(_WENT_BACK)
         stream = self.stream.state(self._centre.summaries(self.stream.number), centre.commits)
         self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
@@ -125,16 +128,16 @@ class CentreSupervisor:
         for rank in ranks:
             self.done.pop(rank, None)
             self._centre.fence(rank, next(self._tokens))
-        if self._centre.read(0).commits < self.stream.heard_of:
+        if self.stream.is_ahead_of(self._centre.read(0)):
             raise LostError(_WENT_BACK)
         self.stream.fill_in(self._centre.summaries(self.stream.number), ranks)
 
-    def _mending(self, action: Callable[[], T]) -> T:
-        while True:
-            try:
-                return action()
-            except LostError as error:
-                self._rebuild(error)
+    def _mending(self, action: Callable[[], None]) -> None:
+        """A new centre has fenced every old process off and started the others, so `action` is not tried again."""
+        try:
+            action()
+        except LostError as error:
+            self._rebuild(error)
 
     def _rebuild(self, error: LostError) -> None:
         while True:

@@ -72,6 +72,7 @@ class CommitRecord(Record, frozen=True):
     staleness_steps: int
     staleness_distance: float = math.nan
     scale: float = math.nan
+    window: int = 0  # which of its worker's, from 1; 0 if that is not known
 
 
 def summary(
@@ -83,5 +84,5 @@ def summary(
 
 def from_summary(number: int, data: bytes) -> CommitRecord:
     values = np.frombuffer(data, "<f8")
-    worker, _, rows, lead, pulled_at = map(int, values[:5])
-    return CommitRecord(number, worker, rows, float(values[5]), values[7:], float(values[6]), lead, number - pulled_at)
+    (worker, window, rows, lead, pulled_at), (loss, seconds) = map(int, values[:5]), map(float, values[5:7])
+    return CommitRecord(number, worker, rows, loss, values[7:], seconds, lead, number - pulled_at, window=window)

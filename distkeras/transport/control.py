@@ -29,7 +29,7 @@ def _decoded(frames: Sequence[Any], kind: type[codec.M], sender: str) -> codec.M
         return codec.decode(frames, kind)
     except ValueError as error:
         raise RunError(
-            f"{sender} sent a message that this release of distkeras does not understand: {error} "
+            f"{sender} sent a message that this release of distkeras does not understand: {error}. "
             "Install the same release on the driver and the executors, or none on the executors."
         ) from None
 

@@ -185,8 +185,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _train_window(self, batches: list[np.ndarray], alone: bool, lead: int) -> None:
         committer, marks, rows = self._committer, self._orders.marks, sum(map(len, batches))
         weights, metrics, loss = self.train_locally(committer.start["trainable"], batches)
+        window = committer.windows + 1
         end = {"trainable": weights, "moving": self.replica.moving()}
-        brief = summary(self.rank, committer.windows, rows, lead, committer.pulled_at, loss, self._elapsed(), metrics)
+        brief = summary(self.rank, window, rows, lead, committer.pulled_at, loss, self._elapsed(), metrics)
         try:
             receipt = committer.commit(end, rows, brief, alone=alone)
         except NotFinite:
@@ -194,7 +195,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if receipt is None:  # the first shard had this window from an earlier attempt, and the driver knows of it
             return
         staleness = receipt.staleness_steps, receipt.staleness_distance, receipt.scale
-        record = CommitRecord(receipt.number, self.rank, rows, loss, metrics, self._elapsed(), lead, *staleness)
+        record = CommitRecord(receipt.number, self.rank, rows, loss, metrics, self._elapsed(), lead, *staleness, window)
         self._unreported.append(record)
         before, after = receipt.rows_before, receipt.rows_before + rows
         if marks.next_after(before) <= after:  # the driver wants to see the centre as it is now
