@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: demo test test-cluster soak lint bench bench-costs notebooks setup system-packages
+.PHONY: demo test test-all test-cluster soak lint bench bench-costs notebooks setup system-packages
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
 
 test: setup
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Also long trainings, the notebooks, long fuzzing, 1,000 simulated runs with faults, and more of each kind on Spark.
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 # A standalone Spark cluster and Redis, each host in a network namespace of its own.
 test-cluster: setup

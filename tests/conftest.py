@@ -1,8 +1,10 @@
+import gc
 import os
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # as in workers, so that the oracle rounds as they do
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")  # the models are tiny, and the cores are shared
 # In a short session, Java's optimising compiler takes more time than it saves.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
@@ -20,6 +22,20 @@ from tests.support import WARM_WORKERS, loopback
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the two processes that run the tests, only one has a Spark session."""
+    for item in items:
+        if "spark" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("spark"))
+
+
+def pytest_collection_finish():
+    """Tracing a model makes many objects, and each collection would go through all of TensorFlow's again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

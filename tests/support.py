@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+import pytest
 from pyspark.sql import functions as F
 
 from distkeras.transport.network import Network
@@ -82,3 +83,11 @@ def run_python(code, *, cwd, timeout=300, **environment):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout[-2000:] + re.sub(r"\n\tat .*", "", done.stderr)[-6000:]
     return done.stdout
+
+
+def slow_except(cases, *quick):
+    """Parameters of which `make test` runs only the `quick` ones."""
+    assert all(case in cases for case in quick)
+    values = [case if isinstance(case, tuple) else (case,) for case in cases]
+    marks = [() if case in quick else pytest.mark.slow for case in cases]
+    return [pytest.param(*each, marks=mark) for each, mark in zip(values, marks, strict=True)]

@@ -15,6 +15,7 @@ def test_fashion_mnist(fashion):
         assert (last.features, last.label) == (x[-1].tolist(), y[-1])
 
 
+@pytest.mark.slow
 def test_the_simulator_can_collect_it_through_a_default_jvm(fashion):
     features, labels = dataframes.collect(fashion[0].coalesce(1)).columns
     x, y = datasets.fashion_mnist_arrays()[0]

@@ -16,6 +16,7 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_a_reduced_size_and_draws_the_plots_that_are_stored(path):
     notebook = nbformat.read(path, as_version=4)

@@ -128,6 +128,7 @@ def test_the_evaluator_is_exact_over_uneven_partitions(spark):
     assert measured == pytest.approx(model.evaluate(X, y, sample_weight=weights, return_dict=True, verbose=0), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_evaluator_and_bad_rows(spark):
     def fussy(columns):
         assert len(columns["label"]) != 3, "three is unlucky"

@@ -79,6 +79,7 @@ def test_the_plot_and_the_page(comparison, tmp_path):
     assert [link[:21] for link in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/png;base64"]
 
 
+@pytest.mark.slow
 def test_on_spark_with_a_loss_as_the_metric(spark):
     model = classifier(keras.optimizers.Adam(0.03))
     trainers = {"sync": Trainer(model, batch_size=4), "downpour": DOWNPOUR(model, batch_size=4)}
@@ -127,6 +128,7 @@ def test_measures_of_a_curve_by_hand():
     assert temporal_efficiency(*as_losses) == pytest.approx(1.2 / 2.6)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_grid():
     result = sweep(
         AGN(classifier(), batch_size=2), DATA, validation=HELD_OUT, workers=[2, 8], windows=[1, 2, 4], metric="loss"
@@ -147,6 +149,7 @@ def test_the_speed_up_formula_by_hand():
     assert costs.exchange_seconds(4, through_centre=True, window=100) == 3 + 32
 
 
+@pytest.mark.slow
 def test_advice_follows_the_cost_of_the_network(spark):
     trainer = Trainer(classifier(keras.optimizers.Adam(0.01)), batch_size=2, num_epoch=4, seed=0)
     options = {"validation": frame(spark, *HELD_OUT), "num_workers": 4, "windows": [4], "metric": "loss", "target": 0.4}

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
 from tests.faults import assert_counted, assert_identical, counting, counting_data, events, sensitive, sensitive_data
@@ -51,6 +52,7 @@ def doomed_driver(folder):
     time.sleep(300)
 
 
+@pytest.mark.slow
 def test_two_epochs_a_new_process_and_two_more_equal_four(spark, tmp_path):
     command = [sys.executable, "-m", __name__, str(tmp_path)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as driver:

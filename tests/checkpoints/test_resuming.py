@@ -1,5 +1,7 @@
 import shutil
+import time
 from contextlib import suppress
+from functools import partial
 
 import keras
 import numpy as np
@@ -10,6 +12,8 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from distkeras import ClusterOptions, DistKerasError, SimulatedCluster, compare
 from distkeras.checkpoints.folder import Folder
 from distkeras.ml import KerasEstimator
+from distkeras.simulation.fabric import Moment
+from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, EnsembleTrainer, Forecast
 from tests.faults import (
     assert_counted,
@@ -19,7 +23,7 @@ from tests.faults import (
     events,
     sensitive,
 )
-from tests.support import blobs, classifier, distance, frame
+from tests.support import blobs, classifier, distance, frame, slow_except
 
 DATA = {"data": blobs(51), "validation": blobs(16, seed=1)}
 OFTEN = ClusterOptions(snapshot_seconds=0)
@@ -31,16 +35,17 @@ class Crash(Exception):
 
 @pytest.fixture
 def crash_after(monkeypatch):
-    """Ends the run after so many checkpoints, as a driver that died then would."""
+    """Ends the run after its first checkpoint of so many rows or more, as a driver that died then would."""
 
-    def arm(checkpoints):
+    def arm(rows):
         def write(self, checkpoint):
-            written.append(original(self, checkpoint))
-            if len(written) == checkpoints:
+            name = original(self, checkpoint)
+            if checkpoint.position.rows >= rows:
+                monkeypatch.undo()
                 raise Crash
-            return written[-1]
+            return name
 
-        written, original = [], Folder.write
+        original = Folder.write
         monkeypatch.setattr(Folder, "write", write)
         return pytest.raises(Crash)
 
@@ -51,11 +56,11 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("kind", [AllReduce, DiLoCo])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, DiLoCo], DiLoCo))
 def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_of_an_epoch(kind, tmp_path, crash_after):
     whole = sensitive(kind, tmp_path, validation_every=20, callbacks=None)
     options = {"checkpoint_dir": tmp_path / "kept", "cluster": OFTEN, "validation_every": 20, "callbacks": None}
-    with crash_after(5 if kind is DiLoCo else 11):
+    with crash_after(51 + 20):
         sensitive(kind, tmp_path, num_epoch=2, **options).simulate(**DATA)
     middle = sensitive(kind, tmp_path, num_epoch=2, resume=True, **options)
     middle.simulate(**DATA)
@@ -68,25 +73,25 @@ def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_o
     assert len(contents(tmp_path / "kept")) == 2
 
 
-@pytest.mark.parametrize("checkpoints", [3, 8, 13])
-def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, checkpoints):
+@pytest.mark.parametrize("rows", [5, 48, 100])
+def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, rows):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3}
         return counting(DOWNPOUR, tmp_path, {"snapshot_seconds": 0}, **options, **more)
 
     uneven = SimulatedCluster(speeds=[1, 0.4], step_seconds=0.05)
-    with crash_after(checkpoints):
+    with crash_after(rows):
         trainer().simulate(counting_arrays(), cluster=uneven)
     for epochs in (3, 4):
         resumed = trainer(resume=True, num_epoch=epochs)
         assert_counted(resumed, resumed.simulate(counting_arrays(), cluster=uneven), epochs)
 
 
-@pytest.mark.parametrize("kind", [AllReduce, AveragingTrainer, Forecast])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, Forecast], Forecast))
 def test_with_another_number_of_workers_the_epoch_under_way_begins_again(kind, tmp_path, crash_after):
     options = {"checkpoint_dir": tmp_path / "kept", "cluster": OFTEN, "callbacks": None}
     first = sensitive(kind, tmp_path, **options)
-    with crash_after(11 if kind is AllReduce else 5 if kind is AveragingTrainer else 9):
+    with crash_after(51 + 1):
         first.simulate(**DATA, cluster=SimulatedCluster(step_seconds=0.1))
     second = sensitive(kind, tmp_path, num_workers=3, resume=True, **options)
     second.simulate(**DATA)
@@ -158,6 +163,7 @@ def test_a_checkpoint_that_cannot_be_written_does_not_end_the_run(tmp_path):
         trainer.simulate(blobs())
 
 
+@pytest.mark.slow
 def test_compared_runs_and_the_members_of_an_ensemble_have_a_folder_each(tmp_path):
     def runs():
         return {path.parent for path in tmp_path.rglob("checkpoint-*")}
@@ -175,6 +181,7 @@ def test_compared_runs_and_the_members_of_an_ensemble_have_a_folder_each(tmp_pat
     assert distance(first[1], again[1]) == 0 < distance(*first)
 
 
+@pytest.mark.slow
 def test_folds_and_settings_have_a_folder_each(spark, tmp_path):
     estimator = KerasEstimator(AllReduce(classifier(), num_workers=1, checkpoint_dir=tmp_path))
     grid = ParamGridBuilder().addGrid(estimator.batchSize, [8, 16]).build()
@@ -183,3 +190,38 @@ def test_folds_and_settings_have_a_folder_each(spark, tmp_path):
     )
     search.fit(frame(spark, *blobs()))
     assert len({path.parent for path in tmp_path.rglob("checkpoint-*")}) == 2 * 2 + 1
+
+
+def counting_steps(folder, **options):
+    """Each step adds exactly 1 to the bias, and an epoch of 64 rows has two steps."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1.0), "mae")
+    return DOWNPOUR(model, num_workers=2, communication_window=1, checkpoint_dir=folder, verbose=0, **options)
+
+
+def stop_and_resume(folder, train, epochs, lag=0):
+    def lag_then_stop(epoch, logs):
+        time.sleep(lag * (epoch == 0))
+        stopping.model.stop_training = epoch == 4
+
+    def bias(trainer):
+        return train(trainer, np.zeros((64, 1)), np.full(64, 1e6)).get_weights()[1][0]
+
+    stopping = keras.callbacks.LambdaCallback(on_epoch_end=lag_then_stop)
+    stopped = counting_steps(folder, num_epoch=20, callbacks=[stopping])
+    assert bias(stopped) == 10
+    assert stopped.history.workers["steps"].sum() > 20, "the workers were far ahead"
+    assert list(Folder(folder, resume=True).found.model.trainable[1:]) == [10]
+    resumed = counting_steps(folder, num_epoch=epochs, resume=True)
+    assert bias(resumed) == 2 * epochs == resumed.history.num_commits
+    assert list(resumed.history.epochs["epoch"]) == list(range(1, epochs + 1))
+
+
+@pytest.mark.parametrize("epochs", [10, 20], ids=["to fewer epochs", "exactly"])
+def test_an_asynchronous_checkpoint_holds_the_epoch_that_it_names_however_late_the_driver_is(tmp_path, epochs):
+    cluster = partial(FaultyCluster, faults=[Fault(Harm.FREEZE, DRIVER, Moment.LISTEN, 3, seconds=9)])
+    stop_and_resume(tmp_path, lambda trainer, *data: trainer.simulate(data, cluster=cluster()), epochs)
+
+
+def test_so_it_does_on_spark(spark, tmp_path):
+    stop_and_resume(tmp_path, lambda trainer, *data: trainer.train(frame(spark, *data)), 20, lag=1)

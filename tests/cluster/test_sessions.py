@@ -9,6 +9,7 @@ import pytest
 from tests.support import run_python
 
 
+@pytest.mark.slow
 def test_executor_processes_without_the_environment_on_path(tmp_path, monkeypatch):
     code = """
         import json, keras

@@ -60,3 +60,15 @@ def test_spark_and_numpy_agree(spark, assignment):
 
     rows = spark.range(1000).select(*formulas(F.col("id"), SparkArithmetic())).collect()
     assert np.array_equal(np.array(rows).T, formulas(np.arange(1000)))
+
+
+@pytest.mark.parametrize(("total", "wanted"), [(10**10, 2 * 10**9), (10**15 + 7, 10**14 + 3), (4 * 10**9, 2 * 10**9)])
+def test_the_split_of_a_table_whose_size_squared_overflows(spark, total, wanted):
+    """The table's last 1000 rows. The places of either part must count up to that part's last one."""
+    assignment = RowAssignment(total - wanted, wanted, 2, 1, True, 0, 7)
+    held_out, places = assignment.split(np.arange(total - 1000, total))
+    for part, rows in ((held_out, wanted), (~held_out, total - wanted)):
+        assert list(places[part]) == list(range(rows - part.sum(), rows))
+    assert held_out.mean() == pytest.approx(wanted / total, abs=0.002)
+    rows = spark.range(total - 1000, total).select(*assignment.split(F.col("id"), SparkArithmetic())).collect()
+    assert np.array_equal(np.array(rows).T, [held_out, places])

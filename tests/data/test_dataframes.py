@@ -20,7 +20,7 @@ from distkeras.data.shares import ShareBuilder
 from distkeras.data.stores import Space
 from distkeras.errors import DataError
 from distkeras.trainers import DOWNPOUR
-from tests.support import assert_same_weights, blobs, classifier, frame
+from tests.support import assert_same_weights, blobs, classifier, frame, slow_except
 
 X, Y = blobs()
 X = np.round(X * 4) / 4 * (np.arange(200).reshape(50, 4) % 7 < 3)  # exact in every type, and mostly zeros
@@ -60,7 +60,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", slow_except(FORMS, "nested", "sparse and dense vectors", "struct fields", "scalars"))
 def test_the_same_numbers_in_any_form_give_the_same_weights(spark, form):
     features = {"scalars": SCALARS, "struct fields": "行.`Π.X`"}.get(form, "features")
     trainer = Trainer(square_model(), num_workers=2, batch_size=6, features_col=features)
@@ -123,7 +123,7 @@ def test_an_empty_dataframe(spark):
         Trainer(classifier()).train(data, validation=data.where("label > 9"))
 
 
-@pytest.mark.parametrize("kind", [Trainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], DOWNPOUR))
 def test_invalid_rows_can_be_skipped_and_are_counted(spark, kind):
     rows = [None if index % 4 == 0 else row for index, row in enumerate(X.tolist())]  # all of them worker 0's
     data = frame(spark, rows, Y)
@@ -147,6 +147,17 @@ def test_the_users_cache_is_kept_and_ours_is_dropped(spark):
     assert cached() == before
     assert data.storageLevel.useMemory
     data.unpersist()
+
+
+def test_a_cache_that_has_been_cleared_is_not_trusted(spark):
+    rows = spark.range(1000, numPartitions=4).orderBy(F.xxhash64("id"))  # partitioned anew by every job
+    data = rows.select(F.array_repeat("id", 4).alias("features"), (F.col("id") % 3).alias("label")).cache()
+    data.count()
+    spark.catalog.clearCache()
+    assert data.is_cached
+    trainer = Trainer(classifier(), num_workers=2, batch_size=500)
+    trainer.train(data)
+    assert trainer.history.epochs["rows"][0] == 1000
 
 
 @pytest.mark.parametrize("arrived", [[0, 2], [0, 2, 2], [0, 2, 3], [0, 2, 4, 6]])

@@ -20,7 +20,7 @@ from distkeras.data import packed
 from distkeras.data.stores import Space, store_for
 from distkeras.errors import RunError
 from distkeras.trainers import DOWNPOUR
-from tests.support import ROOT, blobs, classifier, distance, frame
+from tests.support import ROOT, blobs, classifier, distance, frame, slow_except
 
 
 def open_in(folder, process=None):
@@ -44,7 +44,7 @@ def test_rows_come_back_from_memory_or_disk_in_any_order(rows, budget, chance):
         assert 0 <= space.free <= budget
 
 
-@pytest.mark.parametrize(("kind", "workers"), [(Trainer, 2), (DOWNPOUR, 1)])
+@pytest.mark.parametrize(("kind", "workers"), slow_except([(Trainer, 2), (DOWNPOUR, 1)], (DOWNPOUR, 1)))
 def test_spilling_goes_to_sparks_local_folder_and_changes_nothing(spark, tmp_path, kind, workers):
     def note(columns):
         if local := os.environ.get("SPARK_LOCAL_DIRS"):

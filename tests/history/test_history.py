@@ -10,7 +10,7 @@ import pytest
 from distkeras import DistKerasError, History
 from distkeras.history import commit_log
 from distkeras.protocol.centre import CommitRecord
-from distkeras.trainers import ADAG
+from distkeras.trainers import ADAG, EnsembleTrainer
 from tests.support import blobs, classifier
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "history-v1.json"
@@ -60,6 +60,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path, damage, message):
         History.load(tmp_path / "run.json")
 
 
+@pytest.mark.slow
 def test_millions_of_commits_take_bounded_memory_and_keep_every_worker():
     history, metrics = History(), np.zeros(2)
     for number in range(2_000_000):
@@ -95,3 +96,17 @@ def test_an_empty_history():
     for plot in (History().plot, History().plot_staleness):
         with pytest.raises(DistKerasError, match="to plot"):
             plot()
+
+
+def test_a_metric_that_is_named_like_a_column_gets_one_of_its_own():
+    names = ["epoch", "seconds", "rows", "member", "train_rows"]
+    model = classifier(metrics=["accuracy", *(keras.metrics.SparseCategoricalAccuracy(name=name) for name in names)])
+    trainer = EnsembleTrainer(model, num_workers=2, num_ensembles=1, num_epoch=2)
+    trainer.simulate(blobs(), validation=blobs(9))
+    epochs = trainer.history.epochs
+    assert epochs[["epoch", "rows", "member"]].values.tolist() == [[1, 50, 0], [2, 50, 0]]
+    assert list(epochs["seconds"]) == list(trainer.history.validations["seconds"])
+    for column in ("train_epoch", "train_seconds", "train_train_rows", "train_member", "train_rows"):
+        assert list(epochs[column]) == list(epochs["accuracy"])
+    assert list(epochs["val_rows"]) == list(epochs["val_accuracy"])
+    assert [len(axes.lines) for axes in trainer.history.plot().axes] == [2] * 7

@@ -23,6 +23,7 @@ def vectors(rows, name):
     return np.array([row[name].toArray() for row in rows])
 
 
+@pytest.mark.slow
 def test_a_grid_in_a_pipeline_that_then_loads_in_a_new_process(spark, tmp_path):
     offset = 100
 

@@ -15,7 +15,7 @@ from distkeras import Trainer
 from distkeras.evaluators import ModelEvaluator
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR, Forecast
-from tests.support import assert_same_weights, blobs, distance, frame
+from tests.support import assert_same_weights, blobs, distance, frame, slow_except
 
 ROWS, BATCH = 24, 8
 X, Y = blobs(ROWS)
@@ -182,7 +182,7 @@ CASES = [
 
 
 @pytest.mark.filterwarnings("ignore:AllReduce takes the `add_loss`")
-@pytest.mark.parametrize("make", CASES)
+@pytest.mark.parametrize("make", slow_except(CASES, adapted_preprocessing_layers))
 def test_weights_metrics_and_predictions_are_those_of_keras(spark, make):
     keras.utils.set_random_seed(0)
     case = make()
@@ -221,6 +221,7 @@ def test_labels_of_unequal_length_are_padded_too(spark):
         assert row.prediction == pytest.approx(output[: len(row.features)].ravel(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Trainer, Forecast])
 def test_a_convlstm_learns_to_predict_the_next_frames(spark, kind):
     random, films = np.random.default_rng(0), np.zeros((320, 4, 5, 5, 1))

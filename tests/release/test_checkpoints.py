@@ -6,6 +6,7 @@
 import shutil
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import keras
@@ -40,8 +41,13 @@ def stored_run(name, folder, snapshot_seconds=None, **options):
     return trainer, trainer.simulate((x, x[:, :3].argmax(axis=1)), cluster=SimulatedCluster(step_seconds=0.1))
 
 
+@cache
+def uninterrupted(name):
+    return stored_run(name, None)
+
+
 @pytest.mark.parametrize("name", [*RUNS, "counting"])
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
     shutil.copytree(ROOT / f"tests/fixtures/checkpoint-v{version}" / name, tmp_path / name)
     trainer, trained = stored_run(name, tmp_path / name, resume=True)
@@ -51,7 +57,7 @@ def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
     elif name == "forecast":
         assert_accounted(trainer, 48, 2)
     else:
-        whole, expected = stored_run(name, None)
+        whole, expected = uninterrupted(name)
         assert distance(trained, expected) < 1e-5
         np.testing.assert_allclose(trainer.history.epochs["loss"], whole.history.epochs["loss"], rtol=1e-5)
 

@@ -7,7 +7,7 @@ from keras import layers
 
 from distkeras import DistKerasError, SimulatedCluster, Trainer
 from distkeras.trainers import ADAG, AEASGD, DOWNPOUR, AveragingTrainer, DiLoCo, Forecast
-from tests.support import assert_same_weights, blobs, classifier, distance, frame, run_python
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, run_python, slow_except
 
 FREE = {"latency": 0, "bandwidth": math.inf}
 
@@ -16,7 +16,7 @@ def noisy(columns):
     return {**columns, "features": columns["features"] + np.random.normal(0, 0.1, columns["features"].shape)}
 
 
-@pytest.mark.parametrize("kind", [Trainer, DiLoCo])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DiLoCo], Trainer))
 def test_a_synchronous_simulation_gives_the_weights_of_the_spark_run(spark, kind):
     model = classifier(hidden=lambda: [layers.Dense(20), layers.BatchNormalization(), layers.Dropout(0.3)])
     real, simulated, of_arrays = (
@@ -30,7 +30,7 @@ def test_a_synchronous_simulation_gives_the_weights_of_the_spark_run(spark, kind
     assert list(simulated.history.workers["bytes_out"]) == list(real.history.workers["bytes_out"])
 
 
-@pytest.mark.parametrize("kind", [DOWNPOUR, ADAG, AEASGD, Forecast])
+@pytest.mark.parametrize("kind", slow_except([DOWNPOUR, ADAG, AEASGD, Forecast], Forecast))
 def test_replaying_a_real_runs_commits_gives_its_weights(spark, kind):
     model = classifier(keras.optimizers.Adam(0.01), lambda: [layers.Dense(9), layers.Dropout(0.2)])
     trainer = kind(model, num_workers=3, batch_size=2, num_epoch=4, communication_window=2, seed=2, on_invalid="skip")
@@ -52,7 +52,7 @@ def test_a_replay_of_another_run_is_refused():
             trainer.simulate(blobs(rows), cluster=cluster)
 
 
-@pytest.mark.parametrize("workers", [2, 8, 64])
+@pytest.mark.parametrize("workers", slow_except([2, 8, 64], 2, 8))
 def test_with_equal_speeds_the_mean_staleness_is_one_less_than_the_workers(workers):
     trainer = DOWNPOUR(classifier("sgd"), num_workers=workers, batch_size=1, communication_window=1, seed=0)
     trainer.simulate(blobs(60 * workers))

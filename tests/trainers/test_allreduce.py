@@ -6,14 +6,14 @@ from pyspark.sql import functions as F
 
 from distkeras import Trainer
 from distkeras.trainers import AllReduce
-from tests.support import assert_same_weights, blobs, classifier, distance, frame, run_python
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, run_python, slow_except
 
 
 def test_the_default_trainer_is_allreduce():
     assert Trainer is AllReduce
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", slow_except([1, 2, 3], 3))
 def test_validation_equals_evaluate(spark, workers):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((4,)), layers.Dense(1, "sigmoid", kernel_regularizer="l2")])
@@ -47,6 +47,7 @@ def test_replicas_draw_different_dropout_masks(spark):
     assert 70 < (kept_by == 1).sum() < 130
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_weights_whatever_the_partitioning(spark):
     model, data = classifier(hidden=lambda: [layers.Dense(9), layers.Dropout(0.3)]), frame(spark, *blobs())
 
@@ -102,6 +103,7 @@ def test_the_progress_bar_and_silence(capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_the_model_saves_and_opens_without_distkeras(spark, tmp_path):
     x, y = blobs()
     trained = Trainer(classifier(), num_workers=2, batch_size=5).train(frame(spark, x, y))

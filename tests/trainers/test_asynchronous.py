@@ -15,7 +15,7 @@ from distkeras.staleness import Rule, Update
 from distkeras.staleness.dynsgd import DynSgd
 from distkeras.trainers import ADAG, AEASGD, AGN, DOWNPOUR, EAMSGD, Asynchronous, Forecast
 from distkeras.transport.redis_server import PrivateRedis
-from tests.support import assert_same_weights, blobs, classifier, distance, frame, loopback
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, loopback, slow_except
 
 SMALL_SHARDS = ClusterOptions(shard_bytes=64)
 
@@ -26,6 +26,7 @@ def slow_worker_one(columns):
     return columns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["DOWNPOUR", "AGN", "ADAG", "DynSGD", "Forecast", "AveragingTrainer", "DiLoCo", "AEASGD", "EAMSGD"]
 )
@@ -85,7 +86,7 @@ def test_two_runs_at_once_on_one_redis(spark, redis_url, server):
         assert_same_weights(trained, model)
 
 
-@pytest.mark.parametrize("bound", [0, 2, None])
+@pytest.mark.parametrize("bound", slow_except([0, 2, None], 2))
 def test_max_staleness_bounds_the_lead_over_a_slow_worker(spark, bound):
     options = {"num_workers": 2, "batch_size": 2, "num_epoch": 6, "communication_window": 1}
     trainer = DOWNPOUR(classifier(), max_staleness=bound, augment=slow_worker_one, **options)

@@ -7,7 +7,7 @@ from keras import callbacks
 
 from distkeras import DistKerasError, Trainer
 from distkeras.trainers import DOWNPOUR, AveragingTrainer
-from tests.support import assert_same_weights, blobs, classifier, distance, frame
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
 X, Y = blobs(48)
 MISLABELLED = X, (Y + 1) % 3  # validation on which every epoch is worse than the last
@@ -97,7 +97,7 @@ def test_batch_hooks_fire_every_callback_steps_and_at_the_end_of_an_epoch(kind):
     assert recorder.calls == ["begin", "epoch 0", "(0", "4)", "(5", "9)", "(10", "11)", "end 0", "done"]
 
 
-@pytest.mark.parametrize("kind", [Trainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], DOWNPOUR))
 def test_checkpoints_and_logs_are_written(spark, tmp_path, kind):
     listed = [
         callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),

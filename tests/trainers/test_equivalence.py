@@ -1,6 +1,7 @@
 """AllReduce against Keras's own `fit` on the combined batches."""
 
 from functools import cache
+from itertools import product
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from keras import layers, losses, optimizers
 
 from distkeras import Trainer
-from tests.support import assert_same_weights, blobs, classifier, distance, frame
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
 COMBINED, EPOCHS = 12, 2  # 50 rows: the last batch has 2, so one of three workers has none
 X, Y = blobs()
@@ -64,7 +65,7 @@ def multi_optimizer():
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(sgd(), {".*bias": optimizers.Adam(0.05)}))
 
 
-ON_SPARK = {
+COMMON = {
     "momentum": plain(lambda: sgd(momentum=0.9)),
     "adam": plain(lambda: optimizers.Adam(0.01)),
     "adamw": plain(lambda: optimizers.AdamW(0.01, weight_decay=0.5)),
@@ -82,7 +83,7 @@ ON_SPARK = {
     "masked with adam": masked(optimizer=lambda: optimizers.Adam(0.01)),
     **{name: reduced(name) for name in ("sum", "sum_over_batch_size", "mean", "mean_with_sample_weight", "none")},
 }
-SIMULATED = {
+RARER = {
     **{
         name: plain(getattr(optimizers, name))
         for name in ("RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Ftrl", "Lion", "Adafactor", "Muon")
@@ -105,7 +106,9 @@ SIMULATED = {
     "xla": lambda: (classifier(sgd(), jit_compile=True), X, Y, None),
     "eager": lambda: (classifier(sgd(), run_eagerly=True), X, Y, None),
 }
-CASES = ON_SPARK | SIMULATED
+CASES = COMMON | RARER
+QUICK = ["momentum", "adamw", "schedule", "lamb", "constraints", "regularizers", "frozen", "masked", "sum", "none"]
+QUICK += ["loss scale", "ema", "eager"]
 
 
 @cache
@@ -125,9 +128,11 @@ def check(case, start, trained, trainer):
         np.testing.assert_allclose(trainer.history.epochs[name], values, rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("case", ON_SPARK)
+@pytest.mark.parametrize(
+    ("case", "workers"), [("adam", 3), ("clipnorm", 1), ("masked with adam", 3), ("mean_with_sample_weight", 2)]
+)
 def test_spark_gives_the_weights_the_optimizer_state_and_the_logs_of_keras(spark, case, workers):
+    """With a sliced optimizer, a whole one, the rows of an embedding, and divisors that must be exchanged."""
     model, x, y, weights = CASES[case]()
     weight_col = None if weights is None else "weight"
     trainer = Trainer(
@@ -137,10 +142,13 @@ def test_spark_gives_the_weights_the_optimizer_state_and_the_logs_of_keras(spark
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("case", SIMULATED)
-def test_so_do_the_rarer_optimizers_and_losses(case):
+@pytest.mark.parametrize(
+    ("case", "workers"),
+    slow_except([*product(CASES, [3]), *product(COMMON, [1, 2])], *product(QUICK, [3])),
+)
+def test_so_does_every_optimizer_and_loss_in_the_simulator(case, workers):
     model, *data = CASES[case]()
-    trainer = Trainer(model, num_workers=3, batch_size=COMBINED // 3, num_epoch=EPOCHS)
+    trainer = Trainer(model, num_workers=workers, batch_size=COMBINED // workers, num_epoch=EPOCHS)
     check(case, model, trainer.simulate(data, shuffle=False), trainer)
 
 

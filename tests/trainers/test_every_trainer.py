@@ -1,4 +1,4 @@
-"""One suite for all trainers. A new trainer is one more row of `TRAINERS`."""
+"""One suite for all trainers. It takes in every name of `trainers.__all__`; other options are rows of `TRAINERS`."""
 
 import inspect
 from functools import partial
@@ -11,7 +11,7 @@ from keras import layers
 from distkeras import trainers
 from distkeras.staleness import Rule, Update
 from distkeras.trainers.asynchronous import AsynchronousTrainer
-from tests.support import assert_same_weights, blobs, classifier, distance, frame, redis_children
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, redis_children, slow_except
 
 
 class Halving(Rule):
@@ -47,8 +47,21 @@ class Counter(layers.Layer):
         return x
 
 
-@every_trainer
+@pytest.mark.parametrize("name", slow_except(TRAINERS, "ADAG"))
 def test_a_whole_run_on_spark(spark, name):
+    history = whole_run(
+        name, lambda trainer, *data: trainer.train(frame(spark, *data[0]), validation=frame(spark, *data[1]))
+    )
+    assert (history.workers["peak_memory"] > 10**8).all()
+    assert not redis_children()
+
+
+@every_trainer
+def test_a_whole_run_in_the_simulator(name):
+    whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
+
+
+def whole_run(name, train):
     (x, y), (held_x, held_y) = blobs(601), blobs(100, seed=1)
     x, held_x = 3 * x + 5, 3 * held_x + 5
 
@@ -60,7 +73,7 @@ def test_a_whole_run_on_spark(spark, name):
     before, epochs_seen = model.get_weights(), []
     seeing = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: epochs_seen.append(epoch))
     trainer = make(name, model, batch_size=16, num_epoch=5, validation_every=400, callbacks=[seeing])
-    trained = only(trainer.train(frame(spark, x, y), validation=frame(spark, held_x, held_y)))
+    trained = only(train(trainer, (x, y), (held_x, held_y)))
 
     # The model: new, compiled as the user's, and trained.
     assert trained is not model
@@ -94,13 +107,12 @@ def test_a_whole_run_on_spark(spark, name):
     assert history.epochs["val_loss"].iloc[-1] == pytest.approx(loss, rel=1e-5)
     assert history.validations["rows"].is_monotonic_increasing
     assert history.validations["rows"].iloc[-1] == history.workers["rows"].sum() == 5 * 601
-    assert (history.workers["peak_memory"] > 10**8).all()
     assert history.commits["rows"].sum() == (5 * 601 if isinstance(trainer, AsynchronousTrainer) else 0)
     assert history.events.empty
-    assert not redis_children()
+    return history
 
 
-@every_trainer
+@pytest.mark.parametrize("name", slow_except(TRAINERS, "AllReduce", "SingleTrainer", "DiLoCo", "Forecast"))
 def test_data_smaller_than_one_window_still_trains(name):
     model = classifier("sgd")
     trainer = make(name, model, workers=4, batch_size=8, num_epoch=2)
@@ -123,13 +135,45 @@ def test_options_show_in_the_signature_and_the_help(name):
     assert [p.name for p in parameters if p.name not in kind.__doc__.partition("Args:")[2]] == []
 
 
-@pytest.mark.parametrize("name", ["SingleTrainer", "AveragingTrainer", "DiLoCo", "DOWNPOUR", "DynSGD", "Forecast"])
+@pytest.mark.parametrize(
+    "name",
+    slow_except(["SingleTrainer", "AveragingTrainer", "DiLoCo", "DOWNPOUR", "DynSGD", "Forecast"], "SingleTrainer"),
+)
 def test_one_worker_gives_the_weights_of_keras(spark, name):
     model, (x, y) = classifier(keras.optimizers.Adam(0.01)), blobs()
     trained = make(name, model, workers=1, batch_size=4, num_epoch=2).train(frame(spark, x, y), shuffle=False)
     model.fit(x, y, batch_size=4, epochs=2, shuffle=False, verbose=0)
     assert_same_weights(trained, model)
     assert int(trained.optimizer.iterations) == 26
+
+
+def with_ema():
+    return classifier(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.9))
+
+
+@pytest.mark.parametrize(("name", "workers"), [("DOWNPOUR", 2), ("AveragingTrainer", 2), ("AGN", 1)])
+def test_one_workers_moving_average_is_not_returned_for_the_model_that_was_validated(name, workers):
+    trainer = make(name, with_ema(), workers, batch_size=4, num_epoch=2)
+    with pytest.warns(UserWarning, match=f"`use_ema`, but under {name}"):
+        trained = trainer.simulate(blobs(), validation=blobs(9))
+    assert trained.evaluate(*blobs(9), verbose=0)[0] == pytest.approx(trainer.history.epochs["val_loss"][1], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", slow_except(["SingleTrainer", "DOWNPOUR", "DiLoCo", "Forecast"], "DOWNPOUR"))
+def test_the_moving_average_of_a_worker_whose_weights_are_the_models_is_returned_as_by_keras(name):
+    model = with_ema()
+    trained = make(name, model, workers=1, batch_size=4).simulate(blobs(), shuffle=False)
+    model.fit(*blobs(), batch_size=4, shuffle=False, verbose=0)
+    assert_same_weights(trained, model)
+
+
+@pytest.mark.parametrize("name", ["AllReduce", "DOWNPOUR"])
+def test_a_batch_far_larger_than_the_data_costs_no_memory(name):
+    model = classifier("sgd")
+    trainer = make(name, model, workers=1, batch_size=10**30)
+    trained = trainer.simulate(blobs(), validation=blobs(9))
+    model.fit(*blobs(), batch_size=50, verbose=0)
+    assert_same_weights(trained, model)
 
 
 class Doubling(keras.Model):

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from distkeras import ClusterOptions, DistKerasError, Trainer
 from distkeras.errors import DivergedError
 from distkeras.trainers import DOWNPOUR, AveragingTrainer
-from tests.support import blobs, classifier, eventually, frame, redis_children
+from tests.support import blobs, classifier, eventually, frame, redis_children, slow_except
 
 PORTS = range(29100, 29120)
 FOREVER = {"num_workers": 2, "num_epoch": 10**6, "verbose": 0, "cluster": ClusterOptions(ports=PORTS)}
@@ -44,7 +44,7 @@ def in_worker_one(action):
     return hook
 
 
-@pytest.mark.parametrize("kind", [Trainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], Trainer))
 def test_an_exception_in_a_worker_arrives_with_its_own_traceback(spark, kind):
     def users_own_function():
         raise KeyError("no such pixel")
@@ -59,7 +59,7 @@ def test_an_exception_in_a_worker_arrives_with_its_own_traceback(spark, kind):
     assert_clean_and_usable(spark)
 
 
-@pytest.mark.parametrize("kind", [Trainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], DOWNPOUR))
 def test_an_interrupt_cancels_the_job_and_frees_the_ports(spark, kind):
     trainer, bound = kind(classifier(), **FOREVER), []
 
@@ -84,7 +84,8 @@ def test_a_slow_step_is_not_taken_for_a_dead_worker(spark):
     trainer = Trainer(
         classifier(), num_workers=2, augment=in_worker_one(lambda: time.sleep(6)), cluster=ClusterOptions(timeout=3)
     )
-    trainer.train(frame(spark, *blobs()))
+    with pytest.warns(UserWarning, match="waiting for worker 1.* It may just be slow"):
+        trainer.train(frame(spark, *blobs()))
     workers = trainer.history.workers
     assert workers["data_seconds"][1] >= 6
     assert workers["waiting_seconds"][0] > workers["waiting_seconds"][1]
@@ -92,7 +93,7 @@ def test_a_slow_step_is_not_taken_for_a_dead_worker(spark):
     assert trainer.history.events["detail"][0].startswith("Worker 1 on ")
 
 
-@pytest.mark.parametrize(("kind", "limit"), [(Trainer, 0), (Trainer, 2), (DOWNPOUR, 1)])
+@pytest.mark.parametrize(("kind", "limit"), slow_except([(Trainer, 0), (Trainer, 2), (DOWNPOUR, 1)], (Trainer, 0)))
 def test_a_worker_that_keeps_dying_ends_the_run_after_max_failures(spark, tmp_path, kind, limit):
     def die():
         (tmp_path / str(os.getpid())).touch()
@@ -118,6 +119,7 @@ def test_too_few_slots(spark, kind):
         kind(classifier(), num_workers=4).train(frame(spark, *blobs()))
 
 
+@pytest.mark.slow
 def test_slots_that_another_job_holds_are_an_error_after_the_time_out(spark):
     def hold():
         spark.sparkContext.addJobTag("holder")
@@ -135,7 +137,7 @@ def test_slots_that_another_job_holds_are_an_error_after_the_time_out(spark):
         holder.join()
 
 
-@pytest.mark.parametrize("kind", [Trainer, AveragingTrainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([Trainer, AveragingTrainer, DOWNPOUR], Trainer))
 def test_a_loss_that_turns_nan_names_its_step(spark, kind):
     x, y = blobs(48)
     x = np.abs(x)

@@ -1,4 +1,7 @@
-"""Real processes are killed and frozen, and the result is as if nothing had happened."""
+"""Real processes are killed and frozen, and the result is as if nothing had happened.
+
+Each way of noticing and mending a fault is here. simulation/test_faults.py has every family against every fault.
+"""
 
 import logging
 from contextlib import ExitStack
@@ -28,7 +31,7 @@ from tests.faults import (
     sensitive_data,
     striking,
 )
-from tests.support import blobs, eventually, frame, redis_children
+from tests.support import blobs, eventually, frame, redis_children, slow_except
 
 KILL, FREEZE = psutil.Process.kill, psutil.Process.suspend
 FAULTS = {  # where, after how many passes, what is done, and the cluster's options
@@ -47,8 +50,13 @@ MORE_FAULTS = {  # worker 1 commits to shards 2, 3, 0 and 1, in that order
 
 @pytest.mark.parametrize(
     ("kind", "fault"),
-    [(kind, fault) for kind in (AllReduce, AveragingTrainer) for fault in FAULTS]
-    + [(DiLoCo, "killed mid-step, just after a snapshot")],
+    slow_except(
+        [
+            *((AllReduce, fault) for fault in FAULTS),
+            *((kind, "killed mid-step, just after a snapshot") for kind in (AveragingTrainer, DiLoCo)),
+        ],
+        (AllReduce, "killed mid-step"),
+    ),
 )
 def test_a_synchronous_run_returns_the_same_bits(spark, undisturbed, tmp_path, caplog, kind, fault):
     phase, passes, action, options = FAULTS[fault]
@@ -62,6 +70,7 @@ def test_a_synchronous_run_returns_the_same_bits(spark, undisturbed, tmp_path, c
     assert any("went back" in record.message for record in caplog.records if record.levelno == logging.WARNING)
 
 
+@pytest.mark.slow
 def test_the_other_worker_keeps_its_process_and_a_second_loss_makes_the_driver_launch_again(
     spark, undisturbed, tmp_path
 ):
@@ -78,6 +87,7 @@ def test_the_other_worker_keeps_its_process_and_a_second_loss_makes_the_driver_l
     assert_identical(trainer, trained, *undisturbed(AllReduce))
 
 
+@pytest.mark.slow
 def test_a_snapshot_inside_a_long_window_and_after_a_callback_that_sets_weights(spark, tmp_path):
     class Shrinking(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -94,7 +104,7 @@ def test_a_snapshot_inside_a_long_window_and_after_a_callback_that_sets_weights(
     assert_identical(disturbed, trained, calm, calm.train(data))
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, *MORE_FAULTS])
+@pytest.mark.parametrize("fault", slow_except([*FAULTS, *MORE_FAULTS], "killed mid-commit"))
 def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spark, tmp_path, fault):
     phase, passes, action, options = (FAULTS | MORE_FAULTS)[fault]
     trainer = counting(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)
@@ -105,6 +115,7 @@ def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spar
     assert trained.history.epoch == list(range(EPOCHS))
 
 
+@pytest.mark.slow
 def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, tmp_path, redis_url, server):
     def await_the_other(replacement):
         eventually(lambda: server.hget(server.keys("*:0:meta")[0], "window:0") == b"18", 60)
@@ -120,8 +131,8 @@ def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, 
     assert server.keys() == []
 
 
-@pytest.mark.parametrize("snapshot_seconds", [None, 0])
-@pytest.mark.parametrize("phase", ["step", "commit"])
+@pytest.mark.parametrize("snapshot_seconds", slow_except([None, 0], 0))
+@pytest.mark.parametrize("phase", slow_except(["step", "commit"], "commit"))
 def test_the_private_redis_is_killed(spark, tmp_path, phase, snapshot_seconds):
     options = {"rule": TrippingRule(tmp_path), "max_failures": 1}
     trainer = counting(Asynchronous, tmp_path, {"snapshot_seconds": snapshot_seconds}, **options)
@@ -133,7 +144,11 @@ def test_the_private_redis_is_killed(spark, tmp_path, phase, snapshot_seconds):
 
 
 @pytest.mark.parametrize(
-    "fault", ["emptied", "a shard evicted", "back from an old dump", "paused", "connections dropped"]
+    "fault",
+    slow_except(
+        ["emptied", "a shard evicted", "back from an old dump", "paused", "connections dropped"],
+        "back from an old dump",
+    ),
 )
 def test_a_users_redis_fails(spark, tmp_path, redis_url, server, fault):
     def go_back(worker):
@@ -162,6 +177,7 @@ def test_a_users_redis_fails(spark, tmp_path, redis_url, server, fault):
     assert server.keys() == []
 
 
+@pytest.mark.slow
 def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, server):
     def shut_down(worker):
         psutil.Process(server.info()["process_id"]).kill()
@@ -173,6 +189,7 @@ def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, s
         server.ping()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [(Forecast, {}), (EAMSGD, {}), (ADAG, {"warmup_steps": 6})])
 def test_rules_with_state_survive_a_worker_and_redis(spark, tmp_path, kind, options):
     trainer = sensitive(kind, tmp_path, cluster=ClusterOptions(shard_bytes=256, snapshot_seconds=0), **options)
@@ -182,6 +199,7 @@ def test_rules_with_state_survive_a_worker_and_redis(spark, tmp_path, kind, opti
     assert int(trained.optimizer.iterations) in range(14, 22), "a schedule goes on where it was"
 
 
+@pytest.mark.slow
 def test_a_worker_that_gets_other_rows_when_it_is_run_again_says_so(spark, tmp_path):
     def drifting(batches):
         for batch in batches:

@@ -4,7 +4,7 @@ import pytest
 
 from distkeras import SimulatedCluster
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
-from tests.support import blobs, classifier
+from tests.support import blobs, classifier, slow_except
 
 ONE_SLOW = SimulatedCluster(step_seconds=0.05, speeds=[1, 1, 0.25], jitter=0)
 OPTIONS = {"num_workers": 3, "batch_size": 8, "num_epoch": 3, "seed": 0}
@@ -20,7 +20,7 @@ def test_the_history_names_the_slow_worker_and_no_other(kind):
 
 
 @pytest.mark.parametrize(("kind", "window"), [(AllReduce, {}), (AveragingTrainer, {"communication_window": 8})])
-@pytest.mark.parametrize(("min_share", "share"), [(0.1, 0.25), (0.5, 0.5), (1, 1)])
+@pytest.mark.parametrize(("min_share", "share"), slow_except([(0.1, 0.25), (0.5, 0.5), (1, 1)], (0.5, 0.5)))
 def test_a_slow_worker_takes_as_many_rows_as_it_has_time_for(kind, window, min_share, share):
     trainer = kind(classifier(keras.optimizers.Adam(0.02)), min_share=min_share, **window, **OPTIONS)
     trainer.simulate(blobs(576), validation=blobs(99), cluster=ONE_SLOW)

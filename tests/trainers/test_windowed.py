@@ -26,14 +26,14 @@ def by_hand(optimizer, outer):
     return replicas[0]
 
 
-def train(spark, kind, optimizer, **options):
+def train(kind, optimizer, spark=None, **options):
     trainer = kind(classifier(optimizer), num_workers=2, batch_size=4, num_epoch=2, communication_window=3, **options)
-    return trainer.train(frame(spark, X, Y), shuffle=False)
+    return trainer.train(frame(spark, X, Y), shuffle=False) if spark else trainer.simulate((X, Y), shuffle=False)
 
 
 def test_averaging_takes_the_row_weighted_mean_and_workers_keep_their_optimizer(spark):
     expected = by_hand(lambda: keras.optimizers.Adam(0.02), lambda i, centre, mean: mean)
-    assert distance(train(spark, AveragingTrainer, keras.optimizers.Adam(0.02)), expected) < 1e-5
+    assert distance(train(AveragingTrainer, keras.optimizers.Adam(0.02), spark), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_averaging_takes_the_row_weighted_mean_and_workers_keep_their_optimizer(
         (lambda: keras.optimizers.Adam(0.02), lambda: keras.optimizers.Adam(0.02), True),
     ],
 )
-def test_diloco_has_outer_momentum_in_place_of_the_workers(spark, given, in_the_worker, keep):
+def test_diloco_has_outer_momentum_in_place_of_the_workers(given, in_the_worker, keep):
     velocity, b = {}, 1 - 1 / np.sqrt(2)
 
     def outer(i, centre, mean):
@@ -52,7 +52,7 @@ def test_diloco_has_outer_momentum_in_place_of_the_workers(spark, given, in_the_
         return centre + 0.7 * (mean - centre + b * velocity[i])
 
     optimizer = given()
-    trained = train(spark, DiLoCo, optimizer, outer_learning_rate=0.7, worker_momentum=keep)
+    trained = train(DiLoCo, optimizer, outer_learning_rate=0.7, worker_momentum=keep)
     assert distance(trained, by_hand(in_the_worker, outer)) < 1e-5
     assert trained.optimizer.get_config() == optimizer.get_config()
 
@@ -67,9 +67,9 @@ def test_validating_more_often_does_not_change_the_model():
     assert distance(plain, watched) == 0
 
 
-def test_an_ensemble_is_a_list_of_different_models_that_each_saw_all_the_data(spark):
+def test_an_ensemble_is_a_list_of_different_models_that_each_saw_all_the_data():
     trainer = EnsembleTrainer(classifier(), num_ensembles=3, num_workers=2, batch_size=4, seed=0)
-    first, second, third = trainer.train(frame(spark, *blobs()), validation=0.2)
+    first, second, third = trainer.simulate(blobs(), validation=0.2)
     assert min(distance(first, second), distance(second, third), distance(first, third)) > 1e-5
     assert trainer.history.epochs[["member", "rows"]].values.tolist() == [[0, 40], [1, 40], [2, 40]]
     assert len(trainer.history.plot().axes[0].lines) == 6

@@ -89,6 +89,7 @@ def test_an_encrypted_private_redis_speaks_only_tls_also_after_a_restart():
             redis.Redis.from_url(server.url.replace("rediss", "redis")).ping()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encrypt", [False, True])
 def test_garbage_on_every_port_does_not_harm_a_run(spark, encrypt):
     def pester(epoch, logs):

@@ -1,0 +1,138 @@
+"""Faults in virtual time, through the real coordinators and workers. `faulty.check` says what must hold."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from distkeras import DistKerasError
+from distkeras.simulation.fabric import Moment
+from distkeras.simulation.faults import DRIVER, Fault, Harm
+from distkeras.simulation.memory_centre import MemoryCentre
+from distkeras.transport import redis_scripts
+from tests.faults import events
+from tests.simulation.faulty import SYNCHRONOUS, Case, RealRedis, check, random_case, simulate, undisturbed
+from tests.support import slow_except
+
+ONE_WORKER = {  # the fault, and `snapshot_seconds`
+    "killed at start-up": (Fault(Harm.KILL, 0, Moment.START), None),
+    "killed mid-step": (Fault(Harm.KILL, 0, Moment.STEP, 3), None),
+    "killed mid-step, just after a snapshot": (Fault(Harm.KILL, 0, Moment.STEP, 3), 0),
+    "killed during validation": (Fault(Harm.KILL, 0, Moment.VALIDATION, 2), None),
+    "killed before it can report": (Fault(Harm.KILL, 0, Moment.REPORT, 6), None),
+    "frozen": (Fault(Harm.FREEZE, 0, Moment.STEP, 3), None),
+    "frozen, and back when it has been replaced": (Fault(Harm.FREEZE, 0, Moment.STEP, 3, seconds=3.2), None),
+    "hanging past the deadline": (Fault(Harm.HANG, 0, Moment.STEP, 3), None),
+}
+AT_THE_CENTRE = {  # worker 1 commits to shards 1, 2, 3 and 0, in that order
+    "killed mid-commit": (Fault(Harm.KILL, 1, Moment.COMMIT, 21), ["lost_worker", "recovery"]),
+    "killed before the first shard": (Fault(Harm.KILL, 1, Moment.COMMIT, 23), ["lost_worker", "recovery"]),
+    "killed after the first shard": (Fault(Harm.KILL, 1, Moment.COMMITTED, 23), ["lost_worker", "recovery"]),
+    "killed during the last validation": (Fault(Harm.KILL, 1, Moment.VALIDATION, 6), ["lost_worker", "recovery"]),
+    "frozen with the lease": (Fault(Harm.FREEZE, 1, Moment.COMMIT, 23, seconds=1), []),
+    "a zombie with the lease": (Fault(Harm.FREEZE, 1, Moment.COMMIT, 23, seconds=2.5), ["lost_worker", "recovery"]),
+    "a lost reply": (Fault(Harm.LOSE_REPLY, 1, passes=23), []),
+    "cut off after a write": (Fault(Harm.CUT, 1, Moment.COMMITTED, 23), ["lost_connection", "recovery"]),
+    "emptied": (Fault(Harm.WIPE_CENTRE, DRIVER, Moment.LISTEN, 20), ["lost_connection", "lost_centre", "recovery"]),
+    "back from an old dump": (Fault(Harm.OLD_DUMP, 1, Moment.STEP, 8), ["lost_connection", "lost_centre", "recovery"]),
+    "a slow driver": (Fault(Harm.FREEZE, DRIVER, Moment.LISTEN, 20, seconds=30), []),
+}
+
+
+@pytest.fixture
+def real_redis(redis_url, server):
+    with closing(RealRedis(redis_url, server)) as host:
+        yield host
+
+
+@pytest.mark.parametrize("name", ONE_WORKER)
+@pytest.mark.parametrize("family", slow_except([*SYNCHRONOUS, "DOWNPOUR"], "DiLoCo", "DOWNPOUR"))
+def test_a_worker_is_lost(family, name):
+    fault, snapshot_seconds = ONE_WORKER[name]
+    trainer, fired = check(Case(family, [fault], {"max_failures": 1}, snapshot_seconds))
+    assert fired == [fault]
+    assert events(trainer) == ["lost_worker", "recovery"]
+    assert trainer.history.workers[["rows", "steps"]].equals(undisturbed(family)[0].history.workers[["rows", "steps"]])
+
+
+@pytest.mark.parametrize("name", AT_THE_CENTRE)
+@pytest.mark.parametrize("centre", ["in memory", "in Redis"])
+def test_a_fault_at_the_centre(request, centre, name):
+    fault, expected = AT_THE_CENTRE[name]
+    cluster = {"host": request.getfixturevalue("real_redis")} if centre == "in Redis" else {}
+    trainer, fired = check(Case("DOWNPOUR", [fault], {"max_failures": 1}, cluster=cluster))
+    assert fired == [fault]
+    assert events(trainer) == expected
+
+
+@pytest.mark.parametrize("family", ["AllReduce", "DOWNPOUR"])
+def test_a_worker_that_keeps_dying_ends_the_run(family):
+    deaths = [Fault(Harm.KILL, 1, Moment.STEP, passes) for passes in range(99)]
+    with pytest.raises(DistKerasError, match="gave up at failure 3, as `max_failures` is 2"):
+        simulate(Case(family, deaths, {"max_failures": 2}))
+
+
+def random_runs(seeds, folder, family=None, **cluster):
+    fired, kinds = Counter(), Counter()
+    for seed in seeds:
+        case = random_case(seed, folder, family)
+        case.cluster |= cluster
+        try:
+            trainer, struck = check(case)
+        except Exception as error:
+            error.add_note(f"Seed {seed}: {case}")
+            raise
+        fired.update(fault.harm for fault in struck)
+        kinds.update(events(trainer))
+    return fired, kinds
+
+
+def test_a_sample_of_random_faults(tmp_path):
+    fired, kinds = random_runs(range(30), tmp_path)
+    assert fired.keys() == set(Harm)
+    assert kinds.keys() == {"lost_worker", "lost_job", "lost_connection", "lost_centre", "recovery"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 1000, 100))
+def test_a_thousand_runs_with_random_faults(tmp_path, first):
+    fired, _ = random_runs(range(first, first + 100), tmp_path)
+    assert fired.keys() == set(Harm)
+    assert fired.total() > 150
+
+
+@pytest.mark.parametrize("runs", [4, pytest.param(60, marks=pytest.mark.slow)])
+def test_random_faults_with_the_centre_in_redis(tmp_path, real_redis, runs):
+    assert random_runs(range(runs), tmp_path, "DOWNPOUR", host=real_redis)[0].total() > runs
+
+
+@pytest.mark.parametrize(
+    ("method", "result"), slow_except([("check_token", None), ("is_unchanged", True)], ("check_token", None))
+)
+def test_they_fail_without_fencing(tmp_path, monkeypatch, method, result):
+    monkeypatch.setattr(MemoryCentre, method, lambda *arguments: result)
+    with pytest.raises((AssertionError, DistKerasError, TimeoutError)):
+        random_runs(range(40), tmp_path, "DOWNPOUR")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "name"),
+    [(redis_scripts.FENCED, "frozen with the lease"), (redis_scripts.REPLACED, "a zombie between shards")],
+)
+def test_and_without_the_fencing_in_redis(monkeypatch, real_redis, refusal, name):
+    zombie = Fault(Harm.FREEZE, 1, Moment.COMMITTED, 22, seconds=2.5)
+    case = Case("DOWNPOUR", [AT_THE_CENTRE[name][0] if name in AT_THE_CENTRE else zombie], cluster={"host": real_redis})
+    check(case)
+    for script in ("ACQUIRE", "STORE", "TICK"):
+        monkeypatch.setattr(redis_scripts, script, getattr(redis_scripts, script).replace(f"return {{{refusal}}}", ""))
+    with pytest.raises((AssertionError, DistKerasError, TimeoutError)):
+        check(case)
+
+
+def test_an_old_dump_is_noticed_although_other_workers_have_made_up_the_count_of_commits(tmp_path):
+    """Worker 0 is frozen while the others go on from the dump, whose last commits are their own."""
+    dump, freeze = Fault(Harm.OLD_DUMP, 0, Moment.COMMITTED, 7), Fault(Harm.FREEZE, 0, Moment.STEP, 2, seconds=1.9)
+    cluster = {"start_times": [0, 0.5, 0.5], "step_seconds": 0.11, "jitter": 0}
+    trainer, fired = check(Case("DOWNPOUR", [dump, freeze], {"checkpoint_dir": tmp_path}, cluster=cluster))
+    assert fired == [dump, freeze]
+    assert "lost_centre" in events(trainer)
