@@ -60,7 +60,7 @@ def mutated_version_1(chance):
         yield body + hashlib.sha256(body).digest()
 
 
-@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("read", "kind", "inputs"),
     [

@@ -73,7 +73,7 @@ def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_o
     assert len(contents(tmp_path / "kept")) == 2
 
 
-@pytest.mark.parametrize("rows", [5, 48, 100])
+@pytest.mark.parametrize("rows", slow_except([5, 48, 100], 48))
 def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, rows):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3}

@@ -54,6 +54,7 @@ def test_so_is_one_that_holds_pythons_lock(spark, tmp_path):
         trainer.train(frame(spark, *blobs()))
 
 
+@pytest.mark.slow
 def test_workers_that_all_freeze_before_they_call_in(spark, monkeypatch):
     def never_calls_in(*arguments):
         return lambda batches: time.sleep(300)

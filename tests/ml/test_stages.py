@@ -13,7 +13,7 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from distkeras import DistKerasError, Trainer
 from distkeras.ml import KerasEstimator, KerasModel
 from distkeras.trainers import DOWNPOUR
-from tests.support import ROOT, assert_same_weights, blobs, classifier, frame, run_python
+from tests.support import ROOT, assert_same_weights, blobs, classifier, frame, run_python, slow_except
 
 X, Y = blobs(120)
 FIXTURES = ROOT / "tests" / "fixtures" / "ml-v1"
@@ -80,7 +80,7 @@ def test_params_replace_the_trainers_options(spark):
         KerasEstimator(Trainer(model), communicationWindow=2).fit(data)
 
 
-@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize("logits", slow_except([False, True], True))
 @pytest.mark.parametrize("units", [1, 3])
 def test_a_classifier_gives_what_sparks_own_do(spark, units, logits):
     activation, loss = ("sigmoid", "BinaryCrossentropy") if units == 1 else ("softmax", "SparseCategoricalCrossentropy")

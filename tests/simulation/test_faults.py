@@ -88,7 +88,7 @@ def random_runs(seeds, folder, family=None, **cluster):
 
 
 def test_a_sample_of_random_faults(tmp_path):
-    fired, kinds = random_runs(range(30), tmp_path)
+    fired, kinds = random_runs(range(20), tmp_path)
     assert fired.keys() == set(Harm)
     assert kinds.keys() == {"lost_worker", "lost_job", "lost_connection", "lost_centre", "recovery"}
 

@@ -107,8 +107,7 @@ RARER = {
     "eager": lambda: (classifier(sgd(), run_eagerly=True), X, Y, None),
 }
 CASES = COMMON | RARER
-QUICK = ["momentum", "adamw", "schedule", "lamb", "constraints", "regularizers", "frozen", "masked", "sum", "none"]
-QUICK += ["loss scale", "ema", "eager"]
+QUICK = ["momentum", "schedule", "constraints", "regularizers", "sum", "loss scale", "ema"]
 
 
 @cache

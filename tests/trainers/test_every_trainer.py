@@ -25,6 +25,17 @@ TRAINERS = {name: getattr(trainers, name) for name in trainers.__all__} | {
     "DOWNPOUR with Adagrad": partial(trainers.DOWNPOUR, adagrad_rate=0.1),
     "AveragingTrainer by epoch": partial(trainers.AveragingTrainer, communication_window="epoch"),
 }
+MUCH_LIKE_ANOTHER = {
+    "ADAG",
+    "AGN",
+    "AEASGD",
+    "DynSGD",
+    "DOWNPOUR",
+    "Asynchronous",
+    "EnsembleTrainer",
+    "AveragingTrainer",
+}
+MUCH_LIKE_ANOTHER |= {"DOWNPOUR with Adagrad", "AveragingTrainer by epoch"}
 every_trainer = pytest.mark.parametrize("name", TRAINERS)
 
 
@@ -56,7 +67,7 @@ def test_a_whole_run_on_spark(spark, name):
     assert not redis_children()
 
 
-@every_trainer
+@pytest.mark.parametrize("name", slow_except(TRAINERS, *(TRAINERS.keys() - MUCH_LIKE_ANOTHER)))
 def test_a_whole_run_in_the_simulator(name):
     whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
 

@@ -59,9 +59,8 @@ def test_shards_cover_the_weights_once_within_their_size(size, arrays, shard_byt
     assert len(shards) >= min(size, servers)
 
 
-@pytest.mark.parametrize(
-    "faulty", [pytest.param(False, marks=pytest.mark.slow), True], ids=["direct", "through a faulty proxy"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [False, True], ids=["direct", "through a faulty proxy"])
 def test_eight_processes_leave_exactly_the_expected_sum(address, server, faulty):
     proxy = faulty_proxy(address.urls[0], 0.01) if faulty else nullcontext((address.urls[0], None))
     pool = ProcessPoolExecutor(8, multiprocessing.get_context("spawn"))
