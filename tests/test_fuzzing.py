@@ -70,6 +70,7 @@ def mutated_version_1(chance):
     ],
 )
 def test_a_reader_gives_a_record_or_refuses_within_its_caps(read, kind, inputs, count):
+    count //= 5 if inputs is mutated_version_1 else 1  # each is ten times as long
     outcomes, given = Counter(), inputs(random.Random(0))
     tracemalloc.start()
     try:
