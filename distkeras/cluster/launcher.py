@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -29,6 +28,7 @@ from distkeras.protocol.events import Event, Lost, Stalled, Tick
 from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse
 from distkeras.transport.centre import Centre
 from distkeras.transport.control import DriverLink
+from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.network import Network
 from distkeras.transport.redis_host import RedisHost
 from distkeras.transport.sockets import POLL_MS
@@ -73,7 +73,7 @@ class SparkLauncher:
         self._stack, self._cluster, self._options, self._ports, self._link = stack, cluster, options, ports, ports.link
         self.workers, self.tables = workers, tables
         self.servers = len(ports.redis.address.urls) if ports.redis else 0
-        self._events: deque[Event] = deque()
+        self._events = EventQueue()
         self._pulses = Pulses(stall_seconds(options))
         self._launches = 0
         self._came_up_short: set[int] = set()
@@ -90,7 +90,7 @@ class SparkLauncher:
         self._stack.push(self._close)
 
     def send(self, rank: int, command: Command) -> None:
-        if holder := self._attempts.holders.get(rank):
+        if (holder := self._attempts.holders.get(rank)) and not self._events.holds_loss_of(rank):
             self._link.send(holder.route, command)
 
     def receive(self) -> Event:
@@ -100,7 +100,7 @@ class SparkLauncher:
                 self._start_job()
             self._take_in()
             self._check()
-        return self._events.popleft()
+        return self._events.pop()
 
     def replace(self, ranks: list[int], how: str) -> None:
         if self._state is JobState.SILENT:
@@ -146,7 +146,7 @@ class SparkLauncher:
             case report:
                 if isinstance(report, Cut):  # name the cause first, if it is a dead peer
                     self._call_the_roll()
-                self._events.append(message)
+                self._events.add(message)
 
     def _greet(self, attempt: Attempt, number: int) -> None:
         if (attempt.rank, number) not in self._greeted:  # a resubmitted stage counts attempts anew
@@ -166,7 +166,7 @@ class SparkLauncher:
             self._pulses.listened += min(now - self._checked, 2 * _CHECK_SECONDS)
             self._checked = now
             self._call_the_roll()
-            self._events.extend([*self._pulses.stalls(self._attempts.holders.values()), Tick()])
+            self._events.add(*self._pulses.stalls(self._attempts.holders.values()), Tick())
             if len(self._attempts.holders) < self.workers:
                 self._check_the_wait(now)
 
@@ -185,7 +185,7 @@ class SparkLauncher:
                     f"and has not called in. Spark is running {tasks.running} tasks for the run, and none has ended in "
                     "that time: the rows are slow to come, or the Python workers are frozen. Spark's UI shows which"
                 )
-                self._events.append(Stalled(list(range(self.workers)), seconds, where))
+                self._events.add(Stalled(list(range(self.workers)), seconds, where))
         if now <= self._waiting_since + limit:
             return
         waited = f"in {limit:g} s, which is `ClusterOptions(start_timeout=...)`."
@@ -205,14 +205,14 @@ class SparkLauncher:
         self._cluster.kill_task(attempt.task)  # one that is frozen would keep its slot
         self._attempts.dismiss(attempt)
         self._waiting_since, self._state = time.monotonic(), JobState.REFILLING
-        self._events.append(
+        self._events.add(
             Lost([attempt.rank], attempt.rank, f"Worker {attempt.rank} on {attempt.host} was lost: it {how}.")
         )
 
     def _abandon(self, text: str) -> None:
         self._attempts.disband()
         self._state = JobState.ABANDONED
-        self._events.append(Lost(list(range(self.workers)), "job", text))
+        self._events.add(Lost(list(range(self.workers)), "job", text))
 
     def _end_job(self, grace: float) -> None:
         """Workers that obey an abort in time keep their Python processes, with the backend loaded."""

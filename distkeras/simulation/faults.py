@@ -125,6 +125,6 @@ class FaultyLauncher(SimulatedLauncher):
             self._scheduler.sleep(_TICK_SECONDS)
             for process, since in self._hanging_since.items():
                 if self.holders[process.rank] is process and self.now() - since >= self._timeout:
-                    self.events.append(Stalled([process.rank], self.now() - since, f"on {process.host}"))
-            self.events.append(Tick())
+                    self.events.add(Stalled([process.rank], self.now() - since, f"on {process.host}"))
+            self.events.add(Tick())
         raise TimeoutError(f"The run has not ended in {self._cluster.hangs_after:g} virtual seconds.")

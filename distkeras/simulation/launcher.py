@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from contextlib import suppress
 from functools import partial
 
@@ -23,6 +22,7 @@ from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.simulation.sharing import ReplicaViews, SharedReplicas
 from distkeras.transport.centre import Centre
+from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.inbox import Dismissed
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.context import WorkerContext
@@ -39,7 +39,7 @@ class SimulatedLauncher:
 
     def __init__(self, fabric: Fabric, workers: int, tables: Tables) -> None:
         self.fabric, self.workers, self.tables, self.servers = fabric, workers, tables, fabric.cluster.servers
-        self.events: deque[Event] = deque()
+        self.events = EventQueue()
         self.holders: dict[int, SimulatedEnvironment] = {}  # the process that is each worker
 
     def launch(self, plan: Plan, archive: bytes) -> None:
@@ -53,21 +53,23 @@ class SimulatedLauncher:
             self._spawn(rank, starts[rank % len(starts)])
 
     def send(self, rank: int, command: Command) -> None:
-        if not (self.fabric.replay and isinstance(command, Allow)):  # in a replay, the record alone says who waits
+        if self.fabric.replay and isinstance(command, Allow):
+            return  # the record alone says who waits
+        if not self.events.holds_loss_of(rank):
             self.holders[rank].link.deliver(command)
 
     def receive(self) -> Event:
         self.passing(None, Moment.LISTEN)
         while not self.events:
             self.fabric.scheduler.step()
-        return self.events.popleft()
+        return self.events.pop()
 
     def replace(self, ranks: list[int], how: str) -> None:
         for rank in ranks:
             self.restart(Lost([rank], rank, f"Worker {rank} on {SimulatedEnvironment.host} was lost: it {how}."))
 
     def restart(self, loss: Lost) -> None:
-        self.events.append(loss)
+        self.events.add(loss)
         for rank in loss.ranks:
             self.holders[rank].link.deliver(Dismiss())
             self._spawn(rank, self.now() + _RESTART_SECONDS)
@@ -88,7 +90,7 @@ class SimulatedLauncher:
 
     def _hear(self, process: SimulatedEnvironment, message: FromWorker) -> None:
         if self.holders[process.rank] is process:
-            self.events.append(message)
+            self.events.add(message)
 
     def _work(self, process: SimulatedEnvironment) -> None:
         rank, assignment, (training, validation) = process.rank, self._plan.assignment, self._shares

@@ -136,3 +136,8 @@ def test_an_old_dump_is_noticed_although_other_workers_have_made_up_the_count_of
     trainer, fired = check(Case("DOWNPOUR", [dump, freeze], {"checkpoint_dir": tmp_path}, cluster=cluster))
     assert fired == [dump, freeze]
     assert "lost_centre" in events(trainer)
+
+
+def test_what_was_meant_for_a_lost_worker_does_not_reach_its_successor(tmp_path):
+    """The job is lost behind the last answer to one question, and the driver asks the next before it knows."""
+    assert random_runs([543], tmp_path)[0][Harm.KILL_JOB] == 2
