@@ -2,6 +2,7 @@
 
 import os
 
+from distkeras.adapting.adapt import adapt
 from distkeras.analysis.advice import advise
 from distkeras.analysis.compare import compare
 from distkeras.analysis.sweep import sweep
@@ -14,4 +15,14 @@ from distkeras.trainers import AllReduce as Trainer
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or a driver would fill a GPU that a worker needs
 
 __version__ = "0.1.0"
-__all__ = ["ClusterOptions", "DistKerasError", "History", "SimulatedCluster", "Trainer", "advise", "compare", "sweep"]
+__all__ = [
+    "ClusterOptions",
+    "DistKerasError",
+    "History",
+    "SimulatedCluster",
+    "Trainer",
+    "adapt",
+    "advise",
+    "compare",
+    "sweep",
+]

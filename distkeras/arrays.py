@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort on a buffer that is aligned to less
 _GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned
+
+
+Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from distkeras.cluster.job_errors import failure_of
 from distkeras.cluster.session import cluster_of
 from distkeras.data import dataframes
 from distkeras.data.options import ColumnNames, check_label_options
-from distkeras.data.schema import resolve
+from distkeras.data.schema import has_column, resolve
 from distkeras.errors import DataError, ModelError, error_from
 from distkeras.inference import evaluating
 from distkeras.inference.broadcast import BroadcastModels
@@ -31,7 +32,8 @@ class ModelEvaluator(Scorer):
 
     Args:
         keras_model: A compiled model.
-        features_col, label_col, weight_col, preprocess, custom_objects, on_invalid: As in the trainers.
+        features_col, label_col, weight_col, preprocess, preprocess_cols, custom_objects, on_invalid: As in the
+            trainers.
         batch_size: As in `evaluate`.
     """
 
@@ -50,25 +52,29 @@ class ModelEvaluator(Scorer):
 
     def evaluate(self, dataframe: DataFrame) -> dict[str, Any]:
         """What `evaluate(return_dict=True)` gives on the same rows."""
-        from distkeras.model.building import build
-        from distkeras.model.internals import compile_arguments
-        from distkeras.model.packing import pickled
-        from distkeras.model.sampling import check_schema, sample
+        from distkeras.model.metrics import warn_unless_additive
+        from distkeras.model.readiness import check_stateless
+        from distkeras.model.sampling import check_schema
         from distkeras.model.signature import Signature
+        from distkeras.sending.building import build
+        from distkeras.sending.pickling import dumps
+        from distkeras.sending.replicas import send
 
         self._check_frame(dataframe)
         model, table = self.keras_model, "evaluation"
-        signature = Signature(
-            model, self.features_col, self.label_col, self.weight_col, model.loss, None, self.preprocess
-        )
-        rows = dataframes.project(dataframe, signature.columns, table)
+        check_stateless(model)
+        signature = Signature.of(model, self, model.loss).for_table(partial(has_column, dataframe))
+        rows = dataframes.project(dataframe, signature.columns, table, raw=signature.is_raw)
         check_schema(signature, rows.schema, table)
         cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
         with cluster.own_jobs():
-            first_rows = sample(signature, dataframes.Projection(rows), table, skip)
-            built = build(signature, compile_arguments(model), self.custom_objects, *first_rows)
-            broadcast = BroadcastModels.of(cluster, [built.packed])
-            task = evaluating.Evaluation(broadcast, pickled(built.binding), built.reader, int(self.batch_size))
+            built = build(signature, {}, {table: dataframes.Projection(rows)}, ["test_step"], skip_invalid=skip)
+            sent, matched = send(built.copy.model, built.layout.parts), built.match
+            warn_unless_additive(built.copy.model, matched.binding, matched.example)
+            broadcast = BroadcastModels.of(cluster, [sent])
+            task = evaluating.Evaluation(
+                broadcast, dumps(matched.binding), matched.readers[table], int(self.batch_size)
+            )
             try:
                 parts = cluster.map_partitions(rows, task, evaluating.SCHEMA).collect()
             except PySparkException as error:

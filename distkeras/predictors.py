@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -12,10 +13,12 @@ from pyspark.sql import functions as F
 
 from distkeras import checks
 from distkeras.cluster.session import cluster_of
+from distkeras.data.dataframes import aliased
 from distkeras.data.options import check_columns
-from distkeras.data.schema import readable
+from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
+from distkeras.inference.outputs import spark_type
 from distkeras.inference.predicting import Prediction
 from distkeras.inference.scorer import Scorer, members_of
 
@@ -26,7 +29,8 @@ class ModelPredictor(Scorer):
 
     Args:
         keras_model: A model, or a list of models with the same inputs and outputs, whose mean is taken.
-        features_col, preprocess, custom_objects: As in the trainers.
+            Of outputs that are not floats, the commonest value is taken.
+        features_col, preprocess, preprocess_cols, custom_objects: As in the trainers.
         output_col: The new column. With several outputs: a list, a dict from output to column, or a name to
             which each output's is added, as in "prediction_price".
         layer: The name of an inner layer, whose output is taken instead of the model's.
@@ -52,25 +56,35 @@ class ModelPredictor(Scorer):
         self._output_columns(self._models()[0])
 
     def predict(self, dataframe: DataFrame) -> DataFrame:
-        """`dataframe` with an `array<float>` column for each output, flattened. Nothing runs until it is used."""
-        from distkeras.model.packing import pack, pickled
+        """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
+        from distkeras.inference.output_types import output_types
+        from distkeras.model.internals import uncompiled_view
+        from distkeras.model.readiness import check_adapted, check_stateless
         from distkeras.model.sampling import check_schema
         from distkeras.model.signature import Signature
+        from distkeras.sending.pickling import dumps
+        from distkeras.sending.replicas import send
 
         self._check_frame(dataframe)
-        options: dict[str, Any] = {"features_col": self.features_col, "preprocess": self.preprocess}
         models = self._models()
-        signature = Signature(models[0], **options)
-        inputs = [readable(dataframe, name, "input").alias(f"input{i}") for i, name in enumerate(signature.columns)]
+        for model in models:
+            check_stateless(model)
+            check_adapted(model)
+        signature = replace(Signature.of(members_of(self.keras_model)[0], self), model=models[0])
+        signature = signature.for_table(partial(has_column, dataframe))
+        inputs = aliased(dataframe, signature.columns, "input", raw=signature.is_raw)
         check_schema(signature, dataframe.select(*inputs).schema, "input")
         outputs, assumed = self._output_columns(models[0])
         if taken := [name for name in dataframe.columns if name.lower() in map(str.lower, outputs.values())]:
             raise DataError(f"The data already has a column {taken[0]!r}. Drop it, or choose another `output_col`.")
 
+        found = output_types(signature, dataframe.select(*inputs))
+        dtypes = [found.get(key, "float32") for key in outputs]
         cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
-        broadcast = BroadcastModels.of(cluster, [pack(model, {}, self.custom_objects) for model in models])
-        task = Prediction(broadcast, pickled(options), list(outputs), assumed, int(self.batch_size), skip)
-        kind = f"struct<{', '.join(f'output{index}: array<float>' for index in range(len(outputs)))}>"
+        broadcast = BroadcastModels.of(cluster, [send(uncompiled_view(model)) for model in models])
+        options = dumps(replace(signature, model=None))
+        task = Prediction(broadcast, options, list(outputs), dtypes, assumed, int(self.batch_size), skip)
+        kind = f"struct<{', '.join(f'output{index}: {spark_type(dtype)}' for index, dtype in enumerate(dtypes))}>"
         scratch = f"distkeras_{secrets.token_hex(4)}"
         scored = dataframe.withColumn(scratch, cluster.map_rows(F.struct(*inputs), task, kind))
         fields = {name: F.col(scratch)[f"output{index}"] for index, name in enumerate(outputs.values())}

@@ -55,11 +55,9 @@ def test_it_is_lazy_and_refuses_what_the_schema_shows(spark):
 
 def test_the_model_is_loaded_once_in_each_python_worker(spark, tmp_path):
     class Noting(layers.Layer):
-        def build(self, shape):
+        def call(self, x):  # as it is compiled
             with open(tmp_path / str(os.getpid()), "a") as log:
                 log.write(".")
-
-        def call(self, x):
             return x
 
     scored = ModelPredictor(classifier(hidden=lambda: [Noting()])).predict(frame(spark, X).repartition(12))

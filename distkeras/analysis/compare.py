@@ -15,7 +15,7 @@ from distkeras.driver.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import EnsembleTrainer
-from distkeras.trainers.base import BaseTrainer, compiled_with
+from distkeras.trainers.base import BaseTrainer
 
 _VALIDATIONS_AN_EPOCH = 4
 
@@ -99,7 +99,7 @@ def _run(name: str, trainer: BaseTrainer, data: Any, validation: Any, simulate: 
 
 def _with_weights_of(reference: Any, name: str, trainer: BaseTrainer) -> Any:
     """The trainer's model or, if that is another object, a copy of it with the reference's weights."""
-    from distkeras.model.packing import pack, unpack
+    from distkeras.sending.copying import copy_of
 
     model = trainer.keras_model
     if model is reference:
@@ -108,7 +108,7 @@ def _with_weights_of(reference: Any, name: str, trainer: BaseTrainer) -> Any:
         raise ValueError(
             f"The model of {name!r} differs from the first trainer's, so they cannot start from the same weights."
         )
-    copy = unpack(pack(model, compiled_with(trainer), trainer.custom_objects))
+    copy = copy_of(model, {}).model
     copy.set_weights(reference.get_weights())
     return copy
 

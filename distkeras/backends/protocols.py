@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from distkeras.arrays import Merge
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 
 if TYPE_CHECKING:
     import keras
+
+    from distkeras.model.step import OwnStep, StepParts
 
 # All dense gradients as one flat vector; then, for each embedding, the rows looked up and their flat gradients.
 # Those stay as they are because Keras's optimizers treat two look-ups of one row differently from their sum.
@@ -65,6 +69,7 @@ class Replica(Protocol):
     def set_moving(self, values: np.ndarray) -> None: ...
     def counters(self) -> list[np.ndarray]: ...
     def set_counters(self, values: Sequence[np.ndarray]) -> None: ...
+    def set_held(self, values: Mapping[int, np.ndarray]) -> None: ...
     def optimizer_state(self) -> dict[str, np.ndarray]: ...
     def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None: ...
     def set_learning_rates(self, rates: Sequence[float | None]) -> None: ...
@@ -111,12 +116,49 @@ class GradientReplica(Replica, Protocol):
         """Take this worker's slice out of the state of a whole optimizer."""
 
 
+class Peers(Protocol):
+    """The other workers, in the middle of a step. All make the same calls; `site` tells one call from another."""
+
+    @property
+    def share(self) -> float:
+        """This worker's part of the step's rows. What a worker without rows gives is left out."""
+
+    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray: ...
+
+    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
+        """Every worker's, end to end."""
+
+
+class SteppingReplica(Replica, Protocol):
+    """Takes the model's own step together with its peers, so that all end with the same weights."""
+
+    def step(self, weights: np.ndarray, batch: Batch | None, peers: Peers) -> Steps: ...
+
+
 class Replicas(Protocol):
     """One model, as whichever kind of replica its worker needs. Ask for one only."""
 
-    def evaluating(self) -> Replica: ...
     def local(self) -> LocalReplica: ...
     def gradient(self, workers: int) -> GradientReplica: ...
+
+    def stepping(self, own: OwnStep, *, eager: bool = False) -> SteppingReplica:
+        """If `eager`, it calls its peers from the thread that called it."""
+
+
+class Objects(Protocol):
+    """The backend's part in pickling a live model."""
+
+    def is_variable(self, thing: Any) -> bool:
+        """One of Keras, or one of the backend's own."""
+
+    def reduce(self, thing: Any) -> tuple[Any, ...] | None:
+        """As `__reduce__` does, for the backend's objects that need it."""
+
+    def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Of one of Keras's objects, without what the backend keeps on it."""
+
+    def revive(self, thing: Any) -> None:
+        """Make that anew, on the copy."""
 
 
 class Swap(Protocol):
@@ -131,9 +173,19 @@ class Backend(Protocol):
     def configure(self, threads: int, gpus: Sequence[str]) -> None:
         """Set a worker's process up. Call it before anything imports Keras."""
 
-    def replicas(self, model: keras.Model, binding: Binding) -> Replicas: ...
+    @property
+    def objects(self) -> Objects: ...
+
+    def replicas(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replicas: ...
+    def evaluating(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replica: ...
+
+    def trace(self, step: Callable[[Any], Any], binding: Binding) -> Any:
+        """Go through `step` for any batch without running it. The variables that it makes are made."""
+
+    def eagerly(self) -> AbstractContextManager[None]:
+        """Functions that the user has marked for compiling are neither compiled nor taken from a cache."""
 
     def forward(self, models: Sequence[keras.Model], binding: Binding) -> Callable[[Batch], Outputs]:
-        """The mean output of some models, as float32."""
+        """The output of some models: the mean of floats, and the commonest of other values."""
 
     def swap(self, variables: Sequence[keras.Variable]) -> Swap: ...

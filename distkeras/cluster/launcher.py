@@ -20,12 +20,12 @@ from distkeras.cluster.pulses import Pulses
 from distkeras.cluster.task import WorkerTask
 from distkeras.data import dataframes
 from distkeras.errors import MissingRowsError, RunError
-from distkeras.model.packing import pickled
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
 from distkeras.protocol.events import Event, Lost, Stalled, Tick
 from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse
+from distkeras.sending.pickling import dumps
 from distkeras.transport.centre import Centre
 from distkeras.transport.control import DriverLink
 from distkeras.transport.event_queue import EventQueue
@@ -84,7 +84,7 @@ class SparkLauncher:
         held_out = validation if isinstance(validation, dataframes.NumberedFrame) else None
         self._rows = dataframes.route(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
-        self._task = partial(WorkerTask, pickled(plan), ports.network, self._link.endpoint, redis, self._options)
+        self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
         self._start_job()
         self._stack.push(self._close)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,7 @@ from distkeras.cluster.launcher import SparkLauncher, open_ports
 from distkeras.cluster.options import ClusterOptions
 from distkeras.cluster.session import cluster_of
 from distkeras.data import dataframes
+from distkeras.data.schema import has_column
 from distkeras.model.sampling import Tables, check_schema, fraction
 from distkeras.model.signature import Signature
 
@@ -37,7 +39,9 @@ def on_spark(
         sources["validation"] = validation
     else:
         validation = fraction(validation)
-    projections = {name: dataframes.project(source, signature.columns, name) for name, source in sources.items()}
+    signature = signature.for_table(partial(has_column, dataframe))
+    columns, raw = signature.columns, signature.is_raw
+    projections = {name: dataframes.project(source, columns, name, raw=raw) for name, source in sources.items()}
     for name, projection in projections.items():
         check_schema(signature, projection.schema, name)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import resource
 import socket
 import sys
@@ -63,8 +62,10 @@ class WorkerTask:
             link.receive()  # the welcome
             try:
                 configure_backend(options.threads)
+                from distkeras.sending.pickling import loads
+
                 space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir)))
-                _work(pickle.loads(self.plan), rank, _from_executor(batches, link), space, environment)
+                _work(loads(self.plan), rank, _from_executor(batches, link), space, environment)
             except (Aborted, Dismissed):
                 raise
             except Exception as error:
@@ -90,7 +91,9 @@ def _work(plan: Plan, rank: int, batches: Iterator[pa.RecordBatch], space: Space
     training, validation = (builder.finish() for builder in builders)
     keras.utils.set_random_seed(derive_seed(assignment.seed, rank))
     replicas = plan.replicas(_archive(environment.link))
-    plan.scheme.worker(WorkerContext(rank, assignment, environment, replicas, training, validation)).run()
+    plan.scheme.worker(
+        WorkerContext(rank, assignment, environment, replicas, training, validation, plan.own_step)
+    ).run()
 
 
 def _archive(link: WorkerLink) -> bytes:

@@ -102,6 +102,15 @@ class RowAssignment:
         chosen = first + ops.draw(after - first, self.split_seed, _SPLIT, stretch)
         return ids == chosen, ops.where(ids == chosen, stretch, ids - stretch - ops.where(ids > chosen, 1, 0))
 
+    def id_before_split(self, place: int, *, held_out: bool) -> int:
+        """The inverse of `split`."""
+        total = self.training_rows + self.validation_rows
+        rows = self.validation_rows if held_out else self.training_rows
+        middle, reach = place * total // rows, 2 * (total // rows + 1)
+        ids = np.arange(max(middle - reach, 0), min(middle + reach, total))
+        held, places = self.split(ids)
+        return int(ids[(held == held_out) & (places == place)][0])
+
     def training_worker(self, places: Any, ops: Arithmetic = NUMPY) -> Any:
         """Each round of `workers` rows gives every worker one, so shares differ by one row at most."""
         return (places + self._first_worker(ops.divide(places, self.workers), ops)) % self.workers

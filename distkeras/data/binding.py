@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,8 @@ class Slot:
         """This slot's columns as one array, in the shape and type that they came in."""
         if missing := [name for name in self.columns if name not in columns]:
             raise DataError(
-                f"`preprocess` and `augment` must return every column they are given, but {missing} is "
-                f"missing from {list(columns)}."
+                f"`preprocess` and `augment` must return every column that the model is fed, but {missing} is "
+                f"missing from {list(columns)}. Return it, or name another in `features_col` and `label_col`."
             )
         parts = [np.asarray(columns[name]) for name in self.columns]
         if len(parts) == 1:
@@ -71,7 +72,11 @@ class Slot:
         if self.dtype == "string":
             if values.dtype.kind not in "OSU":
                 raise self._refusal(f"{values.dtype} numbers where {self.role} takes text")
+            if values.dtype == object and (others := [v for v in values.flat if not isinstance(v, str | bytes)]):
+                raise self._refusal(f"{others[0]!r:.40} where {self.role} takes text")
             return values.astype(object, copy=False)
+        if values.dtype.kind in "mM":
+            raise self._refusal(f"{values.dtype} values where {self.role} takes numbers")
         if values.dtype.kind in "OSU":
             values = self._parsed(values)
         if np.can_cast(values.dtype, self.dtype):
@@ -85,12 +90,17 @@ class Slot:
 
     def _parsed(self, texts: np.ndarray) -> np.ndarray:
         flat, whole = texts.reshape(-1).tolist(), "int" in self.dtype
-        if not all(isinstance(text, str) for text in flat):
-            raise self._refusal(f"{type(flat[0]).__name__} objects where {self.role} takes numbers")
+        if others := [each for each in flat if not isinstance(each, str | Number | np.bool_)]:
+            raise self._refusal(f"{type(others[0]).__name__} objects where {self.role} takes numbers")
+        flat = list(map(str, flat))  # which keeps decimals and long integers exact
         values, bad = numbers.parse(pa.array(flat, pa.string()), whole=whole)
         if bad.any():
             raise self._refusal(numbers.why_not(flat[bad.argmax()], whole=whole))
         return values.reshape(texts.shape)
+
+    def check_finite(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise self._refusal("NaN or infinity, as `preprocess` returned it (it is given a null number as NaN)")
 
     def _refusal(self, found: str) -> DataError:
         names = ", ".join(map(repr, self.columns))
@@ -111,40 +121,71 @@ class Binding:
     class_weight: Mapping[int, float] | None = None
     preprocess: Transform | None = None
     augment: Transform | None = None
+    preprocessor: Transform | None = None  # the model's own, which comes last
+    unchecked: bool = False  # whether the rows were read as they are, nulls and all
 
     @property
     def transforms(self) -> bool:
         """Whether the user's functions need the columns as they came, a batch at a time."""
-        return self.preprocess is not None or self.augment is not None
+        return any(function is not None for function in (self.preprocess, self.augment, self.preprocessor))
 
     def __str__(self) -> str:
         return "; ".join(f"{list(slot.columns)} as {slot.role}, {slot.dtype} {slot.shape}" for slot in self.slots)
+
+    def fixed_to(self, batch: Batch) -> Binding:
+        """Without open axes."""
+        pairs = zip(self.slots, batch, strict=True)
+        return replace(self, slots=tuple(replace(slot, shape=array.shape[1:]) for slot, array in pairs))
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
         columns = transform({name: expanded(values) for name, values in rows.items()}, self.preprocess, "preprocess")
         if training:
             columns = transform(columns, self.augment, "augment")
-        count = len(next(iter(columns.values())))
-        batch = [slot.fill(columns) if slot.columns else np.ones(count, slot.dtype) for slot in self.slots]
-        if training and self.class_weight and self.weight is not None:
-            batch[self.weight] = self._class_weights(batch[self.y]).astype(batch[self.weight].dtype)
+        columns = transform(columns, self.preprocessor, "preprocessor")
+        batch = [slot.fill(columns) for slot in self.slots if slot.columns]
+        for slot, values in zip(self.slots, batch, strict=False) if self.unchecked else ():
+            slot.check_finite(values)
+        if self.class_weight:
+            batch.append(self._class_weights(batch[self.y], self.class_weight if training else {}))
         return batch
 
-    def _class_weights(self, labels: np.ndarray) -> np.ndarray:
-        assert self.class_weight is not None
-        labels = labels.reshape(len(labels), -1)
-        classes = labels.argmax(axis=1) if labels.shape[1] > 1 else np.round(labels[:, 0])
-        weights = np.ones(len(labels))
-        for label, weight in self.class_weight.items():
+    def _class_weights(self, labels: np.ndarray, by_class: Mapping[int, float]) -> np.ndarray:
+        """One for each row or, where the labels are per position, for each position."""
+        slot = self.slots[-1]
+        labels = labels.reshape(*labels.shape[: 1 + len(slot.shape)], -1)
+        classes = labels.argmax(axis=-1) if labels.shape[-1] > 1 else np.round(labels[..., 0])
+        weights = np.ones(classes.shape, slot.dtype)
+        for label, weight in by_class.items():
             weights[classes == label] = weight
         return weights
+
+
+@dataclass(frozen=True)
+class Restricted:
+    """`preprocess` under `preprocess_cols`."""
+
+    function: Transform
+    given: tuple[str, ...]
+    passing: tuple[str, ...]  # labels and weights that it is not given
+
+    def __call__(self, columns: Columns) -> Columns:
+        result = transform({name: columns[name] for name in self.given}, self.function, "preprocess")
+        return {name: columns[name] for name in self.passing} | result
+
+
+def row_count(columns: Mapping[str, Values]) -> int:
+    return len(next(iter(columns.values())))
+
+
+def taken(columns: Mapping[str, Values], rows: np.ndarray) -> Columns:
+    return {name: expanded(values[rows]) for name, values in columns.items()}
 
 
 def transform(columns: Columns, function: Transform | None, name: str) -> Columns:
     """Run one of the user's functions, which must keep every row."""
     if function is None:
         return columns
-    rows = len(next(iter(columns.values())))
+    rows = row_count(columns)
     result = function(dict(columns))
     if not isinstance(result, Mapping) or not result:
         raise DataError(f"`{name}` must return a dict of NumPy columns. It returned {type(result).__name__}.")

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distkeras.arrays import all_finite
-from distkeras.data import numbers, packed
+from distkeras.data import numbers, packed, ragged, raw
 from distkeras.data.packed import Packed, Values
-from distkeras.data.shapes import SPARSE, Shape, is_text, vector_sizes
+from distkeras.data.shapes import SPARSE, OpenShape, Shape, is_text, vector_sizes
 
 
 class Kind(Enum):
@@ -23,6 +23,9 @@ class Kind(Enum):
     SPARSE = auto()
     TEXT = auto()
     BINARY = auto()
+    RAGGED = auto()  # arrays of numbers that fit the format's `axes`
+    TEXTS = auto()  # such arrays of text or binary
+    RAW = auto()  # anything, as it is
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Format:
     kind: Kind = Kind.DENSE
     whole: bool = False  # whether numbers stored as text are read as integers
     labels: LabelRange | None = None
+    axes: OpenShape = ()
 
 
 class Faults:
@@ -89,9 +93,13 @@ def from_numpy(array: np.ndarray) -> pa.Array:
 def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
     """The rows of a column. Those that have a fault hold filler."""
     faults = Faults(len(column))
+    if form.kind is Kind.RAW:
+        return raw.pack(column), faults
     _note_nulls(column, faults)
     if form.kind in (Kind.TEXT, Kind.BINARY):
         return _bytes(column, form), faults
+    if form.kind in (Kind.RAGGED, Kind.TEXTS):
+        return _ragged(column, form, faults), faults
     if form.kind is Kind.SEQUENCE:
         lengths = _lengths(column)
         steps, inner = decode(column.flatten(), Format(form.shape, Kind.DENSE, form.whole, form.labels))
@@ -145,6 +153,25 @@ def _nested(column: pa.Array, shape: Shape, form: Format, faults: Faults) -> np.
         return values
     filled = column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column
     return filled.to_numpy(zero_copy_only=False)
+
+
+def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
+    levels, items = [], np.ones(len(column), np.int64)  # that each row has at the depth reached
+    for wanted in form.axes:
+        levels.append(lengths := _lengths(column))
+        if wanted is not None and (wrong := lengths != wanted).any():
+            faults.add(wrong, f"{lengths[wrong][0]} values where {wanted} are expected", items)
+        items = np.diff(np.concatenate([[0], np.cumsum(lengths)])[np.cumsum(items)], prepend=0)
+        column = column.flatten()
+        if column.null_count:
+            faults.add(np.asarray(column.is_null()), "null", items)
+    if form.kind is Kind.TEXTS:
+        values = column.to_numpy(zero_copy_only=False)
+    else:
+        found, inner = decode(column, Format(whole=form.whole, labels=form.labels))
+        values = packed.expanded(found)
+        faults.add(inner.bad, inner.first, items)
+    return ragged.pack(ragged.split(values, levels), values.dtype, len(levels))
 
 
 def _bytes(column: pa.Array, form: Format) -> Packed:

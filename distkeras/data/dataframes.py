@@ -18,7 +18,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras.data.assignment import RowAssignment
-from distkeras.data.schema import readable
+from distkeras.data.schema import as_it_is, readable, unnested
+from distkeras.data.shapes import OpenShape, extent
 from distkeras.data.shares import ShareBuilder
 from distkeras.errors import DataError
 
@@ -51,6 +52,27 @@ class Projection:
     def head(self, rows: int) -> list[pa.Array]:
         return [column.combine_chunks() for column in self.frame.limit(rows).toArrow().columns]
 
+    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+        """One job finds the shortest and the longest array at each depth."""
+        bounds: list[list[Column]] = []
+        for field in (self.frame.schema[index] for index in columns):
+            lists, depths = F.array(field.name), []
+            for _ in range(unnested(field.dataType)[1]):
+                sizes = F.transform(lists, F.array_size)
+                least, most = F.min(F.array_min(sizes)), F.max(F.array_max(sizes))
+                depths.append(F.when(least == most, least))
+                lists = F.flatten(F.array_compact(lists))
+            bounds.append(depths)
+        return [tuple(found) for found in self.frame.select(*(F.array(*each) for each in bounds)).collect()[0]]
+
+
+class FirstRows(Projection):
+    """As if there were no others."""
+
+    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+        arrays = self.head(32)
+        return [extent(arrays[index]) for index in columns]
+
 
 @dataclass(frozen=True)
 class NumberedFrame:
@@ -63,12 +85,20 @@ class NumberedFrame:
     def head(self, rows: int) -> list[pa.Array]:
         return Projection(self.frame.select(*self.aliases)).head(rows)
 
+    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+        return Projection(self.frame.select(*self.aliases)).extents(columns)
 
-def project(frame: DataFrame, names: Sequence[str], table: str) -> DataFrame:
+
+def project(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool = False) -> DataFrame:
     """The named columns alone. Runs no job."""
     if frame.isStreaming:
         raise DataError(f"The {table} data is a stream, which can only be predicted on. Write it to a table first.")
-    return frame.select(*(readable(frame, n, table).alias(f"{table}{i}") for i, n in enumerate(names)))
+    return frame.select(*aliased(frame, names, table, raw=raw))
+
+
+def aliased(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool) -> list[Column]:
+    """`raw`: of any type, for `preprocess_cols`."""
+    return [(as_it_is if raw else readable)(frame, name, table).alias(f"{table}{i}") for i, name in enumerate(names)]
 
 
 def collect(projected: DataFrame) -> pa.Table:

@@ -12,6 +12,8 @@ from pyspark.sql import DataFrame
 
 from distkeras.data import dataframes
 from distkeras.data.columns import from_numpy
+from distkeras.data.schema import has_column
+from distkeras.data.shapes import OpenShape, extent
 from distkeras.errors import DataError
 
 
@@ -26,6 +28,9 @@ class LocalTable:
     def head(self, rows: int) -> list[pa.Array]:
         return [column.combine_chunks() for column in self.table.slice(0, rows).columns]
 
+    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+        return [extent(self.table.column(index).combine_chunks()) for index in columns]
+
 
 class LocalData:
     """A DataFrame or `(x, y)`. A DataFrame is collected once, however many runs read it."""
@@ -37,7 +42,7 @@ class LocalData:
                 f"Received: {type(data).__name__}."
             )
         self._data = data
-        self._collected: dict[tuple[str, ...], LocalTable] = {}
+        self._collected: dict[tuple[Any, ...], LocalTable] = {}
 
     @classmethod
     def of(cls, data: Any, argument: str) -> LocalData:
@@ -50,6 +55,9 @@ class LocalData:
         x = self._data[0]
         return len(next(iter(_by_name(_names(x, None, "features"), x).values())))
 
+    def has_column(self, name: str) -> bool:
+        return isinstance(self._data, DataFrame) and has_column(self._data, name)
+
     def column_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`features_col`, `label_col` and `weight_col` for this data. Arrays take the given names where they fit."""
         if isinstance(self._data, DataFrame):
@@ -57,13 +65,14 @@ class LocalData:
         parts = [*self._data, None][:3]
         return {option: _names(part, given[option], option) for option, part in zip(given, parts, strict=True)}
 
-    def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str) -> LocalTable:
+    def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str, *, raw: bool) -> LocalTable:
         if isinstance(self._data, DataFrame):
-            if tuple(columns) not in self._collected:
-                self._collected[tuple(columns)] = LocalTable(
-                    dataframes.collect(dataframes.project(self._data, columns, name))
-                )
-            return self._collected[tuple(columns)]
+            if (key := (raw, *columns)) not in self._collected:
+                projected = dataframes.project(self._data, columns, name, raw=raw)
+                self._collected[key] = LocalTable(dataframes.collect(projected))
+            return self._collected[key]
+        if raw:
+            raise ValueError(f"`preprocess_cols` names columns, so the {name} data must be a DataFrame.")
         arrays: dict[str, np.ndarray] = {}
         for names, part in zip(options.values(), self._data, strict=False):
             arrays |= _by_name(names, part)

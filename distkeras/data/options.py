@@ -14,6 +14,13 @@ def check_reading_options(owner: Any) -> None:
     check_columns("features_col", owner.features_col)
     checks.integer("batch_size", owner.batch_size)
     checks.instance("preprocess", owner.preprocess, Callable, "a function of a dict of columns", optional=True)
+    if (given := owner.preprocess_cols) is not None:
+        checks.instance("preprocess_cols", given, str | list | tuple, "a list of columns' names")
+        check_columns("preprocess_cols", given)
+        if owner.preprocess is None:
+            raise ValueError(
+                "`preprocess_cols` names the columns that `preprocess` is given, so pass `preprocess` too."
+            )
     checks.choice("on_invalid", owner.on_invalid, ("error", "skip"))
     checks.instance("custom_objects", owner.custom_objects, Mapping, "a dict by name", optional=True)
 
@@ -33,8 +40,14 @@ def check_class_weight(owner: Any) -> None:
         raise ValueError("Give `class_weight` or `weight_col`, not both: multiply the two in the column instead.")
 
 
+def listed(columns: ColumnNames | None) -> tuple[str, ...]:
+    if isinstance(columns, Mapping):
+        return tuple(name for each in columns.values() for name in listed(each))
+    return (columns,) if isinstance(columns, str) else tuple(columns or ())
+
+
 def check_columns(option: str, given: Any) -> None:
     for names in given.values() if isinstance(given, Mapping) and given else [given]:
-        listed = names if isinstance(names, list | tuple) else [names]
-        if not listed or not all(isinstance(name, str) for name in listed):
+        each = names if isinstance(names, list | tuple) else [names]
+        if not each or not all(isinstance(name, str) for name in each):
             raise TypeError(f"`{option}` must be a column's name, or a list or dict of names. Received: {given!r}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -16,13 +17,17 @@ ENTRY = np.dtype([("index", "<i4"), ("value", "<f8")])  # of a sparse vector
 class Packed:
     items: np.ndarray  # flat
     lengths: np.ndarray  # the number of items in each row
-    expand: Callable[[Packed], np.ndarray]  # one of the functions below
+    expand: Callable[[Packed], np.ndarray]  # such as the functions below
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, rows: np.ndarray) -> Packed:
-        starts, lengths = (np.cumsum(self.lengths) - self.lengths)[rows], self.lengths[rows]
+        starts, lengths = self._starts[rows], self.lengths[rows]
         if lengths.sum() > 64 * len(lengths):  # long rows: an index for every item would outweigh them
             parts = [self.items[start : start + length] for start, length in zip(starts, lengths, strict=True)]
             return Packed(np.concatenate(parts), lengths, self.expand)
@@ -36,6 +41,10 @@ Values = np.ndarray | Packed
 
 def expanded(values: Values) -> np.ndarray:
     return values.expand(values) if isinstance(values, Packed) else values
+
+
+def of_bytes(rows: list[bytes], expand: Callable[[Packed], np.ndarray]) -> Packed:
+    return Packed(np.frombuffer(b"".join(rows), np.uint8), np.array(list(map(len, rows)), np.int64), expand)
 
 
 def reshaped(shape: tuple[int, ...], rows: Packed) -> np.ndarray:

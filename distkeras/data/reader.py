@@ -40,6 +40,8 @@ class Reader:
 def _expected(form: Format) -> str:
     if form.kind in (Kind.TEXT, Kind.BINARY):
         return "a value"
+    if form.kind in (Kind.RAGGED, Kind.TEXTS):
+        return f"{'texts' if form.kind is Kind.TEXTS else 'finite numbers'} of shape {form.axes}"
     if form.kind is Kind.SEQUENCE:
         return "a sequence of finite numbers" + (f", with steps of shape {form.shape}" if form.shape else "")
     return f"finite numbers of shape {form.shape}" if form.shape else "a valid, finite number"

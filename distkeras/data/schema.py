@@ -37,6 +37,14 @@ def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType
     )
 
 
+def has_column(frame: DataFrame, name: str) -> bool:
+    try:
+        resolve(frame, name, "")
+    except DataError:
+        return False
+    return True
+
+
 def quoted(*path: str) -> Column:
     return F.col(".".join("`" + part.replace("`", "``") + "`" for part in path))
 
@@ -45,20 +53,34 @@ def is_vector(kind: T.DataType) -> bool:
     return isinstance(kind, T.UserDefinedType) and kind.simpleString() == "vector"
 
 
+def unnested(kind: T.DataType) -> tuple[T.DataType, int]:
+    """The type of an array's innermost elements, and how deep they are."""
+    depth = 0
+    while isinstance(kind, T.ArrayType):
+        kind, depth = kind.elementType, depth + 1
+    return kind, depth
+
+
+def as_it_is(frame: DataFrame, name: str, table: str) -> Column:
+    """Column `name`, whatever its type. A Spark ML vector becomes an array."""
+    from pyspark.ml.functions import vector_to_array
+
+    column, kind = resolve(frame, name, table)
+    return F.when(column.isNotNull(), vector_to_array(column)) if is_vector(kind) else column
+
+
 def readable(frame: DataFrame, name: str, table: str) -> Column:
     """Column `name`, in a form that `columns.decode` reads."""
     column, kind = resolve(frame, name, table)
     if is_vector(kind):
         return F.unwrap_udt(column)  # a sparse vector crosses the network sparse
-    element, depth = kind, 0
-    while isinstance(element, T.ArrayType):
-        element, depth = element.elementType, depth + 1
+    element, depth = unnested(kind)
     if isinstance(element, T.DecimalType):  # whole ones may be ids, which text keeps exact
         target = "double" if element.scale else "long" if element.precision < 19 else "string"
         return column.cast("array<" * depth + target + ">" * depth)
-    if isinstance(element, T.NumericType | T.BooleanType | T.StringType) or isinstance(kind, T.BinaryType):
+    if isinstance(element, T.NumericType | T.BooleanType | T.StringType | T.BinaryType):
         return column
-    remedy = "Cast or encode the column first."
+    remedy = "Cast or encode the column first, or give it to `preprocess` through `preprocess_cols`."
     if isinstance(kind, T.StructType):
         remedy = f"Name its fields instead: {[f'{name}.{field}' for field in kind.names]}."
     raise DataError(

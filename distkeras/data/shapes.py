@@ -25,6 +25,26 @@ def is_binary(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    return leaf_type(kind.value_type) if is_list(kind) else kind
+
+
+def depth(kind: pa.DataType) -> int:
+    return 1 + depth(kind.value_type) if is_list(kind) else 0
+
+
+def leaves(column: pa.Array) -> pa.Array:
+    return leaves(column.flatten()) if is_list(column.type) else column
+
+
+def extent(column: pa.Array) -> OpenShape:
+    """The length of the lists at each depth; None where they differ."""
+    if not is_list(column.type):
+        return ()
+    least, most = pc.min_max(pc.list_value_length(column)).as_py().values()
+    return least if least == most else None, *extent(column.flatten())
+
+
 def vector_sizes(column: pa.StructArray) -> np.ndarray:
     kind, size, _, values = column.flatten()
     return pc.if_else(pc.equal(kind, SPARSE), size, pc.list_value_length(values)).fill_null(0).to_numpy()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from distkeras.data import culprits
 from distkeras.data.assignment import RowAssignment, derive_seed, xxhash64
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.digests import row_hashes, total
@@ -66,6 +67,7 @@ class Share:
     positions: np.ndarray  # where each of them is in the stores
     skipped: int
     hashes: np.ndarray  # of the values of each row in the stores
+    name_row: Callable[[int], str]  # given its position
 
     def __len__(self) -> int:
         return len(self.places)
@@ -111,7 +113,7 @@ class Share:
         columns = dict(zip(self.columns or (), self._take(positions), strict=True))
         augments = self.training and self.binding.augment
         with seeded(derive_seed(self.assignment.seed, rank, step)) if augments else nullcontext():
-            return self.binding.bind(columns, training=self.training)
+            return culprits.bound(self.binding, columns, lambda i: self.name_row(positions[i]), training=self.training)
 
 
 class ShareBuilder:
@@ -126,9 +128,11 @@ class ShareBuilder:
         space: Space,
         *,
         training: bool,
+        is_split: bool = False,
     ) -> None:
+        """`is_split`: the validation rows are held out of the training table."""
         self._reader, self._binding, self._assignment, self._space = reader, binding, assignment, space
-        self._places, self._training = places, training
+        self._places, self._training, self._is_split = places, training, is_split
         self._binds_now = reader.is_dense and not binding.transforms
         self._stores: list[Store] = []
         self._arrived = 0
@@ -143,6 +147,8 @@ class ShareBuilder:
         if positions.max() >= len(self._places) or (self._places[positions] != places).any():
             raise self._changed(DataError)
         columns, good = self._reader.read(arrays)
+        if self._reader.skip_invalid:
+            columns, good = culprits.without_culprits(self._binding, columns, good, self._assignment.batch_size)
         self._arrived += len(places)
         self._seen[positions], self._usable[positions] = True, good
         if good.any():
@@ -157,8 +163,14 @@ class ShareBuilder:
             raise self._changed(MissingRowsError if self._arrived < len(self._places) else DataError)
         positions, columns = np.flatnonzero(self._usable), None if self._binds_now else tuple(self._reader.formats)
         places, skipped = self._places[positions], len(self._places) - len(positions)
-        stored = self._stores, places, positions, skipped, self._hashes
+        stored = self._stores, places, positions, skipped, self._hashes, self._name_row
         return Share(self._binding, self._assignment, self._training, columns, *stored)
+
+    def _name_row(self, position: int) -> str:
+        row = int(self._places[position])
+        if self._is_split:
+            row = self._assignment.id_before_split(row, held_out=not self._training)
+        return f"row {row} (from 0) of the {self._reader.table} data"
 
     def _changed(self, kind: type[DataError]) -> DataError:
         return kind(

@@ -12,7 +12,7 @@ from distkeras.driver.horizon import Horizon
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, CommitRecord, Part, Stored
-from distkeras.protocol.commands import Allow, GiveState, Restore, SetRates, Start, Validate
+from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.events import Event
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import AtMark, Cut, FromWorker, Given, Ready, ShareDone, Validated
@@ -34,6 +34,7 @@ class AsynchronousCoordinator(Coordinator):
 
     _supervisor: CentreSupervisor
     _rates: SetRates | None = None
+    _held = SetHeld({})  # all that callbacks have assigned
     _marked_by: CommitRecord | None = None  # the commit that passed the last mark
     _at_mark: CentreState | Missing = Missing.UNREPORTED
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
@@ -90,7 +91,9 @@ class AsynchronousCoordinator(Coordinator):
         return Arrival((self._marked_by or last).seconds, has_model=self._at_mark is not Missing.DROPPED)
 
     def model_at_mark(self) -> ModelState:
-        return self._model
+        """Workers hear late of what a callback assigns, so their values must not come back in its place."""
+        counters = enumerate(self._model.counters, -len(self.layout.counters))
+        return replace(self._model, counters=[self._held.values.get(place, value) for place, value in counters])
 
     def validate(self) -> list[Validated]:
         return list(self.group.ask(Validate(self._model.trainable, self._model.moving), Validated).values())
@@ -112,14 +115,17 @@ class AsynchronousCoordinator(Coordinator):
         if isinstance(report, Ready | Cut) and self.group.is_whole:
             self.group.recovered("Every worker goes on from its last commit.")
 
-    def tell(self, change: Restore | SetRates) -> None:
+    def tell(self, change: Restore | SetRates | SetHeld) -> None:
         if isinstance(change, Restore):
             raise DistKerasError(
                 f"A callback changed the model during the run, which {self.recorder.history.trainer} cannot follow: "
-                "its workers have already gone on. Callbacks may set the learning rate and stop training. For more, "
-                "use AllReduce or AveragingTrainer."
+                "its workers have already gone on. Callbacks may set the learning rate, assign to a variable that "
+                "the loss holds, and stop training. For more, use AllReduce or AveragingTrainer."
             )
-        self._rates = change
+        if isinstance(change, SetRates):
+            self._rates = change
+        else:
+            self._held = SetHeld(self._held.values | change.values)
         self.group.broadcast(change)
 
     def close(self) -> None:
@@ -143,7 +149,7 @@ class AsynchronousCoordinator(Coordinator):
         self._at_mark, self._model = centre, self._with_weights_of(centre)
 
     def _with_weights_of(self, centre: CentreState) -> ModelState:
-        return replace(self._model, trainable=centre.weights("trainable"), moving=centre.weights("moving"))
+        return replace(self.model_at_mark(), trainable=centre.weights("trainable"), moving=centre.weights("moving"))
 
     def _move_horizon(self) -> None:
         """While a worker is absent the driver may be unable to follow, and the others are not held back for that."""
@@ -207,6 +213,8 @@ class AsynchronousCoordinator(Coordinator):
         self.launcher.send(rank, Allow(self._horizon.rows))
         if self._rates:
             self.launcher.send(rank, self._rates)
+        if self._held.values:
+            self.launcher.send(rank, self._held)
 
     def _orders(self, snapshot: AsynchronousSnapshot, token: int, committed: int) -> Start:
         return Start(

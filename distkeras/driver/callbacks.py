@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import keras
-import numpy as np
 from msgspec.structs import replace
 
+from distkeras.driver.preparation import Prepared
+from distkeras.driver.watch import Watch
+from distkeras.errors import DistKerasError
 from distkeras.model.inspection import is_from_keras
-from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers import learning_rates
+from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.snapshots import ModelState
+from distkeras.sending.observing import is_identical
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -31,33 +34,40 @@ def wants_batches(callback: keras.callbacks.Callback) -> bool:
 class Mirror:
     """The driver's copy of the model. Tells what callbacks have changed since the workers last agreed with it."""
 
-    def __init__(self, layout: ModelLayout, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        self._layout, self._watched = layout, bool(callbacks)
+    def __init__(self, prepared: Prepared, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        self._layout, self._watch = prepared.layout, Watch(prepared) if callbacks else None
         self._rates: list[float | None] | None = None
         self._agreed: ModelState | None = None
+        self._first_held = len(self._layout.counters)
 
     def load(self, state: ModelState) -> None:
         self._layout.write(state)
         self.agree()
 
     def agree(self) -> None:
-        if self._watched:
+        if self._watch:
             self._agreed = self._layout.read()
 
-    def new_rates(self) -> list[float | None] | None:
-        before, self._rates = self._rates, learning_rates(self._layout.model.optimizer)
-        return None if self._rates == before else self._rates
+    def unfollowable(self, *, ended: bool = False) -> str | None:
+        """What to say of an assignment that cannot reach the workers, if there has been one."""
+        return self._watch.complaint(ended) if self._watch else None
 
-    def new_state(self) -> ModelState | None:
-        """The model, if it has been changed, with just the changed part of the optimizer's state."""
+    def changes(self) -> Iterator[SetRates | SetHeld | Restore]:
+        """A `Restore` has just the changed part of the optimizers' state."""
+        if complaint := self.unfollowable():
+            raise DistKerasError(complaint)
+        rates, self._rates = self._rates, learning_rates(*self._layout.optimizers)
+        if self._rates != rates:
+            yield SetRates(self._rates)
         if self._agreed is None:
-            return None
-        before, now = self._agreed, self._layout.read()
+            return
+        before, now, first = self._agreed, self._layout.read(), self._first_held
         self._agreed = now
-        optimizer = {k: v for k, v in now.optimizer.items() if not _same([v], [before.optimizer[k]])}
-        unchanged = _same(*([s.trainable, s.moving, *s.counters] for s in (before, now)))
-        return None if unchanged and not optimizer else replace(now, optimizer=optimizer)
-
-
-def _same(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
-    return all(np.array_equal(this, that) for this, that in zip(these, those, strict=True))
+        pairs = enumerate(zip(before.counters[first:], now.counters[first:], strict=True))
+        if held := {place: value for place, (old, value) in pairs if not is_identical(old, value)}:
+            yield SetHeld(held)
+        optimizer = {k: v for k, v in now.optimizer.items() if not is_identical(v, before.optimizer[k])}
+        if optimizer or not all(
+            map(is_identical, *([s.trainable, s.moving, *s.counters[:first]] for s in (before, now)))
+        ):
+            yield Restore(replace(now, optimizer=optimizer))

@@ -54,7 +54,7 @@ class Checkpointing:
             "window": spec.scheme.window,
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else {}),
         }
-        self._first_rates, self._content = optimizers.learning_rates(model.optimizer), 0
+        self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
             for name, value in self._identity.items():
                 if (stored := found.identity.get(name)) != value:
@@ -77,7 +77,7 @@ class Checkpointing:
             return None
         self._layout.write(found.model)
         if found.first_rates == self._first_rates:  # else the user has asked for others since
-            optimizers.set_learning_rates(self._layout.model.optimizer, found.rates)
+            optimizers.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         position, exact = found.position, found.geometry == self._geometry
         detail = f"Resumed from {self._folder.name}, {position}."
@@ -96,7 +96,7 @@ class Checkpointing:
                 content=self._content,
                 geometry=self._geometry,
                 first_rates=self._first_rates,
-                rates=optimizers.learning_rates(self._layout.model.optimizer),
+                rates=optimizers.learning_rates(*self._layout.optimizers),
                 model=model,
                 position=position,
                 snapshot=snapshot,

@@ -16,7 +16,7 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.recorder import Recorder
 from distkeras.driver.snapshot_timer import SnapshotTimer
 from distkeras.driver.spec import RunSpec
-from distkeras.protocol.commands import Restore, SetRates
+from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.events import Event
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import FromWorker, Ready, Validated
@@ -48,7 +48,7 @@ class Coordinator(ABC):
         self.assignment, self.layout = prepared.plan.assignment, prepared.layout
         self.phase = Phase.STARTING
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
-        self.mirror = Mirror(self.layout, spec.callbacks)
+        self.mirror = Mirror(prepared, spec.callbacks)
         needed = launcher.can_fail or spec.checkpoints
         self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf)
 
@@ -76,7 +76,7 @@ class Coordinator(ABC):
         """All but the answers to questions."""
 
     @abstractmethod
-    def tell(self, change: Restore | SetRates) -> None:
+    def tell(self, change: Restore | SetRates | SetHeld) -> None:
         """Have every worker follow a change that a callback has made."""
 
     def needs_everyone(self) -> bool:
@@ -87,10 +87,8 @@ class Coordinator(ABC):
         """Free what it holds for marks that will not be reached."""
 
     def pass_on_changes(self) -> None:
-        if (rates := self.mirror.new_rates()) is not None:
-            self.tell(SetRates(rates))
-        if (model := self.mirror.new_state()) is not None:
-            self.tell(Restore(model))
+        for change in self.mirror.changes():
+            self.tell(change)
 
     def _take(self, event: Event) -> None:
         if isinstance(event, FromWorker) and isinstance(event.report, Ready) and not self.recorder.is_timing:

@@ -19,6 +19,7 @@ from distkeras.driver.recorder import Recorder
 from distkeras.driver.skipping import skipped_rows
 from distkeras.driver.spec import RunResult, RunSpec
 from distkeras.driver.stragglers import stragglers
+from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers import uses_ema
@@ -57,16 +58,23 @@ class EpochLoop:
                     break
         if epochs and not spec.callbacks:
             self._load_model()
+        if complaint := self._coordinator.mirror.unfollowable():
+            raise DistKerasError(complaint)
         steps = self._finish()
-        if takes_average:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
+        for optimizer, variables in self._layout.parts.optimizers if takes_average else ():
+            if optimizer is model.optimizer:  # `fit` knows of no others
+                optimizer.finalize_variable_values(variables)
         self._callbacks.on_train_end(logs)
+        if complaint := self._coordinator.mirror.unfollowable(ended=True):
+            warnings.warn(complaint, stacklevel=2)  # an error would now lose the trained model
         model.reset_metrics()
         return RunResult(model, steps)
 
     def _takes_average(self) -> bool:
         """Whether the run ends as `fit` does under `use_ema`."""
-        if not uses_ema(self._model.optimizer) or self._spec.scheme.steps_the_model(self._assignment.workers):
+        if not any(map(uses_ema, self._layout.optimizers)) or self._spec.scheme.steps_the_model(
+            self._assignment.workers
+        ):
             return True
         warnings.warn(
             f"The optimizer has `use_ema`, but under {self._history.trainer} it averages one worker's weights, not "
@@ -78,7 +86,8 @@ class EpochLoop:
 
     def _start(self, resumed: Resumed | None) -> None:
         spec, coordinator = self._spec, self._coordinator
-        model = self._layout.read(optimizer=bool(resumed or self._model.optimizer.iterations.numpy()))
+        has_state = resumed or any(optimizer.iterations.numpy() for optimizer in self._layout.optimizers)
+        model = self._layout.read(optimizer=bool(has_state))
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows = self._assignment.training_rows

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
+
+import keras
 
 from distkeras.data.assignment import RowAssignment
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DataError, ModelError
-from distkeras.model import internals, sampling
-from distkeras.model.building import build
-from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.optimizers import state_variables
+from distkeras.model import internals
+from distkeras.model.layout import ModelLayout
+from distkeras.model.readiness import check_stateless, synchronized_layers
+from distkeras.model.sampling import Table, Tables
 from distkeras.seeding import seeded
+from distkeras.sending import pickling
+from distkeras.sending.building import build, continue_optimizers
+from distkeras.sending.checking import check
+from distkeras.sending.copying import Copy
 from distkeras.workers.plan import Plan
 
 
@@ -19,37 +26,68 @@ from distkeras.workers.plan import Plan
 class Prepared:
     plan: Plan
     archive: bytes
-    layout: ModelLayout  # of the driver's copy of the model: callbacks see it, and the user gets it
+    copy: Copy  # the driver's: callbacks see it, and the user gets it
+    layout: ModelLayout  # of that
 
 
-def prepare(spec: RunSpec, tables: sampling.Tables, workers: int) -> Prepared:
-    """Check the model against a sample of the data, build a copy of it, and plan the run."""
-    signature, training, validation = tables.signature, tables.training, tables.validation
-    if validation is None and spec.validation_every:
+def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
+    """Build a copy of the model for the data, check it on real rows, and plan the run."""
+    if tables.validation is None and spec.validation_every:
         raise ValueError("`validation_every` is set, but there is nothing to validate on: pass `validation`.")
-    arguments = dict(spec.compile_arguments)
-    reader, rows = sampling.sample(signature, training, "training", spec.skip_invalid)
-    with seeded(spec.seed), internals.own_default_seeds(spec.seed):
-        built = build(signature, arguments, spec.custom_objects, reader, rows)
-    model = built.layout.model
-    if not model.trainable_weights:
-        raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
-    model.optimizer.build(model.trainable_weights)
-    if spec.continues_optimizer:  # as a second `fit` does
-        state = read_variables(state_variables(arguments["optimizer"], spec.model.trainable_weights))
-        write_variables(built.layout.optimizer_variables(), state)
+    named: dict[str, Table] = {"training": tables.training}
+    if not isinstance(tables.validation, float | None):
+        named["validation"] = tables.validation
+    assignment = _assignment(spec, tables, workers)
+    check_stateless(spec.model, assignment)
+    combines = spec.scheme.combines and workers > 1
+    with (
+        pickling.lock,
+        seeded(spec.seed),
+        internals.own_default_seeds(spec.seed),
+        keras.saving.custom_object_scope(dict(spec.custom_objects or {})),
+    ):
+        methods = ["train_step", *["test_step"] * bool(assignment.validation_rows)]
+        built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid)
+        if not built.layout.trainable.variables:
+            raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
+        checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)
+        continue_optimizers(built, spec.given)
+    if workers > 1 and not combines:
+        _warn_of_separate_steps(built.layout)
+    readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
+    plan = Plan(spec.scheme, assignment, built.match.binding, *readers, checked.sent.recipe, checked.own_step)
+    return Prepared(plan, checked.sent.archive, built.copy, checked.layout)
 
-    training_rows, validation_rows, validation_reader = training.rows, 0, built.reader
+
+def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
+    training, validation = tables.training.rows, tables.validation
     if isinstance(validation, float):
-        if training.rows < 2:
+        if training == 1:
             raise DataError("The training data has one row, so none can be held out for validation.")
-        validation_rows = min(max(round(validation * training.rows), 1), training.rows - 1)
-        training_rows -= validation_rows
-    elif validation is not None:
-        reader = sampling.sample(signature, validation, "validation", spec.skip_invalid)[0]
-        validation_rows, validation_reader = validation.rows, sampling.checking_labels(reader, built.binding)
+        held_out = min(max(round(validation * training), 1), max(training - 1, 0))
+        rows = training - held_out, held_out
+    else:
+        rows = training, validation.rows if validation else 0
+    return RowAssignment(*rows, workers, spec.batch_size, spec.shuffle, spec.seed, spec.split_seed)
 
-    seeds = spec.seed, spec.split_seed
-    assignment = RowAssignment(training_rows, validation_rows, workers, spec.batch_size, spec.shuffle, *seeds)
-    plan = Plan(spec.scheme, assignment, built.binding, built.reader, validation_reader, built.packed.recipe)
-    return Prepared(plan, built.packed.archive, built.layout)
+
+def _warn_of_separate_steps(layout: ModelLayout) -> None:
+    for layer in synchronized_layers(layout.model)[:1]:
+        warnings.warn(
+            f"Layer {layer.name!r} is a synchronized BatchNormalization, but this trainer's workers step apart, so it "
+            "sees one worker's batch. AllReduce gives it the combined batch.",
+            stacklevel=2,
+        )
+    for weight in [each for each in layout.trainable.variables if each.overwrite_with_gradient][:1]:
+        warnings.warn(
+            f"{weight.path!r} is the state of a float8 layer, but this trainer combines it as it does weights, which "
+            "can spoil its scales. AllReduce takes their maximum, as Keras does.",
+            stacklevel=2,
+        )
+    shared = set(map(id, layout.trainable.variables))
+    for variable in [each for _, applied in layout.parts.optimizers for each in applied if id(each) not in shared][:1]:
+        warnings.warn(
+            f"The `train_step` trains {variable.name!r}, which is not among the model's trainable weights, so the "
+            "workers do not share it. Make it, or its layer, an attribute of the model, or use AllReduce.",
+            stacklevel=2,
+        )

@@ -24,9 +24,8 @@ class RunSpec:
     min_share: float
 
     model: keras.Model
-    compile_arguments: Mapping[str, Any]
+    given: Mapping[str, Any]  # arguments of `compile` that take the place of the model's own
     custom_objects: Mapping[str, Any] | None
-    continues_optimizer: bool  # whether the optimizer is the model's own, whose state carries over
 
     batch_size: int
     epochs: int

@@ -16,7 +16,17 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.driver.stragglers import Pacer
-from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Restore, SetRates, Train, Validate
+from distkeras.protocol.commands import (
+    Connect,
+    GiveModel,
+    GiveState,
+    Question,
+    Restore,
+    SetHeld,
+    SetRates,
+    Train,
+    Validate,
+)
 from distkeras.protocol.events import Event, Lost
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import Connected, Cut, FromWorker, Given, Progress, Reply, Trained, Validated
@@ -43,7 +53,7 @@ class SynchronousCoordinator(Coordinator):
         self._step = self._marked_step = 0  # of the epoch
         self._stretch = 1.0  # steps in the next `Train`
         self._pacer = Pacer(spec.min_share)
-        self._journal: list[Train | Validate | Restore | SetRates] = []
+        self._journal: list[Train | Validate | Restore | SetRates | SetHeld] = []
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
 
     def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
@@ -88,7 +98,7 @@ class SynchronousCoordinator(Coordinator):
             case Lost() | FromWorker(report=Cut()) if self.group.question:
                 raise _Setback
 
-    def tell(self, change: Restore | SetRates) -> None:
+    def tell(self, change: Restore | SetRates | SetHeld) -> None:
         if self.phase is Phase.TRAINING:
             self.group.broadcast(change)
         if self.phase is not Phase.TRAINING or self.launcher.can_fail:

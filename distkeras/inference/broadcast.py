@@ -11,7 +11,7 @@ from distkeras.cluster.base import Cluster
 from distkeras.cluster.resources import configure_backend
 
 if TYPE_CHECKING:
-    from distkeras.model.packing import PackedModel
+    from distkeras.sending.replicas import SentModel
 
 T = TypeVar("T")
 _KEPT = 3  # a pipeline may hold several models
@@ -25,25 +25,23 @@ class BroadcastModels:
     recipes: list[bytes]
 
     @classmethod
-    def of(cls, cluster: Cluster, models: Sequence[PackedModel]) -> BroadcastModels:
+    def of(cls, cluster: Cluster, models: Sequence[SentModel]) -> BroadcastModels:
         digest = hashlib.sha256()
-        for packed in models:
-            digest.update(packed.archive)
-            digest.update(packed.recipe)
+        for sent in models:
+            digest.update(sent.archive)
+            digest.update(sent.recipe)
         return cls(
             digest.hexdigest(), [cluster.share(each.archive) for each in models], [each.recipe for each in models]
         )
 
     def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
-        """`make(models)`, once in this process for each `use`."""
+        """`make`, given each model with its `StepParts`, once in this process for each `use`."""
         configure_backend()
-        from distkeras.model.packing import PackedModel, unpack
+        from distkeras.sending.replicas import SentModel, receive
 
         found = _loaded.pop((self.key, use), None)
         if found is None:
-            found = make(
-                [unpack(PackedModel(fetch(), r)) for fetch, r in zip(self.archives, self.recipes, strict=True)]
-            )
+            found = make([receive(SentModel(fetch(), r)) for fetch, r in zip(self.archives, self.recipes, strict=True)])
         _loaded[self.key, use] = found
         while len(_loaded) > _KEPT:
             del _loaded[next(iter(_loaded))]

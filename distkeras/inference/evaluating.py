@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from distkeras import backends
 from distkeras.backends.protocols import Replica
+from distkeras.data import culprits
 from distkeras.data.binding import Binding
 from distkeras.data.reader import Reader
 from distkeras.data.shares import chunked
@@ -42,9 +42,12 @@ class Evaluation:
     def _add(self, result: dict[str, Any], batch: pa.RecordBatch) -> None:
         replica, binding, weights = self.broadcast.load(self.binding, self._replica)
         columns, good = self.reader.read(batch.columns)
+        if self.reader.skip_invalid:
+            columns, good = culprits.without_culprits(binding, columns, good, self.batch_size)
         count = int(good.sum())
         parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
-        bound = (binding.bind({n: v[rows] for n, v in columns.items()}, training=False) for rows in parts)
+        batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)
+        bound = (culprits.bound(binding, batch, lambda _: "a row of the evaluation data") for batch in batches)
         metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
         result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
         result["rows"] += count
@@ -52,7 +55,7 @@ class Evaluation:
 
     def _replica(self, models: list[Any]) -> tuple[Replica, Binding, np.ndarray]:
         from distkeras.model.layout import FlatLayout
+        from distkeras.sending.pickling import loads
 
-        binding = pickle.loads(self.binding)
-        replica = backends.load().replicas(models[0], binding).evaluating()
-        return replica, binding, FlatLayout(models[0].trainable_weights).read()
+        binding, ((model, parts),) = loads(self.binding), models
+        return backends.load().evaluating(model, parts, binding), binding, FlatLayout(model.trainable_weights).read()

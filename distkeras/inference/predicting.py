@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,64 +13,98 @@ import pyarrow as pa
 from distkeras import backends
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import Outputs
+from distkeras.data import culprits, ragged
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.columns import Kind
 from distkeras.data.local import LocalTable
-from distkeras.data.packed import Packed, Values
+from distkeras.data.packed import Values
 from distkeras.data.reader import Reader
-from distkeras.errors import ModelError
+from distkeras.data.shapes import extent
+from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
+from distkeras.inference.outputs import arrow_type, as_lists
+
+if TYPE_CHECKING:
+    from distkeras.model.sampling import Match
+    from distkeras.model.signature import Signature
 
 
 @dataclass(frozen=True)
 class Prediction:
     broadcast: BroadcastModels
-    options: bytes  # pickled keywords of `Signature`, which may need Keras to load
+    signature: bytes  # pickled without its model. It may need Keras to load
     outputs: Sequence[int | str]  # to return: positions among the flat outputs, or keys of a dict of them
+    dtypes: Sequence[str]  # of those
     expects_outputs: int | None  # if the driver had to assume how many there are
     batch_size: int
     skip_invalid: bool
 
     def __call__(self, batches: Iterator[pa.StructArray]) -> Iterator[pa.StructArray]:
         forward = self.broadcast.load("predict", _Forward)
-        from distkeras.model import sampling
-        from distkeras.model.signature import Signature
+        from distkeras.sending.pickling import loads
 
-        signature, matched = Signature(forward.models[0], **pickle.loads(self.options)), None
+        signature = replace(loads(self.signature), model=forward.models[0])
+        matches: dict[Any, Match | None] = {}  # a lazy plan has no sample on the driver
         for batch in batches:
             arrays = batch.flatten()
-            if matched is None and len(batch):  # a lazy plan has no sample on the driver
-                try:
-                    table = LocalTable(pa.table(arrays, signature.columns))
-                    reader, rows = sampling.sample(signature, table, "input", self.skip_invalid)
-                    matched = reader, signature.bind(rows, forward.models[0])
-                except sampling.NoUsableRow:
-                    if not self.skip_invalid:
-                        raise
-            columns = self._predict(forward, *matched, arrays) if matched and len(batch) else None
-            columns = columns or [pa.nulls(len(batch), pa.list_(pa.float32()))] * len(self.outputs)
+            shapes = () if signature.is_raw else tuple(map(extent, arrays))
+            if len(batch) and not matches.get(shapes):
+                matches[shapes] = self._match(signature, arrays)
+            matched = matches[shapes] if len(batch) else None
+            columns = self._predict(forward, matched.readers["input"], matched.binding, arrays) if matched else None
+            columns = columns or [pa.nulls(len(batch), arrow_type(dtype)) for dtype in self.dtypes]
             yield pa.StructArray.from_arrays(columns, [f"output{index}" for index in range(len(columns))])
+
+    def _match(self, signature: Signature, arrays: list[pa.Array]) -> Match | None:
+        from distkeras.model.formats import NoUsableRow
+        from distkeras.model.sampling import match
+
+        table = LocalTable(pa.table(arrays, signature.columns))
+        try:
+            return match(signature, signature.model, {"input": table}, self.skip_invalid, search=table.rows)
+        except NoUsableRow:
+            if self.skip_invalid:
+                return None
+            raise
 
     def _predict(self, forward: _Forward, reader: Reader, binding: Binding, arrays: list[pa.Array]) -> list[pa.Array]:
         columns, good = reader.read(arrays)
-        groups = list(self._groups(reader, columns, int(good.sum())))
-        if not groups:
+        done, results = [], []
+        for rows in self._groups(reader, columns, int(good.sum())):
+            rows, batch = self._bound(binding, columns, rows)
+            if len(rows):
+                done.append(rows)
+                results.append(self._chosen(forward(binding, batch)))
+        if not done:
             return []
-        batches = ({name: _taken(values, rows) for name, values in columns.items()} for rows in groups)
-        results = [self._chosen(forward(binding, binding.bind(batch, training=False))) for batch in batches]
-        positions = np.zeros(len(good), np.int64)
-        positions[np.flatnonzero(good)[np.concatenate(groups)]] = np.arange(good.sum())
-        return [_lists(parts, groups).take(pa.array(positions, mask=~good)) for parts in zip(*results, strict=True)]
+        positions, scored = np.full(len(good), -1), np.flatnonzero(good)[np.concatenate(done)]
+        positions[scored] = np.arange(len(scored))
+        order, counts = pa.array(positions, mask=positions < 0), list(map(len, done))
+        return [as_lists(parts, counts, dtype).take(order) for *parts, dtype in zip(*results, self.dtypes, strict=True)]
+
+    def _bound(self, binding: Binding, columns: dict[str, Values], rows: np.ndarray) -> tuple[np.ndarray, Batch]:
+        """The rows that are not skipped, and their batch."""
+        batch = {name: _taken(values, rows) for name, values in columns.items()}
+        try:
+            return rows, culprits.bound(binding, batch, lambda _: "a row of the input data")
+        except DataError:
+            batch, kept = culprits.without_culprits(binding, batch, np.ones(len(rows), bool), len(rows))
+            if not self.skip_invalid or kept.all():
+                raise
+        return rows[kept], binding.bind(batch, training=False) if kept.any() else []
 
     def _groups(self, reader: Reader, columns: dict[str, Any], rows: int) -> Iterator[np.ndarray]:
-        """Batches of rows whose sequences are equally long, so that no prediction depends on padding."""
-        sequences: list[Packed] = [columns[n] for n, form in reader.formats.items() if form.kind is Kind.SEQUENCE]
-        alike = [np.arange(rows)]
-        if sequences and rows:
-            kinds = np.unique(np.stack([each.lengths for each in sequences], 1), axis=0, return_inverse=True)[1].ravel()
-            alike = np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds))[:-1])
-        for group in alike:
-            yield from (group[start : start + self.batch_size] for start in range(0, len(group), self.batch_size))
+        """Batches of rows that have the same shapes, so that no prediction depends on padding."""
+        shapes = [
+            columns[name].lengths.tolist() if form.kind is Kind.SEQUENCE else ragged.shapes(columns[name])
+            for name, form in reader.formats.items()
+            if form.kind in (Kind.SEQUENCE, Kind.RAGGED, Kind.TEXTS)
+        ]
+        alike: dict[Any, Any] = defaultdict(list) if shapes else {(): range(rows)}
+        for row, key in enumerate(zip(*shapes, strict=True)):
+            alike[key].append(row)
+        for group in alike.values():
+            yield from (np.array(group[i : i + self.batch_size]) for i in range(0, len(group), self.batch_size))
 
     def _chosen(self, outputs: Outputs) -> list[np.ndarray]:
         count = sum(isinstance(key, int) for key in outputs)
@@ -84,17 +118,23 @@ class Prediction:
 
 
 class _Forward:
-    """The mean output of some models, compiled once for each kind of batch."""
+    """The output of some models, compiled once for each kind of batch."""
 
     def __init__(self, models: list[Any]) -> None:
-        self.models = models
-        self._compiled: dict[Any, Callable[[Batch], Outputs]] = {}
+        self.models = [model for model, _ in models]
+        self._compiled: dict[Any, Callable[[Batch], Outputs] | None] = {}
 
     def __call__(self, binding: Binding, batch: Batch) -> Outputs:
         key = binding.slots, repr(binding.x)
         if key not in self._compiled:
-            self._compiled[key] = backends.load().forward(self.models, binding)
-        return self._compiled[key](batch)
+            try:
+                self._compiled[key] = backends.load().forward(self.models, binding)
+            except Exception:  # some layers must know every length when they are compiled
+                if binding == binding.fixed_to(batch):
+                    raise
+                self._compiled[key] = None
+        compiled = self._compiled[key]
+        return compiled(batch) if compiled else self(binding.fixed_to(batch), batch)
 
 
 def _taken(values: Values, rows: np.ndarray) -> Values:
@@ -102,13 +142,3 @@ def _taken(values: Values, rows: np.ndarray) -> Values:
     if isinstance(values, np.ndarray) and rows[-1] - rows[0] == len(rows) - 1:
         return aligned_copy(values[rows[0] : rows[-1] + 1])
     return values[rows]
-
-
-def _lists(parts: Sequence[np.ndarray], groups: Sequence[np.ndarray]) -> pa.ListArray:
-    if any(part.shape[:1] != group.shape for part, group in zip(parts, groups, strict=True)):
-        raise ModelError(
-            f"Each output must have a value for each row, but one has shape {parts[0].shape} for {len(groups[0])} rows."
-        )
-    lengths = np.repeat([part[0].size for part in parts], [len(part) for part in parts])
-    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, np.concatenate([part.reshape(-1) for part in parts]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ class Scorer:
     features_col: ColumnNames = "features"
     _: KW_ONLY
     preprocess: Transform | None = None
+    preprocess_cols: Sequence[str] | None = None
     custom_objects: Mapping[str, Any] | None = None
     on_invalid: Literal["error", "skip"] = "error"
     batch_size: int = 32

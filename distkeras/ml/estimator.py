@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 from pyspark.ml import Estimator
 from pyspark.ml.param import TypeConverters
-from pyspark.ml.param.shared import HasLabelCol, HasWeightCol
+from pyspark.ml.param.shared import HasLabelCol, HasValidationIndicatorCol, HasWeightCol
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from distkeras import checks, trainers
 from distkeras.checkpoints.locations import within, without_secrets
 from distkeras.cluster import internals
 from distkeras.cluster.options import ClusterOptions
 from distkeras.data import dataframes
+from distkeras.data.schema import has_column, resolve
+from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter
 from distkeras.ml.storage import StageReader, StageWriter
@@ -36,7 +39,13 @@ _OPTIONS = {
 
 
 class KerasEstimator(
-    Estimator[KerasModel], ModelParams, HasLabelCol, HasWeightCol, MLWritable, MLReadable["KerasEstimator"]
+    Estimator[KerasModel],
+    ModelParams,
+    HasLabelCol,
+    HasWeightCol,
+    HasValidationIndicatorCol,
+    MLWritable,
+    MLReadable["KerasEstimator"],
 ):
     """Fits a copy of `trainer`, with the Params that are set in place of its options."""
 
@@ -45,6 +54,7 @@ class KerasEstimator(
     numWorkers = param("numWorkers", "replicas; each is one Spark task")
     learningRate = param("learningRate", "of the optimizer", TypeConverters.toFloat)
     communicationWindow = param("communicationWindow", "local steps between exchanges, for a windowed trainer")
+    validationFraction = param("validationFraction", "of the rows, held out to validate on", TypeConverters.toFloat)
 
     setLabelCol, setWeightCol = setter("labelCol"), setter("weightCol")
     getBatchSize, setBatchSize = getter("batchSize"), setter("batchSize")
@@ -52,6 +62,8 @@ class KerasEstimator(
     getNumWorkers, setNumWorkers = getter("numWorkers"), setter("numWorkers")
     getLearningRate, setLearningRate = getter("learningRate"), setter("learningRate")
     getCommunicationWindow, setCommunicationWindow = getter("communicationWindow"), setter("communicationWindow")
+    getValidationFraction, setValidationFraction = getter("validationFraction"), setter("validationFraction")
+    setValidationIndicatorCol = setter("validationIndicatorCol")
 
     def __init__(self, trainer: BaseTrainer, **params: Any) -> None:
         super().__init__()
@@ -65,8 +77,6 @@ class KerasEstimator(
 
     def write(self) -> StageWriter:
         """`redis_url` is not stored, because it may hold a password; nor are credentials in `checkpoint_dir`."""
-        from distkeras.model.packing import pack_with_state
-
         trainer, kind = self.trainer, type(self.trainer)
         options = {
             f.name: getattr(trainer, f.name)
@@ -78,7 +88,7 @@ class KerasEstimator(
             "trainer": kind.__name__ if getattr(trainers, kind.__name__, None) is kind else kind,
             "options": options | {"cluster": asdict(trainer.cluster)},
         }
-        return StageWriter(self, [pack_with_state(trainer.keras_model, trainer.custom_objects)], settings)
+        return StageWriter(self, [trainer.keras_model], settings)
 
     @classmethod
     def read(cls) -> StageReader:
@@ -99,28 +109,47 @@ class KerasEstimator(
         trainer = replace(self.trainer, **options)
         if trainer.checkpoint_dir is not None:
             trainer.checkpoint_dir = within(trainer.checkpoint_dir, self._name_of_fit(trainer, dataset))
-        model = KerasModel(trainer.train(dataset), **{name: getattr(trainer, name) for name in PREDICTOR_OPTIONS})
+        training, validation = self._split(dataset)
+        model = KerasModel(
+            trainer.train(training, validation=validation),
+            **{name: getattr(trainer, name) for name in PREDICTOR_OPTIONS},
+        )
         model.history = trainer.history
         shared = ("predictionCol", "probabilityCol", "rawPredictionCol")
         return model.setParams(**{name: self.getOrDefault(name) for name in shared})
 
+    def _split(self, dataset: DataFrame) -> tuple[DataFrame, DataFrame | float | None]:
+        fraction = self.getValidationFraction() if self.isSet("validationFraction") else 0.0
+        checks.number("validationFraction", fraction, "[0, 1)")
+        if not (self.isSet("validationIndicatorCol") and (name := self.getValidationIndicatorCol())):
+            return dataset, fraction or None
+        if fraction:
+            raise ValueError("Set `validationFraction` or `validationIndicatorCol`, not both.")
+        column, kind = resolve(dataset, name, "training")
+        if kind != T.BooleanType():
+            raise DataError(f"`validationIndicatorCol` {name!r} has type {kind.simpleString()}. Cast it to a boolean.")
+        held_out = F.coalesce(column, F.lit(False))
+        return dataset.where(~held_out), dataset.where(held_out)
+
     def _name_of_fit(self, trainer: BaseTrainer, dataset: DataFrame) -> str:
         """Differs between the folds and the settings of a search, and is the same in another process."""
-        rows = dataframes.project(dataset, signature_of(trainer).columns, "training")
-        content = rows.select(F.sum(F.xxhash64(*rows.columns).cast("decimal(38,0)"))).collect()[0][0]
+        signature = signature_of(trainer).for_table(partial(has_column, dataset))
+        rows = dataframes.project(dataset, signature.columns, "training", raw=signature.is_raw)
+        hashed = [F.to_json(F.struct("*"))] if signature.is_raw else rows.columns  # Spark does not hash a map
+        content = rows.select(F.sum(F.xxhash64(*hashed).cast("decimal(38,0)"))).collect()[0][0]
         params = sorted((param.name, self.getOrDefault(param)) for param in self.params if self.isSet(param))
         return f"fit-{hashlib.sha256(f'{content} {params}'.encode()).hexdigest()[:16]}"
 
     def _optimizer_at(self, rate: float) -> Any:
         from distkeras.model import optimizers
-        from distkeras.model.packing import pickled
+        from distkeras.sending.copying import new_optimizer
 
         checks.number("learningRate", rate)
         original = compiled_with(self.trainer)["optimizer"]
         if None in (rates := optimizers.learning_rates(original)):
             raise ValueError("`learningRate` is set, but the optimizer follows a schedule. Give it a plain rate.")
-        optimizer = pickle.loads(pickled(original))
-        optimizers.set_learning_rates(optimizer, [rate] * len(rates))
+        optimizer = new_optimizer(original)
+        optimizers.set_learning_rates([optimizer], [rate] * len(rates))
         weights = self.trainer.keras_model.weights
         optimizers.set_decay_exclusions(optimizer, weights, optimizers.decay_exclusions(original, weights))
         return optimizer

@@ -12,6 +12,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from distkeras.cluster import internals
+from distkeras.data.options import listed
+from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
 from distkeras.history.history import History
 from distkeras.inference.scorer import members_of
@@ -19,7 +21,7 @@ from distkeras.ml.params import ModelParams
 from distkeras.ml.storage import StageReader, StageWriter
 from distkeras.predictors import ModelPredictor
 
-PREDICTOR_OPTIONS = ("features_col", "preprocess", "custom_objects", "on_invalid")
+PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "custom_objects", "on_invalid")
 _SMALLEST = 1e-38  # probability whose logarithm is taken
 
 
@@ -28,8 +30,9 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
 
     Args:
         keras_model: A model with one output, or a list of them. Its loss says whether it classifies.
-        **options: `features_col`, `preprocess`, `custom_objects` and `on_invalid`, as in `ModelPredictor`, except
-            that skipped rows are dropped; and any Params.
+        **options: `features_col`, `preprocess`, `preprocess_cols`, `custom_objects` and `on_invalid`, as in
+            `ModelPredictor`, except that skipped rows are dropped, and that the data may lack some of
+            `preprocess_cols`, as it does the label's; and any Params.
 
     Attributes:
         history: Of the training run, if this stage has just been fitted.
@@ -47,12 +50,8 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
         self.setParams(**options)
 
     def write(self) -> StageWriter:
-        from distkeras.model.packing import pack_with_state
-
-        packed = [pack_with_state(model, self._options.get("custom_objects")) for model in self._members]
-        return StageWriter(
-            self, packed, {"options": self._options, "is_list": self._members[0] is not self.keras_model}
-        )
+        is_list = self._members[0] is not self.keras_model
+        return StageWriter(self, self._members, {"options": self._options, "is_list": is_list})
 
     @classmethod
     def read(cls) -> StageReader:
@@ -67,6 +66,8 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
         options: dict[str, Any] = self._options | (
             {"features_col": self.getFeaturesCol()} if self.isSet("featuresCol") else {}
         )
+        if given := listed(options.get("preprocess_cols")):
+            options["preprocess_cols"] = [name for name in given if has_column(dataset, name)] or given
         scored = ModelPredictor(self.keras_model, output_col=scratch, **options).predict(dataset)
         if options.get("on_invalid") == "skip":
             scored = scored.where(F.col(scratch).isNotNull())

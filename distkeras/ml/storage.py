@@ -1,10 +1,13 @@
 """A stage in a folder, on any file system that Spark can write to.
 
-Version 1 has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` added, and a Parquet `data` of
+It has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` added, and a Parquet `data` of
 (`part`, `index`, `bytes`). Its parts, cut into pieces, are `archive/<i>` and `recipe/<i>` for each packed model
 (see `model.packing`), and `settings`, a pickled dict. The pickles name Keras's configurations, NumPy arrays,
 `model.packing.from_config` and the user's own code, which is stored by value where it cannot be imported. That code
 may name any of our classes, so `model.moved` must know every one that has left its module.
+
+Version 2 adds to the recipe what the archive loses, and stores variables outside the model as persistent ids. Version 1
+is read by the same code.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
@@ -22,10 +25,7 @@ from distkeras.cluster.session import cluster_of
 from distkeras.errors import DistKerasError
 from distkeras.model.moved import unpickled
 
-if TYPE_CHECKING:
-    from distkeras.model.packing import PackedModel
-
-VERSION = 1
+VERSION = 2
 _PYTHON = "{}.{}".format(*sys.version_info)
 _PIECE_BYTES = 8 * 2**20
 
@@ -33,12 +33,13 @@ _PIECE_BYTES = 8 * 2**20
 class StageWriter(MLWriter):
     """Everything is packed before anything is overwritten."""
 
-    def __init__(self, stage: Any, models: Sequence[PackedModel], settings: dict[str, Any]) -> None:
-        from distkeras.model.packing import pickled
+    def __init__(self, stage: Any, models: Sequence[Any], settings: dict[str, Any]) -> None:
+        from distkeras.model.packing import pack, pickled
 
         super().__init__()
-        self._stage, self._parts = stage, {"settings": pickled(settings)}
-        for index, packed in enumerate(models):
+        self._stage, self._parts = stage, {"settings": pickled(settings, *models)}
+        for index, model in enumerate(models):
+            packed = pack(model, settings["options"].get("custom_objects"))
             self._parts |= {f"archive/{index}": packed.archive, f"recipe/{index}": packed.recipe}
 
     def saveImpl(self, path: str) -> None:
@@ -67,9 +68,9 @@ class StageReader(MLReader[Any]):
             raise DistKerasError(
                 f"{path} holds a {metadata['class']}, not a {self._kind.__name__}. Load it with that class."
             )
-        if metadata["distkerasFormat"] != VERSION:
+        if metadata["distkerasFormat"] not in range(1, VERSION + 1):
             raise DistKerasError(
-                f"{path} has format version {metadata['distkerasFormat']}, and this release reads version {VERSION}. "
+                f"{path} has format version {metadata['distkerasFormat']}, and this release reads up to {VERSION}. "
                 "Upgrade distkeras."
             )
         parts: dict[str, bytes] = defaultdict(bytes)
@@ -83,8 +84,9 @@ class StageReader(MLReader[Any]):
                 f"{path} holds functions compiled by Python {metadata['python']}, which Python {_PYTHON} cannot run. "
                 f"Load it with Python {metadata['python']}. Functions in an importable module have no such limit."
             )
-        models = [unpack(PackedModel(parts[f"archive/{i}"], parts[f"recipe/{i}"])) for i in range(len(parts) // 2)]
-        stage = self._restore(models, unpickled(parts["settings"]))
+        packed = [PackedModel(parts[f"archive/{i}"], parts[f"recipe/{i}"]) for i in range(len(parts) // 2)]
+        variables: dict[Any, Any] = {}
+        stage = self._restore([unpack(each, variables) for each in packed], unpickled(parts["settings"], variables))
         internals.set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage

@@ -6,33 +6,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from distkeras.data.binding import Batch, Binding
 
 
-def nest(binding: Binding, tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, as `train_step` takes it."""
+def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
+    """`x`, `(x, y)` or `(x, y, sample_weight)`, as `train_step` takes it."""
     tensors = [
         keras.ops.one_hot(tensor, slot.one_hot, dtype="float32") if slot.one_hot else tensor
         for tensor, slot in zip(tensors, binding.slots, strict=True)
     ]
     parts = [_replace_leaves(part, tensors) for part in (binding.x, binding.y, binding.weight)]
-    while parts[-1] is None:
-        parts.pop()
-    return tuple(parts)
+    return keras.utils.pack_x_y_sample_weight(*parts)
 
 
-def as_tensors(binding: Binding, batch: Batch) -> tuple[Any, ...]:
+def as_tensors(binding: Binding, batch: Batch) -> Any:
     """`nest`, for a call outside any compiled function."""
     return nest(binding, [keras.ops.convert_to_tensor(array) for array in batch])
 
 
-def example_batch(binding: Binding) -> tuple[Any, ...]:
-    """A batch of the right shapes and types, to build a model with."""
-    shapes = [(2, *(length or 2 for length in slot.shape)) for slot in binding.slots]
-    blanks = ["" if slot.dtype == "string" else 0 for slot in binding.slots]
-    return as_tensors(binding, list(map(np.full, shapes, blanks, (slot.numpy_dtype for slot in binding.slots))))
+def as_symbols(binding: Binding) -> Any:
+    """`nest`, of symbolic tensors with the slots' shapes and types."""
+    return nest(binding, [keras.KerasTensor((None, *slot.shape), slot.dtype) for slot in binding.slots])
 
 
 def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:

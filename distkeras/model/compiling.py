@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -24,19 +26,35 @@ def check_model(model: Any) -> None:
         )
 
 
-def compile_arguments(model: keras.Model, optimizer: Any, **given: Any) -> dict[str, Any]:
-    """The model's own, with those that are not None in their place."""
-    if overrides(model, "compile"):
-        raise ModelError(
-            f"{type(model).__name__} has a `compile` of its own, whose arguments cannot be sent to the "
-            "workers. Pass them to its constructor instead."
-        )
-    arguments = internals.compile_arguments(model) | {k: v for k, v in given.items() if v is not None}
+def given_arguments(model: keras.Model, optimizer: Any, **given: Any) -> dict[str, Any]:
+    """Those arguments of `compile` that are not None, which take the place of the model's own."""
+    arguments = {name: value for name, value in given.items() if value is not None}
     if optimizer is not None:
         optimizer = keras.optimizers.get(optimizer)
         if model.dtype_policy.name == "mixed_float16" and not hasattr(optimizer, "inner_optimizer"):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         arguments["optimizer"] = optimizer
-    if arguments.get("optimizer") is None:
+    elif not model.compiled or (model.optimizer is None and not overrides(model, "train_step")):
         raise ValueError("The model has no optimizer. Compile it first, or pass `worker_optimizer` and `loss`.")
     return arguments
+
+
+def needs_own_compile(model: keras.Model, given: Mapping[str, Any]) -> bool:
+    """Only a `compile` of the user's own knows where its step looks for a loss."""
+    return overrides(model, "compile") and bool(given.keys() - {"optimizer"} or not model.compiled)
+
+
+def recompile(model: keras.Model, given: Mapping[str, Any]) -> None:
+    arguments = internals.compile_arguments(model) | dict(given)
+    if needs_own_compile(model, given):
+        declared = inspect.signature(model.compile).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+        try:
+            model.compile(**{k: v for k, v in arguments.items() if k in given or k in declared or takes_any})
+        except TypeError as error:
+            raise ModelError(
+                f"{type(model).__name__} has a `compile` of its own, which does not take {list(given)}: {error}\n"
+                "Compile the model yourself, and give the trainer neither `loss`, `metrics` nor `loss_weights`."
+            ) from error
+    elif given:
+        internals.compile_plainly(model, arguments)

@@ -1,4 +1,4 @@
-"""Finds the user's own classes and functions in a model, which an archive names but does not hold."""
+"""Tells the user's own classes, functions and methods from those of Keras."""
 
 from __future__ import annotations
 
@@ -20,6 +20,20 @@ def is_from_keras(thing: Any) -> bool:
 def overrides(thing: Any, method: str) -> bool:
     """Whether `thing` has a `method` of the user's own."""
     return not is_from_keras(getattr(thing, method))
+
+
+@contextmanager
+def patched(thing: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object another method for a while."""
+    attributes, missing = vars(thing), object()
+    before, attributes[name] = attributes.get(name, missing), value
+    try:
+        yield
+    finally:
+        if before is missing:
+            del attributes[name]
+        else:
+            attributes[name] = before
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Every use of Keras beyond its public interface, so that a new Keras release has one file to break."""
+"""Uses of Keras beyond its public interface, so that a new Keras release has few files to break."""
 
 from __future__ import annotations
 
@@ -6,19 +6,38 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.random import seed_generator
+from keras.src.trainers.compile_utils import CompileLoss
+
+from distkeras.model.inspection import patched
+from distkeras.model.preprocessing.hub import preprocessor_of
+
+_COMPILED = [
+    "optimizer",
+    "loss",
+    "_compile_loss",
+    "_compile_metrics",
+    "_loss_tracker",
+    "_compile_config",
+    "_compiled_trainable_state",
+]
+PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_compile_loss"}  # behind public ones
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """The model and every layer inside it, at any depth."""
-    return model._flatten_layers()
+    """The model and every layer inside it, at any depth, but not those of a preprocessor, which grow with its use."""
+    preprocessor = preprocessor_of(model)
+    outside = set(map(id, preprocessor._flatten_layers())) if isinstance(preprocessor, keras.Layer) else ()
+    return [layer for layer in model._flatten_layers() if id(layer) not in outside]
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -30,15 +49,51 @@ def set_layer_trainable(layer: keras.Layer, trainable: bool) -> None:
     layer._trainable = trainable
 
 
+@contextmanager
+def unlocked(thing: Any) -> Iterator[None]:
+    """A built layer takes new metrics."""
+    tracker = getattr(thing, "_tracker", SimpleNamespace(locked=False))
+    locked, tracker.locked = tracker.locked, False
+    try:
+        yield
+    finally:
+        tracker.locked = locked
+
+
+def untracked(value: Any) -> Any:
+    """With plain lists, dicts and sets in place of Keras's, which refer to their layer."""
+    if isinstance(value, dict):
+        return {key: untracked(each) for key, each in value.items()}
+    kinds = [kind for kind in (list, tuple, set) if isinstance(value, kind) and not hasattr(value, "_fields")]
+    return kinds[0](map(untracked, value)) if kinds else value
+
+
 def set_path(variable: keras.Variable, path: str) -> None:
     variable._path = path
 
 
 def uncompiled_view(model: keras.Model) -> keras.Model:
-    """An object with the layers of `model` that saves without its optimizer, loss and metrics."""
+    """An object with the layers of `model` but without its optimizer, loss and metrics."""
     view = object.__new__(type(model))
     vars(view).update(vars(model), compiled=False)
-    vars(view).update(dict.fromkeys(["optimizer", "loss", "_compile_loss", "_compile_metrics", "_loss_tracker"]))
+    vars(view).update(dict.fromkeys(_COMPILED))
+    for wrapper in ("build", "quantize"):  # they are bound to `model`
+        vars(view).pop(wrapper, None)
+    return view
+
+
+def compiled_view(model: keras.Model, arguments: dict[str, Any], lender: keras.Model) -> keras.Model:
+    """An object with the layers of `model` whose step builds nothing in it. It has the metrics of `lender`."""
+    view, loss = uncompiled_view(model), arguments.get("loss")
+    names = getattr(model, "output_names", None)
+    vars(view).update(
+        compiled=True,
+        optimizer=arguments.get("optimizer"),
+        loss=loss,
+        _compile_loss=None if loss is None else CompileLoss(loss, arguments.get("loss_weights"), output_names=names),
+        _compile_metrics=lender._compile_metrics,
+        _loss_tracker=lender._loss_tracker,
+    )
     return view
 
 
@@ -54,7 +109,7 @@ def compile_plainly(model: keras.Model, arguments: dict[str, Any]) -> None:
     keras.Model.compile(model, **arguments, auto_scale_loss=False)
 
 
-def build_for(model: keras.Model, batch: tuple[Any, ...]) -> None:
+def build_for(model: keras.Model, batch: Any) -> None:
     """Create the variables of the model, its loss and its metrics, but not those of its optimizer."""
     optimizer = model.optimizer
     vars(model)["optimizer"] = None
@@ -62,6 +117,19 @@ def build_for(model: keras.Model, batch: tuple[Any, ...]) -> None:
         model._symbolic_build(data_batch=batch)
     finally:
         vars(model)["optimizer"] = optimizer
+
+
+def symbolic_prediction(model: keras.Model, x: Any) -> Any:
+    """Unlike calling the model, this goes through the code of every layer, and adds nothing to its graph."""
+    return backend.compute_output_spec(model.predict_step, keras.utils.pack_x_y_sample_weight(x))
+
+
+def built_shapes(model: keras.Model, count: int) -> list[tuple[int | None, ...] | None]:
+    """The shape of a row of each of `count` inputs when the model was built; None where that is not known."""
+    shapes: list[Any] = []
+    for nested in (model._build_shapes_dict or {}).values():
+        keras.tree.map_shape_structure(lambda shape: shapes.append(shape and tuple(shape[1:])), nested)
+    return shapes if len(shapes) == count else [None] * count
 
 
 def input_structure(model: keras.Model) -> Any:
@@ -105,8 +173,12 @@ def added_losses(layer: keras.Layer) -> list[Any]:
     return layer._get_own_losses()
 
 
+def takes_training(layer: keras.Layer) -> bool:
+    return layer._call_has_training_arg
+
+
 def mask_of(tensor: Any) -> Any:
-    return backend.common.get_keras_mask(tensor)
+    return get_keras_mask(tensor)
 
 
 @contextmanager
@@ -122,6 +194,41 @@ def intercepted_losses(model: keras.Model, intercept: Callable[..., Any]) -> Ite
         terms[:] = original
 
 
+def set_moments(layer: keras.layers.BatchNormalization, moments: Callable[[Any, Any, list[int]], Any]) -> None:
+    """Have the layer take a batch's mean and variance from `moments(inputs, mask, axes)`."""
+    vars(layer)["_moments"] = lambda inputs, mask: moments(inputs, mask, list(layer._reduction_axes))
+
+
+@contextmanager
+def noticing_assignments(variables: Sequence[Any], notice: Callable[[keras.Variable], object]) -> Iterator[None]:
+    """To those that are Keras's, also in a branch of a graph that is only traced."""
+
+    def assign(variable: keras.Variable, real: Callable[[Any], None], value: Any) -> None:
+        notice(variable)
+        real(value)
+
+    with ExitStack() as stack:
+        for each in variables:
+            if isinstance(each, keras.Variable):
+                stack.enter_context(patched(each, "_direct_assign", partial(assign, each, each._direct_assign)))
+        yield
+
+
+@contextmanager
+def eager_float8(model: keras.Model) -> Iterator[None]:
+    """Keras's float8 layers have a gradient outside a graph only if they are given tensors in place of variables."""
+
+    def call(layer: keras.Layer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with keras.StatelessScope([(weight, weight * 1) for weight in own_weights(layer)]):
+            return own(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for layer in all_layers(model):
+            if layer.quantization_mode == "float8":
+                stack.enter_context(patched(layer, "quantized_call", partial(call, layer, layer.quantized_call)))
+        yield
+
+
 def initial_epoch(model: keras.Model) -> int:
     """The epoch that `BackupAndRestore` asks to go on from. Asking forgets it."""
     epoch, model._initial_epoch = model._initial_epoch or 0, None
@@ -131,6 +238,11 @@ def initial_epoch(model: keras.Model) -> int:
 def global_seed_state() -> keras.Variable:
     """What `keras.random` draws from where it is given no seed."""
     return seed_generator.global_seed_generator().state
+
+
+def use_global_generator(generator: keras.random.SeedGenerator) -> None:
+    """In this thread."""
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 @contextmanager
@@ -147,6 +259,10 @@ def own_default_seeds(seed: int) -> Iterator[None]:
     finally:
         seed_generator.python_random = shared
         global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+
+def built_for(optimizer: keras.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables) if optimizer.built else []
 
 
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:

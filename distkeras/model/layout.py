@@ -14,6 +14,7 @@ from distkeras.arrays import aligned_empty
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers import state_variables
+from distkeras.model.step import StepParts
 from distkeras.protocol.snapshots import ModelState
 
 
@@ -47,43 +48,62 @@ class FlatLayout:
 class ModelLayout:
     """Sorts the variables of a built, compiled model by how replicas combine them."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
+    def __init__(self, model: keras.Model, parts: StepParts | None = None) -> None:
+        self.model, self.parts = model, parts or StepParts([(model.optimizer, model.trainable_weights)])
+        self.optimizers = [optimizer for optimizer, _ in self.parts.optimizers]
         frozen = {
             id(weight)
             for layer in internals.all_layers(model)
             if not layer.trainable and is_from_keras(type(layer))
             for weight in internals.own_weights(layer)
-        }
+        } - set(map(id, self.parts.thawed))
         others = [weight for weight in model.non_trainable_weights if id(weight) not in frozen]
         self.trainable = FlatLayout(model.trainable_weights)
         self.moving = FlatLayout([weight for weight in others if "float" in weight.dtype])
         self.counters = [weight for weight in others if "float" not in weight.dtype]
-        metric_variables = {id(v): v for metric in model.metrics for v in metric.variables}
+        self.frozen = [weight for weight in model.non_trainable_weights if id(weight) in frozen]
+        self.writable = [*self.trainable.variables, *self.moving.variables, *self.counters, *self.parts.held]
+        metric_variables = {id(v): v for metric in (*model.metrics, *self.parts.logged) for v in metric.variables}
         self.metrics = FlatLayout(list(metric_variables.values()), "float64")
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
-        return state_variables(self.model.optimizer, self.trainable.variables)
+        """Those of an optimizer other than the model's have its number before their key."""
+        return {
+            key if optimizer is self.model.optimizer else f"{index}:{key}": variable
+            for index, optimizer in enumerate(self.optimizers)
+            for key, variable in state_variables(optimizer, self.trainable.variables).items()
+        }
 
     def optimizer_bytes(self) -> int:
-        return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.model.optimizer.variables)
+        variables = [variable for optimizer in self.optimizers for variable in optimizer.variables]
+        return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
+
+    def read_counters(self) -> list[np.ndarray]:
+        return [np.asarray(variable.numpy()) for variable in (*self.counters, *self.parts.held)]
+
+    def write_counters(self, values: Sequence[np.ndarray]) -> None:
+        """A checkpoint may be without the held variables."""
+        for variable, value in zip((*self.counters, *self.parts.held), values, strict=False):
+            variable.assign(value)
 
     def read(self, *, optimizer: bool = True) -> ModelState:
-        counters = [np.asarray(variable.numpy()) for variable in self.counters]
         optimizer_state = read_variables(self.optimizer_variables()) if optimizer else {}
-        return ModelState(self.trainable.read(), self.moving.read(), counters, optimizer_state)
+        return ModelState(self.trainable.read(), self.moving.read(), self.read_counters(), optimizer_state)
 
     def write(self, state: ModelState) -> None:
         self.trainable.write(state.trainable)
         self.moving.write(state.moving)
-        for variable, value in zip(self.counters, state.counters, strict=True):
-            variable.assign(value)
+        self.write_counters(state.counters)
         write_variables(self.optimizer_variables(), state.optimizer)
 
     def metric_results(self, totals: np.ndarray) -> dict[str, Any]:
         """The loss and metrics, given their state variables summed over replicas."""
         self.metrics.write(totals)
         results = {name: np.asarray(value) for name, value in self.model.get_metrics_result().items()}
+        results |= {mean.name: np.asarray(mean.result()) for mean in self.parts.logged if mean.count.numpy()}
+        tracker = internals.loss_tracker(self.model)
+        if len(results) > 1 and self.metrics.read().any() and _is_idle(tracker, self.model):
+            del results["loss"]
         return {name: value if value.ndim else float(value) for name, value in results.items()}
 
     def metric_lister(self) -> Callable[[np.ndarray], list[Any]]:
@@ -98,6 +118,11 @@ class ModelLayout:
             return values
 
         return results
+
+
+def _is_idle(tracker: keras.metrics.Mean, model: keras.Model) -> bool:
+    """A step of the user's own may report its losses under other names."""
+    return [metric for metric in model.metrics if metric.name == "loss"] == [tracker] and not tracker.count.numpy()
 
 
 def read_variables(variables: Mapping[str, keras.Variable]) -> dict[str, np.ndarray]:

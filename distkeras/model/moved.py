@@ -17,9 +17,22 @@ _CLASSES = {("distkeras.trainers.legacy", "LastRun"): ("distkeras.history.steps"
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, variables: dict[Any, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._variables = variables
+
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(*_CLASSES.get((module, name), (_MODULES.get(module, module), name)))
 
+    def persistent_load(self, reference: Any) -> Any:
+        import keras
 
-def unpickled(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+        key, value, dtype, trainable, name = reference
+        if key not in self._variables:
+            self._variables[key] = keras.Variable(value, dtype=dtype, trainable=trainable, name=name)
+        return self._variables[key]
+
+
+def unpickled(data: bytes, variables: dict[Any, Any] | None = None) -> Any:
+    """Pickles that are given the same `variables` share those that they shared before."""
+    return _Unpickler(data, {} if variables is None else variables).load()

@@ -17,24 +17,31 @@ _ELEMENT_WISE = {
 }
 
 
-def leaf_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+def leaf_optimizers(*optimizers: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that do the updating, inside any loss-scaling or multi-optimizer wrapper."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    return list(getattr(optimizer, "optimizers", [optimizer]))
+    unscaled = [getattr(optimizer, "inner_optimizer", optimizer) for optimizer in optimizers]
+    return [leaf for optimizer in unscaled for leaf in getattr(optimizer, "optimizers", [optimizer])]
+
+
+def outermost(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
+    """Those that no other one wraps."""
+    inner = [(outer, [getattr(outer, "inner_optimizer", None), *leaf_optimizers(outer)]) for outer in optimizers]
+    wrapped = {id(each) for outer, inside in inner for each in inside if each is not outer}
+    return [optimizer for optimizer in optimizers if id(optimizer) not in wrapped]
 
 
 def uses_ema(optimizer: keras.Optimizer) -> bool:
     return any(leaf.use_ema for leaf in leaf_optimizers(optimizer))
 
 
-def learning_rates(optimizer: keras.Optimizer) -> list[float | None]:
+def learning_rates(*optimizers: keras.Optimizer) -> list[float | None]:
     """The rate of each leaf optimizer; None for a schedule."""
-    variables = map(internals.rate_variable, leaf_optimizers(optimizer))
+    variables = map(internals.rate_variable, leaf_optimizers(*optimizers))
     return [None if variable is None else float(variable.numpy()) for variable in variables]
 
 
-def set_learning_rates(optimizer: keras.Optimizer, rates: Sequence[float | None]) -> None:
-    for leaf, rate in zip(leaf_optimizers(optimizer), rates, strict=True):
+def set_learning_rates(optimizers: Sequence[keras.Optimizer], rates: Sequence[float | None]) -> None:
+    for leaf, rate in zip(leaf_optimizers(*optimizers), rates, strict=True):
         if rate is not None:
             leaf.learning_rate = rate
 

@@ -1,6 +1,6 @@
-"""Packs a model so that this process or another can make an independent copy of it.
+"""Packs a model in a form that later releases of Keras read, for saved Spark ML stages.
 
-Saved Spark ML stages hold packed models, so a change to the recipe needs a new version in `ml.storage`.
+A change to the recipe needs a new version in `ml.storage`.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import threading
 import types
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import keras
 import numpy as np
@@ -24,6 +24,7 @@ from pyspark import cloudpickle
 
 from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
+from distkeras.model.amendments import Amendments, amend, amendments, enable_lora, weights_of
 from distkeras.model.inspection import is_from_keras, named_objects
 from distkeras.model.layout import read_variables, write_variables
 from distkeras.model.moved import unpickled
@@ -33,12 +34,12 @@ _lock = threading.RLock()  # names of functions and Keras's registry are changed
 
 @dataclass(frozen=True)
 class PackedModel:
-    archive: bytes  # a `.keras` file: the layers, weights and vocabularies. Holds no code.
-    recipe: bytes  # a pickled `_Recipe`. Holds code, so it travels with the Spark task, never over a socket.
+    archive: bytes  # a `.keras` file: the layers, weights and vocabularies
+    recipe: bytes  # a pickled `_Recipe`
 
 
 class _Recipe(TypedDict):
-    """What the archive leaves out."""
+    """What the archive leaves out. Version 1 lacks the last two."""
 
     objects: dict[str, Any]
     compile_arguments: dict[str, Any]  # empty for a model that is not compiled
@@ -46,78 +47,110 @@ class _Recipe(TypedDict):
     weights: list[tuple[str, bool]]  # path, trainable
     decay_exclusions: list[optimizers.Exclusions]
     optimizer_state: dict[str, np.ndarray]  # empty for a fresh optimizer
+    amendments: NotRequired[Amendments]
+    other_optimizers: NotRequired[dict[str, tuple[list[int], dict[str, np.ndarray]]]]  # by attribute: weights, state
 
 
-def pack(
-    model: keras.Model,
-    arguments: dict[str, Any],
-    custom_objects: Mapping[str, Any] | None,
-    optimizer_state: dict[str, np.ndarray] | None = None,
-) -> PackedModel:
-    """Pack `model` as if it were compiled with `arguments`."""
+def pack(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> PackedModel:
+    """As it is, with its optimizers' state. The archive is loaded once, to see what it loses."""
     archive, objects = _save(internals.uncompiled_view(model))
-    optimizer, weights = arguments.get("optimizer"), _weights(model)
+    objects, arguments, weights = (
+        {**objects, **(custom_objects or {})},
+        internals.compile_arguments(model),
+        weights_of(model),
+    )
+    optimizer, places = arguments.get("optimizer"), {id(weight): place for place, weight in enumerate(weights)}
+    with _rebuilding():
+        changes = amendments(model, _load(archive, objects), pickled)
+    others = {name: each for name, each in changes["layers"].get(0, {}).items() if isinstance(each, keras.Optimizer)}
     recipe: _Recipe = {
-        "objects": {**objects, **(custom_objects or {})},
+        "objects": objects,
         "compile_arguments": arguments,
         "layers_trainable": [layer.trainable for layer in internals.all_layers(model)],
         "weights": [(weight.path, weight.trainable) for weight in weights],
         "decay_exclusions": optimizers.decay_exclusions(optimizer, weights) if optimizer else [],
-        "optimizer_state": optimizer_state or {},
+        "optimizer_state": _state(optimizer, model),
+        "amendments": changes,
+        "other_optimizers": {
+            name: (
+                [places[id(each)] for each in internals.built_for(other) if id(each) in places],
+                _state(other, model),
+            )
+            for name, other in others.items()
+        },
     }
-    return PackedModel(archive, pickled(recipe))
+    return PackedModel(archive, pickled(recipe, model))
 
 
-def pack_with_state(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> PackedModel:
-    """Pack a model as it is, with its optimizer's state."""
-    arguments, state = internals.compile_arguments(model), None
-    if (optimizer := arguments.get("optimizer")) and optimizer.built:
-        state = read_variables(optimizers.state_variables(optimizer, model.trainable_weights))
-    return pack(model, arguments, custom_objects, state)
-
-
-def unpack(packed: PackedModel, adapt: Callable[[Any], Any] | None = None) -> keras.Model:
-    """A new model. `adapt` may change or replace its optimizer."""
-    try:
-        recipe: _Recipe = unpickled(packed.recipe)
-        with tempfile.TemporaryDirectory() as folder, _preferring(recipe["objects"]):
-            path = Path(folder, "model.keras")
-            path.write_bytes(packed.archive)
-            model = keras.saving.load_model(path, custom_objects=recipe["objects"], compile=False)
+def unpack(packed: PackedModel, variables: dict[Any, Any] | None = None) -> keras.Model:
+    """See `unpickled` for `variables`."""
+    with _rebuilding():
+        recipe: _Recipe = unpickled(packed.recipe, variables)
+        model = _load(packed.archive, recipe["objects"])
+        enable_lora(model, recipe["amendments"]["lora"] if "amendments" in recipe else {})
+        weights = weights_of(model)
         for layer, trainable in zip(internals.all_layers(model), recipe["layers_trainable"], strict=True):
             internals.set_layer_trainable(layer, trainable)
-        for weight, (name, trainable) in zip(_weights(model), recipe["weights"], strict=True):
+        for weight, (name, trainable) in zip(weights, recipe["weights"], strict=True):
             internals.set_path(weight, name)
             weight.trainable = trainable
-    except (TypeError, ValueError) as error:
-        raise ModelError(
-            f"The model cannot be rebuilt from its configuration: {error}\nCheck `get_config` in its own "
-            "classes, and pass any class or function that is not found in `custom_objects`."
-        ) from error
     arguments = recipe["compile_arguments"]
     if arguments.get("optimizer"):
-        arguments["optimizer"] = adapt(arguments["optimizer"]) if adapt else arguments["optimizer"]
-        optimizers.set_decay_exclusions(arguments["optimizer"], _weights(model), recipe["decay_exclusions"])
+        optimizers.set_decay_exclusions(arguments["optimizer"], weights, recipe["decay_exclusions"])
     if arguments:
         internals.compile_plainly(model, arguments)
-    if recipe["optimizer_state"]:
-        model.optimizer.build(model.trainable_weights)
-        write_variables(optimizers.state_variables(model.optimizer, model.trainable_weights), recipe["optimizer_state"])
+    if "amendments" in recipe:
+        amend(model, recipe["amendments"])
+    _restore(model.optimizer if arguments else None, model.trainable_weights, recipe["optimizer_state"], model)
+    for name, (places, state) in recipe.get("other_optimizers", {}).items():
+        _restore(getattr(model, name), [weights[place] for place in places], state, model)
     return model
 
 
-def pickled(thing: Any) -> bytes:
-    """With the user's code by value where it cannot be imported, and Keras's objects by their configuration."""
+def pickled(thing: Any, *models: keras.Model) -> bytes:
+    """With the user's code by value where it cannot be imported, and Keras's objects by their configuration.
+
+    It must not refer to a part of `models`: after loading, that would be a part of another model.
+    """
     buffer = io.BytesIO()
     try:
         with _lock:
-            _Pickler(buffer).dump(thing)
+            _Pickler(buffer, models).dump(thing)
     except Exception as error:
         raise ModelError(
-            f"The model, `preprocess`, `augment` or the rule cannot be sent to the workers: {error}\nThey must not "
-            "refer to the SparkSession, a DataFrame, a lock or an open file. Metrics and schedules need a `get_config`."
+            f"The stage cannot be saved: {error}\nThe model, `preprocess`, `augment` and the callbacks must not refer "
+            "to the SparkSession, a DataFrame, a lock or an open file. Metrics and schedules need a `get_config`."
         ) from error
     return buffer.getvalue()
+
+
+def _state(optimizer: keras.Optimizer | None, model: keras.Model) -> dict[str, np.ndarray]:
+    is_built = optimizer is not None and optimizer.built
+    return read_variables(optimizers.state_variables(optimizer, model.trainable_weights)) if is_built else {}
+
+
+def _restore(optimizer: Any, weights: list[Any], state: Mapping[str, np.ndarray], model: keras.Model) -> None:
+    if state:
+        optimizer.build(weights)
+        write_variables(optimizers.state_variables(optimizer, model.trainable_weights), state)
+
+
+def _load(archive: bytes, objects: dict[str, Any]) -> keras.Model:
+    with tempfile.TemporaryDirectory() as folder, _preferring(objects):
+        path = Path(folder, "model.keras")
+        path.write_bytes(archive)
+        return keras.saving.load_model(path, custom_objects=objects, compile=False)
+
+
+@contextmanager
+def _rebuilding() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ModelError(
+            f"The model cannot be rebuilt from its configuration: {error}\nA saved stage needs that. Check "
+            "`get_config` in its own classes, and pass any class or function that is not found in `custom_objects`."
+        ) from error
 
 
 def from_config(config: Any, objects: dict[str, Any]) -> Any:
@@ -137,7 +170,9 @@ def _save(model: keras.Model) -> tuple[bytes, dict[str, Any]]:
                 config = members.read("config.json").decode()
             return path.read_bytes(), {name: thing for name, thing in objects.items() if json.dumps(name) in config}
     except (TypeError, ValueError, NotImplementedError) as error:
-        raise ModelError(f"The model cannot be saved: {error}\nIts own layers need a working `get_config`.") from error
+        raise ModelError(
+            f"The model cannot be saved: {error}\nIn a saved stage, its own layers need a working `get_config`."
+        ) from error
 
 
 @contextmanager
@@ -153,14 +188,22 @@ def _preferring(objects: Mapping[str, Any]) -> Iterator[None]:
             registry.update(shadowed)
 
 
-def _weights(model: keras.Model) -> list[keras.Variable]:
-    """Every weight once, in an order that does not depend on which are frozen."""
-    found = {id(w): w for layer in internals.all_layers(model) for w in layer.weights}
-    return list(found.values())
-
-
 class _Pickler(cloudpickle.Pickler):
     """Keras pickles its objects as archives, which hides their classes from cloudpickle. This does not."""
+
+    def __init__(self, file: io.BytesIO, models: Sequence[keras.Model]) -> None:
+        super().__init__(file)
+        self._parts = {id(part) for model in models for part in (*internals.all_layers(model), *model.weights)}
+
+    def persistent_id(self, obj: Any) -> Any:
+        """A variable that a loss and a callback both hold is one again after loading, though they are stored apart."""
+        if id(obj) in self._parts:
+            raise ValueError(
+                f"a function or a callback refers to the model's {obj.name!r} other than through the model"
+            )
+        if isinstance(obj, keras.Variable):
+            return id(obj), np.asarray(obj.numpy()), obj.dtype, obj.trainable, obj.name
+        return None
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, keras.Loss) and not is_from_keras(type(obj)):  # many have no `get_config`

@@ -1,38 +1,42 @@
-"""Checks a table against a model: first by its schema, then by its first rows, which decide how it is read."""
+"""Checks tables against a model: first by their schema, then by their rows, which decide how they are read."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import types as T
 
 from distkeras import checks
-from distkeras.data import numbers, packed
-from distkeras.data.binding import Binding, Columns
-from distkeras.data.columns import Format, Kind
+from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
+from distkeras.data.columns import Format, Kind, decode
+from distkeras.data.culprits import blamed, culprits
+from distkeras.data.packed import Values
 from distkeras.data.reader import Reader
-from distkeras.data.shapes import Shape, fit_shape, is_binary, is_list, is_text, row_shape
+from distkeras.data.schema import unnested
+from distkeras.data.shapes import OpenShape, fit_shape, is_list
 from distkeras.errors import DataError
-from distkeras.model.signature import Port, Signature
+from distkeras.model import internals
+from distkeras.model.formats import NoUsableRow, axes_of, format_of, with_axes
+from distkeras.model.open_axes import free_axes, opened
+from distkeras.model.signature import Signature
 
 _SAMPLE_ROWS = 32
-_SEARCH_ROWS = 10_000  # how far to look for a usable row
-
-
-class NoUsableRow(DataError):
-    """None of the first rows can be read."""
+_SEARCH_ROWS = 10_000
 
 
 class Table(Protocol):
     """The columns that a model is fed, in the order of `Signature.columns`."""
 
     def head(self, rows: int) -> list[pa.Array]: ...
+
+    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+        """For columns of arrays: each axis's length in all the rows, or None where that differs."""
 
 
 class CountedTable(Table, Protocol):
@@ -49,6 +53,13 @@ class Tables:
     validation: CountedTable | float | None  # or the fraction of `training` to hold out
 
 
+@dataclass(frozen=True)
+class Match:
+    binding: Binding
+    readers: dict[str, Reader]  # by table
+    example: Batch  # a few good rows of the first
+
+
 def fraction(validation: Any) -> float | None:
     checks.number("validation", validation, "(0, 1)", optional=True)
     return None if validation is None else float(validation)
@@ -56,17 +67,17 @@ def fraction(validation: Any) -> float | None:
 
 def check_schema(signature: Signature, schema: T.StructType, table: str) -> None:
     """Refuse what no row of the projected columns could fit."""
-    if signature.preprocess:
+    if signature.is_indirect:
         return
     kinds = dict(zip(signature.columns, (field.dataType for field in schema), strict=True))
     for port in signature.ports():
         own = [kinds[name] for name in port.columns]
         found = f"Column {', '.join(map(repr, port.columns))} of the {table} data"
         described = ", ".join("vector" if isinstance(kind, T.StructType) else kind.simpleString() for kind in own)
-        takes_text = port.dtype == "string"
-        if takes_text and not all(isinstance(kind, T.StringType | T.BinaryType) for kind in own):
+        takes_text, elements = port.dtype == "string", [unnested(kind)[0] for kind in own]
+        if takes_text and not all(isinstance(kind, T.StringType | T.BinaryType) for kind in elements):
             raise DataError(f"{found} has type {described}, but {port.role} takes text. Cast it to a string.")
-        if port.dtype and not takes_text and any(isinstance(kind, T.BinaryType) for kind in own):
+        if port.dtype and not takes_text and any(isinstance(kind, T.BinaryType) for kind in elements):
             raise DataError(f"{found} is binary, but {port.role} takes numbers. Decode it with `preprocess`.")
         scalars = not any(isinstance(kind, T.ArrayType | T.StructType) for kind in own)
         if port.is_input and port.shape is not None and scalars and fit_shape((len(own),), port.shape) is None:
@@ -76,85 +87,125 @@ def check_schema(signature: Signature, schema: T.StructType, table: str) -> None
             )
 
 
-def sample(signature: Signature, table: Table, name: str, skip_invalid: bool) -> tuple[Reader, Columns]:
-    """How to read a table, and a few of its good rows."""
+def match(
+    signature: Signature, copy: keras.Model, tables: Mapping[str, Table], skip_invalid: bool, search: int = _SEARCH_ROWS
+) -> Match:
+    """How to feed the tables to the model. Its `copy` may be called. `search`: how far to look for a usable row."""
+
+    def attempt(rows: int) -> Match:
+        samples = [_Sample(signature, table, name, rows, skip_invalid) for name, table in tables.items()]
+        first = samples[0].alike_rows()
+        binding = _with_open_axes(signature, signature.bind(first, copy), copy, samples, first)
+        readers = {sample.name: sample.reader(binding) for sample in samples}
+        example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]
+        return Match(binding, readers, example)
+
     try:
-        return _sample(signature, table.head(_SAMPLE_ROWS), name, skip_invalid)
+        return attempt(_SAMPLE_ROWS)
     except NoUsableRow:
-        return _sample(signature, table.head(_SEARCH_ROWS), name, skip_invalid)
+        return attempt(search)
 
 
-def checking_labels(reader: Reader, binding: Binding) -> Reader:
-    """The reader that also finds labels out of range, unless `preprocess` stands between."""
-    ranges = {name: slot.labels for slot in binding.slots if slot.labels for name in slot.columns}
-    formats = {name: replace(form, labels=ranges.get(name)) for name, form in reader.formats.items()}
-    return reader if binding.preprocess else replace(reader, formats=formats)
+def _with_open_axes(
+    signature: Signature, binding: Binding, copy: keras.Model, samples: Sequence[_Sample], rows: Columns
+) -> Binding:
+    """Open the undeclared axes whose length the model leaves free, and the data does or may vary."""
+    inputs = set(keras.tree.flatten(binding.x)) if internals.input_structure(signature.model) is not None else set()
+    candidates = [
+        (index, axis)
+        for index, slot in enumerate(binding.slots)
+        if index not in inputs
+        and len(slot.columns) == 1
+        and (binding.transforms or slot.columns[0] in samples[0].lists)
+        for axis, length in enumerate(slot.shape)
+        if length is not None and (slot.shape != (1,) or slot.columns[0] in samples[0].lists)
+    ]
+    if not candidates:
+        return binding
+
+    def varies(slot: int, axis: int) -> bool:
+        lengths = {sample.extents[binding.slots[slot].columns[0]][axis : axis + 1] for sample in samples}
+        return (None,) in lengths or len(lengths) > 1
+
+    batch = samples[0].bound(rows, binding)
+    return opened(binding, [a for a in free_axes(copy, binding, batch, candidates) if binding.transforms or varies(*a)])
 
 
-def _good_rows(reader: Reader, arrays: list[pa.Array]) -> Columns:
-    columns, good = reader.read(arrays)
-    if not good.any():
-        raise NoUsableRow(
-            f"Each of the first {len(good)} rows of the {reader.table} data is invalid. Clean the data first."
-        )
-    first = np.arange(min(_SAMPLE_ROWS, good.sum()))
-    return {name: packed.expanded(values[first]) for name, values in columns.items()}
+class _Sample:
+    """The first rows of a table."""
 
+    def __init__(self, signature: Signature, table: Table, name: str, rows: int, skip_invalid: bool) -> None:
+        self.name, self._signature, self._table, self._skip_invalid = name, signature, table, skip_invalid
+        self._arrays = dict(zip(signature.columns, table.head(rows), strict=True))
+        if not row_count(self._arrays):
+            raise DataError(f"The {name} data is empty. Check the filters and joins that made it.")
+        self._formats = dict.fromkeys(self._arrays, Format(kind=Kind.RAW))
+        self.lists = [name for name, array in self._arrays.items() if is_list(array.type) and not signature.is_raw]
+        if not signature.is_raw:
+            ports = {column: port for port in reversed(signature.ports()) for column in port.columns}
+            for column, array in self._arrays.items():
+                self._formats[column] = format_of(column, array, ports[column], name, indirect=signature.is_indirect)
 
-def _sample(signature: Signature, arrays: list[pa.Array], table: str, skip_invalid: bool) -> tuple[Reader, Columns]:
-    if not len(arrays[0]):
-        raise DataError(f"The {table} data is empty. Check the filters and joins that made it.")
-    ports = {name: port for port in reversed(signature.ports()) for name in port.columns}
-    formats = {
-        name: _format(name, column, ports[name], table, raw=signature.preprocess is not None)
-        for name, column in zip(signature.columns, arrays, strict=True)
-    }
-    reader = Reader(formats, skip_invalid, table)
-    return reader, _good_rows(reader, arrays)
+    @cached_property
+    def extents(self) -> dict[str, OpenShape]:
+        """On Spark this takes a job, so ask only where the answer matters."""
+        indices = [index for index, name in enumerate(self._arrays) if name in self.lists]
+        return dict(zip(self.lists, self._table.extents(indices), strict=True))
 
+    def alike_rows(self) -> Columns:
+        """Good rows of the commonest shapes. Where no row has them all, each column lends one of its own."""
+        decoded = {name: decode(array, self._formats[name]) for name, array in self._arrays.items()}
+        good = [np.flatnonzero(~faults.bad) for _, faults in decoded.values()]
+        common = np.flatnonzero(~np.any([faults.bad for _, faults in decoded.values()], axis=0))
+        if not len(common) and not all(map(len, good)):
+            self._read(Reader(self._formats, self._skip_invalid, self.name))  # raises
+        chosen = [common if len(common) else rows[:1] for rows in good]
+        columns = {name: values[rows] for (name, (values, _)), rows in zip(decoded.items(), chosen, strict=True)}
+        return self._surviving(columns, self._signature.transformed, chosen[0])
 
-def _format(name: str, column: pa.Array, port: Port, table: str, *, raw: bool) -> Format:
-    """`raw`: the column goes to `preprocess` first, so the model's shapes and types say little about it."""
-    if is_binary(column.type):
-        return Format(kind=Kind.BINARY)
-    if is_text(column.type) and (raw or port.dtype == "string" or _is_free_text(column, port)):
-        return Format(kind=Kind.TEXT)
-    seen = Counter(row_shape(column, row) for row in range(len(column)))
-    found = [shape for shape, _ in seen.most_common() if shape is not None and 0 not in shape]
-    whole = "int" in (port.dtype or "")
-    if not found and is_list(column.type) and port.shape == (None,) and not is_list(column.type.value_type):
-        found = [(1,)]  # empty sequences are all padding
-    if not found:
-        raise NoUsableRow(
-            f"Column {name!r} of the {table} data is null or empty in each of its first {len(column)} rows. "
-            "Expected numbers. Filter such rows out, or name another column."
-        )
-    if is_list(column.type) and _is_sequence(found[0], port, raw):
-        return Format(found[0][1:], Kind.SEQUENCE, whole)
-    shape = found[0]
-    if port.is_input and port.shape is not None and len(port.columns) == 1 and not raw:
-        fitting = [each for each in found if fit_shape(each, port.shape) is not None]
-        if not fitting:
+    def reader(self, binding: Binding) -> Reader:
+        """It pads the open axes that vary. It finds labels out of range, unless a function stands between."""
+        formats = dict(self._formats)
+        for slot in binding.slots:
+            for name in formats.keys() & slot.columns:
+                axes = axes_of(formats[name])
+                free = {i for i, (own, wanted) in enumerate(zip(axes, slot.shape, strict=False)) if own and not wanted}
+                if free and name in self.lists:
+                    varying = {i for i in free if self.extents[name][i] is None}
+                    formats[name] = with_axes(
+                        formats[name], tuple(None if i in varying else n for i, n in enumerate(axes))
+                    )
+                if slot.labels and not self._signature.is_indirect:
+                    formats[name] = replace(formats[name], labels=slot.labels)
+        return Reader(formats, self._skip_invalid, self.name)
+
+    def example(self, reader: Reader, binding: Binding) -> Batch:
+        columns, numbers = self._read(reader)
+        return self.bound(columns, binding, numbers)
+
+    def bound(self, columns: Mapping[str, Values], binding: Binding, numbers: np.ndarray | None = None) -> Batch:
+        bind = partial(binding.bind, training=False)
+        return bind(self._surviving(columns, bind, numbers))
+
+    def _read(self, reader: Reader) -> tuple[dict[str, Values], np.ndarray]:
+        columns, good = reader.read(list(self._arrays.values()))
+        if not good.any():
             raise NoUsableRow(
-                f"Column {name!r} has rows of shape {shape}, but {port.role} expects {port.shape}. "
-                "Change the column or the model, or pass `preprocess`."
+                f"Each of the first {len(good)} rows of the {self.name} data is invalid. Clean the data first."
             )
-        shape = fitting[0]
-    if pa.types.is_struct(column.type) and pc.mean(pc.list_value_length(column.flatten()[3])).as_py() < shape[0] / 3:
-        return Format(shape, Kind.SPARSE)  # an entry takes as much room as three floats
-    return Format(shape, Kind.DENSE, whole)
+        return columns, np.flatnonzero(good)
 
-
-def _is_free_text(column: pa.Array, port: Port) -> bool:
-    """An input that declares no type gets text as text, unless most of it reads as numbers."""
-    if not port.is_input or port.dtype is not None:
-        return False
-    return len(port.columns) == 1 and bool(numbers.parse(column.drop_null(), whole=False)[1].sum() > len(column) / 2)
-
-
-def _is_sequence(found: Shape, port: Port, raw: bool) -> bool:
-    """Whether rows may differ in length: the model leaves that axis open, and a step of theirs is a step of its."""
-    if not port.shape or port.shape[0] is not None or len(port.columns) > 1:
-        return False
-    step = port.shape[1:]
-    return raw or not port.is_input or None in step or math.prod(found[1:]) == math.prod(n or 1 for n in step)
+    def _surviving(
+        self, columns: Mapping[str, Values], attempt: Callable[[Columns], Any], numbers: np.ndarray | None
+    ) -> Columns:
+        """The first rows on which `attempt` does not fail. The workers skip or name the others."""
+        count, errors = row_count(columns), []
+        for first in range(0, count, _SAMPLE_ROWS):
+            rows = np.arange(first, min(first + _SAMPLE_ROWS, count))
+            failed = dict(culprits(attempt, columns, rows))
+            if len(failed) < len(rows):
+                return taken(columns, np.setdiff1d(rows, list(failed)))
+            errors.append(failed[first])
+        row = "a row" if numbers is None or self.name == "input" else f"row {numbers[0]} (from 0)"  # input is in parts
+        error = blamed(f"{row} of the {self.name} data", taken(columns, np.arange(1)), errors[0])
+        raise (NoUsableRow(f"None of the first {count} rows is usable. {error}") if self._skip_invalid else error)

@@ -72,6 +72,10 @@ class SetRates(Message, frozen=True):
     rates: list[float | None]
 
 
+class SetHeld(Message, frozen=True):
+    values: dict[int, np.ndarray]  # by their place in `StepParts.held`
+
+
 class Start(Message, frozen=True):
     """To an asynchronous worker: train on all the windows after the `committed` ones."""
 
@@ -111,7 +115,7 @@ class Abort(Message, frozen=True):
     """The run has no more use for any worker of this job."""
 
 
-Command = Ask | Regroup | Restore | SetRates | Start | Allow | Welcome | Model | Ping | Dismiss | Abort
+Command = Ask | Regroup | Restore | SetRates | SetHeld | Start | Allow | Welcome | Model | Ping | Dismiss | Abort
 
 
 class ToWorker(Message, frozen=True):

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from distkeras.backends.protocols import Replicas
 from distkeras.data.local import LocalTable
 from distkeras.data.shares import Share
 from distkeras.data.stores import Space
@@ -98,12 +99,17 @@ class SimulatedLauncher:
         replicas = ReplicaViews(self._replicas, process, assignment.batch_size)
         with suppress(Dismissed):
             process.passing(Moment.START)
-            self._plan.scheme.worker(WorkerContext(rank, assignment, process, replicas, *shares)).run()
+            self._plan.scheme.worker(
+                WorkerContext(rank, assignment, process, replicas, *shares, self._plan.own_step)
+            ).run()
 
 
 def compiled(plan: Plan, archive: bytes) -> SharedReplicas:
-    with seeded(plan.assignment.seed), internals.own_default_seeds(plan.assignment.seed):
-        return SharedReplicas(plan.replicas(archive))
+    def replicas() -> Replicas:
+        with seeded(plan.assignment.seed), internals.own_default_seeds(plan.assignment.seed):
+            return plan.replicas(archive)
+
+    return SharedReplicas(replicas)
 
 
 def _load(plan: Plan, tables: Tables) -> tuple[Share, Share]:

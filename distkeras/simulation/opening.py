@@ -27,12 +27,13 @@ def in_simulation(
     data = LocalData.of(data, "data")
     given = {name: getattr(signature, name) for name in ("features_col", "label_col", "weight_col")}
     options = data.column_options(given)
-    signature = replace(signature, **options)
-    training = data.table(options, signature.columns, "training")
+    signature = replace(signature, **options).for_table(data.has_column)
+    options, raw = {name: getattr(signature, name) for name in given}, signature.is_raw
+    training = data.table(options, signature.columns, "training", raw=raw)
     if validation is None or isinstance(validation, Real):
         validation = fraction(validation)
     else:
-        validation = LocalData.of(validation, "validation").table(options, signature.columns, "validation")
+        validation = LocalData.of(validation, "validation").table(options, signature.columns, "validation", raw=raw)
 
     tables, workers = Tables(signature, training, validation), int(workers)
     if isinstance(cluster, FaultyCluster):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -11,11 +11,25 @@ import keras
 import numpy as np
 
 from distkeras import backends
-from distkeras.backends.protocols import Gradient, GradientReplica, LocalReplica, Portion, Replica, Replicas, Steps
+from distkeras.backends.protocols import (
+    Gradient,
+    GradientReplica,
+    LocalReplica,
+    Peers,
+    Portion,
+    Replica,
+    Replicas,
+    SteppingReplica,
+    Steps,
+)
+from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
+from distkeras.model import internals
+from distkeras.model.step import OwnStep
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Moment
+from distkeras.simulation.pausing import in_own_thread
 
 R = TypeVar("R", bound=Replica)
 
@@ -43,10 +57,10 @@ class _Shared(Generic[R]):
 class SharedReplicas:
     """Compiles each kind of replica once."""
 
-    def __init__(self, replicas: Replicas) -> None:
-        self.evaluating = cache(lambda: _Shared(replicas.evaluating()))
-        self.local = cache(lambda: _Shared(replicas.local()))
-        self.gradient = cache(lambda workers: _Shared(replicas.gradient(workers)))
+    def __init__(self, new: Callable[[], Replicas]) -> None:
+        self.new = new
+        self.local = cache(lambda: _Shared(new().local()))
+        self.gradient = cache(lambda workers: _Shared(new().gradient(workers)))
 
 
 @dataclass(frozen=True)
@@ -57,14 +71,15 @@ class ReplicaViews:
     process: SimulatedEnvironment
     batch_size: int
 
-    def evaluating(self) -> Replica:
-        return _View(self.shared.evaluating(), self)
-
     def local(self) -> LocalReplica:
         return _LocalView(self.shared.local(), self)
 
     def gradient(self, workers: int) -> GradientReplica:
         return _GradientView(self.shared.gradient(workers), self)
+
+    def stepping(self, own: OwnStep, *, eager: bool = False) -> SteppingReplica:
+        """Workers pause in the middle of such a step, so each has a replica to itself, and none is compiled."""
+        return _SteppingView(_Shared(self.shared.new().stepping(own, eager=True)), self)
 
 
 class _View(Generic[R]):
@@ -97,6 +112,9 @@ class _View(Generic[R]):
     def set_counters(self, values: Sequence[np.ndarray]) -> None:
         self._with_model().set_counters(values)
 
+    def set_held(self, values: Mapping[int, np.ndarray]) -> None:
+        self._with_model().set_held(values)
+
     def optimizer_state(self) -> dict[str, np.ndarray]:
         return self._with_all().optimizer_state()
 
@@ -126,6 +144,21 @@ class _LocalView(_View[LocalReplica]):
 
     def skip_steps(self, steps: int) -> None:
         self._with_all().skip_steps(steps)
+
+
+class _SteppingView(_View[SteppingReplica]):
+    def reseed(self, seed: int, rank: int) -> None:
+        super().reseed(seed, rank)
+        self._generator = keras.random.SeedGenerator(derive_seed(seed, rank))
+
+    def step(self, weights: np.ndarray, batch: Batch | None, peers: Peers) -> Steps:
+        def step(relayed: Peers) -> Steps:
+            internals.use_global_generator(self._generator)
+            return replica.step(weights, batch, relayed)
+
+        replica = self._with_all()
+        self._process.spend(len(batch[0]) / self._batch_size if batch else 0)
+        return in_own_thread(step, peers)
 
 
 class _GradientView(_View[GradientReplica]):

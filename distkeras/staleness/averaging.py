@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import compress
 
 import numpy as np
 
+from distkeras.arrays import Merge
 from distkeras.staleness.rule import Commit, Rule, Update
 
 
@@ -23,6 +26,14 @@ def moving_mean(arrays: Sequence[np.ndarray], rows: Sequence[int]) -> np.ndarray
     """`weighted_mean`, which leaves a value exact where all workers agree on it."""
     agreed = np.logical_and.reduce([array == arrays[0] for array in arrays])
     return np.where(agreed, arrays[0], weighted_mean(arrays, rows))
+
+
+def merged(how: Merge, arrays: Sequence[np.ndarray], rows: Sequence[int]) -> np.ndarray:
+    """Of the workers that have rows, always in their order, so that a seed repeats."""
+    arrays, rows = list(compress(arrays, rows)), list(filter(None, rows))
+    if how == "mean":
+        return moving_mean(arrays, rows)
+    return reduce({"sum": np.add, "max": np.maximum, "min": np.minimum}[how], arrays)
 
 
 @dataclass(frozen=True)

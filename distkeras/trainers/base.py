@@ -62,16 +62,20 @@ class BaseTrainer:
         batch_size: Rows in a step, for each worker.
         num_epoch: Passes over the whole DataFrame.
         features_col, label_col: A column's name; a list, bound by position; or a dict from the name of an
-            input or output to a column. A list of scalar columns for one input is stacked.
+            input or output to a column. A list of scalar columns for one input is stacked. Inputs and outputs
+            that are named like columns need neither.
             `label_col=None` trains without labels.
         weight_col, class_weight, loss_weights: As in Keras.
         preprocess, augment: Functions from a dict of NumPy columns to the same, run on each batch in the
             worker. `augment` runs after `preprocess`, in training only.
+        preprocess_cols: The columns that `preprocess` is given, as they are: nulls, timestamps, any type.
+            `features_col` and `label_col` then name what it returns.
         validation_every: Rows between validations. There is one at the end of each epoch in any case.
-        on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length.
+        on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length, and
+            those on which `preprocess` raises.
         callbacks: Keras callbacks. They run on the driver.
         callback_steps: Steps between calls of the callbacks' batch hooks.
-        custom_objects: Classes and functions of the model that inspection does not find, by name.
+        custom_objects: Classes and functions that the model or a saved stage knows only by name.
         seed: Fixes the order of the data and each replica's random state. By default a random one.
         checkpoint_dir: A local path or a `pyarrow.fs` URI. The driver writes a checkpoint there after each
             epoch, and with each snapshot in between.
@@ -97,6 +101,7 @@ class BaseTrainer:
     class_weight: Mapping[int, float] | None = None
     loss_weights: Any = None
     preprocess: Transform | None = None
+    preprocess_cols: Sequence[str] | None = None
     augment: Transform | None = None
     validation_every: int | None = None
     on_invalid: Literal["error", "skip"] = "error"
@@ -236,9 +241,8 @@ class BaseTrainer:
             scheme=self._scheme(workers),
             min_share=float(getattr(self, "min_share", 1)),
             model=self.keras_model,
-            compile_arguments=compiled_with(self),
+            given=given_by(self),
             custom_objects=self.custom_objects,
-            continues_optimizer=self.worker_optimizer is None,
             batch_size=int(self.batch_size),
             epochs=int(self.num_epoch),
             shuffle=shuffle,
@@ -279,16 +283,21 @@ class BaseTrainer:
         return None
 
 
-def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:
-    from distkeras.model.compiling import compile_arguments
+def given_by(trainer: BaseTrainer) -> dict[str, Any]:
+    """The arguments of `compile` that take the place of the model's own."""
+    from distkeras.model.compiling import given_arguments
 
     given = {"loss": trainer.loss, "metrics": trainer.metrics, "loss_weights": trainer.loss_weights}
-    return compile_arguments(trainer.keras_model, trainer.worker_optimizer, **given)
+    return given_arguments(trainer.keras_model, trainer.worker_optimizer, **given)
+
+
+def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:
+    from distkeras.model.internals import compile_arguments
+
+    return compile_arguments(trainer.keras_model) | given_by(trainer)
 
 
 def signature_of(trainer: BaseTrainer) -> Signature:
     from distkeras.model.signature import Signature
 
-    columns = trainer.features_col, trainer.label_col, trainer.weight_col
-    loss = compiled_with(trainer).get("loss")
-    return Signature(trainer.keras_model, *columns, loss, trainer.class_weight, trainer.preprocess, trainer.augment)
+    return Signature.of(trainer.keras_model, trainer, compiled_with(trainer).get("loss"))

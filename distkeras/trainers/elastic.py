@@ -63,9 +63,12 @@ class EAMSGD(AEASGD):
     momentum: float = 0.9
 
     def __post_init__(self) -> None:
+        from distkeras.model.inspection import overrides
+
         super().__post_init__()
         checks.number("momentum", self.momentum, "[0, 1)")
-        self._adapt_optimizer(1)(compiled_with(self)["optimizer"])  # refuses others now, not in a worker
+        if not overrides(self.keras_model, "train_step"):  # which may not apply the model's optimizer
+            self._adapt_optimizer(1)(compiled_with(self)["optimizer"])  # refuses others now, not in a worker
 
     def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any]:
         from distkeras.model.momentum import with_nesterov

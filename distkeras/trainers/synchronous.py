@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 from distkeras import checks
-from distkeras.errors import ModelError
 from distkeras.trainers.base import BaseTrainer, options
 from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.plan import Scheme
@@ -35,20 +34,9 @@ class SynchronousTrainer(BaseTrainer):
 class AllReduce(SynchronousTrainer):
     """Synchronous training: every step, the workers' gradients are combined and the optimizer is applied.
 
-    The result is Keras's on batches of `num_workers * batch_size` rows, except that BatchNormalization sees
-    one worker's rows. Needs no Redis.
+    The result is Keras's on batches of `num_workers * batch_size` rows, also with a `train_step` of your own,
+    except that BatchNormalization sees one worker's rows unless it is synchronized. Needs no Redis.
     """
-
-    def __post_init__(self) -> None:
-        from distkeras.model.inspection import overrides
-
-        super().__post_init__()
-        if overrides(self.keras_model, "train_step"):
-            raise ModelError(
-                f"{type(self.keras_model).__name__} has a `train_step` of its own, which {type(self).__name__} "
-                "would bypass. SingleTrainer, AveragingTrainer, DiLoCo, DOWNPOUR, AGN, ADAG, DynSGD, AEASGD, "
-                "EAMSGD and Forecast honour it."
-            )
 
     def _scheme(self, workers: int) -> Scheme:
         return AllReduceScheme()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from distkeras.backends.protocols import Gradient, GradientReplica, Portion
 from distkeras.data.binding import Batch
 from distkeras.protocol.snapshots import Arrays
 from distkeras.workers.context import WorkerContext
+from distkeras.workers.single import SingleWorker
+from distkeras.workers.stepping import SteppingWorker
 from distkeras.workers.synchronous import SynchronousWorker
 
 
@@ -20,12 +23,17 @@ from distkeras.workers.synchronous import SynchronousWorker
 class AllReduceScheme:
     window = 1
     adapt_optimizer = None
+    combines = True
 
     def steps_the_model(self, workers: int) -> bool:
         return True
 
-    def worker(self, context: WorkerContext) -> AllReduceWorker:
-        return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers))
+    def worker(self, context: WorkerContext) -> SynchronousWorker[Any]:
+        if context.own_step is None:
+            return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers))
+        if context.assignment.workers == 1:
+            return SingleWorker(context, context.replicas.local())
+        return SteppingWorker(context, context.replicas.stepping(context.own_step))
 
 
 class AllReduceWorker(SynchronousWorker[GradientReplica]):
@@ -40,7 +48,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.spare = parts[self.rank - 1]
 
     def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
-        for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self._fetch(batches)):
+        for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
             self._step(*self._gradient(batch, combined_rows))
 
     def _step(self, dense: np.ndarray, *sparse: np.ndarray) -> None:
@@ -64,12 +72,6 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.replica.set_slice_state(self.rank, state)
         else:
             super().restore_optimizer(state)
-
-    def _fetch(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        for chunk in self.training.chunks(batches, self.rank, self.steps_taken):
-            self.lap("data")
-            for start, stop in pairwise(chunk.bounds.tolist()):
-                yield [array[start:stop] for array in chunk.arrays]
 
     def _gradient(self, batch: Batch | None, combined_rows: int) -> Gradient:
         """This worker's part of the combined batch's gradient."""

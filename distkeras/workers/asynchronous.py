@@ -33,6 +33,7 @@ class AsynchronousScheme:
     warmup_steps: int
     ramp: int = 0  # if set, a worker's windows grow from 1 step to `window`, by one step after this many commits
     adapt_optimizer: Callable[[Any], Any] | None = None
+    combines = False
 
     def steps_in(self, number: int) -> int:
         """The length of a worker's window, given how many it has committed."""

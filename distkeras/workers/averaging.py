@@ -22,6 +22,7 @@ class AveragingScheme:
     window: int | None
     outer: OuterNesterov | None = None
     adapt_optimizer: Callable[[Any], Any] | None = None
+    combines = False
 
     def steps_the_model(self, workers: int) -> bool:
         return workers == 1 and self.outer in (None, OuterNesterov(rate=1, momentum=0))

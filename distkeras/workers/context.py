@@ -9,6 +9,7 @@ from typing import Protocol
 from distkeras.backends.protocols import Replicas
 from distkeras.data.assignment import RowAssignment
 from distkeras.data.shares import Share
+from distkeras.model.step import OwnStep
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
@@ -57,3 +58,4 @@ class WorkerContext:
     replicas: Replicas
     training: Share
     validation: Share
+    own_step: OwnStep | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from distkeras.data.binding import Binding
 from distkeras.data.reader import Reader
 from distkeras.data.shares import ShareBuilder
 from distkeras.data.stores import Space
+from distkeras.model.step import OwnStep
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import Worker
 
@@ -28,6 +30,10 @@ class Scheme(Protocol):
 
     @property
     def adapt_optimizer(self) -> Callable[[Any], Any] | None: ...
+
+    @property
+    def combines(self) -> bool:
+        """Whether each step is that of the workers' combined batch."""
 
     def steps_the_model(self, workers: int) -> bool:
         """Whether the run's weights are those that one optimizer has stepped, so that its average is theirs."""
@@ -45,18 +51,23 @@ class Plan:
     training_reader: Reader
     validation_reader: Reader
     recipe: bytes
+    own_step: OwnStep | None = None
 
     def share_builders(
         self, training: np.ndarray, validation: np.ndarray, space: Space
     ) -> tuple[ShareBuilder, ShareBuilder]:
         """For the rows at these places."""
+        is_split = bool(self.assignment.validation_rows) and self.validation_reader == self.training_reader
+        builder = partial(
+            ShareBuilder, binding=self.binding, assignment=self.assignment, space=space, is_split=is_split
+        )
         return (
-            ShareBuilder(self.training_reader, self.binding, self.assignment, training, space, training=True),
-            ShareBuilder(self.validation_reader, self.binding, self.assignment, validation, space, training=False),
+            builder(self.training_reader, places=training, training=True),
+            builder(self.validation_reader, places=validation, training=False),
         )
 
     def replicas(self, archive: bytes) -> Replicas:
-        from distkeras.model.packing import PackedModel, unpack
+        from distkeras.sending.replicas import SentModel, receive
 
-        model = unpack(PackedModel(archive, self.recipe), self.scheme.adapt_optimizer)
-        return backends.load().replicas(model, self.binding)
+        model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
+        return backends.load().replicas(model, parts, self.binding)

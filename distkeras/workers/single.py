@@ -16,6 +16,7 @@ from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 class SingleScheme:
     window = 1  # there is nobody to agree with
     adapt_optimizer = None
+    combines = False
 
     def steps_the_model(self, workers: int) -> bool:
         return True

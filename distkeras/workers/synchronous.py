@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import slices
+from distkeras.data.binding import Batch
 from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train
 from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
@@ -105,6 +107,12 @@ class SynchronousWorker(Worker[R]):
         self.seconds["communication"] += 2 * min(shuffling, broadcasting)
         self.seconds["waiting"] += abs(shuffling - broadcasting)
         return result
+
+    def fetch(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        for chunk in self.training.chunks(batches, self.rank, self.steps_taken):
+            self.lap("data")
+            for start, stop in pairwise(chunk.bounds.tolist()):
+                yield [array[start:stop] for array in chunk.arrays]
 
     def add_progress(self, metrics: np.ndarray) -> None:
         self._metrics = metrics if self._metrics is None else self._metrics + metrics

@@ -14,7 +14,7 @@ from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.shares import Chunk, Share
 from distkeras.errors import DivergedError, LostError
-from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetRates, Validate
+from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated, Work
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.transport.inbox import Interrupted
@@ -77,6 +77,8 @@ class Worker(ABC, Generic[R]):
                 self.restore(command)
             case SetRates():
                 self.replica.set_learning_rates(command.rates)
+            case SetHeld():
+                self.replica.set_held(command.values)
             case _:
                 raise TypeError(f"{type(self).__name__} cannot obey {type(command).__name__}.")
 

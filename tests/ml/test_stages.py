@@ -134,7 +134,7 @@ def test_format_version_1_still_opens(spark):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"distkerasFormat": 2}, "Upgrade distkeras"),
+        ({"distkerasFormat": 3}, "Upgrade distkeras"),
         ({"sizes": {}}, "incomplete"),
         ({"class": "other"}, "not a KerasModel"),
     ],
@@ -156,3 +156,18 @@ def test_the_redis_password_is_not_stored(spark, tmp_path):
         estimator.write().overwrite().save(str(tmp_path / "stage"))
     assert not any(b"hunter2" in row.bytes for row in spark.read.parquet(str(tmp_path / "stage" / "data")).collect())
     assert KerasEstimator.load(str(tmp_path / "stage")).trainer.callbacks[0].patience == 4
+
+
+def test_early_stopping_works_on_a_fraction_or_on_flagged_rows(spark):
+    flagged = np.arange(120) % 4 == 0
+    data = frame(spark, X, np.where(flagged, (Y + 1) % 3, Y), held=flagged)  # so every epoch is worse than the last
+    stopping = keras.callbacks.EarlyStopping(patience=1)
+    estimator = KerasEstimator(
+        Trainer(classifier(keras.optimizers.SGD(1.0)), num_workers=1, num_epoch=9, callbacks=[stopping], seed=0)
+    )
+    assert list(estimator.copy().setValidationIndicatorCol("held").fit(data).history.epochs["rows"]) == [90, 90]
+    assert estimator.setValidationFraction(0.1).fit(data).history.validations["rows"][0] == 108
+    with pytest.raises(ValueError, match="not both"):
+        estimator.setValidationIndicatorCol("held").fit(data)
+    with pytest.raises(DistKerasError, match="Cast it to a boolean"):
+        estimator.setParams(validationFraction=0, validationIndicatorCol="label").fit(data)

@@ -202,13 +202,8 @@ class Doubling(keras.Model):
         return {"loss": keras.ops.ones(()) * 7}
 
 
-@pytest.mark.parametrize("name", ["SingleTrainer", "AveragingTrainer", "DOWNPOUR"])
+@pytest.mark.parametrize("name", ["AllReduce", "SingleTrainer", "AveragingTrainer", "DOWNPOUR"])
 def test_a_train_step_of_the_users_is_honoured(name):
     trainer = make(name, Doubling(), workers=1, worker_optimizer="sgd", loss="mse", batch_size=10)
     assert trainer.simulate(blobs()).dense.kernel.numpy().tolist() == [[32]] * 4
     assert list(trainer.history.epochs["loss"]) == [7]
-
-
-def test_allreduce_refuses_it_and_names_the_trainers_that_honour_it():
-    with pytest.raises(Exception, match=r"train_step.*AveragingTrainer"):
-        trainers.AllReduce(Doubling(), "sgd", "mse")

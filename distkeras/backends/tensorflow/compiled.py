@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,10 @@ import tensorflow as tf
 from distkeras.arrays import ALIGNMENT, aligned_copy
 from distkeras.backends.tensorflow.internals import flat_caller, to_numpy
 from distkeras.data.binding import Binding
+from distkeras.model.batches import nest
+
+_switching = threading.Lock()
+_earlier: list[bool] = []
 
 
 class Compiled:
@@ -34,6 +40,26 @@ class Compiled:
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         return [to_numpy(tensor) for tensor in self.on_tensors([_to_tensor(array) for array in arrays])]
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """TensorFlow has one switch for all threads. The last to leave puts it back."""
+    with _switching:
+        _earlier.append(tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        with _switching:
+            tf.config.run_functions_eagerly(_earlier.pop())
+
+
+def trace(step: Callable[[Any], Any], binding: Binding) -> Any:
+    returned = []
+    function = tf.function(lambda *batch: returned.append(step(nest(binding, batch))), autograph=False)
+    function.get_concrete_function(*batch_specs(binding))
+    return returned[-1]
 
 
 def batch_specs(binding: Binding) -> list[tf.TensorSpec]:

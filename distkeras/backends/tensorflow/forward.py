@@ -22,10 +22,22 @@ class Forward:
             paths = [path for path, _ in keras.tree.flatten_with_path(results[0])]
             self._names = {path[0]: index for index, path in enumerate(paths) if path and isinstance(path[0], str)}
             by_output = zip(*map(keras.tree.flatten, results), strict=True)
-            return [tf.add_n([tf.cast(each, tf.float32) for each in members]) / len(members) for members in by_output]
+            return [_of_ensemble([tf.convert_to_tensor(each) for each in members]) for members in by_output]
 
         self._compiled = Compiled(forward, batch_specs(binding), eager=models[0].run_eagerly)
 
     def __call__(self, batch: Batch) -> Outputs:
         outputs = self._compiled(*batch)
         return {**dict(enumerate(outputs)), **{name: outputs[index] for name, index in self._names.items()}}
+
+
+def _of_ensemble(members: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The mean of floats, of at least 32 bits. Of anything else, the commonest value, or the first among equals."""
+    if members[0].dtype.is_floating:
+        dtype = tf.float64 if members[0].dtype == tf.float64 else tf.float32
+        return tf.add_n([tf.cast(each, dtype) for each in members]) / len(members)
+    if len(members) == 1:
+        return members[0]
+    values = tf.stack(members, -1)
+    votes = tf.reduce_sum(tf.cast(values[..., None] == values[..., None, :], tf.int32), -1)
+    return tf.gather(values, tf.argmax(votes, -1), batch_dims=values.shape.rank - 1)

@@ -12,11 +12,11 @@ from distkeras.model import internals
 from distkeras.model.optimizers import leaf_optimizers
 
 
-def fuse(optimizer: keras.Optimizer) -> bool:
-    """Change a worker's own optimizer in place, where it is a plain Adam or AdamW. Returns whether any part is."""
+def fuse(*optimizers: keras.Optimizer) -> bool:
+    """Change a worker's own optimizers in place, where they are plain Adam or AdamW. Returns whether any is."""
     adams = [
         leaf
-        for leaf in leaf_optimizers(optimizer)
+        for leaf in leaf_optimizers(*optimizers)
         if type(leaf) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not leaf.amsgrad
     ]
     for adam in adams:

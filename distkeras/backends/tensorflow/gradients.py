@@ -17,12 +17,13 @@ from distkeras.backends.tensorflow import flat
 from distkeras.backends.tensorflow.compiled import Compiled
 from distkeras.backends.tensorflow.internals import to_numpy
 from distkeras.backends.tensorflow.losses import LossTerms
-from distkeras.backends.tensorflow.replica import GraphReplica
+from distkeras.backends.tensorflow.replica import GraphReplica, refuse_write
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.batches import nest
 from distkeras.model.layout import FlatLayout, write_variables
 from distkeras.model.optimizers import is_element_wise, state_variables
+from distkeras.model.step import StepParts
 
 _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time
 
@@ -30,9 +31,9 @@ _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays 
 class GradientGraphReplica(GraphReplica):
     """`protocols.GradientReplica`."""
 
-    def __init__(self, model: keras.Model, binding: Binding, workers: int) -> None:
-        super().__init__(model, binding)
-        self._workers = workers
+    def __init__(self, model: keras.Model, parts: StepParts, binding: Binding, workers: int) -> None:
+        super().__init__(model, parts, binding)
+        self._workers, self.optimizer = workers, model.optimizer
         self.terms = LossTerms(model)
         if workers > 1:
             self._measure = Compiled(lambda *batch: [self.terms.measure(nest(binding, batch))], self._batch_specs)
@@ -95,7 +96,8 @@ class GradientGraphReplica(GraphReplica):
         model, variables = self.model, self.layout.trainable.variables
         self._begin(weights)
         x, y, weight = keras.utils.unpack_x_y_sample_weight(nest(self.binding, batch))
-        with tf.GradientTape() as tape, self.terms.scaled(factors):
+        unwritten = internals.noticing_assignments([*variables, *self.layout.frozen], refuse_write)
+        with tf.GradientTape() as tape, self.terms.scaled(factors), unwritten:
             prediction = internals.forward(model, x, True)
             loss = internals.total_loss(model, x, y, prediction, weight, True)
             objective = self.optimizer.scale_loss(loss * tf.cast(factors[-1], loss.dtype))

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.trackable import data_structures
+
+_OF_TRACKING = tuple(
+    f"_self_{name}"
+    for name in ("unconditional_", "update_uid", "name_based_restores", "saveable_object_factories", "setattr_tracking")
+)
+_TRACKED = "_distkeras_tracked"
 
 
 def flat_caller(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
@@ -18,3 +27,48 @@ def to_numpy(tensor: tf.Tensor) -> np.ndarray:
     """A read-only view. It stays as it is, because TensorFlow never writes to a buffer that is shared."""
     view = tensor._numpy()  # `numpy()` copies
     return view if isinstance(view, np.ndarray) else np.asarray(view)
+
+
+def default_of(table: Any) -> tf.Tensor:
+    return table._default_value
+
+
+def reduce(thing: Any) -> tuple[Any, ...] | None:
+    """A container unwrapped; a compiled function without its traces; a module without its resources."""
+    if isinstance(thing, data_structures.ListWrapper):
+        return list, (), None, iter(thing)
+    if type(thing) is data_structures._DictWrapper:
+        return type(thing.__wrapped__), (), None, None, iter(thing.items())
+    if type(thing) is data_structures._TupleWrapper:
+        return thing.__wrapped__.__reduce_ex__(5) if hasattr(thing, "_fields") else (tuple, (list(thing),))
+    if isinstance(thing, tf.types.experimental.PolymorphicFunction):
+        options = thing.input_signature, thing._autograph, thing._jit_compile, thing._reduce_retracing
+        return tf.function, (thing.python_function, *options)
+    if isinstance(thing, tf.Module | tf.saved_model.experimental.TrackableResource):
+        attributes = untracked(dict(vars(thing)))
+        if "_resource_handle_value" in attributes:  # which it makes again when it is first used
+            attributes |= {"_resource_handle_value": None, "_self_destruction_context": suppress}
+        return object.__new__, (type(thing),), attributes, None, None, _fill
+    return None
+
+
+def _fill(module: Any, attributes: dict[str, Any]) -> None:
+    """Keras's objects may still be hollow, and cannot be tracked then."""
+    names = [
+        name for name in attributes.get(_TRACKED, ()) if type(attributes.get(name)).__module__.startswith("tensorflow")
+    ]
+    vars(module).update(attributes | {_TRACKED: names})
+    track_again(module)
+
+
+def untracked(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of what TensorFlow keeps for its own checkpoints and exports, only the names."""
+    names = list(attributes.get("_self_unconditional_dependency_names", ()))
+    kept = {name: value for name, value in attributes.items() if not name.startswith(_OF_TRACKING)}
+    return kept | {_TRACKED: names} if names else kept
+
+
+def track_again(thing: Any) -> None:
+    for name in vars(thing).pop(_TRACKED, ()):
+        if name in vars(thing):
+            vars(thing)[name] = data_structures.sticky_attribute_assignment(thing, name, vars(thing)[name])

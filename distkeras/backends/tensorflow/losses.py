@@ -68,11 +68,21 @@ class LossTerms:
             value = loss(*arguments)
             if self.divisors.get(index, Divisor.ROWS) is Divisor.ROWS:
                 return value
-            scaled = value * tf.cast(factors[index], value.dtype)
-            # An unreduced loss is summed for its gradient, but averaged for the log.
-            return scaled + tf.stop_gradient(value - scaled) if value.shape.rank else scaled
+            return _times(value, factors[index])
 
         return internals.intercepted_losses(self._model, scale)
+
+    def weighted(self, share: Any, total: Callable[[tf.Tensor], tf.Tensor]) -> AbstractContextManager[None]:
+        """`scaled`, in a step that can ask for the `total` over the replicas as it goes."""
+
+        def weigh(index: int, loss: keras.Loss, *arguments: Any) -> tf.Tensor:
+            divisor, own = self._divisor(loss, *arguments)
+            if divisor is Divisor.ROWS:
+                return loss(*arguments)
+            part = tf.math.divide_no_nan(own, total(own)) if divisor is Divisor.MEASURED else tf.ones((), tf.float64)
+            return _times(loss(*arguments), tf.math.divide_no_nan(part, share))
+
+        return internals.intercepted_losses(self._model, weigh)
 
     def warnings(self) -> list[str]:
         """What cannot be seen into. Call it after the training step has been traced."""
@@ -95,7 +105,8 @@ class LossTerms:
         values = loss.call(*keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), (y_true, y_pred)))
         masks = [mask for mask in map(internals.mask_of, (y_pred, values)) if mask is not None]
         if values.shape.rank == 0:
-            self._opaque.add(f"the loss {loss.name!r}, which gives one number for a whole batch,")
+            if not is_from_keras(getattr(loss, "fn", type(loss))):  # the check before a run sees through Keras's own
+                self._opaque.add(f"the loss {loss.name!r}, which gives one number for a whole batch,")
             return Divisor.ROWS, 0
         if loss.reduction in ("sum", "none", None):
             return Divisor.NONE, 0
@@ -109,3 +120,9 @@ class LossTerms:
         for part in counted:
             product *= part[(..., *[tf.newaxis] * (rank - part.shape.rank))]
         return Divisor.MEASURED, tf.reduce_sum(product)
+
+
+def _times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    scaled = value * tf.cast(factor, value.dtype)
+    # An unreduced loss is summed for its gradient, but averaged for the log.
+    return scaled + tf.stop_gradient(value - scaled) if value.shape.rank else scaled

@@ -17,37 +17,42 @@ from distkeras.backends.tensorflow.fusing import fuse
 from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Binding
 from distkeras.data.shares import Chunk
+from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
-from distkeras.model.batches import example_batch, nest
+from distkeras.model.batches import nest
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
+from distkeras.model.step import StepParts
 
 
 class GraphReplica:
     """`protocols.Replica`."""
 
-    def __init__(self, model: keras.Model, binding: Binding) -> None:
-        internals.build_for(model, example_batch(binding))
-        self.model, self.binding, self.layout = model, binding, ModelLayout(model)
-        self.optimizer = model.optimizer
-        self.fused = not model.run_eagerly and fuse(self.optimizer)
+    def __init__(self, model: keras.Model, parts: StepParts, binding: Binding) -> None:
+        self.model, self.binding, self.layout = model, binding, ModelLayout(model, parts)
+        self.fused = not model.run_eagerly and fuse(*self.layout.optimizers)
         self.warnings: list[str] = []
         self.metrics_size = self.layout.metrics.size
         weights = {id(weight) for weight in model.weights}
         self._seeds = [v for v in model.variables if id(v) not in weights and "seed_generator" in v.name]
         self._own = [*self.layout.moving.variables, *self.layout.counters, *self._seeds]
+        self._seeds += parts.seeds
+        self._others = [*parts.held, *parts.seeds]
         self._weights_spec = tf.TensorSpec([self.layout.trainable.size], self.layout.trainable.dtype)
         self._batch_specs = batch_specs(binding)
 
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
-        return self._own, self.optimizer.variables
+        return [*self._own, *self._others], [v for optimizer in self.layout.optimizers for v in optimizer.variables]
 
     def own_values(self) -> list[np.ndarray]:
-        return [np.asarray(variable.numpy()) for variable in (*self._own, internals.global_seed_state())]
+        return [np.asarray(variable.numpy()) for variable in self._own_variables()]
 
     def set_own_values(self, values: Sequence[np.ndarray]) -> None:
-        for variable, value in zip((*self._own, internals.global_seed_state()), values, strict=True):
+        for variable, value in zip(self._own_variables(), values, strict=False):  # a checkpoint may lack the last
             variable.assign(value)
+
+    def _own_variables(self) -> list[Any]:
+        return [*self._own, internals.global_seed_state(), *self._others]
 
     def reseed(self, seed: int, rank: int) -> None:
         for index, variable in enumerate(self._seeds):
@@ -60,14 +65,17 @@ class GraphReplica:
         self.layout.moving.write(values)
 
     def set_learning_rates(self, rates: Sequence[float | None]) -> None:
-        optimizers.set_learning_rates(self.optimizer, rates)
+        optimizers.set_learning_rates(self.layout.optimizers, rates)
 
     def counters(self) -> list[np.ndarray]:
-        return [np.asarray(variable.numpy()) for variable in self.layout.counters]
+        return self.layout.read_counters()
 
     def set_counters(self, values: Sequence[np.ndarray]) -> None:
-        for variable, value in zip(self.layout.counters, values, strict=True):
-            variable.assign(value)
+        self.layout.write_counters(values)
+
+    def set_held(self, values: Mapping[int, np.ndarray]) -> None:
+        for place, value in values.items():
+            self.layout.parts.held[place].assign(value)
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
         return read_variables(self.layout.optimizer_variables())
@@ -89,7 +97,7 @@ class GraphReplica:
 
     def _loop(self, method: str, *, training: bool) -> Compiled:
         """Compile `model.<method>` over all the batches of a chunk."""
-        step = self._step(method)
+        step = self._step(method, xla=self.model.jit_compile)
 
         def loop(weights: tf.Tensor, bounds: tf.Tensor, *arrays: tf.Tensor) -> list[tf.Tensor]:
             def goes_on(index: tf.Tensor, loss: tf.Tensor) -> tf.Tensor:
@@ -108,36 +116,44 @@ class GraphReplica:
         specs = [self._weights_spec, tf.TensorSpec([None], tf.int32), *self._batch_specs]
         return Compiled(loop, specs, eager=self.model.run_eagerly)
 
-    def _step(self, method: str) -> Callable[..., tf.Tensor]:
+    def _step(self, method: str, *, xla: bool) -> Callable[..., tf.Tensor]:
         """One step, which returns the mean loss so far."""
         tracker = internals.loss_tracker(self.model)
+        frozen = self.layout.frozen if method == "train_step" else []
 
         def step(*batch: tf.Tensor) -> tf.Tensor:
-            before = tf.convert_to_tensor(tracker.count)
-            logs = getattr(self.model, method)(nest(self.binding, batch))
-            if not isinstance(logs, Mapping) or "loss" not in logs:
-                return tf.constant(0.0)
-            loss = tf.cast(tf.reduce_mean(logs["loss"]), tf.float32)
+            before, rows = tf.convert_to_tensor(tracker.count), tf.shape(batch[0])[0]
+            with internals.noticing_assignments(frozen, refuse_write):
+                logs = getattr(self.model, method)(nest(self.binding, batch))
+            logs = logs if isinstance(logs, Mapping) else {}
+            for mean in self.layout.parts.logged:
+                if mean.name in logs:
+                    mean.update_state(_mean(logs[mean.name]), rows)
+            if "loss" not in logs:  # zero, unless a loss by another name is not finite
+                return 0 * sum((_mean(logs[name]) for name in logs if "loss" in name), tf.constant(0.0))
+            loss = _mean(logs["loss"])
             if overrides(self.model, method):  # it may report a loss without tracking it
-                tracker.update_state(loss, tf.where(before == tracker.count.value, tf.shape(batch[0])[0], 0))
+                tracker.update_state(loss, tf.where(before == tracker.count.value, rows, 0))
                 if any(metric is tracker for metric in self.model.metrics):
                     return tf.cast(tracker.result(), tf.float32)
             return loss
 
-        return tf.function(step, autograph=False, jit_compile=True) if self.model.jit_compile else step
+        return tf.function(step, autograph=False, jit_compile=True) if xla else step
 
     def _begin(self, weights: Any) -> None:
         """Open a compiled call."""
         flat.assign(self.layout.trainable, weights)
         self.model.reset_metrics()
+        for mean in self.layout.parts.logged:
+            mean.reset_state()
 
 
 class LocalGraphReplica(GraphReplica):
     """`protocols.LocalReplica`."""
 
-    def __init__(self, model: keras.Model, binding: Binding) -> None:
-        super().__init__(model, binding)
-        self.optimizer.build(model.trainable_weights)
+    def __init__(self, model: keras.Model, parts: StepParts, binding: Binding) -> None:
+        super().__init__(model, parts, binding)
+        parts.build_optimizers()
         self._train = self._loop("train_step", training=True)
         # TensorFlow optimises a graph at its first call. Make that a call of no steps, before the clock starts.
         nothing = [np.zeros((0, *(n or 1 for n in slot.shape)), slot.numpy_dtype) for slot in binding.slots]
@@ -150,5 +166,17 @@ class LocalGraphReplica(GraphReplica):
 
     def skip_steps(self, steps: int) -> None:
         for key, variable in self.layout.optimizer_variables().items():
-            if key.startswith("iteration#"):
+            if key.rpartition(":")[2].startswith("iteration#"):
                 variable.assign(max(int(variable.numpy()) + steps, 0))
+
+
+def refuse_write(weight: keras.Variable) -> None:
+    raise ModelError(
+        f"The model may write its weight {weight.path!r}, but did not do so in a first step, so the run is not set up "
+        "to follow that. Write it in every step, if only with its own value, or keep it in a layer of your own as a "
+        "weight that is not trainable."
+    )
+
+
+def _mean(value: Any) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(value, tf.float32))

@@ -12,7 +12,7 @@ from distkeras.backends.tensorflow.compiled import Compiled
 
 class GraphSwap:
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
-        values = [variable.value for variable in variables]
+        values = [each if isinstance(each, tf.Variable) else each.value for each in variables]
 
         def swap(*new: tf.Tensor) -> list[tf.Tensor]:
             old = [value.read_value() for value in values]

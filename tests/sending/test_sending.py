@@ -1,12 +1,17 @@
+import sys
+import threading
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from distkeras import Trainer
 from distkeras.errors import ModelError
-from distkeras.model import internals
 from distkeras.model.packing import pack, unpack
+from distkeras.sending.copying import copy_of
+from distkeras.sending.replicas import receive, send
 from tests.support import assert_same_weights, blobs, classifier, distance, frame
 
 X, Y = blobs()
@@ -98,20 +103,92 @@ def test_an_adapted_normalization_survives():
     normalization = layers.Normalization()
     normalization.adapt(X * 3 + 7)
     model = classifier(hidden=lambda: [normalization])
-    assert np.array_equal(unpack(pack(model, internals.compile_arguments(model), None))(X), model(X))
+    assert np.array_equal(receive(send(model))[0](X), model(X))
 
 
-def test_a_model_that_cannot_be_saved_is_refused_with_the_remedy():
+def test_what_can_be_neither_pickled_nor_made_anew_is_refused_by_name():
     class Holding(layers.Layer):
         def __init__(self, thing):
-            super().__init__()
+            super().__init__(name="holder")
             self.thing = thing
 
         def call(self, x):
             return x
 
-    with pytest.raises(ModelError, match="get_config"):
-        Trainer(classifier(hidden=lambda: [Holding(object())]), num_workers=1).simulate((X, Y))
+    with pytest.raises(ModelError, match=r"\['thing'\] of 'holder' cannot be sent.*lock"):
+        Trainer(classifier(hidden=lambda: [Holding(threading.Lock())]), num_workers=1).simulate((X, Y))
+
+
+def test_a_graph_deeper_than_the_recursion_limit():
+    limit, hidden = sys.getrecursionlimit(), (inputs := keras.Input((4,)))
+    for step in range(limit // 4):
+        hidden = hidden + step
+    assert np.array_equal(receive(send(keras.Model(inputs, hidden)))[0](X), keras.Model(inputs, hidden)(X))
+
+
+def test_weights_and_a_long_vocabulary_stay_out_of_the_code():
+    words = [f"wört {number}" for number in range(30_000)]
+    lookup = layers.StringLookup(vocabulary=words)
+    model = keras.Sequential([keras.Input((), dtype="string"), lookup, layers.Embedding(30_001, 2, dtype="bfloat16")])
+    sent, some = send(model), tf.constant(words[::997])
+    assert len(sent.recipe) < 60_000
+    assert np.array_equal(receive(sent)[0](some), model(some))
+
+
+GAIN = keras.Variable(1.0, trainable=False)
+
+
+def amplified(x):
+    return x * GAIN
+
+
+def test_importable_code_that_reads_a_variable_takes_it_along():
+    model = keras.Sequential([keras.Input((4,)), layers.Lambda(amplified)])
+    GAIN.assign(3.0)
+    replica = receive(send(model))[0]
+    GAIN.assign(1.0)
+    assert np.array_equal(replica(X), 3 * X)
+
+
+def test_the_users_classes_are_left_as_they_are():
+    settings = {"factor": 1.0}
+
+    class Scale(layers.Layer):
+        def call(self, x):
+            return x * settings["factor"]
+
+    model = keras.Sequential([keras.Input((4,)), Scale()])
+    receive(send(model))
+    settings["factor"] = 2.0
+    assert np.array_equal(model(X), 2 * X)
+    assert type(copy_of(model, {}).model.layers[0]) is Scale
+
+
+@pytest.mark.filterwarnings("ignore:__array__")
+def test_the_returned_model_is_an_ordinary_one(tmp_path):
+    inputs, shared = keras.Input((4,)), layers.Dense(4)
+    model = keras.Model(inputs, layers.Dense(3, "softmax")(shared(shared(inputs))))
+    model.compile("adam", "sparse_categorical_crossentropy")
+    trained = Trainer(model, num_workers=2).simulate((X, Y))
+    trained.save(tmp_path / "model.keras")
+    trained.export(tmp_path / "exported", verbose=False)
+    exported = tf.saved_model.load(tmp_path / "exported")
+    np.testing.assert_allclose(exported.serve(X), trained(X), atol=1e-6)
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (trained, loaded):
+        each.fit(X, Y, shuffle=False, verbose=0)
+    assert_same_weights(trained, loaded)
+
+
+def test_the_workers_take_the_drivers_epsilon(spark):
+    model = classifier("sgd")
+    keras.config.set_epsilon(0.3)  # where the loss clips its probabilities
+    try:
+        trained = Trainer(model, num_workers=2, batch_size=6).train(frame(spark, X, Y), shuffle=False)
+        model.fit(X, Y, batch_size=12, shuffle=False, verbose=0)
+    finally:
+        keras.config.set_epsilon(1e-7)
+    assert_same_weights(trained, model)
 
 
 def test_a_metric_whose_state_does_not_add_up_is_warned_about():
@@ -141,7 +218,7 @@ def test_a_registered_class_that_was_defined_again_does_not_replace_the_models()
 
     model = classifier(hidden=lambda: [define(2.0)()])
     newer = define(-1.0)
-    assert np.array_equal(unpack(pack(model, {}, None))(X), model(X))
+    assert np.array_equal(unpack(pack(model, None))(X), model(X))
     assert keras.saving.get_registered_object("tests>Times") is newer
 
 

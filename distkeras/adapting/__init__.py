@@ -1,0 +1,1 @@
+"""Keras's `adapt`, computed in Spark."""

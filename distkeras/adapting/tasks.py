@@ -1,0 +1,95 @@
+"""What the executors compute. Each task has a column for each layer, in which a missing value is null."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distkeras.adapting.moments import Moments, MomentsOf, combined
+from distkeras.adapting.values import numbers_of
+from distkeras.cluster.resources import configure_backend
+from distkeras.data.shapes import is_list, leaves
+from distkeras.errors import DataError
+
+Batches = Iterator[pa.RecordBatch]
+MOMENTS = "layer int, rows long, mean array<double>, squares array<double>"
+VALUES = "layer int, value float"
+TOKENS = "layer int, text binary, number long, occurrences long, documents long"
+
+
+def moments(layers: Sequence[MomentsOf], batches: Batches) -> Batches:
+    """A row for each layer."""
+    totals: dict[int, Moments] = {}
+    for index, column in _columns(batches):
+        if found := layers[index](column):
+            totals[index] = combined([totals[index], found]) if index in totals else found
+    for index, (count, mean, squares) in totals.items():
+        yield _batch(index, rows=pa.array([count]), mean=pa.array([mean]), squares=pa.array([squares]))
+
+
+def values(names: Sequence[str], batches: Batches) -> Batches:
+    """A row for each number, for Spark's own quantiles."""
+    for index, column in _columns(batches):
+        yield _batch(index, value=pa.array(numbers_of(leaves(column), names[index]).astype(np.float32)))
+
+
+@dataclass(frozen=True)
+class TokensOf:
+    name: str
+    takes_text: bool
+    splitter: bytes | None  # a pickled TextVectorization
+
+
+def tokens(layers: Sequence[TokensOf], batches: Batches) -> Batches:
+    """A row for each token of each batch. A row of the table is a document."""
+    splitters = [layer.splitter and _splitter(layer.splitter) for layer in layers]
+    for index, column in _columns(batches):
+        layer, rows = layers[index], np.arange(len(column))
+        while is_list(column.type):
+            column, rows = column.flatten(), np.repeat(rows, pc.list_value_length(column).fill_null(0))
+        column, rows = column.drop_null(), rows[np.asarray(column.is_valid())]
+        if split := splitters[index]:
+            words, counts = split(column.to_numpy(zero_copy_only=False))
+            column, rows = pa.array(words, pa.binary()), np.repeat(rows, counts)
+        found = column.cast(pa.binary()) if layer.takes_text else _integers(column, layer.name)
+        table = pa.table({"token": found, "row": rows})
+        counted = table.group_by("token", use_threads=False).aggregate([("row", "count"), ("row", "count_distinct")])
+        token, occurrences, documents = (
+            counted[n].combine_chunks() for n in ("token", "row_count", "row_count_distinct")
+        )
+        text = token if layer.takes_text else pa.nulls(len(token), pa.binary())
+        number = pa.nulls(len(token), pa.int64()) if layer.takes_text else token
+        yield _batch(index, text=text, number=number, occurrences=occurrences, documents=documents)
+
+
+def _integers(column: pa.Array, name: str) -> pa.Array:
+    found = numbers_of(column, name, whole=True)
+    if found.dtype.kind == "f" and len(fractions := found[found != np.round(found)]):
+        raise DataError(f"Column {name} holds {fractions[0]}, but an IntegerLookup takes whole numbers.")
+    return pa.array(found.astype(np.int64))
+
+
+def _splitter(pickled: bytes) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    configure_backend()
+    from distkeras.model.preprocessing.internals import split_texts
+    from distkeras.sending.pickling import loads
+
+    return partial(split_texts, loads(pickled))
+
+
+def _columns(batches: Batches) -> Iterator[tuple[int, pa.Array]]:
+    for batch in batches:
+        for index, column in enumerate(batch.columns):
+            if column.null_count < len(column):
+                yield index, column.drop_null()
+
+
+def _batch(layer: int, **columns: Any) -> pa.RecordBatch:
+    rows = len(next(iter(columns.values())))
+    return pa.record_batch({"layer": np.full(rows, layer, np.int32), **columns})

@@ -1,0 +1,73 @@
+"""The values of a column that a layer is adapted to, on the driver's side and in the tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from distkeras.data import packed
+from distkeras.data.columns import Format, decode
+from distkeras.data.schema import as_it_is, is_vector, readable, resolve, unnested
+from distkeras.data.shapes import Shape
+from distkeras.errors import DataError
+
+TABLE = "adaptation"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One column, or several scalar ones stacked in an array."""
+
+    names: tuple[str, ...]
+    column: Column
+    is_missing: Column  # null or NaN
+    element: T.DataType
+    depth: int
+
+    @classmethod
+    def of(cls, frame: DataFrame, names: Sequence[str]) -> Source:
+        kinds = [resolve(frame, name, TABLE)[1] for name in names]
+        columns = [
+            (as_it_is if is_vector(kind) else readable)(frame, n, TABLE) for n, kind in zip(names, kinds, strict=True)
+        ]
+        found = [unnested(field.dataType) for field in frame.select(*columns).schema]
+        missing = [
+            each.isNull() | F.isnan(each) if not depth and isinstance(kind, T.FractionalType) else each.isNull()
+            for each, (kind, depth) in zip(columns, found, strict=True)
+        ]
+        if len(names) == 1:
+            return cls(tuple(names), columns[0], missing[0], *found[0])
+        if any(depth for _, depth in found):
+            raise DataError(f"Only scalar columns can be stacked, but {list(names)} include an array or a vector.")
+        if any(isinstance(kind, T.StringType) for kind, _ in found):
+            columns = [each.cast("string") for each in columns]
+        elif any(isinstance(kind, T.BooleanType) for kind, _ in found):
+            columns = [
+                each.cast("int") if k == T.BooleanType() else each for each, (k, _) in zip(columns, found, strict=True)
+            ]
+        stacked = F.array(*columns)
+        return cls(tuple(names), stacked, reduce(or_, missing), *unnested(frame.select(stacked).schema[0].dataType))
+
+    @property
+    def name(self) -> str:
+        return ", ".join(map(repr, self.names))
+
+    @property
+    def present(self) -> Column:
+        """Null where a value is missing."""
+        return F.when(~self.is_missing, self.column)
+
+
+def numbers_of(column: pa.Array, name: str, shape: Shape = (), *, whole: bool = False) -> np.ndarray:
+    values, faults = decode(column, Format(shape, whole=whole))
+    if faults.first:
+        raise DataError(f"Column {name} of the {TABLE} data has a row with {faults.first}. Clean the column first.")
+    return packed.expanded(values)

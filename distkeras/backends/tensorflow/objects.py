@@ -1,0 +1,61 @@
+"""TensorFlow's objects in a pickled model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from distkeras.backends.tensorflow import internals
+
+
+class GraphObjects:
+    """`protocols.Objects`."""
+
+    def is_variable(self, thing: Any) -> bool:
+        return isinstance(thing, keras.Variable | tf.Variable)
+
+    def reduce(self, thing: Any) -> tuple[Any, ...] | None:
+        if isinstance(thing, tf.Variable):
+            return _variable, (*_value(thing), thing.trainable, thing.name.rpartition(":")[0].rpartition("/")[2])
+        if isinstance(thing, tf.Tensor):  # a symbolic one is left over from a trace
+            return (type(None), ()) if tf.is_symbolic_tensor(thing) else (_tensor, _value(thing))
+        if isinstance(thing, tf.lookup.StaticHashTable):
+            return _static_table, (*thing.export(), internals.default_of(thing))
+        if isinstance(thing, tf.lookup.experimental.MutableHashTable):
+            return _mutable_table, (*thing.export(), internals.default_of(thing))
+        if isinstance(thing, tf.distribute.Strategy):
+            return tf.distribute.get_strategy, ()
+        return internals.reduce(thing)
+
+    def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        return internals.untracked(attributes)
+
+    def revive(self, thing: Any) -> None:
+        internals.track_again(thing)
+
+
+def _value(tensor: Any) -> tuple[np.ndarray, tf.DType]:
+    """As plain bits, which pickle keeps out of its stream whatever the type."""
+    array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+    return array if array.dtype == object else array.view(f"V{array.itemsize}"), tensor.dtype
+
+
+def _tensor(bits: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    return tf.constant(bits if bits.dtype == object else bits.view(dtype.as_numpy_dtype), dtype)
+
+
+def _variable(bits: np.ndarray, dtype: tf.DType, trainable: bool, name: str) -> tf.Variable:
+    return tf.Variable(_tensor(bits, dtype), trainable=trainable, name=name or None)
+
+
+def _static_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> tf.lookup.StaticHashTable:
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+
+
+def _mutable_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
+    table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
+    table.insert(keys, values)
+    return table

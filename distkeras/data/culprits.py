@@ -1,0 +1,79 @@
+"""Finds the rows on which the user's functions fail, to skip them or to name them."""
+
+from __future__ import annotations
+
+import reprlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
+from distkeras.data.packed import Values
+from distkeras.errors import DataError
+
+_SHOWN = reprlib.Repr()
+_SHOWN.maxstring = _SHOWN.maxother = 80
+
+
+def culprits(
+    attempt: Callable[[Columns], Any], columns: Mapping[str, Values], rows: np.ndarray
+) -> Iterator[tuple[int, Exception]]:
+    """Those of `rows` that fail by themselves, found by halving."""
+    try:
+        attempt(taken(columns, rows if len(rows) > 1 else rows.repeat(2)))  # `squeeze` trips over a batch of one
+    except Exception as error:
+        if len(rows) == 1:
+            yield int(rows[0]), error
+            return
+    else:
+        return
+    for half in np.array_split(rows, 2):
+        yield from culprits(attempt, columns, half)
+
+
+def without_culprits(
+    binding: Binding, columns: dict[str, Values], good: np.ndarray, batch_size: int
+) -> tuple[dict[str, Values], np.ndarray]:
+    """What `Reader.read` gave, less the rows that do not get through `preprocess`, or then do not fit the model."""
+    if binding.preprocess is None and binding.preprocessor is None:
+        return columns, good
+    kept, good = np.ones(row_count(columns), bool), good.copy()
+    for first in range(0, len(kept), batch_size):
+        rows = np.arange(first, min(first + batch_size, len(kept)))
+        kept[[row for row, _ in culprits(partial(binding.bind, training=False), columns, rows)]] = False
+    good[good] = kept
+    return columns if kept.all() else {name: values[kept] for name, values in columns.items()}, good
+
+
+def bound(
+    binding: Binding, columns: Mapping[str, Values], name: Callable[[int], str], *, training: bool = False
+) -> Batch:
+    """`binding.bind`. If one row is at fault, the error has what `name` calls it."""
+    try:
+        return binding.bind(columns, training=training)
+    except Exception:
+        rows = np.arange(row_count(columns))
+        for row, error in culprits(partial(binding.bind, training=False), columns, rows):
+            raise blamed(name(row), taken(columns, rows[row : row + 1]), error) from error
+        raise
+
+
+def blamed(name: str, row: Columns, error: Exception) -> DataError:
+    values = ", ".join(f"{column}={_shown(values[0])}" for column, values in row.items())
+    if isinstance(error, DataError):
+        return DataError(f"{error} This was on {name} ({values}).")
+    return DataError(
+        f'`preprocess` raised on {name} ({values}). Mend the one or the other, or pass `on_invalid="skip"` to skip '
+        f"such rows.\n\n{''.join(traceback.format_exception(error))}"
+    )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"{len(value)} bytes from {value[:12]!r}"
+    if isinstance(value, np.datetime64):
+        return str(value)
+    return _SHOWN.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)

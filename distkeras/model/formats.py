@@ -1,0 +1,109 @@
+"""How each column is to be read, going by the model and the first rows."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distkeras.data import numbers
+from distkeras.data.columns import Format, Kind
+from distkeras.data.shapes import (
+    OpenShape,
+    Shape,
+    depth,
+    fit_shape,
+    is_binary,
+    is_list,
+    is_text,
+    leaf_type,
+    leaves,
+    row_shape,
+)
+from distkeras.errors import DataError
+from distkeras.model.signature import Port
+
+
+class NoUsableRow(DataError):
+    """None of the first rows can be read."""
+
+
+def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: bool) -> Format:
+    """`indirect`: the column goes to a function first. Axes that the model does not declare open are taken as fixed."""
+    if is_binary(column.type):
+        return Format(kind=Kind.BINARY)
+    if is_text(column.type) and (indirect or port.dtype == "string" or _is_free_text(column, port)):
+        return Format(kind=Kind.TEXT)
+    holds_texts = is_list(column.type) and _holds_texts(column, port, indirect)
+    if holds_texts and indirect:
+        return Format(kind=Kind.TEXTS, axes=(None,) * depth(column.type))
+    if holds_texts and port.shape is not None and len(port.shape) == depth(column.type):
+        return Format(kind=Kind.TEXTS, axes=port.shape)
+    seen = Counter(row_shape(column, row) for row in range(len(column)))
+    found = [shape for shape, _ in seen.most_common() if shape is not None and 0 not in shape]
+    whole = "int" in (port.dtype or "")
+    if not found and port.shape == (None,) and depth(column.type) == 1:
+        found = [(1,)]  # empty sequences are all padding
+    if not found:
+        raise NoUsableRow(
+            f"Column {name!r} of the {table} data is null or empty in each of its first {len(column)} rows. "
+            "Expected numbers. Filter such rows out, or name another column."
+        )
+    if is_list(column.type) and not holds_texts and _is_sequence(found[0], port, indirect):
+        return Format(found[0][1:], Kind.SEQUENCE, whole)
+    shape = found[0]
+    if port.is_input and port.shape is not None and len(port.columns) == 1 and not indirect:
+        fitting = [each for each in found if fit_shape(each, port.shape) is not None]
+        if not fitting:
+            raise NoUsableRow(
+                f"Column {name!r} has rows of shape {shape}, but {port.role} expects {port.shape}. "
+                "Change the column or the model, or pass `preprocess`."
+            )
+        shape = fitting[0]
+    if holds_texts:
+        return Format(kind=Kind.TEXTS, axes=shape)
+    if pa.types.is_struct(column.type) and pc.mean(pc.list_value_length(column.flatten()[3])).as_py() < shape[0] / 3:
+        return Format(shape, Kind.SPARSE)  # an entry takes as much room as three floats
+    return Format(shape, Kind.DENSE, whole)
+
+
+def axes_of(form: Format) -> OpenShape:
+    return form.axes or ((None, *form.shape) if form.kind is Kind.SEQUENCE else form.shape)
+
+
+def with_axes(form: Format, axes: OpenShape) -> Format:
+    """The format of a column of arrays, with more of its axes open."""
+    if axes == axes_of(form):
+        return form
+    if form.kind is Kind.TEXTS:
+        return Format(kind=Kind.TEXTS, axes=axes)
+    if None in axes[1:]:
+        return Format(kind=Kind.RAGGED, whole=form.whole, axes=axes)
+    return Format(tuple(filter(None, axes[1:])), Kind.SEQUENCE, form.whole)
+
+
+def _holds_texts(column: pa.Array, port: Port, indirect: bool) -> bool:
+    kind = leaf_type(column.type)
+    if not is_text(kind):
+        return is_binary(kind)
+    return port.dtype == "string" or (_is_no_number(leaves(column)) if indirect else _is_free_text(column, port))
+
+
+def _is_free_text(column: pa.Array, port: Port) -> bool:
+    """An input that declares no type gets text as text, unless most of it reads as numbers."""
+    return port.is_input and port.dtype is None and len(port.columns) == 1 and _is_no_number(leaves(column))
+
+
+def _is_no_number(texts: pa.Array) -> bool:
+    texts = texts.drop_null()
+    return not len(texts) or bool(numbers.parse(texts, whole=False)[1].sum() > len(texts) / 2)
+
+
+def _is_sequence(found: Shape, port: Port, indirect: bool) -> bool:
+    """Whether rows may differ in length: the model leaves that axis open, and a step of theirs is a step of its."""
+    if not port.shape or port.shape[0] is not None or len(port.columns) > 1:
+        return False
+    step = port.shape[1:]
+    return indirect or not port.is_input or None in step or math.prod(found[1:]) == math.prod(n or 1 for n in step)

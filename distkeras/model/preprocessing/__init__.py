@@ -1,0 +1,1 @@
+"""The preprocessing that a model brings along: Keras's adapted layers, and keras-hub's preprocessors."""

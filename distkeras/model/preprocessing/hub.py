@@ -1,0 +1,57 @@
+"""A keras-hub task carries a preprocessor, which its `fit` applies to each batch before the model sees it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from distkeras.data.binding import Columns, Slot
+from distkeras.data.options import ColumnNames
+
+LABEL, WEIGHT = "the preprocessor's label", "the preprocessor's weight"
+
+
+def preprocessor_of(model: keras.Model) -> Any:
+    return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+
+
+def input_column(key: Any = None) -> str:
+    return "the preprocessor's output" + f" {key}" * (key is not None)
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """As a function of columns. It returns `input_column`s, and a `LABEL` and a `WEIGHT` if there are any."""
+
+    layer: Any
+    features_col: ColumnNames
+    label_col: ColumnNames | None
+    weight_col: str | None
+
+    def __call__(self, columns: Columns) -> Columns:
+        given = self.features_col, self.label_col, self.weight_col
+        x, y, weight = (_taken(columns, names) for names in given)
+        x = keras.tree.map_structure(lambda values: values.tolist() if values.dtype.kind in "OSU" else values, x)
+        if "y" in inspect.signature(getattr(self.layer, "call", self.layer)).parameters:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(self.layer(x, y=y, sample_weight=weight))
+        else:
+            x = self.layer(x)
+        inputs = {input_column(key): x[key] for key in x} if isinstance(x, Mapping) else {input_column(): x}
+        found = {**inputs, LABEL: y, WEIGHT: weight}
+        return {name: np.asarray(values) for name, values in found.items() if values is not None}
+
+
+def _taken(columns: Columns, names: ColumnNames | None) -> Any:
+    """Several columns make a tuple, as a pair of sentences does."""
+    if names is None:
+        return None
+    if isinstance(names, Mapping):
+        return {key: _taken(columns, each) for key, each in names.items()}
+    if not isinstance(names, str):
+        return tuple(_taken(columns, name) for name in names) if len(names) > 1 else _taken(columns, names[0])
+    return Slot("the preprocessor", (names,), (), "").gather(columns)

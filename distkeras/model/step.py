@@ -1,0 +1,37 @@
+"""What a model's training step uses and does, beside reading its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from distkeras.arrays import Merge
+from distkeras.data.binding import Batch
+
+if TYPE_CHECKING:
+    import keras
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """They travel with the model."""
+
+    optimizers: list[tuple[keras.Optimizer, list[Any]]] = field(default_factory=list)  # with their variables
+    held: list[Any] = field(default_factory=list)  # variables that are no weights, such as one that a loss holds
+    seeds: list[keras.Variable] = field(default_factory=list)  # the same for random states
+    thawed: list[keras.Variable] = field(default_factory=list)  # weights that it writes, even if they are frozen
+    logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
+
+    def build_optimizers(self) -> None:
+        for optimizer, variables in self.optimizers:
+            if not optimizer.built:
+                optimizer.build(variables)
+
+
+@dataclass(frozen=True)
+class OwnStep:
+    """For AllReduce, which must run a model's step itself if that does more than take one gradient."""
+
+    merges: Mapping[int, Merge]  # for the variables that it writes, by their place in `ModelLayout.writable`
+    stand_in: Batch  # for a worker that has no rows in a step. It counts for nothing

@@ -1,0 +1,152 @@
+"""Makes the driver's copy of a compiled model, built for a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from distkeras import backends
+from distkeras.errors import ModelError
+from distkeras.model import internals
+from distkeras.model.batches import as_symbols, as_tensors
+from distkeras.model.inspection import overrides, patched
+from distkeras.model.layout import ModelLayout, read_variables, write_variables
+from distkeras.model.open_axes import compilable
+from distkeras.model.optimizers import outermost, state_variables
+from distkeras.model.preprocessing.hub import preprocessor_of
+from distkeras.model.readiness import check_adapted
+from distkeras.model.sampling import Match, Table, match
+from distkeras.model.signature import Signature
+from distkeras.model.step import StepParts
+from distkeras.sending.copying import Copy, copy_of, is_seed, variables_among
+from distkeras.sending.observing import undoing
+from distkeras.sending.pickling import dump
+
+
+@dataclass(frozen=True)
+class Built:
+    copy: Copy
+    match: Match
+    layout: ModelLayout  # of the copy
+
+
+def build(
+    signature: Signature,
+    given: Mapping[str, Any],
+    tables: Mapping[str, Table],
+    methods: Sequence[str],
+    *,
+    skip_invalid: bool,
+) -> Built:
+    """Copy the signature's model, compile it with what is `given`, and build its `methods` for the tables' rows."""
+    original, training = signature.model, "train_step" in methods
+    has_own_step = training and overrides(original, "train_step")
+    makes_labels = has_own_step or signature.preprocessor is not None or overrides(original, "compute_loss")
+    if signature.label_col is None and signature.loss is not None and not makes_labels:
+        raise ValueError(
+            "`label_col` is None, but the model is compiled with a loss, which needs labels. "
+            "For an autoencoder, name the features column as `label_col` too."
+        )
+    check_adapted(original)
+    copy = copy_of(original, given)
+    model = copy.model
+    matched = match(replace(signature, preprocessor=preprocessor_of(model)), model, tables, skip_invalid)
+    if not model.run_eagerly:
+        matched = replace(matched, binding=compilable(model, matched.binding, matched.example))
+    try:
+        with suppress(*[Exception] * (has_own_step or overrides(model, "test_step"))):  # a GAN has no `call`
+            internals.build_for(model, as_symbols(matched.binding))
+        parts = _rehearsed(copy, matched, given) if has_own_step else _plain_parts(model, training)
+        if overrides(model, "test_step") and "test_step" in methods:
+            names = {mean.name for mean in parts.logged}
+            more = [mean for mean in _logged(model, _rehearse(model, "test_step", matched)) if mean.name not in names]
+            parts = replace(parts, logged=[*parts.logged, *more])
+    except Exception as error:  # the user's code may raise anything
+        if isinstance(error, ModelError):
+            raise
+        raise ModelError(
+            f"The model, its loss or its metrics do not take the data ({matched.binding}): {error}"
+        ) from error
+    parts.build_optimizers()
+    return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
+
+
+def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
+    """The model's own go on from their state, as in a second `fit`."""
+    weights, optimizers = built.layout.trainable.variables, built.layout.optimizers
+    for optimizer, original in zip(optimizers, built.copy.source_of(optimizers), strict=True):
+        if original is not given.get("optimizer"):
+            state = read_variables(state_variables(original, built.copy.source_of(weights)))
+            write_variables(state_variables(optimizer, weights), state)
+
+
+def _plain_parts(model: keras.Model, training: bool) -> StepParts:
+    return StepParts([(model.optimizer, model.trainable_weights)] if training and model.trainable_weights else [])
+
+
+def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepParts:
+    """Go through a `train_step` of the user's own, to see what it applies, writes and reports."""
+    model, applied = copy.model, {}
+    candidates = outermost([each for each in dump(model, values=False).contents if isinstance(each, keras.Optimizer)])
+
+    def apply(optimizer: keras.Optimizer, real: Any, gradients: Any, variables: Any = None) -> Any:
+        applied[id(optimizer)] = optimizer
+        if not optimizer.built:
+            (original,) = copy.source_of([optimizer])
+            known = [] if original is given.get("optimizer") else copy.of(internals.built_for(original))
+            optimizer.build(known or _to_build_for(model, optimizer, list(variables)))
+        return None if model.run_eagerly else real(gradients, variables)  # a trace may be kept, so it must be whole
+
+    written: dict[int, keras.Variable] = {}
+    with ExitStack() as stack:
+        stack.enter_context(
+            internals.noticing_assignments(model.weights, lambda each: written.setdefault(id(each), each))
+        )
+        for optimizer in candidates:
+            stack.enter_context(patched(optimizer, "apply", partial(apply, optimizer, optimizer.apply)))
+        logs = _rehearse(model, "train_step", matched)
+    if "optimizer" in given and applied and id(model.optimizer) not in applied:
+        raise ModelError(
+            f"The `train_step` of {type(model).__name__} does not apply `self.optimizer`, so `worker_optimizer` "
+            "would have no effect. Compile the model with the optimizers that it is to use, and leave that option out."
+        )
+    optimizers = [(each, internals.built_for(each)) for each in candidates if id(each) in applied]
+    return StepParts(optimizers, thawed=list(written.values()), logged=_logged(model, logs))
+
+
+def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: list[Any]) -> list[Any]:
+    """A step may apply the model's optimizer to one part of the weights after another."""
+    if optimizer is not model.optimizer or overrides(model, "compile"):
+        return variables
+    return list({id(each): each for each in (*model.trainable_weights, *variables)}.values())
+
+
+def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
+    """What a step returns. It changes no variable, and makes those that the step needs."""
+    if not model.run_eagerly:
+        return backends.load().trace(getattr(model, method), matched.binding)
+    with undoing(variables_among(dump(model, values=False).contents)):
+        return getattr(model, method)(as_tensors(matched.binding, matched.example))
+
+
+def _logged(model: keras.Model, logs: Any) -> list[keras.metrics.Mean]:
+    tracked = model.get_metrics_result()
+    untracked = (
+        {name: value for name, value in logs.items() if name not in tracked} if isinstance(logs, Mapping) else {}
+    )
+    return [keras.metrics.Mean(name=name) for name, value in untracked.items() if not keras.tree.is_nested(value)]
+
+
+def _with_other_variables(model: keras.Model, parts: StepParts) -> StepParts:
+    contents = dump((model, parts), values=False).contents
+    keepers: Sequence[Any] = [model, *(each for each in contents if isinstance(each, keras.Optimizer | keras.Metric))]
+    known = {id(variable) for keeper in keepers for variable in keeper.variables}
+    others = [variable for variable in variables_among(contents) if id(variable) not in known]
+    held = [each for each in others if not is_seed(each) and np.asarray(each.numpy()).dtype.kind in "biuf"]
+    return replace(parts, held=held, seeds=list(filter(is_seed, others)))

@@ -1,0 +1,150 @@
+"""Before a run, on a few real rows: is a replica the caller's model, and does a batch come apart by its rows?"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from distkeras.errors import ModelError
+from distkeras.model import internals
+from distkeras.model.batches import as_tensors
+from distkeras.model.compiling import needs_own_compile
+from distkeras.model.inspection import overrides
+from distkeras.model.layout import ModelLayout
+from distkeras.model.metrics import warn_unless_additive
+from distkeras.model.optimizers import leaf_optimizers
+from distkeras.model.readiness import stateful_layers, synchronized_layers
+from distkeras.model.step import OwnStep
+from distkeras.sending.building import Built
+from distkeras.sending.copying import is_seed, variables_among
+from distkeras.sending.observing import Observation, Subject
+from distkeras.sending.replicas import SentModel, receive, send
+from distkeras.sending.splitting import ROWS, Split, differ, split
+
+
+@dataclass(frozen=True)
+class Checked:
+    layout: ModelLayout  # of the driver's copy
+    sent: SentModel
+    own_step: OwnStep | None  # if AllReduce cannot take the plain way
+
+
+def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int, *, combines: bool) -> Checked:
+    """Raises or warns. `combines`: the workers' gradients are to be those of the combined batch."""
+    binding, example = built.match.binding, built.match.example
+    rows = batch_size if stateful_layers(original) else ROWS
+    batch = [array.take(range(rows), 0, mode="wrap") for array in example]
+    data = as_tensors(binding, batch)
+    callers = _callers(original, given, built)
+    expected = _attempt(callers, data)
+    layout = _with_thawed(built, callers, expected)
+    sent = send(layout.model, layout.parts)
+
+    own = ModelLayout(*receive(sent))
+    own.parts.build_optimizers()
+    replica = Subject(own.model, own.optimizers, [*own.writable, *_seeds(own)])
+    found = _attempt(replica, data)
+    if isinstance(expected, Observation):
+        if isinstance(found, Exception):
+            raise _refusal(f"it raises {type(found).__name__}, and the model does not: {found}") from found
+        if (difference := next(_differences(callers, expected, replica, found), None)) and _repeats(
+            callers, expected, data
+        ):
+            raise _refusal(difference)
+
+    apart, written = Split(), found.written if isinstance(found, Observation) else {}
+    if isinstance(found, Exception):
+        apart = Split([f"The model could not be checked, as a step on {rows} rows raised: {found}"])
+    elif combines:
+        apart = split(replica, binding, batch, len(own.writable))
+    for text in apart.warnings:
+        warnings.warn(text, stacklevel=2)
+    warn_unless_additive(own.model, binding, example)
+    is_plain = not (
+        overrides(original, "train_step")
+        or any(place < len(own.trainable.variables) for place in written)
+        or any(weight.overwrite_with_gradient for weight in own.trainable.variables)
+        or apart.merges
+        or synchronized_layers(original)
+    )
+    return Checked(layout, sent, None if is_plain else OwnStep(apart.merges, [array[:2].copy() for array in batch]))
+
+
+def _seeds(layout: ModelLayout) -> list[Any]:
+    return [*filter(is_seed, layout.model.variables), *layout.parts.seeds]
+
+
+def _callers(original: keras.Model, given: Mapping[str, Any], built: Built) -> Subject:
+    """The caller's model, unless a step would build or compile it. The driver's copy then stands in."""
+    copy, layout = built.copy, built.layout
+    variables = [*layout.writable, *layout.frozen, *_seeds(layout), *layout.metrics.variables]
+    has_grown = len(copy.model.variables) != len(original.variables)
+    if has_grown or not (original.built or original.variables) or needs_own_compile(original, given):
+        return Subject(copy.model, layout.optimizers, variables)
+    view = internals.compiled_view(original, internals.compile_arguments(original) | dict(given), copy.model)
+    known = [*copy.source_of(variables), *layout.metrics.variables, *variables_among(copy.originals)]
+    return Subject(view, copy.source_of(layout.optimizers), list({id(each): each for each in known}.values()))
+
+
+def _with_thawed(built: Built, callers: Subject, seen: Observation | Exception) -> ModelLayout:
+    """A teacher that follows its student is frozen, and yet changes."""
+    places = seen.written if isinstance(seen, Observation) else ()
+    written = set(map(id, built.copy.of(each for place, each in enumerate(callers.variables) if place in places)))
+    thawed = [weight for weight in built.layout.frozen if id(weight) in written]
+    return ModelLayout(built.layout.model, replace(built.layout.parts, thawed=[*built.layout.parts.thawed, *thawed]))
+
+
+def _attempt(subject: Subject, data: Any) -> Observation | Exception:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return subject.observe(data)
+    except Exception as error:  # the user's code may raise anything
+        return error
+
+
+def _repeats(subject: Subject, first: Observation, data: Any) -> bool:
+    """A model that draws from the backend's own generator differs even from itself."""
+    second = _attempt(subject, data)
+    return isinstance(second, Observation) and not any(_differences(subject, first, subject, second))
+
+
+def _differences(this: Subject, expected: Observation, that: Subject, found: Observation) -> Iterator[str]:
+    layers = internals.all_layers(that.model)
+    for place, outputs in expected.outputs.items():
+        if differ(outputs, found.outputs.get(place, [])):
+            yield f"layer {layers[place].name!r} gives other outputs"
+    if differ([expected.loss], [found.loss]):
+        yield "the loss is another"
+    if len(expected.gradients) != len(found.gradients):
+        yield f"it trains {len(found.gradients)} weights, and the model {len(expected.gradients)}"
+    for (gradient, variable), (other, copy) in zip(expected.gradients, found.gradients, strict=False):
+        if differ(_update(gradient, variable), _update(other, copy)):
+            yield f"weight {getattr(variable, 'path', variable.name)!r} gets another update"
+    for own, other in zip(leaf_optimizers(*this.optimizers), leaf_optimizers(*that.optimizers), strict=False):
+        if differ(_rates(own), _rates(other)):
+            yield f"optimizer {own.name!r} has another learning rate"
+
+
+def _update(gradient: Any, variable: Any) -> list[Any]:
+    """Of an embedding's gradient, the rows that were looked up."""
+    constrained = [variable.constraint(variable * 3 - 1)] if variable.constraint else []
+    return [getattr(gradient, "values", gradient), *constrained]
+
+
+def _rates(optimizer: keras.Optimizer) -> Sequence[Any]:
+    schedule = internals.rate_schedule(optimizer)
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return [schedule(keras.ops.convert_to_tensor(step, "int64")) for step in (1, 1000)]
+    return [optimizer.learning_rate] if schedule is None else []
+
+
+def _refusal(difference: str) -> ModelError:
+    return ModelError(
+        f"A copy of the model, as workers would get it, is not the model: {difference}. Something that it depends "
+        "on does not survive pickling, such as an object with a `__getstate__` or `__reduce__` that drops a part, "
+        "or a table that is keyed by `id`. Keep that in plain attributes."
+    )

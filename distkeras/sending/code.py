@@ -1,0 +1,69 @@
+"""What a function or a class can reach without being given it: its closure, its globals and so on."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from distkeras.model.inspection import is_from_keras
+
+_PLAIN = {str, bytes, int, float, bool, type(None)}
+
+
+def reachable(code: types.FunctionType | type) -> Iterator[Any]:
+    """It follows the code of the same module, and code that cannot be imported, but not that of libraries."""
+    home, seen, pending = code.__module__, set(), [code]
+
+    def is_followed(thing: Any) -> bool:
+        is_local = "<locals>" in getattr(thing, "__qualname__", "")
+        return not is_from_keras(thing) and (thing.__module__ in (home, "__main__") or is_local)
+
+    while pending:
+        thing: Any = pending.pop()
+        if type(thing) in _PLAIN or id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        yield thing
+        if isinstance(thing, types.FunctionType):
+            pending += _enclosed(thing)
+            pending += _globals_read(thing) if is_followed(thing) else ()
+        elif isinstance(thing, type):
+            pending += [*vars(thing).values(), *thing.__bases__] if is_followed(thing) else ()
+        else:
+            pending += parts_of(thing)
+            if is_followed(type(thing)) or isinstance(thing, types.SimpleNamespace):
+                pending += [type(thing), *getattr(thing, "__dict__", {}).values()]
+
+
+def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+    yield from (function.__defaults__, function.__kwdefaults__)
+
+
+def _globals_read(function: types.FunctionType) -> list[Any]:
+    return [function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__]
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def parts_of(thing: Any) -> list[Any]:
+    if isinstance(thing, list | tuple | set | dict):
+        return list(thing.values() if isinstance(thing, Mapping) else thing)
+    if isinstance(thing, types.MethodType):
+        return [thing.__self__, thing.__func__]
+    if isinstance(thing, partial):
+        return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, property):
+        return [thing.fget, thing.fset]
+    if isinstance(thing, types.ModuleType):
+        return []
+    with suppress(AttributeError):  # a static method, or a function that a backend compiles
+        return [object.__getattribute__(thing, "__wrapped__")]
+    return []

@@ -1,0 +1,100 @@
+"""Takes one training step of a model to see what it computes, and leaves the model as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from distkeras import backends
+from distkeras.model import internals
+from distkeras.model.inspection import overrides, patched
+from distkeras.seeding import seeded
+
+
+@dataclass
+class Observation:
+    outputs: dict[int, list[Any]] = field(default_factory=dict)  # by a layer's place, in the order in which they end
+    losses: dict[str, Any] = field(default_factory=dict)  # the compiled ones, before any reduction
+    loss: Any = 0.0
+    gradients: list[tuple[Any, Any]] = field(default_factory=list)  # with their variables
+    written: dict[int, np.ndarray] = field(default_factory=dict)  # new values, by a variable's place
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: keras.Model
+    optimizers: Sequence[keras.Optimizer]
+    variables: Sequence[Any]  # all that the step could write
+
+    def observe(self, data: Any, calmed: Collection[int] | None = None) -> Observation:
+        """The optimizers are given the gradients, but do not apply them.
+
+        With `calmed`, the layers at those places run as in inference, and each compiled loss is a plain mean.
+        """
+        seen = Observation()
+
+        def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any = None) -> None:
+            pairs = zip(gradients, internals.built_for(optimizer) if variables is None else variables, strict=True)
+            seen.gradients += [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+
+        with ExitStack() as stack:
+            stack.enter_context(seeded(0))
+            stack.enter_context(backends.load().eagerly())
+            stack.enter_context(internals.eager_float8(self.model))
+            seen.written = stack.enter_context(undoing(self.variables))
+            for optimizer in self.optimizers:
+                stack.enter_context(patched(optimizer, "apply", partial(apply, optimizer)))
+                stack.enter_context(patched(optimizer, "scale_loss", lambda loss: loss))
+            for place, layer in enumerate(internals.all_layers(self.model)):
+                is_calmed = place in (calmed or ()) and internals.takes_training(layer)
+                stack.enter_context(patched(layer, "call", partial(_call, layer.call, seen, place, is_calmed)))
+            if calmed is not None:
+                stack.enter_context(internals.intercepted_losses(self.model, partial(_plain_mean, seen)))
+            self.model.reset_metrics()
+            logs = self.model.train_step(data)
+            seen.loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
+        return seen
+
+
+@contextmanager
+def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
+    """What it gives has, afterwards, the values that were undone. The global random state comes last."""
+    variables = [*variables, internals.global_seed_state()]
+    before = [variable.numpy() for variable in variables]
+    written: dict[int, np.ndarray] = {}
+    assigned: set[int] = set()
+    try:
+        with internals.noticing_assignments(variables, lambda variable: assigned.add(id(variable))):
+            yield written
+    finally:
+        for place, (variable, value) in enumerate(zip(variables, before, strict=True)):
+            if not is_identical(now := variable.numpy(), value) or id(variable) in assigned:
+                written[place] = np.asarray(now)
+                variable.assign(value)
+
+
+def is_identical(this: Any, that: Any) -> bool:
+    return np.array_equal(this, that) or np.asarray(this).tobytes() == np.asarray(that).tobytes()  # NaN
+
+
+def _call(call: Callable[..., Any], seen: Observation, place: int, calmed: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if calmed and ("training" in kwargs or len(args) == 1):
+        kwargs["training"] = False
+    result = call(*args, **kwargs)
+    seen.outputs.setdefault(place, [each for each in keras.tree.flatten(result) if keras.ops.is_tensor(each)])
+    return result
+
+
+def _plain_mean(seen: Observation, index: int, loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
+    if overrides(loss, "__call__"):
+        values = loss(y_true, y_pred, weight)
+    else:
+        values = loss.call(*keras.tree.map_structure(lambda each: keras.ops.cast(each, loss.dtype), (y_true, y_pred)))
+    seen.losses.setdefault(loss.name, values)
+    return keras.ops.mean(values)

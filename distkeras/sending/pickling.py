@@ -1,0 +1,216 @@
+"""Pickles live Keras objects, with every attribute that they have.
+
+Keras's objects are first written hollow, and their attributes follow in later pickles of the same stream. So a graph
+of any depth takes no recursion. Arrays and long lists stay outside the stream, which alone holds code.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import msgspec
+from pyspark import cloudpickle
+
+from distkeras import backends
+from distkeras.errors import ModelError
+from distkeras.model.inspection import is_from_keras, overrides
+from distkeras.sending import code, internals
+
+lock = threading.RLock()  # a check changes the caller's model for a moment, and Spark ML fits folds in threads
+_LONG_LIST = 1000
+_STATEFUL = (keras.Layer, keras.Metric, keras.Optimizer)
+
+
+@dataclass(frozen=True)
+class Pickled:
+    stream: bytes
+    buffers: Sequence[Any]
+    shared: Sequence[Any] = ()  # objects of this process that the copy is to use as they are
+    contents: Sequence[Any] = ()  # the Keras objects and the variables that were pickled
+
+
+class _Unsendable(Exception):
+    """The attributes of an object."""
+
+
+def dump(thing: Any, shares: Callable[[Any], bool] | None = None, *, values: bool = True) -> Pickled:
+    """Code that reaches a variable or a layer goes by value, so that the copy's code reaches the copy's.
+
+    Args:
+        shares: For a copy in this process: the variables and layers that it may have in common with the original.
+            It then also has in common all code that reaches no others.
+        values: False if only the `contents` are wanted.
+    """
+    remade: dict[int, list[str]] = defaultdict(list)
+    with lock:
+        while True:
+            pickler = _Pickler(shares, values, remade)
+            try:
+                return pickler.dump_all(thing)
+            except _Unsendable as failure:
+                owner, attributes = failure.args
+                failing = [name for name, value in attributes.items() if not _can_dump(value, shares)]
+                if not failing or id(owner) in remade or not _has_config(owner):
+                    name = getattr(owner, "name", type(owner).__name__)
+                    raise _refusal(f"Attribute {failing} of {name!r}", failure.__cause__) from failure.__cause__
+                remade[id(owner)] = failing
+            except Exception as error:
+                raise _refusal("The model, `preprocess`, `augment` or the rule", error) from error
+
+
+def load(pickled: Pickled) -> tuple[Any, list[Any]]:
+    """The copy, and those of the `contents`."""
+    unpickler = _Unpickler(pickled)
+    thing, hollow, remade = unpickler.load(), [], []
+    while (entry := unpickler.load())[0] is not None:
+        owner, attributes, config = entry
+        if _overrides_state(owner) and hasattr(type(owner), "__setstate__"):
+            owner.__setstate__(attributes)
+        else:
+            vars(owner).update(attributes)
+        hollow.append(owner)
+        remade += [(owner, *config)] if config else []
+    internals.revive(hollow, backends.load().objects.revive)
+    for owner, names, config, build_config in remade:
+        _remake(owner, names, config, build_config)
+    return thing, entry[1]
+
+
+def dumps(thing: Any) -> bytes:
+    """For what has few large arrays."""
+    pickled = dump(thing)
+    return msgspec.msgpack.encode([pickled.stream, *pickled.buffers])
+
+
+def loads(data: bytes) -> Any:
+    stream, *buffers = msgspec.msgpack.decode(data)
+    return load(Pickled(stream, buffers))[0]
+
+
+def _overrides_state(thing: Any) -> bool:
+    return type(thing).__getstate__ is not object.__getstate__ and overrides(type(thing), "__getstate__")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, shares: Callable[[Any], bool] | None, values: bool, remade: dict[int, list[str]]) -> None:
+        self._stream = io.BytesIO()
+        self._buffers: list[memoryview] = []
+        super().__init__(self._stream, 5, lambda buffer: self._buffers.append(buffer.raw()))
+        self._shares, self._values, self._remade, self._objects = shares, values, remade, backends.load().objects
+        self._shared: list[Any] = []
+        self._hollow: list[Any] = []
+        self._others: list[Any] = []
+        self._reaching: dict[int, tuple[Any, bool]] = {}
+
+    def dump_all(self, thing: Any) -> Pickled:
+        self.dump(thing)
+        for owner in self._hollow:  # which grows meanwhile
+            attributes, names = self._attributes(owner), self._remade.get(id(owner), ())
+            try:
+                config: Any = names and (names, owner.get_config(), getattr(owner, "get_build_config", dict)())
+                self.dump((owner, {name: value for name, value in attributes.items() if name not in names}, config))
+            except Exception as error:
+                raise _Unsendable(owner, attributes) from error
+        stored = {id(internals.storage_of(each)) for each in self._hollow if isinstance(each, keras.Variable)}
+        contents = [*self._hollow, *(each for each in self._others if id(each) not in stored)]
+        self.dump((None, contents))
+        return Pickled(self._stream.getvalue(), self._buffers, self._shared, contents)
+
+    def persistent_id(self, thing: Any) -> Any:
+        if type(thing) is list and len(thing) > _LONG_LIST and set(map(type, thing)) <= {str, bytes, int, float}:
+            with suppress(OverflowError, UnicodeError):  # a vocabulary
+                return pickle.PickleBuffer(msgspec.msgpack.encode(thing))
+        elif self._shares and self._is_shared(thing):
+            self._shared.append(thing)
+            return len(self._shared) - 1
+        return None
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.FunctionType):
+            return internals.reduce_function(self, thing) if self._reaches(thing) else super().reducer_override(thing)
+        if isinstance(thing, type):
+            if self._reaches(thing):
+                return internals.reduce_as_new_class(thing)
+            return internals.sparing_the_original(thing, super().reducer_override(thing))
+        if isinstance(thing, internals.HOLLOW):
+            self._hollow.append(thing)
+            return object.__new__, (type(thing),)
+        if self._objects.is_variable(thing):
+            self._others.append(thing)
+            if not self._values:
+                return object, ()
+        return internals.reduce_container(thing) or self._objects.reduce(thing) or super().reducer_override(thing)
+
+    def _attributes(self, owner: Any) -> dict[str, Any]:
+        attributes = dict(owner.__getstate__() if _overrides_state(owner) else vars(owner))
+        return internals.attributes_to_send(owner, self._objects.attributes_to_send(owner, attributes))
+
+    def _is_shared(self, thing: Any) -> bool:
+        if isinstance(thing, types.FunctionType | type):
+            return not self._reaches(thing)
+        return self._objects.is_variable(thing) and self._shares is not None and self._shares(thing)
+
+    def _reaches(self, thing: types.FunctionType | type) -> bool:
+        if id(thing) not in self._reaching:
+            found = (each for each in code.reachable(thing) if self._has_state(each))
+            is_plain = is_from_keras(thing) and not getattr(thing, "__closure__", None)
+            self._reaching[id(thing)] = (
+                thing,
+                not is_plain and any(not (self._shares and self._shares(f)) for f in found),
+            )
+        return self._reaching[id(thing)][1]
+
+    def _has_state(self, thing: Any) -> bool:
+        return isinstance(thing, _STATEFUL) or self._objects.is_variable(thing)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: Pickled) -> None:
+        super().__init__(io.BytesIO(pickled.stream), buffers=map(bytearray, pickled.buffers))
+        self._shared = pickled.shared
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._shared[reference] if isinstance(reference, int) else msgspec.msgpack.decode(reference)
+
+
+def _can_dump(value: Any, shares: Callable[[Any], bool] | None) -> bool:
+    try:
+        _Pickler(shares, False, {}).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _has_config(owner: Any) -> bool:
+    try:
+        owner.get_config()
+    except Exception:
+        return False
+    return not isinstance(owner, keras.layers.Lambda)  # its configuration lacks the function's globals
+
+
+def _remake(owner: Any, names: Iterable[str], config: dict[str, Any], build_config: Any) -> None:
+    """What cannot be pickled, such as a lock or a file, comes from a new object of the same configuration."""
+    try:
+        fresh = type(owner).from_config(config)
+        if build_config and any(name not in vars(fresh) for name in names):
+            fresh.build_from_config(build_config)
+    except Exception as error:
+        raise _refusal(f"Attribute {names} of {owner.name!r}", error) from error
+    vars(owner).update({name: vars(fresh)[name] for name in names if name in vars(fresh)})
+
+
+def _refusal(what: str, cause: BaseException | None) -> ModelError:
+    return ModelError(
+        f"{what} cannot be sent to the workers: {cause}\nIt must not refer to the SparkSession, a DataFrame, a lock "
+        "or an open file, unless a layer makes that anew from its `get_config`."
+    )

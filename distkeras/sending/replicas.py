@@ -1,0 +1,39 @@
+"""A model on its way to the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import msgspec
+
+from distkeras.model.step import StepParts
+from distkeras.sending.pickling import Pickled, dump, load
+
+
+@dataclass(frozen=True)
+class SentModel:
+    archive: bytes  # the values of its variables, its vocabularies and other arrays. Holds no code.
+    recipe: bytes  # a pickle. Holds code, so it travels with the Spark task, never over a socket.
+
+
+def send(model: keras.Model, parts: StepParts | None = None) -> SentModel:
+    settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
+    pickled = dump((model, parts or StepParts(), settings))
+    return SentModel(msgspec.msgpack.encode(pickled.buffers), pickled.stream)
+
+
+def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:
+    """A new model. `adapt` may change or replace each optimizer. The process takes the sender's Keras settings."""
+    buffers = msgspec.msgpack.decode(sent.archive, type=list[memoryview])
+    model, parts, (floatx, epsilon, image_format) = load(Pickled(sent.recipe, buffers))[0]
+    keras.config.set_floatx(floatx)
+    keras.config.set_epsilon(epsilon)
+    keras.config.set_image_data_format(image_format)
+    for optimizer, _ in parts.optimizers if adapt else ():
+        if adapt and (adapted := adapt(optimizer)) is not optimizer:  # in place, for whatever refers to it
+            object.__setattr__(optimizer, "__class__", type(adapted))
+            object.__setattr__(optimizer, "__dict__", vars(adapted))
+    return model, parts

@@ -1,0 +1,74 @@
+"""Rows with shapes of their own, and columns that are read as they are."""
+
+import datetime as dt
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distkeras.data.assignment import RowAssignment
+from distkeras.data.columns import Format, Kind, decode
+from distkeras.data.packed import expanded
+from distkeras.data.stores import Space, store_for
+
+
+@pytest.mark.parametrize(
+    ("kind", "leaf", "values", "blank"),
+    [(Kind.RAGGED, pa.int64(), st.integers(1, 2**63 - 1), 0), (Kind.TEXTS, pa.string(), st.text(min_size=1), "")],
+)
+@given(st.data())
+def test_every_value_keeps_its_place_and_the_rest_is_padding(kind, leaf, values, blank, data):
+    rows = data.draw(st.lists(st.lists(st.lists(values, max_size=3), max_size=3), min_size=1, max_size=4))
+    column = pa.array([[], *rows], pa.list_(pa.list_(leaf)))[1:]
+    decoded, faults = decode(column, Format(kind=kind, axes=(None, None)))
+    found = expanded(decoded)
+    wanted = np.full(found.shape, blank, found.dtype)
+    for i, row in enumerate(rows):
+        for j, inner in enumerate(row):
+            wanted[i, j, : len(inner)] = inner
+    assert not faults.bad.any()
+    assert np.array_equal(found, wanted)
+
+
+def test_faults_are_those_of_their_own_rows():
+    rows = [[[1.0, 2.0]], None, [], [[1.0, 2.0], [3.0]], [[1.0, np.nan]], [None], [[None, 1.0]], [[5.0, 6.0]]]
+    decoded, faults = decode(pa.array(rows), Format(kind=Kind.RAGGED, axes=(None, 2)))
+    assert np.flatnonzero(~faults.bad).tolist() == [0, 2, 7]
+    assert expanded(decoded[~faults.bad]).tolist() == [[[1, 2]], [[0, 0]], [[5, 6]]]
+
+
+@pytest.mark.parametrize("budget", [0, np.inf])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [2**62 + 1, None],
+        [1.5, 2.5],
+        [True, None],
+        ["größe", None, ""],
+        [b"\xff", None],
+        [dt.datetime(2013, 1, 1, 5), None],
+        [dt.date(2013, 1, 1), None],
+        [Decimal("1.50"), None],
+        [{"a": 1}, None],
+        [[1, 2], [3, 4]],
+    ],
+    ids=str,
+)
+def test_a_raw_column_comes_back_as_it_was_from_memory_and_from_disk(rows, budget):
+    values, faults = decode(pa.array(rows), Format(kind=Kind.RAW))
+    space = Space(budget)
+    store = store_for(values, len(rows), space)
+    store.put(np.arange(len(rows))[::-1], values)
+    assert store.take(np.arange(len(rows))).tolist() == rows[::-1]
+    assert not faults.bad.any()
+    space.close()
+
+
+@given(st.integers(1, 60), st.integers(1, 60), st.integers(0, 9))
+def test_a_place_leads_back_to_its_row(training, validation, seed):
+    assignment = RowAssignment(training, validation, 2, 4, True, seed, seed)
+    pairs = zip(*assignment.split(np.arange(training + validation)), strict=True)
+    assert [assignment.id_before_split(int(p), held_out=h) for h, p in pairs] == list(range(training + validation))
