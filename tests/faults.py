@@ -74,17 +74,17 @@ def kill_executor(worker):
 
 
 class Tripwire(keras.layers.Layer):
-    """Trips at "start", while a worker builds its model; at "step", inside the compiled call; and at "validation"."""
+    """Trips at "start", while a worker compiles its model; at "step", inside the compiled call; and at "validation"."""
 
     def __init__(self, folder, **options):
         super().__init__(**options)
         self.folder = str(folder)
-        trip(self.folder, "start")
 
     def get_config(self):
         return {**super().get_config(), "folder": self.folder}
 
     def call(self, x, training=False):
+        trip(self.folder, "start")
         tf.numpy_function(lambda: trip(self.folder, "step" if training else "validation"), [], [], stateful=True)
         return x
 
@@ -105,12 +105,17 @@ def jitter(columns):
     return {**columns, "features": columns["features"] + np.random.normal(0, 0.1, 4).astype("float32")}
 
 
-def sensitive(kind, folder, **options):
+def sensitive(kind, folder, synchronized=False, **options):
     """A trainer whose result depends on every kind of state: Adam's, the dropout masks, moving statistics, augment."""
     layers = keras.layers
     model = classifier(
         keras.optimizers.Adam(0.01),
-        lambda: [Tripwire(folder), layers.Dense(24, "tanh"), layers.BatchNormalization(), layers.Dropout(0.3)],
+        lambda: [
+            Tripwire(folder),
+            layers.Dense(24, "tanh"),
+            layers.BatchNormalization(synchronized=synchronized),
+            layers.Dropout(0.3),
+        ],
     )
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     window = {"communication_window": 4} if hasattr(kind, "communication_window") else {}

@@ -8,7 +8,11 @@ from tests.support import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 REDUCED = "ROWS, EPOCHS, SEEDS, WORKERS, WINDOWS = 1024, 1, (0,), (2, 4), (1, 5)"
-EXCEPT = {"5_writing_your_own_rule": "WORKERS = 4", "6_recommender": "EPOCHS = 3"}
+EXCEPT = {
+    "5_writing_your_own_rule": "WORKERS = 4",
+    "6_recommender": "EPOCHS = 3",
+    "9_fine_tuning_a_pretrained_model": "ROWS = 64",
+}
 
 
 def pictures(notebook):

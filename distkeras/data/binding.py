@@ -123,6 +123,7 @@ class Binding:
     augment: Transform | None = None
     preprocessor: Transform | None = None  # the model's own, which comes last
     unchecked: bool = False  # whether the rows were read as they are, nulls and all
+    rows: int | None = None  # of every batch, if the model must know that when it is compiled
 
     @property
     def transforms(self) -> bool:
@@ -132,10 +133,11 @@ class Binding:
     def __str__(self) -> str:
         return "; ".join(f"{list(slot.columns)} as {slot.role}, {slot.dtype} {slot.shape}" for slot in self.slots)
 
-    def fixed_to(self, batch: Batch) -> Binding:
-        """Without open axes."""
-        pairs = zip(self.slots, batch, strict=True)
-        return replace(self, slots=tuple(replace(slot, shape=array.shape[1:]) for slot, array in pairs))
+    def ever_more_fixed(self, batch: Batch, rows: int | None) -> list[Binding]:
+        """Some code must know lengths when it is compiled. This; then with the axes of `batch`; then with `rows`."""
+        slots = tuple(replace(slot, shape=array.shape[1:]) for slot, array in zip(self.slots, batch, strict=True))
+        fixed = replace(self, slots=slots)
+        return [self, *[fixed] * (slots != self.slots), *[replace(fixed, rows=rows)] * bool(rows)]
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
         columns = transform({name: expanded(values) for name, values in rows.items()}, self.preprocess, "preprocess")

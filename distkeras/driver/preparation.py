@@ -46,8 +46,10 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
         internals.own_default_seeds(spec.seed),
         keras.saving.custom_object_scope(dict(spec.custom_objects or {})),
     ):
+        has_rest = assignment.training_rows % assignment.step_rows or assignment.validation_rows % spec.batch_size
+        full = None if has_rest or spec.skip_invalid or spec.min_share < 1 else spec.batch_size
         methods = ["train_step", *["test_step"] * bool(assignment.validation_rows)]
-        built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid)
+        built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid, batch_rows=full)
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
         checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)

@@ -125,16 +125,20 @@ class _Forward:
         self._compiled: dict[Any, Callable[[Batch], Outputs] | None] = {}
 
     def __call__(self, binding: Binding, batch: Batch) -> Outputs:
-        key = binding.slots, repr(binding.x)
-        if key not in self._compiled:
-            try:
-                self._compiled[key] = backends.load().forward(self.models, binding)
-            except Exception:  # some layers must know every length when they are compiled
-                if binding == binding.fixed_to(batch):
-                    raise
-                self._compiled[key] = None
-        compiled = self._compiled[key]
-        return compiled(batch) if compiled else self(binding.fixed_to(batch), batch)
+        candidates = binding.ever_more_fixed(batch, len(batch[0]))
+        for candidate in candidates:
+            key = candidate.slots, candidate.rows, repr(candidate.x)
+            if key not in self._compiled:
+                try:
+                    self._compiled[key] = backends.load().forward(self.models, candidate)
+                except Exception:  # the user's code may raise anything
+                    if candidate is candidates[-1]:
+                        raise
+                    self._compiled[key] = None
+            if compiled := self._compiled[key]:
+                break
+        assert compiled is not None
+        return compiled(batch)
 
 
 def _taken(values: Values, rows: np.ndarray) -> Values:

@@ -35,7 +35,8 @@ def amendments(model: keras.Model, loaded: keras.Model, pickled: Callable[[Any],
                 data = pickled(value)
             except ModelError:  # a lock, say, which its constructor makes anew
                 continue
-            if name not in other or (value is not other[name] and data != pickled(other[name])):
+            is_new = name not in other or isinstance(value, keras.Optimizer)  # whose state is to follow
+            if is_new or (value is not other[name] and not _has_metric(value) and data != pickled(other[name])):
                 found[name] = value
         return found
 
@@ -100,6 +101,11 @@ def _settings(layer: keras.Layer) -> dict[str, Any]:
     inherited = vars(keras.Model() if isinstance(layer, keras.Model) else keras.Layer()).keys() | _NOT_KEPT
     own = {name: value for name, value in vars(layer).items() if name not in inherited and not name.startswith("_")}
     return {name: internals.untracked(value) for name, value in own.items() if _is_setting(value)}
+
+
+def _has_metric(value: Any) -> bool:
+    """A layer would track another one beside that which its constructor has made."""
+    return any(isinstance(part, keras.Metric) for part in keras.tree.flatten(value))
 
 
 def _is_setting(value: Any) -> bool:

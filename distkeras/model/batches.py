@@ -27,7 +27,7 @@ def as_tensors(binding: Binding, batch: Batch) -> Any:
 
 def as_symbols(binding: Binding) -> Any:
     """`nest`, of symbolic tensors with the slots' shapes and types."""
-    return nest(binding, [keras.KerasTensor((None, *slot.shape), slot.dtype) for slot in binding.slots])
+    return nest(binding, [keras.KerasTensor((binding.rows, *slot.shape), slot.dtype) for slot in binding.slots])
 
 
 def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:

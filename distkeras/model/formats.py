@@ -88,7 +88,9 @@ def _holds_texts(column: pa.Array, port: Port, indirect: bool) -> bool:
     kind = leaf_type(column.type)
     if not is_text(kind):
         return is_binary(kind)
-    return port.dtype == "string" or (_is_no_number(leaves(column)) if indirect else _is_free_text(column, port))
+    if indirect:
+        return port.dtype == "string" or not len(leaves(column)) or _is_no_number(leaves(column))
+    return port.dtype == "string" or _is_free_text(column, port)
 
 
 def _is_free_text(column: pa.Array, port: Port) -> bool:
@@ -97,8 +99,7 @@ def _is_free_text(column: pa.Array, port: Port) -> bool:
 
 
 def _is_no_number(texts: pa.Array) -> bool:
-    texts = texts.drop_null()
-    return not len(texts) or bool(numbers.parse(texts, whole=False)[1].sum() > len(texts) / 2)
+    return bool(numbers.parse(texts.drop_null(), whole=False)[1].sum() > len(texts) / 2)
 
 
 def _is_sequence(found: Shape, port: Port, indirect: bool) -> bool:

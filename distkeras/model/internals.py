@@ -17,6 +17,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
+from keras.src.utils import rng_utils
 
 from distkeras.model.inspection import patched
 from distkeras.model.preprocessing.hub import preprocessor_of
@@ -110,7 +111,16 @@ def compile_plainly(model: keras.Model, arguments: dict[str, Any]) -> None:
 
 
 def build_for(model: keras.Model, batch: Any) -> None:
-    """Create the variables of the model, its loss and its metrics, but not those of its optimizer."""
+    """Create the variables of the model, its loss and its metrics, but not those of its optimizer.
+
+    The model and its loss are traced also if they have them, so that this raises where a worker would.
+    """
+    if getattr(model._compile_loss, "built", True):
+
+        def loss(x: Any, y: Any, weight: Any) -> Any:
+            return total_loss(model, x, y, forward(model, x, False), weight, False)
+
+        backend.compute_output_spec(loss, *keras.utils.unpack_x_y_sample_weight(batch))
     optimizer = model.optimizer
     vars(model)["optimizer"] = None
     try:
@@ -238,6 +248,14 @@ def initial_epoch(model: keras.Model) -> int:
 def global_seed_state() -> keras.Variable:
     """What `keras.random` draws from where it is given no seed."""
     return seed_generator.global_seed_generator().state
+
+
+def reseed_initializers(model: keras.Model) -> None:
+    """Those that were given no seed draw another, unless the user has seeded Keras and so expects its weights."""
+    if rng_utils.get_random_seed() is None:
+        for initializer in [each for layer in all_layers(model) for each in vars(layer).values()]:
+            if isinstance(initializer, keras.Initializer) and getattr(initializer, "_init_seed", 0) is None:
+                initializer.seed = seed_generator.make_default_seed()
 
 
 def use_global_generator(generator: keras.random.SeedGenerator) -> None:

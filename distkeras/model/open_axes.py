@@ -12,7 +12,7 @@ import numpy as np
 
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
-from distkeras.model.batches import as_symbols, as_tensors
+from distkeras.model.batches import as_tensors
 
 Axis = tuple[int, int]  # a slot, and an axis of its rows
 _TRIES = 16
@@ -42,16 +42,6 @@ def opened(binding: Binding, axes: Collection[Axis]) -> Binding:
     if binding.class_weight:
         slots[-1] = replace(slots[-1], shape=slots[binding.y].shape[: len(slots[-1].shape)])
     return replace(binding, slots=tuple(slots))
-
-
-def compilable(model: keras.Model, binding: Binding, batch: Batch) -> Binding:
-    """Some layers must know every length when they are compiled. Those of `batch` then hold for all rows."""
-    if binding != binding.fixed_to(batch):
-        try:
-            internals.symbolic_prediction(model, keras.utils.unpack_x_y_sample_weight(as_symbols(binding))[0])
-        except Exception:  # each backend has errors of its own
-            return binding.fixed_to(batch)
-    return binding
 
 
 def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[Axis], length: int) -> bool:

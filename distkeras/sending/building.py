@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,6 @@ from distkeras.model import internals
 from distkeras.model.batches import as_symbols, as_tensors
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.open_axes import compilable
 from distkeras.model.optimizers import outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.readiness import check_adapted
@@ -27,6 +26,11 @@ from distkeras.model.step import StepParts
 from distkeras.sending.copying import Copy, copy_of, is_seed, variables_among
 from distkeras.sending.observing import undoing
 from distkeras.sending.pickling import dump
+
+_OPEN_BATCH = (
+    "\nIf it needs the size of a batch as a number: not all batches here are full. Use `keras.ops.shape(x)[0]`, or a "
+    "number of rows that `num_workers * batch_size` divides."
+)
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,14 @@ def build(
     methods: Sequence[str],
     *,
     skip_invalid: bool,
+    batch_rows: int | None = None,
 ) -> Built:
-    """Copy the signature's model, compile it with what is `given`, and build its `methods` for the tables' rows."""
-    original, training = signature.model, "train_step" in methods
-    has_own_step = training and overrides(original, "train_step")
+    """Copy the signature's model, compile it with what is `given`, and build its `methods` for the tables' rows.
+
+    `batch_rows`: the size of the batches, if they are all alike.
+    """
+    original = signature.model
+    has_own_step = any(overrides(original, method) for method in methods)
     makes_labels = has_own_step or signature.preprocessor is not None or overrides(original, "compute_loss")
     if signature.label_col is None and signature.loss is not None and not makes_labels:
         raise ValueError(
@@ -56,25 +64,45 @@ def build(
     check_adapted(original)
     copy = copy_of(original, given)
     model = copy.model
+    internals.reseed_initializers(model)
     matched = match(replace(signature, preprocessor=preprocessor_of(model)), model, tables, skip_invalid)
-    if not model.run_eagerly:
-        matched = replace(matched, binding=compilable(model, matched.binding, matched.example))
-    try:
-        with suppress(*[Exception] * (has_own_step or overrides(model, "test_step"))):  # a GAN has no `call`
-            internals.build_for(model, as_symbols(matched.binding))
-        parts = _rehearsed(copy, matched, given) if has_own_step else _plain_parts(model, training)
-        if overrides(model, "test_step") and "test_step" in methods:
-            names = {mean.name for mean in parts.logged}
-            more = [mean for mean in _logged(model, _rehearse(model, "test_step", matched)) if mean.name not in names]
-            parts = replace(parts, logged=[*parts.logged, *more])
-    except Exception as error:  # the user's code may raise anything
-        if isinstance(error, ModelError):
+    failures = []
+    for binding in matched.binding.ever_more_fixed(matched.example, batch_rows):
+        matched = replace(matched, binding=binding)
+        try:
+            parts = _built_parts(copy, matched, given, methods)
+        except ModelError:
             raise
-        raise ModelError(
-            f"The model, its loss or its metrics do not take the data ({matched.binding}): {error}"
-        ) from error
-    parts.build_optimizers()
-    return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
+        except Exception as error:  # the user's code may raise anything
+            failures.append(error)
+        else:
+            parts.build_optimizers()
+            return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
+    raise ModelError(
+        f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}"
+        + _OPEN_BATCH * ("None" in str(failures[0]) and not batch_rows)
+    ) from failures[0]
+
+
+def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: Sequence[str]) -> StepParts:
+    model, own = copy.model, [method for method in methods if overrides(copy.model, method)]
+    try:
+        internals.build_for(model, as_symbols(matched.binding))
+    except Exception:
+        if not (own or model.run_eagerly):  # a GAN has no `call`, and eager code need not be traceable
+            raise
+    if "train_step" in own:
+        parts = _rehearsed(copy, matched, given)
+    else:
+        if model.run_eagerly:  # which builds it, if tracing could not
+            _rehearse(model, "test_step", matched)
+        is_trained = "train_step" in methods and bool(model.trainable_weights)
+        parts = StepParts([(model.optimizer, model.trainable_weights)] * is_trained)
+    if "test_step" in methods and own:
+        names = {mean.name for mean in parts.logged}
+        more = [mean for mean in _logged(model, _rehearse(model, "test_step", matched)) if mean.name not in names]
+        parts = replace(parts, logged=[*parts.logged, *more])
+    return parts
 
 
 def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
@@ -84,10 +112,6 @@ def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
         if original is not given.get("optimizer"):
             state = read_variables(state_variables(original, built.copy.source_of(weights)))
             write_variables(state_variables(optimizer, weights), state)
-
-
-def _plain_parts(model: keras.Model, training: bool) -> StepParts:
-    return StepParts([(model.optimizer, model.trainable_weights)] if training and model.trainable_weights else [])
 
 
 def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepParts:

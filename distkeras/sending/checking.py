@@ -36,7 +36,7 @@ class Checked:
 def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int, *, combines: bool) -> Checked:
     """Raises or warns. `combines`: the workers' gradients are to be those of the combined batch."""
     binding, example = built.match.binding, built.match.example
-    rows = batch_size if stateful_layers(original) else ROWS
+    rows = batch_size if binding.rows or stateful_layers(original) else ROWS
     batch = [array.take(range(rows), 0, mode="wrap") for array in example]
     data = as_tensors(binding, batch)
     callers = _callers(original, given, built)
@@ -45,8 +45,7 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     sent = send(layout.model, layout.parts)
 
     own = ModelLayout(*receive(sent))
-    own.parts.build_optimizers()
-    replica = Subject(own.model, own.optimizers, [*own.writable, *_seeds(own)])
+    replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
     found = _attempt(replica, data)
     if isinstance(expected, Observation):
         if isinstance(found, Exception):
@@ -60,7 +59,7 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     if isinstance(found, Exception):
         apart = Split([f"The model could not be checked, as a step on {rows} rows raised: {found}"])
     elif combines:
-        apart = split(replica, binding, batch, len(own.writable))
+        apart = split(replica, binding, example, len(own.writable))
     for text in apart.warnings:
         warnings.warn(text, stacklevel=2)
     warn_unless_additive(own.model, binding, example)
@@ -84,10 +83,11 @@ def _callers(original: keras.Model, given: Mapping[str, Any], built: Built) -> S
     variables = [*layout.writable, *layout.frozen, *_seeds(layout), *layout.metrics.variables]
     has_grown = len(copy.model.variables) != len(original.variables)
     if has_grown or not (original.built or original.variables) or needs_own_compile(original, given):
-        return Subject(copy.model, layout.optimizers, variables)
+        return Subject(copy.model, layout.parts.optimizers, variables)
     view = internals.compiled_view(original, internals.compile_arguments(original) | dict(given), copy.model)
     known = [*copy.source_of(variables), *layout.metrics.variables, *variables_among(copy.originals)]
-    return Subject(view, copy.source_of(layout.optimizers), list({id(each): each for each in known}.values()))
+    optimizers = [(copy.source_of([each])[0], copy.source_of(applied)) for each, applied in layout.parts.optimizers]
+    return Subject(view, optimizers, list({id(each): each for each in known}.values()))
 
 
 def _with_thawed(built: Built, callers: Subject, seen: Observation | Exception) -> ModelLayout:
@@ -124,7 +124,8 @@ def _differences(this: Subject, expected: Observation, that: Subject, found: Obs
     for (gradient, variable), (other, copy) in zip(expected.gradients, found.gradients, strict=False):
         if differ(_update(gradient, variable), _update(other, copy)):
             yield f"weight {getattr(variable, 'path', variable.name)!r} gets another update"
-    for own, other in zip(leaf_optimizers(*this.optimizers), leaf_optimizers(*that.optimizers), strict=False):
+    leaves = (leaf_optimizers(*(optimizer for optimizer, _ in each.optimizers)) for each in (this, that))
+    for own, other in zip(*leaves, strict=False):
         if differ(_rates(own), _rates(other)):
             yield f"optimizer {own.name!r} has another learning rate"
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import keras
+
 from distkeras.model.inspection import is_from_keras
 
 _PLAIN = {str, bytes, int, float, bool, type(None)}
@@ -27,6 +29,8 @@ def reachable(code: types.FunctionType | type) -> Iterator[Any]:
             continue
         seen.add(id(thing))
         yield thing
+        if isinstance(thing, keras.Layer | keras.Metric | keras.Optimizer):
+            continue  # it is pickled in its own right
         if isinstance(thing, types.FunctionType):
             pending += _enclosed(thing)
             pending += _globals_read(thing) if is_followed(thing) else ()
@@ -36,6 +40,14 @@ def reachable(code: types.FunctionType | type) -> Iterator[Any]:
             pending += parts_of(thing)
             if is_followed(type(thing)) or isinstance(thing, types.SimpleNamespace):
                 pending += [type(thing), *getattr(thing, "__dict__", {}).values()]
+
+
+def read_through_modules(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Such as `settings.BETA`, by name. A module travels as its name, so an executor has its own."""
+    for module in _globals_read(function):
+        if isinstance(module, types.ModuleType):
+            names = _names(function.__code__) & vars(module).keys()
+            yield from ((f"{module.__name__}.{name}", vars(module)[name]) for name in names)
 
 
 def _enclosed(function: types.FunctionType) -> Iterator[Any]:

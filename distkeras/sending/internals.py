@@ -106,7 +106,8 @@ def revive(things: Sequence[Any], in_backend: Callable[[Any], None]) -> None:
             vars(thing)["_nodes"] = {make_node_key(n.operation, n.operation._inbound_nodes.index(n)) for n in nodes}
     keys = {vars(thing).pop(_FORMER_KEY): _key(thing) for thing in things if isinstance(thing, keras.Variable)}
     for thing in things:
-        in_backend(thing)  # which needs the trackers, and may replace an optimizer's list of variables
+        with tracking.DotNotTrackScope():  # Keras would take up what a layer keeps from it on purpose
+            in_backend(thing)  # which may replace an optimizer's list of variables
         if isinstance(thing, keras.Optimizer):
             _revive_optimizer(thing, keys)
 

@@ -29,7 +29,7 @@ class Observation:
 @dataclass(frozen=True)
 class Subject:
     model: keras.Model
-    optimizers: Sequence[keras.Optimizer]
+    optimizers: Sequence[tuple[keras.Optimizer, list[Any]]]  # with their variables
     variables: Sequence[Any]  # all that the step could write
 
     def observe(self, data: Any, calmed: Collection[int] | None = None) -> Observation:
@@ -39,8 +39,8 @@ class Subject:
         """
         seen = Observation()
 
-        def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any = None) -> None:
-            pairs = zip(gradients, internals.built_for(optimizer) if variables is None else variables, strict=True)
+        def apply(known: list[Any], gradients: Any, variables: Any = None) -> None:
+            pairs = zip(gradients, known if variables is None else variables, strict=True)
             seen.gradients += [(gradient, variable) for gradient, variable in pairs if gradient is not None]
 
         with ExitStack() as stack:
@@ -48,8 +48,8 @@ class Subject:
             stack.enter_context(backends.load().eagerly())
             stack.enter_context(internals.eager_float8(self.model))
             seen.written = stack.enter_context(undoing(self.variables))
-            for optimizer in self.optimizers:
-                stack.enter_context(patched(optimizer, "apply", partial(apply, optimizer)))
+            for optimizer, known in self.optimizers:
+                stack.enter_context(patched(optimizer, "apply", partial(apply, known)))
                 stack.enter_context(patched(optimizer, "scale_loss", lambda loss: loss))
             for place, layer in enumerate(internals.all_layers(self.model)):
                 is_calmed = place in (calmed or ()) and internals.takes_training(layer)

@@ -10,6 +10,7 @@ import io
 import pickle
 import threading
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ class Pickled:
     buffers: Sequence[Any]
     shared: Sequence[Any] = ()  # objects of this process that the copy is to use as they are
     contents: Sequence[Any] = ()  # the Keras objects and the variables that were pickled
+    unsent: Sequence[str] = ()  # the names of variables that the code reads, and the copy will lack
 
 
 class _Unsendable(Exception):
@@ -109,6 +111,7 @@ class _Pickler(cloudpickle.Pickler):
         self._shared: list[Any] = []
         self._hollow: list[Any] = []
         self._others: list[Any] = []
+        self._unsent: set[str] = set()
         self._reaching: dict[int, tuple[Any, bool]] = {}
 
     def dump_all(self, thing: Any) -> Pickled:
@@ -123,7 +126,7 @@ class _Pickler(cloudpickle.Pickler):
         stored = {id(internals.storage_of(each)) for each in self._hollow if isinstance(each, keras.Variable)}
         contents = [*self._hollow, *(each for each in self._others if id(each) not in stored)]
         self.dump((None, contents))
-        return Pickled(self._stream.getvalue(), self._buffers, self._shared, contents)
+        return Pickled(self._stream.getvalue(), self._buffers, self._shared, contents, sorted(self._unsent))
 
     def persistent_id(self, thing: Any) -> Any:
         if type(thing) is list and len(thing) > _LONG_LIST and set(map(type, thing)) <= {str, bytes, int, float}:
@@ -141,6 +144,8 @@ class _Pickler(cloudpickle.Pickler):
             if self._reaches(thing):
                 return internals.reduce_as_new_class(thing)
             return internals.sparing_the_original(thing, super().reducer_override(thing))
+        if type(thing) is weakref.ref and thing() is not None:  # as from a layer to its model
+            return weakref.ref, (thing(),)
         if isinstance(thing, internals.HOLLOW):
             self._hollow.append(thing)
             return object.__new__, (type(thing),)
@@ -161,12 +166,13 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reaches(self, thing: types.FunctionType | type) -> bool:
         if id(thing) not in self._reaching:
-            found = (each for each in code.reachable(thing) if self._has_state(each))
             is_plain = is_from_keras(thing) and not getattr(thing, "__closure__", None)
-            self._reaching[id(thing)] = (
-                thing,
-                not is_plain and any(not (self._shares and self._shares(f)) for f in found),
-            )
+            found = [] if is_plain else list(code.reachable(thing))
+            for function in [each for each in found if isinstance(each, types.FunctionType)]:
+                named = code.read_through_modules(function)
+                self._unsent |= {name for name, each in named if self._objects.is_variable(each)}
+            state = filter(self._has_state, found)
+            self._reaching[id(thing)] = thing, any(not (self._shares and self._shares(each)) for each in state)
         return self._reaching[id(thing)][1]
 
     def _has_state(self, thing: Any) -> bool:

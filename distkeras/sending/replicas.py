@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,12 @@ class SentModel:
 def send(model: keras.Model, parts: StepParts | None = None) -> SentModel:
     settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
     pickled = dump((model, parts or StepParts(), settings))
+    for name in pickled.unsent:
+        warnings.warn(
+            f"The model reads the variable `{name}` through its module, so each executor has its own, and what is "
+            "assigned to it here does not reach them. Import the variable by its name, or pass it to the model.",
+            stacklevel=2,
+        )
     return SentModel(msgspec.msgpack.encode(pickled.buffers), pickled.stream)
 
 

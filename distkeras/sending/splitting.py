@@ -37,8 +37,8 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
     layers = internals.all_layers(subject.model)
     inner = [place for place, layer in enumerate(layers) if not isinstance(layer, keras.Model)]
     stock = [place for place in inner if is_from_keras(type(layers[place]))]
-    spans = slice(ROWS), slice(_PARTS[0]), slice(_PARTS[0], ROWS)
-    data = [as_tensors(binding, [array[span] for array in batch]) for span in spans]
+    spans = range(ROWS), range(_PARTS[0]), range(_PARTS[0], ROWS)
+    data = [as_tensors(binding, [array.take(span, 0, mode="wrap") for array in batch]) for span in spans]
     merges: dict[int, Merge] = {}
     unmerged: list[str] = []
     for calmed in [stock] if stock == inner else [stock, inner]:

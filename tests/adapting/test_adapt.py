@@ -48,6 +48,7 @@ def test_moments_and_bins(spark):
     np.testing.assert_allclose(*ranks, atol=bins.epsilon)
 
 
+@pytest.mark.slow
 def test_vocabularies_and_their_weights(spark):
     def make():
         return {

@@ -174,3 +174,14 @@ def test_a_stateful_layer_trains_on_a_lone_worker_and_is_otherwise_refused_by_na
     trained = SingleTrainer(model, batch_size=8).simulate((x, Y), shuffle=False)
     model.fit(x, Y, batch_size=8, shuffle=False, verbose=0)
     assert_same_weights(trained, model)
+
+
+def test_code_that_needs_the_size_of_its_batch_works_while_all_batches_are_full(spark):
+    model = stack((4,), layers.Lambda(lambda x: ops.reshape(x, (x.shape[0], -1)), (4,)))
+    with pytest.raises(ModelError, match="not all batches here are full"):
+        Trainer(model, num_workers=2, batch_size=3).simulate((X, Y))
+    trained = Trainer(model, num_workers=2, batch_size=4).simulate((X, Y), shuffle=False)
+    model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    assert_same_weights(trained, model)
+    rows = ModelPredictor(trained).predict(frame(spark, X)).collect()
+    np.testing.assert_allclose([row.prediction for row in rows], model(X), atol=1e-5)

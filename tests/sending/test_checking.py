@@ -135,6 +135,12 @@ def test_options_that_a_compile_or_a_step_of_the_users_would_ignore_are_refused(
         Trainer(case.model, loss="mse", num_workers=2).simulate((case.x, None))
 
 
+def test_a_model_that_cannot_be_validated_is_refused_before_it_trains():
+    case = made("gan")
+    with pytest.raises(ModelError, match=r"does not have a `call\(\)` method"):
+        Trainer(case.model, num_workers=2).simulate((case.x, None), validation=0.2)
+
+
 @pytest.mark.slow
 def test_a_gan_reports_its_losses_and_resumes_with_both_optimizers(tmp_path):
     def train(model, epochs, **options):

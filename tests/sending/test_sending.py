@@ -136,6 +136,7 @@ def test_weights_and_a_long_vocabulary_stay_out_of_the_code():
 
 
 GAIN = keras.Variable(1.0, trainable=False)
+this_module = sys.modules[__name__]
 
 
 def amplified(x):
@@ -148,6 +149,12 @@ def test_importable_code_that_reads_a_variable_takes_it_along():
     replica = receive(send(model))[0]
     GAIN.assign(1.0)
     assert np.array_equal(replica(X), 3 * X)
+
+
+def test_a_variable_that_is_read_through_its_module_is_warned_about():
+    model = keras.Sequential([keras.Input((4,)), layers.Lambda(lambda x: x * this_module.GAIN)])
+    with pytest.warns(UserWarning, match="test_sending.GAIN` through its module"):
+        send(model)
 
 
 def test_the_users_classes_are_left_as_they_are():

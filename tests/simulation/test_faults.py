@@ -5,14 +5,15 @@ from contextlib import closing
 
 import pytest
 
-from distkeras import DistKerasError
+from distkeras import DistKerasError, Trainer
 from distkeras.simulation.fabric import Moment
-from distkeras.simulation.faults import DRIVER, Fault, Harm
+from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.simulation.memory_centre import MemoryCentre
 from distkeras.transport import redis_scripts
 from tests.faults import events
 from tests.simulation.faulty import SYNCHRONOUS, Case, RealRedis, check, random_case, simulate, undisturbed
-from tests.support import slow_except
+from tests.support import distance, slow_except
+from tests.zoo.test_zoo import made
 
 ONE_WORKER = {  # the fault, and `snapshot_seconds`
     "killed at start-up": (Fault(Harm.KILL, 0, Moment.START), None),
@@ -141,3 +142,14 @@ def test_an_old_dump_is_noticed_although_other_workers_have_made_up_the_count_of
 def test_what_was_meant_for_a_lost_worker_does_not_reach_its_successor(tmp_path):
     """The job is lost behind the last answer to one question, and the driver asks the next before it knows."""
     assert random_runs([543], tmp_path)[0][Harm.KILL_JOB] == 2
+
+
+@pytest.mark.slow
+def test_a_gan_loses_a_worker_between_its_two_optimizers():
+    def run(*faults):
+        case, cluster = made("gan"), FaultyCluster(faults=list(faults))
+        trained = Trainer(case.model, num_workers=3, batch_size=3, seed=0).simulate((case.x, None), cluster=cluster)
+        assert cluster.fired == list(faults)
+        return trained
+
+    assert distance(run(Fault(Harm.KILL, 1, Moment.EXCHANGE, 11)), run()) == 0

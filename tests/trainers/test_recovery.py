@@ -71,6 +71,16 @@ def test_a_synchronous_run_returns_the_same_bits(spark, undisturbed, tmp_path, c
 
 
 @pytest.mark.slow
+def test_so_does_one_whose_workers_exchange_in_the_middle_of_a_step(spark, tmp_path):
+    calm, trainer = (sensitive(AllReduce, tmp_path, synchronized=True, max_failures=1) for _ in range(2))
+    expected = calm.train(**sensitive_data(spark))
+    with striking(tmp_path, "step", KILL, passes=12):
+        trained = trainer.train(**sensitive_data(spark))
+    assert_identical(trainer, trained, calm, expected)
+    assert [kind for kind in events(trainer) if kind != "lost_connection"] == ["lost_worker", "recovery"]
+
+
+@pytest.mark.slow
 def test_the_other_worker_keeps_its_process_and_a_second_loss_makes_the_driver_launch_again(
     spark, undisturbed, tmp_path
 ):

@@ -36,6 +36,7 @@ def test_threads_that_train_unbuilt_models_with_one_seed_get_the_weights_of_a_ru
         while not over.wait(0.001):
             random.random()
 
+    keras.utils.clear_session()  # which forgets a seed that Keras was given
     alone, over = train(), threading.Event()
     with ThreadPoolExecutor(3) as pool:
         pool.submit(draw)

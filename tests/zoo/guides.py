@@ -1,6 +1,7 @@
 """The ways in which Keras's guides and examples extend it. The classes are local, so they travel as a notebook's do."""
 
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -45,6 +46,12 @@ def subclass_without_a_configuration():
             return self.squash(self.blocks["body"][0](x) * self.gains)
 
     return Pattern(compiled(Wrapped(network(6, 3), ops.softmax)))
+
+
+@pattern
+def a_model_that_is_not_built():
+    model = compiled(keras.Sequential([layers.Dense(4, "tanh"), layers.Dense(3, "softmax")]))
+    return Pattern(model)
 
 
 @pattern
@@ -104,6 +111,61 @@ def a_layer_that_holds_a_lock_and_a_compiled_function():
                 return self.bend(x)
 
     return Pattern(stack((6,), layers.Dense(4), Guarded()))
+
+
+@pattern
+def a_functional_subclass_whose_layer_refers_back_to_it():
+    class Part(layers.Layer):
+        def call(self, x):
+            return x * self.owner().factor if hasattr(self, "owner") else x
+
+    class Whole(keras.Model):
+        def __init__(self):
+            inputs, part = keras.Input((6,)), Part()
+            super().__init__(inputs, layers.Dense(3, "softmax")(part(inputs)))
+            self.factor, part.owner = 2.0, weakref.ref(self)
+
+    return Pattern(compiled(Whole()))
+
+
+@pattern
+def a_loss_through_another_network():
+    judge = network(3, 4, 2)
+    return Pattern(stack((6,), loss=lambda y, p: ops.sum((judge(y) - judge(p)) ** 2, axis=1)), X, X[:, :3])
+
+
+@pattern
+def numpy_in_an_eager_layer():
+    class Clipping(layers.Layer):
+        def call(self, x):
+            return x * np.where(x.numpy() > 0, 1, 0.1).astype("float32")
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    return Pattern(stack((6,), layers.Dense(4), Clipping(), run_eagerly=True))
+
+
+@pattern
+def gradients_accumulated_by_hand():
+    class Accumulating(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
+            for total, gradient in zip(totals, tape.gradient(loss, self.weights), strict=True):
+                total.assign_add(gradient)
+            tf.cond(steps.assign_add(1) % 2 == 0, self.descend, lambda: None)
+            return {"loss": loss}
+
+        def descend(self):
+            self.optimizer.apply([total.read_value() for total in totals], self.weights)
+            for total in totals:
+                total.assign(tf.zeros_like(total))
+
+    model = compiled(Accumulating([keras.Input((6,)), layers.Dense(3, "softmax")]))
+    model.optimizer.build(model.weights)
+    totals, steps = [tf.Variable(tf.zeros_like(weight), False) for weight in model.weights], tf.Variable(0, False)
+    return Pattern(model)
 
 
 @pattern

@@ -70,6 +70,8 @@ def check(name, train, **options):
     with warning_only_of(None):
         alone = train(DOWNPOUR(case.model, num_workers=1, batch_size=COMBINED, communication_window=3, **options), case)
     assert all(map(np.array_equal, before, case.model.get_weights())), "the caller's model is left alone"
+    if not before:
+        case.model(case.x)
     assert distance(case.model, expected) > 10 * case.tolerance, "the pattern must move the weights"
     assert_same_weights(alone, expected, case.tolerance)
     if case.differs:
@@ -83,7 +85,7 @@ def test_in_the_simulator(name):
     check(name, lambda trainer, case: trainer.simulate((case.x, case.y, case.weights), shuffle=False))
 
 
-@pytest.mark.parametrize("name", slow_except(ON_SPARK, "gan", "own_step_with_the_compiled_loss"))
+@pytest.mark.parametrize("name", slow_except(ON_SPARK, "gan"))
 def test_on_spark(spark, name):
     case = made(name)
     data = frame(spark, label=case.y, **case.x if isinstance(case.x, dict) else {"features": case.x})

@@ -57,9 +57,16 @@ def eagerly() -> Iterator[None]:
 
 def trace(step: Callable[[Any], Any], binding: Binding) -> Any:
     returned = []
-    function = tf.function(lambda *batch: returned.append(step(nest(binding, batch))), autograph=False)
+    function = tf.function(lambda *batch: returned.append(step(nested(binding, batch))), autograph=False)
     function.get_concrete_function(*batch_specs(binding))
     return returned[-1]
+
+
+def nested(binding: Binding, batch: Sequence[tf.Tensor]) -> Any:
+    """`nest`, inside a graph."""
+    if binding.rows:
+        batch = [tf.ensure_shape(tensor, [binding.rows, *tensor.shape[1:]]) for tensor in batch]
+    return nest(binding, batch)
 
 
 def batch_specs(binding: Binding) -> list[tf.TensorSpec]:

@@ -8,9 +8,8 @@ import keras
 import tensorflow as tf
 
 from distkeras.backends.protocols import Outputs
-from distkeras.backends.tensorflow.compiled import Compiled, batch_specs
+from distkeras.backends.tensorflow.compiled import Compiled, batch_specs, nested
 from distkeras.data.binding import Batch, Binding
-from distkeras.model.batches import nest
 
 
 class Forward:
@@ -18,7 +17,7 @@ class Forward:
         self._names: dict[str, int] = {}
 
         def forward(*batch: tf.Tensor) -> list[tf.Tensor]:
-            results = [model.predict_step(nest(binding, batch)) for model in models]
+            results = [model.predict_step(nested(binding, batch)) for model in models]
             paths = [path for path, _ in keras.tree.flatten_with_path(results[0])]
             self._names = {path[0]: index for index, path in enumerate(paths) if path and isinstance(path[0], str)}
             by_output = zip(*map(keras.tree.flatten, results), strict=True)

@@ -14,13 +14,12 @@ import tensorflow as tf
 from distkeras.arrays import slices
 from distkeras.backends.protocols import Gradient, Portion
 from distkeras.backends.tensorflow import flat
-from distkeras.backends.tensorflow.compiled import Compiled
+from distkeras.backends.tensorflow.compiled import Compiled, nested
 from distkeras.backends.tensorflow.internals import to_numpy
 from distkeras.backends.tensorflow.losses import LossTerms
 from distkeras.backends.tensorflow.replica import GraphReplica, refuse_write
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
-from distkeras.model.batches import nest
 from distkeras.model.layout import FlatLayout, write_variables
 from distkeras.model.optimizers import is_element_wise, state_variables
 from distkeras.model.step import StepParts
@@ -36,7 +35,7 @@ class GradientGraphReplica(GraphReplica):
         self._workers, self.optimizer = workers, model.optimizer
         self.terms = LossTerms(model)
         if workers > 1:
-            self._measure = Compiled(lambda *batch: [self.terms.measure(nest(binding, batch))], self._batch_specs)
+            self._measure = Compiled(lambda *batch: [self.terms.measure(nested(binding, batch))], self._batch_specs)
         weights, dtype = model.trainable_weights, self.layout.trainable.dtype
         self.sliced = is_element_wise(self.optimizer, weights) and not model.run_eagerly
         if not self.sliced:
@@ -95,7 +94,7 @@ class GradientGraphReplica(GraphReplica):
     def _gradient_graph(self, weights: tf.Tensor, factors: tf.Tensor, *batch: tf.Tensor) -> list[tf.Tensor]:
         model, variables = self.model, self.layout.trainable.variables
         self._begin(weights)
-        x, y, weight = keras.utils.unpack_x_y_sample_weight(nest(self.binding, batch))
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(nested(self.binding, batch))
         unwritten = internals.noticing_assignments([*variables, *self.layout.frozen], refuse_write)
         with tf.GradientTape() as tape, self.terms.scaled(factors), unwritten:
             prediction = internals.forward(model, x, True)

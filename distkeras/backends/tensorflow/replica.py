@@ -12,14 +12,13 @@ import tensorflow as tf
 
 from distkeras.backends.protocols import Steps
 from distkeras.backends.tensorflow import flat
-from distkeras.backends.tensorflow.compiled import Compiled, batch_specs
+from distkeras.backends.tensorflow.compiled import Compiled, batch_specs, nested
 from distkeras.backends.tensorflow.fusing import fuse
 from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Binding
 from distkeras.data.shares import Chunk
 from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
-from distkeras.model.batches import nest
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
 from distkeras.model.step import StepParts
@@ -124,7 +123,7 @@ class GraphReplica:
         def step(*batch: tf.Tensor) -> tf.Tensor:
             before, rows = tf.convert_to_tensor(tracker.count), tf.shape(batch[0])[0]
             with internals.noticing_assignments(frozen, refuse_write):
-                logs = getattr(self.model, method)(nest(self.binding, batch))
+                logs = getattr(self.model, method)(nested(self.binding, batch))
             logs = logs if isinstance(logs, Mapping) else {}
             for mean in self.layout.parts.logged:
                 if mean.name in logs:
