@@ -31,7 +31,7 @@ lint: setup
 
 # The tables of docs/performance.md. The peers are installed into .peers. Run nothing beside these.
 bench: setup
-	for name in speed whole_runs predicting; do $(VENV)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
+	for name in speed whole_runs start_up predicting; do $(VENV)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
 
 bench-costs: setup
 	for name in costs memory transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done

@@ -1,4 +1,4 @@
-"""Whole calls of `train`: 3 epochs of Fashion-MNIST beside Elephas, and a tiny DataFrame beside Keras.
+"""Whole calls of `train`: 3 epochs of Fashion-MNIST beside Elephas.
 
 Run nothing beside it.
 """
@@ -27,17 +27,11 @@ def train(kind: Any, name: str, rows: DataFrame, test: Any) -> Repeat:
     return {"seconds": seconds, "accuracy": float(np.mean(np.argmax(model(test[0]), axis=1) == test[1]))}
 
 
-def tiny(name: str, rows: DataFrame, x: Any, y: Any) -> Repeat:
-    """Both sides build and compile their model inside the time."""
-    ours = timed(lambda: AllReduce(REFERENCE[name](), num_workers=WORKERS, batch_size=BATCH, verbose=0).train(rows))[0]
-    return {"tiny": ours, "tiny fit": timed(lambda: REFERENCE[name]().fit(x, y, WORKERS * BATCH, verbose=0))[0]}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
-    rows, ((x, y), test) = datasets.fashion_mnist(local_session())[0], datasets.fashion_mnist_arrays()
+    rows, test = datasets.fashion_mnist(local_session())[0], datasets.fashion_mnist_arrays()[1]
     few = rows.limit(TINY_ROWS).cache()
     rows.count(), few.count()
     times: dict[str, list[Repeat]] = {"mlp": [], "cnn": []}
@@ -57,14 +51,13 @@ def main() -> None:
                 AllReduce(REFERENCE[name](), verbose=0).train(few)  # as Elephas is warmed
                 runs |= {kind.__name__: train(kind, name, rows, test) for kind in (AllReduce, AveragingTrainer)}
                 flat = {f"{who} {what}": value for who, run in runs.items() for what, value in run.items()}
-                repeats.append(record("whole_runs", name, flat | tiny(name, few, x[:TINY_ROWS], y[:TINY_ROWS])))
+                repeats.append(record("whole_runs", name, flat))
     table = Table(times)
     for who in ("AllReduce", "AveragingTrainer"):
         table.ratio(f"{who} over Elephas", "Elephas seconds", f"{who} seconds")
     for who in ("Elephas", "AllReduce", "AveragingTrainer"):
         table.plain(f"{who}, seconds", f"{who} seconds", ".1f")
         table.plain(f"{who}, test accuracy", f"{who} accuracy", ".1%")
-    table.ratio(f"time for {TINY_ROWS} rows, over Keras's", "tiny", "tiny fit")
 
 
 if __name__ == "__main__":

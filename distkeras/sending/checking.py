@@ -68,6 +68,7 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
         or any(place < len(own.trainable.variables) for place in written)
         or any(weight.overwrite_with_gradient for weight in own.trainable.variables)
         or apart.merges
+        or original.run_eagerly
         or synchronized_layers(original)
     )
     return Checked(layout, sent, None if is_plain else OwnStep(apart.merges, [array[:2].copy() for array in batch]))

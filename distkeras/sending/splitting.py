@@ -69,6 +69,8 @@ def differ(these: Sequence[Any], those: Sequence[Any], coarse: bool = False) -> 
     pairs = [(as_array(this), as_array(that)) for this, that in zip(these, those, strict=False)]
     if len(these) != len(those) or any(this.shape != that.shape for this, that in pairs):
         return True
+    if all(np.array_equal(*pair) for pair in pairs):
+        return False
     gap = size = 0.0
     for this, that in pairs:
         if "float" in this.dtype.name:

@@ -32,8 +32,16 @@ class AllReduceScheme:
         if context.own_step is None:
             return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers))
         if context.assignment.workers == 1:
-            return SingleWorker(context, context.replicas.local())
+            return _LoneWorker(context, context.replicas.local())
         return SteppingWorker(context, context.replicas.stepping(context.own_step))
+
+
+class _LoneWorker(SingleWorker):
+    """With nobody to exchange with, the model's own step needs no help."""
+
+    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+        super().train(steps, batches, rows)
+        self.exchanges = self.steps_taken
 
 
 class AllReduceWorker(SynchronousWorker[GradientReplica]):

@@ -37,13 +37,13 @@ class GradientGraphReplica(GraphReplica):
         if workers > 1:
             self._measure = Compiled(lambda *batch: [self.terms.measure(nested(binding, batch))], self._batch_specs)
         weights, dtype = model.trainable_weights, self.layout.trainable.dtype
-        self.sliced = is_element_wise(self.optimizer, weights) and not model.run_eagerly
+        self.sliced = is_element_wise(self.optimizer, weights)
         if not self.sliced:
             self.optimizer.build(weights)  # before tracing, which reads its loss scale
         self._dense: list[keras.Variable] = list(weights)  # by the kind of their gradient; tracing sorts them
         self._sparse: list[keras.Variable] = []
         specs = [self._weights_spec, tf.TensorSpec([None], tf.float64), *self._batch_specs]
-        self._gradient = Compiled(self._gradient_graph, specs, xla=model.jit_compile, eager=model.run_eagerly)
+        self._gradient = Compiled(self._gradient_graph, specs, xla=model.jit_compile)
         self._dense_layout, self.measures = FlatLayout(self._dense, dtype), self.terms.need_measuring
         self.warnings = self.terms.warnings() if workers > 1 else []
         if self.sliced and len(self._dense) < len(weights):
@@ -107,8 +107,6 @@ class GradientGraphReplica(GraphReplica):
 
     def _packed(self, gradients: list[Any]) -> list[tf.Tensor]:
         pairs = list(zip(gradients, self.layout.trainable.variables, strict=True))
-        if self.model.run_eagerly:  # no trace says which are sparse or missing, so all count as dense
-            pairs = [(tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g), v) for g, v in pairs]
         dense = [(g, v) for g, v in pairs if isinstance(g, tf.Tensor)]
         sparse = [(g, v) for g, v in pairs if isinstance(g, tf.IndexedSlices)]
         self._dense, self._sparse = [v for _, v in dense], [v for _, v in sparse]
@@ -134,7 +132,7 @@ class GradientGraphReplica(GraphReplica):
             self.optimizer.apply([gradients.get(id(variable)) for variable in layout.variables], layout.variables)
             return [flat.join(layout)]
 
-        return Compiled(apply, [self._weights_spec, *self._gradient_specs()], eager=self.model.run_eagerly)
+        return Compiled(apply, [self._weights_spec, *self._gradient_specs()])
 
     @cached_property
     def _apply_slice(self) -> Compiled:
