@@ -161,10 +161,8 @@ def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
 
 def _logged(model: keras.Model, logs: Any) -> list[keras.metrics.Mean]:
     tracked = model.get_metrics_result()
-    untracked = (
-        {name: value for name, value in logs.items() if name not in tracked} if isinstance(logs, Mapping) else {}
-    )
-    return [keras.metrics.Mean(name=name) for name, value in untracked.items() if not keras.tree.is_nested(value)]
+    names = [name for name in logs if not keras.tree.is_nested(logs[name])] if isinstance(logs, Mapping) else []
+    return [keras.metrics.Mean(name=name) for name in names if name not in tracked]
 
 
 def _with_other_variables(model: keras.Model, parts: StepParts) -> StepParts:

@@ -50,9 +50,8 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     if isinstance(expected, Observation):
         if isinstance(found, Exception):
             raise _refusal(f"it raises {type(found).__name__}, and the model does not: {found}") from found
-        if (difference := next(_differences(callers, expected, replica, found), None)) and _repeats(
-            callers, expected, data
-        ):
+        difference = next(_differences(callers, expected, replica, found), None)
+        if difference and _repeats(callers, expected, data):
             raise _refusal(difference)
 
     apart, written = Split(), found.written if isinstance(found, Observation) else {}

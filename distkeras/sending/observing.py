@@ -20,7 +20,7 @@ from distkeras.seeding import seeded
 @dataclass
 class Observation:
     outputs: dict[int, list[Any]] = field(default_factory=dict)  # by a layer's place, in the order in which they end
-    losses: dict[str, Any] = field(default_factory=dict)  # the compiled ones, before any reduction
+    losses: list[tuple[keras.Loss, tuple[Any, ...]]] = field(default_factory=list)  # compiled ones, with arguments
     loss: Any = 0.0
     gradients: list[tuple[Any, Any]] = field(default_factory=list)  # with their variables
     written: dict[int, np.ndarray] = field(default_factory=dict)  # new values, by a variable's place
@@ -91,10 +91,12 @@ def _call(call: Callable[..., Any], seen: Observation, place: int, calmed: bool,
     return result
 
 
-def _plain_mean(seen: Observation, index: int, loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
+def unreduced(loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
     if overrides(loss, "__call__"):
-        values = loss(y_true, y_pred, weight)
-    else:
-        values = loss.call(*keras.tree.map_structure(lambda each: keras.ops.cast(each, loss.dtype), (y_true, y_pred)))
-    seen.losses.setdefault(loss.name, values)
-    return keras.ops.mean(values)
+        return loss(y_true, y_pred, weight)
+    return loss.call(*keras.tree.map_structure(lambda each: keras.ops.cast(each, loss.dtype), (y_true, y_pred)))
+
+
+def _plain_mean(seen: Observation, index: int, loss: keras.Loss, *arguments: Any) -> Any:
+    seen.losses.append((loss, arguments))
+    return keras.ops.mean(unreduced(loss, *arguments))

@@ -15,11 +15,12 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
 from distkeras.model.inspection import is_from_keras, overrides
-from distkeras.sending.observing import Observation, Subject
+from distkeras.sending.observing import Observation, Subject, unreduced
 from distkeras.staleness.averaging import merged, weighted_mean
 
 _PARTS = (2, 3)  # unequal, so that a mean of means shows
 ROWS = sum(_PARTS)
+_SPANS = slice(_PARTS[0]), slice(_PARTS[0], ROWS)
 
 
 @dataclass(frozen=True)
@@ -32,32 +33,36 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
     """The subject's variables begin with the `writable` ones, and end with its random states.
 
     Keras's own layers run as in inference, which takes out BatchNormalization and noise. If the user's draw random
-    numbers, so do they. A step that is random even then cannot be compared.
+    numbers, so do they. Of a step that is random even then, only the compiled losses can be compared.
     """
     layers = internals.all_layers(subject.model)
     inner = [place for place, layer in enumerate(layers) if not isinstance(layer, keras.Model)]
     stock = [place for place in inner if is_from_keras(type(layers[place]))]
-    spans = range(ROWS), range(_PARTS[0]), range(_PARTS[0], ROWS)
-    data = [as_tensors(binding, [array.take(span, 0, mode="wrap") for array in batch]) for span in spans]
+    coarse = any("16" in layer.compute_dtype or layer.quantization_mode for layer in layers)
+    batch = [array.take(range(ROWS), 0, mode="wrap") for array in batch]
+    data = [as_tensors(binding, [array[span] for array in batch]) for span in (slice(None), *_SPANS)]
     merges: dict[int, Merge] = {}
-    unmerged: list[str] = []
+    losses: list[str] = []
     for calmed in [stock] if stock == inner else [stock, inner]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 whole, *parts = (subject.observe(each, calmed) for each in data)
-                culprit = next(_across_rows(subject.model, whole, parts), None)
-                is_random = any(place >= writable for place in whole.written) or (
-                    culprit and _vary(whole, subject.observe(data[0], calmed))
-                )
+                losses = list(_losses_across_rows(whole, coarse))
+                culprits = [*_layers_across_rows(layers, whole, parts, coarse), *losses]
+                culprits = culprits or list(_step_across_rows(subject.model, whole, parts, coarse))
+                draws = any(place >= writable for place in whole.written)
+                is_random = draws or (culprits and _vary(whole, subject.observe(data[0], calmed)))
         except Exception:  # it takes only batches of a certain size, say
             break
-        for place in {place for seen in (whole, *parts) for place in seen.written if place < writable} - set(merges):
-            how = _merge_of(np.asarray(subject.variables[place].numpy()), place, whole, parts)
-            merges[place] = how or "mean"
-            unmerged += [] if how or is_random else [getattr(subject.variables[place], "path", "a variable")]
+        written = {place for seen in (whole, *parts) for place in seen.written if place < writable} - set(merges)
+        found = {
+            place: _merge_of(np.asarray(subject.variables[place].numpy()), place, whole, parts) for place in written
+        }
+        merges |= {place: how or "mean" for place, how in found.items()}
         if not is_random:
-            return Split([_warning(culprit)] if culprit else list(map(_written_warning, unmerged)), merges)
-    return Split([], merges)
+            unmerged = [subject.variables[place] for place, how in found.items() if how is None]
+            return Split([*map(_warning, culprits), *map(_written_warning, unmerged)][:1], merges)
+    return Split(list(map(_warning, losses)), merges)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -81,36 +86,53 @@ def differ(these: Sequence[Any], those: Sequence[Any], coarse: bool = False) -> 
     return bool(gap**0.5 > (0.05 if coarse else 5e-4) * size**0.5 + 1e-6)
 
 
-def _across_rows(model: keras.Model, whole: Observation, parts: Sequence[Observation]) -> Iterator[str]:
-    """What gives something else for the parts than for the whole, from the inputs onwards."""
-    layers = internals.all_layers(model)
-    coarse = any("16" in layer.compute_dtype or layer.quantization_mode for layer in layers)
+def _rows_differ(value: Any, pieces: Sequence[Any], coarse: bool) -> bool:
+    value, pieces = as_array(value), list(map(as_array, pieces))
+    by_row = [(rows, *value.shape[1:]) for rows in (ROWS, *_PARTS)] == [each.shape for each in (value, *pieces)]
+    return by_row and differ([value], [np.concatenate(pieces)], coarse)
 
-    def rows_differ(value: Any, pieces: Sequence[Any]) -> bool:
-        value, pieces = as_array(value), list(map(as_array, pieces))
-        by_row = [(rows, *value.shape[1:]) for rows in (ROWS, *_PARTS)] == [each.shape for each in (value, *pieces)]
-        return by_row and differ([value], [np.concatenate(pieces)], coarse)
 
-    def means_differ(values: Sequence[Any], pieces: Sequence[Sequence[Any]]) -> bool:
-        means = [
-            weighted_mean([as_array(each).astype(float) for each in alike], _PARTS)
-            for alike in zip(*pieces, strict=False)
-        ]
-        return differ([as_array(value).astype(float) for value in values], means, coarse)
+def _means_differ(values: Sequence[Any], pieces: Sequence[Sequence[Any]], coarse: bool) -> bool:
+    whole, *parts = ([as_array(each).astype(float) for each in side] for side in (values, *pieces))
+    return differ(whole, [weighted_mean(alike, _PARTS) for alike in zip(*parts, strict=False)], coarse)
 
+
+def _layers_across_rows(
+    layers: Sequence[keras.Layer], whole: Observation, parts: Sequence[Observation], coarse: bool
+) -> Iterator[str]:
+    """From the inputs onwards."""
     for place, outputs in whole.outputs.items():
-        if any(map(rows_differ, outputs, zip(*(part.outputs.get(place, []) for part in parts), strict=False))):
+        by_output = zip(outputs, *(part.outputs.get(place, []) for part in parts), strict=False)
+        if any(_rows_differ(value, pieces, coarse) for value, *pieces in by_output):
             yield f"Layer {layers[place].name!r}"
-    for name, values in whole.losses.items():
-        pieces = [part.losses[name] for part in parts]
-        if rows_differ(values, pieces) or means_differ([keras.ops.mean(values)], [[keras.ops.mean(p)] for p in pieces]):
-            yield f"The loss {name!r}"
+
+
+def _losses_across_rows(whole: Observation, coarse: bool) -> Iterator[str]:
+    """Each is given the parts of what it got for the whole, so noise in the model does not matter."""
+
+    def on(span: slice, loss: keras.Loss, arguments: tuple[Any, ...]) -> Any:
+        return unreduced(loss, *keras.tree.map_structure(lambda each: each if each is None else each[span], arguments))
+
+    for loss, arguments in whole.losses:
+        if all(each is None or each.shape[:1] == (ROWS,) for each in keras.tree.flatten(arguments)):
+            values, again, *pieces = (on(span, loss, arguments) for span in (slice(None), slice(None), *_SPANS))
+            mean, *means = ([keras.ops.mean(each)] for each in (values, *pieces))
+            if not differ([values], [again]) and (
+                _rows_differ(values, pieces, coarse) or _means_differ(mean, means, coarse)
+            ):
+                yield f"The loss {loss.name!r}"
+
+
+def _step_across_rows(
+    model: keras.Model, whole: Observation, parts: Sequence[Observation], coarse: bool
+) -> Iterator[str]:
     if overrides(model, "train_step"):
         gradients = [[gradient for gradient, v in seen.gradients if not _is_state(v)] for seen in (whole, *parts)]
-        if means_differ(gradients[0], gradients[1:]):
+        if _means_differ(gradients[0], gradients[1:], coarse):
             yield f"The `train_step` of {type(model).__name__}"
-    elif means_differ([whole.loss], [[part.loss] for part in parts]):
-        adding = [layer.name for layer in layers if internals.added_losses(layer) and not is_from_keras(type(layer))]
+    elif _means_differ([whole.loss], [[part.loss] for part in parts], coarse):
+        own = [layer for layer in internals.all_layers(model) if not is_from_keras(type(layer))]
+        adding = [layer.name for layer in own if internals.added_losses(layer)]
         yield f"The `add_loss` of layer {adding[0]!r}" if adding else "The model's `compute_loss`"
 
 
@@ -143,7 +165,8 @@ def _warning(culprit: str) -> str:
     )
 
 
-def _written_warning(name: str) -> str:
+def _written_warning(variable: Any) -> str:
+    name = getattr(variable, "path", variable.name)
     return (
         f"The training step writes {name!r} from one worker's batch, not the combined batch. The workers' values are "
         "averaged after each step, which for this variable is not what `fit` would give."

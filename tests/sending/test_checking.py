@@ -93,10 +93,40 @@ def test_batch_normalization_and_noise_raise_no_alarm_and_the_callers_model_keep
     assert not model.optimizer.built
 
 
-def test_dropout_does_not_hide_a_loss_across_rows():
-    model = classifier(hidden=NOISY["keras"], loss=lambda y, p: ops.sum((p - ops.mean(p, axis=0)) ** 2, axis=1))
-    with pytest.warns(UserWarning, match="other rows"):
+@pytest.mark.parametrize("kind", slow_except(["keras", "own", "tensorflow"], "own"))
+def test_noise_does_not_hide_a_loss_across_rows(kind):
+    model = classifier(hidden=NOISY[kind], loss=lambda y, p: ops.sum((p - ops.mean(p, axis=0)) ** 2, axis=1))
+    with pytest.warns(UserWarning, match="The loss 'lambda' looks at other rows"):
         Trainer(model, num_workers=2).simulate((X, Y))
+
+
+def test_a_weight_that_is_written_in_no_known_way_is_named():
+    class Spread(layers.Layer):
+        def build(self, shape):
+            self.spread = self.add_weight(shape[1:], "zeros", trainable=False, name="spread")
+
+        def call(self, x, training=False):
+            if training:
+                self.spread.assign(ops.std(x, axis=0))
+            return x
+
+    with pytest.warns(UserWarning, match="writes '.*spread' from one worker's batch"):
+        Trainer(classifier(hidden=lambda: [Spread()]), num_workers=2).simulate((X, Y))
+
+
+@pytest.mark.slow
+def test_a_trainable_weight_that_is_written_only_later_is_refused():
+    class Resetting(layers.Layer):
+        def build(self, shape):
+            self.gain = self.add_weight((), "ones", name="gain")
+
+        def call(self, x, training=False):
+            if training:
+                ops.cond(self.gain > 5, lambda: self.gain.assign(1.0), lambda: ops.ones(()))
+            return x * self.gain
+
+    with pytest.raises(ModelError, match=r"may write its weight '.*gain'"):
+        Trainer(classifier(hidden=lambda: [Resetting()]), num_workers=2).simulate((X, Y))
 
 
 @pytest.mark.parametrize(
