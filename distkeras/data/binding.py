@@ -21,6 +21,12 @@ Transform = Callable[[Columns], Columns]
 Batch = list[np.ndarray]  # an array for each slot of the binding
 
 
+class RefusedRows(DataError):
+    """`rows` flags those of the batch that are at fault, if that is known."""
+
+    rows: np.ndarray | None = None
+
+
 @dataclass(frozen=True)
 class Slot:
     """One tensor of a batch: a model input, a label or the sample weight."""
@@ -64,7 +70,7 @@ class Slot:
             )
         values = self._cast(values.reshape(len(values), *shape))
         if self.labels and (found := self.labels.violations(values))[0].any():
-            raise self._refusal(found[1])
+            raise self._refusal(found[1], found[0])
         return values
 
     def _cast(self, values: np.ndarray) -> np.ndarray:
@@ -99,12 +105,14 @@ class Slot:
         return values.reshape(texts.shape)
 
     def check_finite(self, values: np.ndarray) -> None:
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise self._refusal("NaN or infinity, as `preprocess` returned it (it is given a null number as NaN)")
+        if values.dtype.kind == "f" and (bad := ~np.isfinite(values)).any():
+            raise self._refusal("NaN or infinity, as `preprocess` returned it (it is given a null number as NaN)", bad)
 
-    def _refusal(self, found: str) -> DataError:
+    def _refusal(self, found: str, bad: np.ndarray | None = None) -> DataError:
         names = ", ".join(map(repr, self.columns))
-        return DataError(f"Column {names} holds {found}. Change the column, `preprocess` or the model.")
+        error = RefusedRows(f"Column {names} holds {found}. Change the column, `preprocess` or the model.")
+        error.rows = None if bad is None else np.asarray(bad.reshape(len(bad), -1).any(axis=1))
+        return error
 
 
 @dataclass(frozen=True)

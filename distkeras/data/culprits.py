@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
+from distkeras.data.binding import Batch, Binding, Columns, RefusedRows, row_count, taken
 from distkeras.data.packed import Values
 from distkeras.errors import DataError
 
@@ -21,17 +21,20 @@ _SHOWN.maxstring = _SHOWN.maxother = 80
 def culprits(
     attempt: Callable[[Columns], Any], columns: Mapping[str, Values], rows: np.ndarray
 ) -> Iterator[tuple[int, Exception]]:
-    """Those of `rows` that fail by themselves, found by halving."""
+    """Those of `rows` that fail by themselves. Unless the error says which, they are found by halving."""
     try:
         attempt(taken(columns, rows if len(rows) > 1 else rows.repeat(2)))  # `squeeze` trips over a batch of one
-    except Exception as error:
-        if len(rows) == 1:
-            yield int(rows[0]), error
-            return
-    else:
         return
-    for half in np.array_split(rows, 2):
-        yield from culprits(attempt, columns, half)
+    except Exception as error:
+        failure = error
+    if len(rows) == 1:
+        yield int(rows[0]), failure
+    elif isinstance(failure, RefusedRows) and (bad := failure.rows) is not None:
+        yield from ((row, failure) for row in rows[bad].tolist())
+        yield from () if bad.all() else culprits(attempt, columns, rows[~bad])
+    else:
+        for half in np.array_split(rows, 2):
+            yield from culprits(attempt, columns, half)
 
 
 def without_culprits(
