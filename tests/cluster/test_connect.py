@@ -21,7 +21,7 @@ from tests.support import eventually, run_python
 CLIENT = """
     import json, os, socket, keras, numpy as np, pyarrow as pa
     from pyspark.sql import SparkSession
-    from distkeras import ClusterOptions, DistKerasError, Trainer, transformers
+    from distkeras import ClusterOptions, DistKerasError, Trainer, adapt, transformers
     from distkeras.transport.control import DriverLink
     from distkeras.evaluators import AccuracyEvaluator, ModelEvaluator
     from distkeras.predictors import ModelPredictor
@@ -44,6 +44,10 @@ CLIENT = """
     found["evaluator"] = ModelEvaluator(model).evaluate(data)
     scored = transformers.LabelIndexTransformer(3).transform(ModelPredictor(model).predict(data))
     found["accuracy"] = AccuracyEvaluator(prediction_col="prediction_index").evaluate(scored)
+
+    scale, classes = keras.layers.Normalization(), keras.layers.IntegerLookup()
+    adapt({"features": scale, "label": classes}, data)
+    found["adapted"] = [float(np.abs(scale.get_weights()[0] - x.mean(axis=0)).max()), classes.vocabulary_size()]
 
     def where(columns):
         import distkeras
@@ -107,6 +111,7 @@ def connect_server(tmp_path):
 def test_training_scoring_and_transformers(connect_server, tmp_path):
     found = json.loads(run_python(CLIENT, cwd=tmp_path, SERVER=connect_server).splitlines()[-1])
     assert max(found["weights"]) < 1e-5
+    assert found["adapted"] == pytest.approx([0, 4], abs=1e-6)
     assert found["evaluator"] == pytest.approx(found["keras"], rel=1e-5)
     assert found["accuracy"] == pytest.approx(found["keras"]["accuracy"])
     assert "running from a zip" in found["shipped"]
