@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -203,8 +204,11 @@ class _Sample:
         for first in range(0, count, _SAMPLE_ROWS):
             rows = np.arange(first, min(first + _SAMPLE_ROWS, count))
             failed = dict(culprits(attempt, columns, rows))
-            if len(failed) < len(rows):
-                return taken(columns, np.setdiff1d(rows, list(failed)))
+            if len(good := np.setdiff1d(rows, list(failed))):
+                with suppress(Exception):
+                    attempt(together := taken(columns, good))
+                    return together
+                return taken(columns, good[:1])  # they fail only together, as images of several sizes do in `np.stack`
             errors.append(failed[first])
         row = "a row" if numbers is None or self.name == "input" else f"row {numbers[0]} (from 0)"  # input is in parts
         error = blamed(f"{row} of the {self.name} data", taken(columns, np.arange(1)), errors[0])

@@ -117,3 +117,13 @@ def test_without_skipping_the_error_names_the_row(spark):
 def test_a_preprocess_that_fails_on_every_row_says_why_also_when_skipping():
     with pytest.raises(DataError, match=r"(?s)None of the first 40 rows.*KeyError: 'pixels'"):
         Trainer(stack((4,)), num_workers=1, preprocess=lambda c: c["pixels"], on_invalid="skip").simulate((X, Y))
+
+
+def test_rows_that_preprocess_takes_only_one_at_a_time():
+    def widened(columns):
+        return columns | {"features": np.stack([np.ones((n + 1, 1)) for n in columns["label"]])}
+
+    model = stack((None, 1), layers.GlobalAveragePooling1D())
+    trainer = Trainer(model, num_workers=2, batch_size=1, preprocess=widened)
+    trainer.simulate((X, Y))
+    assert list(trainer.history.epochs["rows"]) == [40]

@@ -185,3 +185,17 @@ def test_code_that_needs_the_size_of_its_batch_works_while_all_batches_are_full(
     assert_same_weights(trained, model)
     rows = ModelPredictor(trained).predict(frame(spark, X)).collect()
     np.testing.assert_allclose([row.prediction for row in rows], model(X), atol=1e-5)
+
+
+def test_what_a_layer_writes_does_not_reach_the_next_batch_or_action(spark):
+    class Counting(layers.Layer):
+        def build(self, shape):
+            self.calls = self.add_weight((), "zeros", trainable=False)
+
+        def call(self, x):
+            self.calls.assign_add(1)
+            return x + self.calls
+
+    scored = ModelPredictor(keras.Sequential([keras.Input((4,)), Counting()]), batch_size=7).predict(frame(spark, X))
+    for _ in range(2):
+        np.testing.assert_allclose([row.prediction for row in scored.collect()], X + 1)

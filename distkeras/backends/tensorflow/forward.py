@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import keras
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tensorflow as tf
 from distkeras.backends.protocols import Outputs
 from distkeras.backends.tensorflow.compiled import Compiled, batch_specs, nested
 from distkeras.data.binding import Batch, Binding
+from distkeras.model import internals
 
 
 class Forward:
@@ -17,7 +19,8 @@ class Forward:
         self._names: dict[str, int] = {}
 
         def forward(*batch: tf.Tensor) -> list[tf.Tensor]:
-            results = [model.predict_step(nested(binding, batch)) for model in models]
+            with _forgetting([weight for model in models for weight in model.weights]):
+                results = [model.predict_step(nested(binding, batch)) for model in models]
             paths = [path for path, _ in keras.tree.flatten_with_path(results[0])]
             self._names = {path[0]: index for index, path in enumerate(paths) if path and isinstance(path[0], str)}
             by_output = zip(*map(keras.tree.flatten, results), strict=True)
@@ -28,6 +31,21 @@ class Forward:
     def __call__(self, batch: Batch) -> Outputs:
         outputs = self._compiled(*batch)
         return {**dict(enumerate(outputs)), **{name: outputs[index] for name, index in self._names.items()}}
+
+
+@contextmanager
+def _forgetting(weights: Sequence[keras.Variable]) -> Iterator[None]:
+    """What a layer writes is put back, or a prediction would depend on the batches that its process has had."""
+    before: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
+
+    def keep(weight: keras.Variable) -> None:
+        with tf.init_scope():
+            before.setdefault(id(weight), (weight, tf.constant(weight.numpy())))
+
+    with internals.noticing_assignments(weights, keep):
+        yield
+    for weight, value in before.values():
+        weight.assign(value)
 
 
 def _of_ensemble(members: Sequence[tf.Tensor]) -> tf.Tensor:
