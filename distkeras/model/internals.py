@@ -118,7 +118,8 @@ def build_for(model: keras.Model, batch: Any) -> None:
     if getattr(model._compile_loss, "built", True):
 
         def loss(x: Any, y: Any, weight: Any) -> Any:
-            return total_loss(model, x, y, forward(model, x, False), weight, False)
+            outputs = forward(model, x, False)  # a symbolic call collects nothing from `add_loss`
+            return outputs if model._compile_loss is None else total_loss(model, x, y, outputs, weight, False)
 
         backend.compute_output_spec(loss, *keras.utils.unpack_x_y_sample_weight(batch))
     optimizer = model.optimizer

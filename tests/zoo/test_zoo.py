@@ -34,7 +34,7 @@ ON_SPARK = [
     "a_layer_that_holds_a_lock_and_a_compiled_function",
 ]
 QUICK = ["lora", "changes_after_construction", "in_batch_negatives", "subclass_without_a_configuration"]
-QUICK += ["spectral_normalization", "statistics_that_the_forward_pass_keeps", "feature_space"]
+QUICK += ["endpoint_layer", "spectral_normalization", "statistics_that_the_forward_pass_keeps", "feature_space"]
 
 
 def made(name):

@@ -36,7 +36,7 @@ class Preprocessor:
     def __call__(self, columns: Columns) -> Columns:
         given = self.features_col, self.label_col, self.weight_col
         x, y, weight = (_taken(columns, names) for names in given)
-        x = keras.tree.map_structure(lambda values: values.tolist() if values.dtype.kind in "OSU" else values, x)
+        x = keras.tree.map_structure(_as_in_fit, x)
         if "y" in inspect.signature(getattr(self.layer, "call", self.layer)).parameters:
             x, y, weight = keras.utils.unpack_x_y_sample_weight(self.layer(x, y=y, sample_weight=weight))
         else:
@@ -44,6 +44,13 @@ class Preprocessor:
         inputs = {input_column(key): x[key] for key in x} if isinstance(x, Mapping) else {input_column(): x}
         found = {**inputs, LABEL: y, WEIGHT: weight}
         return {name: np.asarray(values) for name, values in found.items() if values is not None}
+
+
+def _as_in_fit(values: np.ndarray) -> Any:
+    """Outside `tf.data`, Keras would round the pixels of an integer image after resizing it."""
+    if values.dtype.kind in "OSU":
+        return values.tolist()
+    return values.astype(keras.config.floatx()) if values.ndim == 4 and values.dtype.kind in "iu" else values
 
 
 def _taken(columns: Columns, names: ColumnNames | None) -> Any:
