@@ -14,7 +14,7 @@ PROGRAM = """
     spark = SparkSession.builder.getOrCreate()
     x = F.array(*(F.randn(seed) for seed in range(4)))
     data = spark.range(0, 640, 1, 2).select(x.alias("features")).withColumn("label", F.col("features")[0] > 0)
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid", kernel_initializer="zeros")])
     model.compile(keras.optimizers.Adam(0.1), "binary_crossentropy", metrics=["accuracy"])
     folder, found = pathlib.Path.cwd(), {}
 
@@ -26,7 +26,7 @@ PROGRAM = """
         return columns
 
     for kind in (Trainer, ADAG):
-        trainer = kind(model, num_workers=2, num_epoch=3, batch_size=8, augment=look_around, verbose=0)
+        trainer = kind(model, num_workers=2, num_epoch=3, batch_size=8, augment=look_around, seed=0, verbose=0)
         trainer.train(data, validation=0.25)
         found[kind.__name__] = trainer.history.epochs["val_accuracy"].iloc[-1]
     try:
