@@ -16,6 +16,7 @@ from benchmarks.ratios import heading, line
 from benchmarks.session import WORKERS, step_seconds
 from benchmarks.standalone import SECURITY, Standalone
 from distkeras import ClusterOptions, datasets
+from distkeras.cluster import versions
 from distkeras.data.columns import from_numpy
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo
 
@@ -30,7 +31,9 @@ def main() -> None:
         settings: dict[str, Any] = {**SECURITY, "spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false"}
         spark = stack.enter_context(SparkSession.builder.master(cluster.master_url).config(map=settings).getOrCreate())
         x, y = (array[: 50 * WORKERS * BATCH] for array in datasets.fashion_mnist_arrays()[0])
-        rows = spark.createDataFrame(pa.table({"features": from_numpy(x).cast(pa.list_(pa.float32())), "label": y}))
+        rows = versions.from_arrow(
+            spark, pa.table({"features": from_numpy(x).cast(pa.list_(pa.float32())), "label": y})
+        )
         rows.cache().count()
         heading("ms a step", *LINKS)
         for kind, epochs in EPOCHS.items():

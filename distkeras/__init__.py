@@ -1,4 +1,4 @@
-"""Train Keras models on Spark. Importing this package loads neither TensorFlow nor Matplotlib."""
+"""Train Keras models on Spark. Importing this package loads neither Keras nor Matplotlib."""
 
 import os
 
@@ -12,7 +12,9 @@ from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce as Trainer
 
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or a driver would fill a GPU that a worker needs
+# Or a driver would fill a GPU that a worker needs.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -16,6 +16,8 @@ import pyarrow as pa
 from pyarrow import parquet
 from pyspark.sql import DataFrame, SparkSession
 
+from distkeras.cluster import versions
+from distkeras.cluster.session import cluster_of
 from distkeras.errors import DataError
 
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -64,8 +66,8 @@ def _download() -> list[Arrays]:
 def _frame(spark: SparkSession, x: np.ndarray, y: np.ndarray) -> DataFrame:
     features = pa.ListArray.from_arrays(np.arange(len(x) + 1, dtype=np.int32) * x.shape[1], x.reshape(-1))
     table = pa.table({"features": features, "label": y})
-    if not str(spark.conf.get("spark.master", "")).startswith("local"):
-        return spark.createDataFrame(table).cache()
+    if not cluster_of(spark).is_local:
+        return versions.from_arrow(spark, table).cache()
     # A local session can read a file, which spares every later job from carrying the rows in its tasks.
     folder = tempfile.mkdtemp(prefix="distkeras-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

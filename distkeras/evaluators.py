@@ -52,21 +52,21 @@ class ModelEvaluator(Scorer):
 
     def evaluate(self, dataframe: DataFrame) -> dict[str, Any]:
         """What `evaluate(return_dict=True)` gives on the same rows."""
-        from distkeras.model.metrics import warn_unless_additive
         from distkeras.model.readiness import check_stateless
         from distkeras.model.sampling import check_schema
         from distkeras.model.signature import Signature
         from distkeras.sending.building import build
+        from distkeras.sending.metrics import warn_unless_additive
         from distkeras.sending.pickling import dumps
         from distkeras.sending.replicas import send
 
         self._check_frame(dataframe)
-        model, table = self.keras_model, "evaluation"
+        cluster, model, table = cluster_of(dataframe.sparkSession), self.keras_model, "evaluation"
         check_stateless(model)
         signature = Signature.of(model, self, model.loss).for_table(partial(has_column, dataframe))
         rows = dataframes.project(dataframe, signature.columns, table, raw=signature.is_raw)
         check_schema(signature, rows.schema, table)
-        cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
+        skip = self.on_invalid == "skip"
         with cluster.own_jobs():
             built = build(signature, {}, {table: dataframes.Projection(rows)}, ["test_step"], skip_invalid=skip)
             sent, matched = send(built.copy.model, built.layout.parts), built.match

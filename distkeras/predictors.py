@@ -66,7 +66,7 @@ class ModelPredictor(Scorer):
         from distkeras.sending.replicas import send
 
         self._check_frame(dataframe)
-        models = self._models()
+        cluster, models = cluster_of(dataframe.sparkSession), self._models()
         for model in models:
             check_stateless(model)
             check_adapted(model)
@@ -80,7 +80,7 @@ class ModelPredictor(Scorer):
 
         found = output_types(signature, dataframe.select(*inputs))
         dtypes = [found.get(key, "float32") for key in outputs]
-        cluster, skip = cluster_of(dataframe.sparkSession), self.on_invalid == "skip"
+        skip = self.on_invalid == "skip"
         broadcast = BroadcastModels.of(cluster, [send(uncompiled_view(model)) for model in models])
         options = dumps(replace(signature, model=None))
         task = Prediction(broadcast, options, list(outputs), dtypes, assumed, int(self.batch_size), skip)

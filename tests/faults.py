@@ -4,12 +4,12 @@ import os
 import threading
 import time
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import keras
 import numpy as np
 import psutil
-import tensorflow as tf
 from pyspark import TaskContext
 
 from distkeras import ClusterOptions
@@ -73,6 +73,17 @@ def kill_executor(worker):
     executor.kill()
 
 
+def at_each_run(action):
+    """Of a compiled call, and not only when it is traced."""
+    match keras.config.backend():
+        case "tensorflow":
+            import_module("tensorflow").numpy_function(action, [], [], stateful=True)
+        case "jax":
+            import_module("jax").debug.callback(action, ordered=True)
+        case _:
+            action()
+
+
 class Tripwire(keras.layers.Layer):
     """Trips at "start", while a worker compiles its model; at "step", inside the compiled call; and at "validation"."""
 
@@ -85,7 +96,7 @@ class Tripwire(keras.layers.Layer):
 
     def call(self, x, training=False):
         trip(self.folder, "start")
-        tf.numpy_function(lambda: trip(self.folder, "step" if training else "validation"), [], [], stateful=True)
+        at_each_run(lambda: trip(self.folder, "step" if training else "validation"))
         return x
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -12,12 +13,15 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from pyspark.sql import functions as F
 
+from distkeras.cluster import versions
 from distkeras.transport.network import Network
 
 ROOT = Path(__file__).parent.parent
 WARM_WORKERS = {"spark.python.daemon.module": "tests.warm_daemon", "spark.executorEnv.PYTHONPATH": str(ROOT)}
+_scratch = tempfile.TemporaryDirectory()
 
 
 def loopback(timeout=10.0, secret=b"s" * 32, ports=None, encrypted=False):
@@ -40,13 +44,22 @@ def classifier(optimizer="adam", hidden=None, loss="sparse_categorical_crossentr
     return model
 
 
+def from_arrow(spark, table):
+    """Nulls, NaN and all. Spark 3.5 takes no Arrow table, but reads one from a file."""
+    if versions.has(spark, 4, 0):
+        return spark.createDataFrame(table)
+    path = Path(tempfile.mkdtemp(dir=_scratch.name), "rows.parquet")
+    parquet.write_table(table, path, coerce_timestamps="us")
+    return spark.read.parquet(path.as_uri())
+
+
 def frame(spark, features=None, label=None, **more):
     """The arrays as columns, in order, over five partitions of which one is large and two are empty."""
     columns = {name: a for name, a in {"features": features, "label": label, **more}.items() if a is not None}
     table = pa.table({name: a.tolist() if isinstance(a, np.ndarray) else a for name, a in columns.items()})
-    rows = spark.createDataFrame(table.append_column("_row", pa.array(range(len(table)))))
+    rows = from_arrow(spark, table.append_column("_row", pa.array(range(len(table)))))
     partition = F.when(F.col("_row") < 3, 0).when(F.col("_row") < len(table) - 8, 2).otherwise(3)
-    return rows.repartitionById(5, partition).sortWithinPartitions("_row").drop("_row")
+    return versions.partitioned(rows, 5, partition).sortWithinPartitions("_row").drop("_row")
 
 
 def assert_same_weights(model, expected, tolerance=1e-5):

@@ -25,6 +25,8 @@ from distkeras.adapting.values import TABLE, Source
 from distkeras.cluster.base import Cluster
 from distkeras.cluster.job_errors import failure_of
 from distkeras.cluster.session import cluster_of
+from distkeras.data.dataframes import Projection
+from distkeras.data.internals import to_arrow
 from distkeras.data.options import check_columns, listed
 from distkeras.data.shapes import row_shape
 from distkeras.errors import DataError, ModelError
@@ -151,7 +153,7 @@ def _moments_of(frame: DataFrame, target: _Target) -> MomentsOf:
     if layer.built:
         shape = normalized_shape(layer)
     elif source.depth:
-        first = frame.where(~source.is_missing).select(source.column).limit(_SAMPLE_ROWS).toArrow()[0].combine_chunks()
+        first = Projection(frame.where(~source.is_missing).select(source.column)).head(_SAMPLE_ROWS)[0]
         found = Counter(row_shape(first, row) for row in range(len(first))).most_common()
         shape = next((each for each, _ in found if each and 0 not in each), (1,) * source.depth)
     else:
@@ -203,7 +205,7 @@ def _vocabularies(cluster: Cluster, frame: DataFrame, targets: Sequence[_Target]
             own = counted.where(F.col("layer") == index).select(token, "occurrences", "documents")
             if most := most_tokens(target.layer):  # in Keras's order
                 own = own.orderBy(F.desc("occurrences"), F.desc(token)).limit(most)
-            if len(table := own.toArrow()):
+            if len(table := to_arrow(own)):
                 found[index] = [column.to_numpy() for column in table.columns]
     finally:
         counted.unpersist()

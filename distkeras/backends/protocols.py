@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from distkeras.arrays import Merge
-from distkeras.data.binding import Batch, Binding
+from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
 
 if TYPE_CHECKING:
     import keras
 
-    from distkeras.model.step import OwnStep, StepParts
+    from distkeras.model.step import OwnStep
 
 # All dense gradients as one flat vector; then, for each embedding, the rows looked up and their flat gradients.
 # Those stay as they are because Keras's optimizers treat two look-ups of one row differently from their sum.
@@ -151,6 +150,9 @@ class Objects(Protocol):
     def is_variable(self, thing: Any) -> bool:
         """One of Keras, or one of the backend's own."""
 
+    def variables_inside(self, model: keras.Model) -> list[Any]:
+        """The backend's own that its layers hold out of Keras's sight."""
+
     def reduce(self, thing: Any) -> tuple[Any, ...] | None:
         """As `__reduce__` does, for the backend's objects that need it."""
 
@@ -167,25 +169,3 @@ class Swap(Protocol):
     initial: list[Any]
 
     def __call__(self, values: list[Any], /) -> list[Any]: ...
-
-
-class Backend(Protocol):
-    def configure(self, threads: int, gpus: Sequence[str]) -> None:
-        """Set a worker's process up. Call it before anything imports Keras."""
-
-    @property
-    def objects(self) -> Objects: ...
-
-    def replicas(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replicas: ...
-    def evaluating(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replica: ...
-
-    def trace(self, step: Callable[[Any], Any], binding: Binding) -> Any:
-        """Go through `step` for any batch without running it. The variables that it makes are made."""
-
-    def eagerly(self) -> AbstractContextManager[None]:
-        """Functions that the user has marked for compiling are neither compiled nor taken from a cache."""
-
-    def forward(self, models: Sequence[keras.Model], binding: Binding) -> Callable[[Batch], Outputs]:
-        """The output of some models: the mean of floats, and the commonest of other values."""
-
-    def swap(self, variables: Sequence[keras.Variable]) -> Swap: ...

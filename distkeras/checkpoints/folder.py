@@ -21,6 +21,11 @@ from distkeras.errors import CheckpointError
 _NAME = re.compile(r"checkpoint-(\d+)\.distkeras")
 _HISTORY = re.compile(r"history-[0-9a-f]{16}\.distkeras")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
+_RENAMING = ("local", "hdfs")  # a store shows an object only once it is whole, and may not be able to move one
+
+
+class _CannotRename(OSError):
+    pass
 
 
 class Folder:
@@ -34,7 +39,10 @@ class Folder:
                 self._files, self._path = fs.FileSystem.from_uri(self._location)
             else:
                 self._files, self._path = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(self._location))
-            numbers = sorted((int(match[1]) for match in map(_NAME.fullmatch, self._listing()) if match), reverse=True)
+            self._renames = self._files.type_name in _RENAMING
+            # An object store may show a file that was begun, and never finished, as an empty one.
+            names = [name for name, size in self._listing().items() if size or self._renames]
+            numbers = sorted((int(match[1]) for match in map(_NAME.fullmatch, names) if match), reverse=True)
         if numbers and not resume:
             raise CheckpointError(
                 f"{self.name} already holds a checkpoint. Pass `resume=True` to go on from it, or name another folder."
@@ -48,13 +56,19 @@ class Folder:
         """Raise now, before any training, if nothing can be written."""
         with self._naming("write"):
             self._files.create_dir(self._path)
-            self._files.delete_file(self._draft([b""]))
+            name = _draft_name()
+            try:
+                self._put(name, [b"probe"])
+            except _CannotRename:  # a store that is mounted as a folder
+                self._renames = False
+                self._put(name, [b"probe"])
+            self._files.delete_file(self._file(name))
 
     def write(self, checkpoint: Checkpoint) -> str:
         """Returns the file's name. It gets that name only once it is whole."""
         with self._naming("write"):
             name = _name(self._newest + 1)
-            self._files.move(self._draft(codec.encode(checkpoint)), self._file(name))
+            self._put(name, codec.encode(checkpoint))
             self._newest += 1
             before, self._last_good = self._last_good, {name, *checkpoint.history.files}
             for other in set(self._listing()) - before - self._last_good:
@@ -66,7 +80,7 @@ class Folder:
         """Returns the file's name. It stays for as long as a checkpoint names it."""
         name = f"history-{secrets.token_hex(8)}.distkeras"
         with self._naming("write"):
-            self._files.move(self._draft(codec.encode(part)), self._file(name))
+            self._put(name, codec.encode(part))
         return name
 
     def read_history(self, name: str) -> HistoryPart | None:
@@ -79,8 +93,9 @@ class Folder:
             warnings.warn(f"The history lacks the rows that were in {name} in {self.name}. {error}", stacklevel=2)
             return None
 
-    def _draft(self, pieces: Iterable[Any]) -> str:
-        path = self._file(f".draft-{secrets.token_hex(4)}.distkeras")
+    def _put(self, name: str, pieces: Iterable[Any]) -> None:
+        """All of it, or nothing."""
+        path = self._file(_draft_name() if self._renames else name)
         try:
             with self._files.open_output_stream(path) as stream:
                 for piece in pieces:
@@ -88,11 +103,18 @@ class Folder:
             if isinstance(self._files, fs.LocalFileSystem):
                 with open(path, "rb") as written:
                     os.fsync(written.fileno())
+            if self._renames:
+                self._rename(path, self._file(name))
         except BaseException:
             with suppress(OSError):
                 self._files.delete_file(path)
             raise
-        return path
+
+    def _rename(self, source: str, target: str) -> None:
+        try:
+            self._files.move(source, target)
+        except (OSError, pa.ArrowException) as error:
+            raise _CannotRename(str(error)) from error
 
     def _newest_whole(self, numbers: list[int]) -> tuple[int, Checkpoint]:
         for number in numbers:
@@ -110,8 +132,10 @@ class Folder:
         with self._naming("read"), self._files.open_input_stream(self._file(name)) as stream:
             return stream.read()
 
-    def _listing(self) -> list[str]:
-        return [info.base_name for info in self._files.get_file_info(fs.FileSelector(self._path, allow_not_found=True))]
+    def _listing(self) -> dict[str, int | None]:
+        """With their sizes."""
+        found = self._files.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
+        return {info.base_name: info.size for info in found}
 
     def _file(self, name: str) -> str:
         return f"{self._path.rstrip('/')}/{name}"
@@ -125,6 +149,10 @@ class Folder:
             raise CheckpointError(
                 f"Cannot {verb} checkpoints in {self.name}: {cause}. Check `checkpoint_dir`."
             ) from None
+
+
+def _draft_name() -> str:
+    return f".draft-{secrets.token_hex(4)}.distkeras"
 
 
 def _name(number: int) -> str:

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-import re
+import hashlib
+import math
 import secrets
+import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import pyarrow as pa
-from pyspark import InheritableThread
 from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as F
 
-from distkeras.cluster import shipping
+from distkeras import backends
+from distkeras.cluster import shipping, slots, versions
 from distkeras.cluster.options import ClusterOptions
+from distkeras.data.settings import setting
 from distkeras.errors import RunError
 from distkeras.transport.network import Network, address_of_interface, is_own
 
 Batches = Iterator[pa.RecordBatch]
-_DEFAULT_WORKERS_AT_MOST = 8
+Fetch = Callable[[], Sequence[bytes]]
+DEFAULT_WORKERS_AT_MOST = 8
+_SHARED_AT_MOST = 3  # a pipeline may hold several models
 _CANCEL_SECONDS = 15.0
-_SPARK_ENCRYPTS = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
+_SPARK_ENCRYPTS = ("network.crypto.enabled", "authenticate.enableSaslEncryption", "ssl.rpc.enabled")
 _have_the_package: WeakSet[SparkSession] = WeakSet()
+_shared: WeakKeyDictionary[SparkSession, dict[bytes, Fetch]] = WeakKeyDictionary()  # by digest, the latest last
+_sharing = threading.Lock()
 
 
 class Tasks(NamedTuple):
@@ -38,12 +44,10 @@ class Tasks(NamedTuple):
 class Cluster(ABC):
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
-        self._master = str(spark.conf.get("spark.master", ""))
+        self._master = self.setting("master")
+        self.is_local = self._master.startswith("local")
+        self._is_one_process = self.is_local and not self._master.startswith("local-cluster")
         self._tag = f"distkeras-{secrets.token_hex(8)}"
-
-    @abstractmethod
-    def share(self, data: bytes) -> Callable[[], bytes]:
-        """Send something large to the executors once. What is returned is small, and fetches it there."""
 
     @abstractmethod
     def cancel(self) -> None:
@@ -65,13 +69,33 @@ class Cluster(ABC):
         """Where executors reach this process, and where it listens for them, unless the user says otherwise."""
 
     @abstractmethod
-    def _slots_now(self) -> int: ...
+    def slots_now(self) -> int: ...
 
-    def _slots_at_most(self, needed: int) -> int | None:
-        """None if that is not known."""
-        if match := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", self._master):
-            return int(match[1]) * (int(match[2]) // int(self._spark.conf.get("spark.task.cpus", "1") or 1))
-        return self._slots_now() if self._master.startswith("local") else None
+    @abstractmethod
+    def thread(self, run: Callable[[], None]) -> threading.Thread:
+        """A daemon whose jobs have the caller's tags and pool."""
+
+    @abstractmethod
+    def _share(self, parts: Sequence[bytes]) -> Fetch: ...
+
+    @abstractmethod
+    def _free_unused(self) -> None:
+        """What was shared, and no DataFrame needs any longer."""
+
+    @abstractmethod
+    def _add_package(self, path: str) -> None: ...
+
+    @abstractmethod
+    def _await_slots(self, needed: int | None, seconds: float) -> int | None:
+        """The slots there are once that many have come, or no more seem to. None if they cannot be watched."""
+
+    def removing_on_error(self, folder: str, names: Sequence[str]) -> AbstractContextManager[None]:
+        """What Spark writes there inside, if this kind of session can remove files."""
+        return nullcontext()
+
+    def setting(self, name: str) -> str:
+        """See `slots.Settings`."""
+        return setting(self._spark, f"spark.{name}")
 
     def _import_path(self) -> list[str]:
         """Where executors can find the driver's modules; nothing if they cannot."""
@@ -87,20 +111,39 @@ class Cluster(ABC):
             advertised, own = options.driver_host, options.driver_host if is_own(options.driver_host) else own
         encrypted = options.encrypt
         if encrypted is None:
-            encrypted = any(str(self._spark.conf.get(name, "false")).lower() == "true" for name in _SPARK_ENCRYPTS)
+            encrypted = any(self.setting(name).lower() == "true" for name in _SPARK_ENCRYPTS)
         secret, workers = secrets.token_hex(16).encode(), (options.interface, options.worker_host)
         return Network(advertised, own, options.ports, options.timeout, secret, bool(encrypted), *workers)
 
-    def workers(self, wanted: int | None) -> int:
+    def request(self) -> slots.Request:
+        if self._is_one_process:
+            return slots.Request(now := self.slots_now(), now)
+        return slots.request(self.setting)
+
+    def workers(self, wanted: int | None, start_timeout: float) -> int:
         """How many workers to run. They all need a slot at once."""
-        most = self._slots_at_most(wanted or 1)
-        if most is not None and most < (wanted or 1):
-            raise RunError(self.too_few_slots(wanted or 1, most))
-        return wanted or max(1, min(most or self._slots_now(), _DEFAULT_WORKERS_AT_MOST))
+        request = self.request()
+        if request.most is not None and request.most < (wanted or 1) and self.slots_now() < (wanted or 1):
+            raise RunError(self.too_few_slots(wanted or 1, request.most))
+        needed = wanted or (request.slots and min(request.slots, DEFAULT_WORKERS_AT_MOST))
+        there = None if request.on_demand else self._await_slots(needed, start_timeout)
+        if there is None:  # the launcher waits for them
+            return needed or max(1, min(self.slots_now(), DEFAULT_WORKERS_AT_MOST))
+        waited = f"did not start in {start_timeout:g} s, which is `ClusterOptions(start_timeout=...)`."
+        if there < (wanted or 1):
+            raise RunError(f"{self.too_few_slots(wanted or 1, there)} The rest {waited}")
+        if needed and there < needed:
+            warnings.warn(
+                f"The application asked for {request.slots} task slots, but all beyond {there} {waited} The run has "
+                f"{there} workers, and so a smaller combined batch. Give `num_workers` to fix that number.",
+                stacklevel=2,
+            )
+        return wanted or min(there, DEFAULT_WORKERS_AT_MOST)
 
     def too_few_slots(self, needed: int, available: int) -> str:
-        is_local = self._master.startswith("local")
-        remedy = f'use master "local[{needed}]"' if is_local else "add executors or lower `spark.task.cpus`"
+        remedy = "add executors or lower `spark.task.cpus`"
+        if self._is_one_process:
+            remedy = f'use master "local[{math.ceil(needed * slots.task_cpus(self.setting))}]"'
         return (
             f"The run needs {needed} task slots at once, one for each worker, but Spark has {available} "
             f"available. Lower `num_workers`, {remedy}, or try any number of workers with `trainer.simulate`."
@@ -112,33 +155,59 @@ class Cluster(ABC):
         try:
             with self._tagging():
                 yield
+        except RunError as error:
+            if limit := self.memory_limit():
+                error.args = (f"{error}\n{limit}",)
+            raise
         finally:
             self.cancel()
 
+    def memory_limit(self) -> str | None:
+        """What to say of a limit that workers die of without a word."""
+        if not (limit := self.setting("executor.pyspark.memory")):
+            return None
+        return (
+            f"`spark.executor.pyspark.memory` is {limit}. Spark divides that among an executor's Python workers as a "
+            "limit of virtual memory, of which Keras's backends map several times what they use, so it kills them. "
+            "Leave it unset, and raise `spark.executor.memoryOverhead` instead."
+        )
+
+    def share(self, parts: Sequence[bytes]) -> Fetch:
+        """Send something large to the executors, unless they have it. What is returned is small, and fetches it."""
+        key = b"".join(hashlib.sha256(part).digest() for part in parts)
+        with _sharing:
+            known = _shared.setdefault(self._spark, {})
+            known[key] = fetch = known.pop(key, None) or self._share(parts)
+            if len(known) > _SHARED_AT_MOST:
+                del known[next(iter(known))]
+                self._free_unused()
+        return fetch
+
     def map_partitions(self, frame: DataFrame, function: Callable[[Batches], Batches], schema: str) -> DataFrame:
         """`mapInArrow`."""
-        with self._python(function) as portable:
-            return frame.mapInArrow(portable, schema)
+        with self._python() as portable:
+            return frame.mapInArrow(portable(function), schema)
 
     def map_rows(self, row: Column, function: Callable[[Iterator[pa.Array]], Iterator[pa.Array]], kind: str) -> Column:
-        """A column with a value for each value of `row`, computed a batch at a time."""
-        with self._python(function) as portable:
-            portable.__annotations__ = dict.fromkeys(["argument", "return"], Iterator[pa.Array])  # Spark reads them
-            return F.arrow_udf(portable, kind)(row)  # type: ignore[call-overload]
+        """A column with a struct for each struct of `row`, computed a batch at a time."""
+        if limit := self.memory_limit():  # the error will be Spark's own, whenever the column is used
+            warnings.warn(limit, stacklevel=3)
+        with self._python() as portable:
+            return versions.struct_udf(self._spark, function, kind, portable)(row)
 
     def launch(self, frame: DataFrame, task: Callable[[Batches], None]) -> Job:
         """Run `task` on each partition, in the background."""
-        return Job(self, self._spark, self.map_partitions(frame, partial(_run_and_drain, task), "unused int"))
+        return Job(self, self.map_partitions(frame, partial(_run_and_drain, task), "unused int"))
 
     @contextmanager
-    def _python(self, function: Callable[[Any], Any]) -> Iterator[Any]:
+    def _python(self) -> Iterator[Callable[[Any], Any]]:
         path = self._import_path()
         if not path and self._spark not in _have_the_package:
-            self._spark.addArtifact(str(shipping.package_zip()), pyfile=True)
+            self._add_package(str(shipping.package_zip()))
             _have_the_package.add(self._spark)
         with self.own_interpreter(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*pandas", FutureWarning)  # no row goes through pandas
-            yield shipping.portable(function, path)
+            yield partial(shipping.portable, path=path, backend=backends.in_use())
 
 
 def _run_and_drain(task: Callable[[Batches], None], batches: Batches) -> Batches:
@@ -151,7 +220,7 @@ def _run_and_drain(task: Callable[[Batches], None], batches: Batches) -> Batches
 class Job:
     """A Spark job that runs beside the caller."""
 
-    def __init__(self, cluster: Cluster, spark: SparkSession, frame: DataFrame) -> None:
+    def __init__(self, cluster: Cluster, frame: DataFrame) -> None:
         self._cluster = cluster
         self.failure: Exception | None = None
 
@@ -161,7 +230,7 @@ class Job:
             except Exception as error:
                 self.failure = error
 
-        self._thread = InheritableThread(run, daemon=True, session=spark)  # with the caller's tags and pool
+        self._thread = cluster.thread(run)
         self._thread.start()
 
     @property

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from pyspark import InheritableThread
 from pyspark.sql import SparkSession
 
-from distkeras.cluster import internals
-from distkeras.cluster.base import Cluster, Tasks
+from distkeras.cluster import internals, versions
+from distkeras.cluster.base import DEFAULT_WORKERS_AT_MOST, Cluster, Fetch, Tasks
 
-_REGISTRATION_SECONDS = 10.0  # for the executors of a new application to appear
+_QUIET_SECONDS = 5.0  # without a new executor, after which all are taken to be there if their number is not known
+_settled: WeakKeyDictionary[SparkSession, int] = WeakKeyDictionary()  # the slots that such a wait has ended with
 _interpreter_lock = threading.RLock()  # the setting is the context's, and runs may start in several threads
 
 
@@ -23,10 +28,25 @@ class ClassicCluster(Cluster):
     def __init__(self, spark: SparkSession) -> None:
         super().__init__(spark)
         self._context = spark.sparkContext
-        self._is_local = self._master.startswith("local")
 
-    def share(self, data: bytes) -> Callable[[], bytes]:
-        return partial(getattr, self._context.broadcast(data), "value")
+    def _share(self, parts: Sequence[bytes]) -> Fetch:
+        return partial(getattr, self._context.broadcast(list(parts)), "value")
+
+    def _free_unused(self) -> None:
+        internals.collect_garbage(self._context)
+
+    def _add_package(self, path: str) -> None:
+        if versions.has(self._spark, 4, 0):
+            self._spark.addArtifact(path, pyfile=True)
+        else:
+            self._context.addPyFile(path)
+
+    def thread(self, run: Callable[[], None]) -> threading.Thread:
+        session: dict[str, Any] = {"session": self._spark} if versions.has(self._spark, 4, 0) else {}
+        return InheritableThread(run, daemon=True, **session)
+
+    def removing_on_error(self, folder: str, names: Sequence[str]) -> AbstractContextManager[None]:
+        return internals.removing_on_error(self._context, folder, names)
 
     def cancel(self) -> None:
         self._context.cancelJobsWithTag(self._tag)  # the session's `interruptTag` sees one thread's tags only
@@ -42,7 +62,7 @@ class ClassicCluster(Cluster):
 
     @contextmanager
     def own_interpreter(self) -> Iterator[None]:
-        is_free = self._is_local and "PYSPARK_PYTHON" not in os.environ  # Spark would take `python3` from PATH
+        is_free = self.is_local and "PYSPARK_PYTHON" not in os.environ  # Spark would take `python3` from PATH
         with _interpreter_lock, internals.interpreter(self._context, sys.executable) if is_free else nullcontext():
             yield
 
@@ -53,24 +73,32 @@ class ClassicCluster(Cluster):
             yield
 
     def _hosts(self) -> tuple[str, str]:
-        if self._is_local:
+        if self.is_local:
             return "127.0.0.1", "127.0.0.1"
         conf = self._context.getConf()
         host = str(conf.get("spark.driver.host"))
         return host, conf.get("spark.driver.bindAddress") or host
 
     def _import_path(self) -> list[str]:
-        is_own_environment = self._is_local and os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
+        is_own_environment = self.is_local and os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
         return [os.path.abspath(entry) for entry in sys.path] if is_own_environment else []
 
-    def _slots_now(self) -> int:
+    def slots_now(self) -> int:
         return internals.task_slots(self._context)
 
-    def _slots_at_most(self, needed: int) -> int | None:
-        can_grow = self._context.getConf().get("spark.dynamicAllocation.enabled", "false").lower() == "true"
-        if self._is_local or can_grow:
-            return super()._slots_at_most(needed)
-        deadline = time.monotonic() + _REGISTRATION_SECONDS
-        while (slots := self._slots_now()) < needed and time.monotonic() < deadline:
+    def _await_slots(self, needed: int | None, seconds: float) -> int:
+        began = changed = time.monotonic()
+        slots, has_said = self.slots_now(), False
+        while slots < (needed or DEFAULT_WORKERS_AT_MOST) and (now := time.monotonic()) < began + seconds:
+            if not needed and slots and (now > changed + _QUIET_SECONDS or slots == _settled.get(self._spark)):
+                _settled[self._spark] = slots
+                break
+            if not has_said and now > began + 2 * _QUIET_SECONDS:
+                has_said = True
+                logging.getLogger("distkeras").warning(
+                    "Waiting up to %g s for executors. They have %d task slots so far.", seconds, slots
+                )
             time.sleep(0.2)
+            before, slots = slots, self.slots_now()
+            changed = changed if slots == before else time.monotonic()
         return slots

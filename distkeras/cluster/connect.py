@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from distkeras.cluster import shipping
-from distkeras.cluster.base import Cluster, Tasks
+import msgspec
+
+from distkeras.cluster import shipping, slots
+from distkeras.cluster.base import Cluster, Fetch, Tasks
 from distkeras.transport.network import address_towards
 
 
 class ConnectCluster(Cluster):
-    def share(self, data: bytes) -> Callable[[], bytes]:
+    def _share(self, parts: Sequence[bytes]) -> Fetch:
         """As a file, which goes up in pieces: Connect has no broadcast, and caps a message at 128 MiB."""
-        path = shipping.stored(data, ".bin")
+        path = shipping.stored(msgspec.msgpack.encode(parts), ".bin")
         try:
             self._spark.addArtifact(str(path), file=True)
         finally:
             path.unlink(missing_ok=True)
         return partial(_read_artifact, path.name)
+
+    def _free_unused(self) -> None:
+        pass  # the server keeps a session's files until it ends
+
+    def _add_package(self, path: str) -> None:
+        self._spark.addArtifact(path, pyfile=True)
+
+    def thread(self, run: Callable[[], None]) -> threading.Thread:
+        tags = set(self._spark.getTags())
+
+        def tagged() -> None:
+            for tag in tags:
+                self._spark.addTag(tag)
+            run()
+
+        return threading.Thread(target=tagged, daemon=True)
 
     def cancel(self) -> None:
         self._spark.interruptTag(self._tag)
@@ -46,12 +65,15 @@ class ConnectCluster(Cluster):
         own = address_towards(self._spark.client.host)
         return own, own
 
-    def _slots_now(self) -> int:
+    def slots_now(self) -> int:
         cores = self._spark.range(2**16).selectExpr("spark_partition_id()").distinct().count()
-        return cores // int(self._spark.conf.get("spark.task.cpus", "1") or 1)
+        return cores // slots.task_cpus(self.setting)
+
+    def _await_slots(self, needed: int | None, seconds: float) -> None:
+        return None
 
 
-def _read_artifact(name: str) -> bytes:
+def _read_artifact(name: str) -> list[bytes]:
     from pyspark import SparkFiles
 
-    return Path(SparkFiles.get(name)).read_bytes()
+    return msgspec.msgpack.decode(Path(SparkFiles.get(name)).read_bytes())

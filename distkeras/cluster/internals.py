@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import pandas as pd
+import pyarrow as pa
+
+from distkeras.errors import RunError
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
     from pyspark.ml.param import Params
 
 Stage = TypeVar("Stage", bound="Params")
+_UNKNOWN_SERIALIZER = (
+    "The executors' PySpark hands rows to a UDF in a way that distkeras does not know. Predict with Spark 4.1 or "
+    "later, which over Spark Connect goes for the client too."
+)
 
 
 def kill_task(context: SparkContext, attempt: int, reason: str) -> None:
@@ -47,6 +57,63 @@ def interpreter(context: SparkContext, executable: str) -> Iterator[None]:
         yield
     finally:
         context.pythonExec = before
+
+
+def collect_garbage(context: Any) -> None:
+    """Spark removes a broadcast once the JVM has found it unused, which an idle one does only each half hour."""
+    context._jvm.System.gc()
+
+
+def jvm_heap(context: Any) -> int:
+    return context._jvm.Runtime.getRuntime().maxMemory()
+
+
+@contextmanager
+def removing_on_error(context: Any, folder: str, names: Sequence[str]) -> Iterator[None]:
+    """The folder, on any of Hadoop's file systems. If it is there already, those of the `names` in it that are new."""
+    path = context._jvm.org.apache.hadoop.fs.Path
+    files = path(folder).getFileSystem(context._jsc.hadoopConfiguration())
+    new = [each for each in (path(folder), *(path(folder, name) for name in names)) if not files.exists(each)]
+    try:
+        yield
+    except BaseException:
+        for each in new:
+            with suppress(Exception):  # the first error says more
+                files.delete(each, True)
+        raise
+
+
+@dataclass(frozen=True)
+class PastPandas:
+    """A function of batches of Arrow structs, as a pandas UDF. Spark has no Arrow UDF before 4.1.
+
+    pandas would turn nulls into NaN and long integers into floats, and make an object of each row's array. So while
+    the function runs, its worker's serializer converts nothing. Such a worker runs no other UDF meanwhile.
+    """
+
+    function: Callable[[Iterator[pa.Array]], Iterator[pa.Array]]
+
+    def __call__(self, columns: Iterator[Any]) -> Iterator[pd.DataFrame]:
+        from pyspark.sql.pandas import serializers
+
+        serializer = vars(serializers)["ArrowStreamPandasUDFSerializer"]
+        before, results = (serializer.arrow_to_pandas, serializer._create_struct_array), list[pa.Array]()
+        serializer.arrow_to_pandas = lambda _, column, *others, **named: column
+        serializer._create_struct_array = lambda *others, **named: results.pop()
+        try:
+            for result in self.function(map(_unconverted, columns)):
+                results[:] = [result]
+                yield pd.DataFrame(0.0, range(len(result)), [field.name for field in result.type])
+                if results:
+                    raise RunError(_UNKNOWN_SERIALIZER)
+        finally:
+            serializer.arrow_to_pandas, serializer._create_struct_array = before
+
+
+def _unconverted(column: Any) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        raise RunError(_UNKNOWN_SERIALIZER)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def unowned_params(kind: type[Params]) -> Params:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from distkeras.cluster import versions
 from distkeras.cluster.attempts import Attempt, TaskAttempts
 from distkeras.cluster.base import Cluster
 from distkeras.cluster.job_errors import failure_of, lost_a_process
@@ -82,7 +83,8 @@ class SparkLauncher:
         training, validation, ports = self.tables.training, self.tables.validation, self._ports
         assert isinstance(training, dataframes.NumberedFrame)
         held_out = validation if isinstance(validation, dataframes.NumberedFrame) else None
-        self._rows = dataframes.route(training, held_out, plan.assignment)
+        rows, worker = dataframes.route(training, held_out, plan.assignment)
+        self._rows = versions.partitioned(rows, self.workers, worker)
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])

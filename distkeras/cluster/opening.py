@@ -8,7 +8,6 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import keras
 from pyspark.sql import DataFrame
 
 from distkeras import checks
@@ -34,7 +33,7 @@ def on_spark(
     """Leaving it ends the job, and frees every port, key and process. See `open_ports` for the last two."""
     checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame (`spark.createDataFrame` makes one)")
     checks.instance("validation", validation, (DataFrame, Real), "a Spark DataFrame or a fraction", optional=True)
-    sources = {"training": dataframe}
+    cluster, sources = cluster_of(dataframe.sparkSession), {"training": dataframe}
     if isinstance(validation, DataFrame):
         sources["validation"] = validation
     else:
@@ -45,10 +44,8 @@ def on_spark(
     for name, projection in projections.items():
         check_schema(signature, projection.schema, name)
 
-    cluster = cluster_of(dataframe.sparkSession)
-    workers = cluster.workers(workers)
+    workers = cluster.workers(workers, options.start_timeout)
     with ExitStack() as stack:
-        stack.enter_context(keras.device("cpu:0"))  # a GPU on this machine is left to the workers
         stack.enter_context(cluster.own_jobs())
         ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
         frames = {

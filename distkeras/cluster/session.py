@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from pyspark.sql import SparkSession
 
+from distkeras.cluster import versions
 from distkeras.cluster.base import Cluster
 from distkeras.cluster.classic import ClassicCluster
 from distkeras.cluster.connect import ConnectCluster
 
 
 def cluster_of(spark: SparkSession) -> Cluster:
-    return ConnectCluster(spark) if ".connect." in type(spark).__module__ else ClassicCluster(spark)
+    is_client = ".connect." in type(spark).__module__
+    versions.check(spark, is_client=is_client)
+    return ConnectCluster(spark) if is_client else ClassicCluster(spark)

@@ -21,13 +21,13 @@ from pyspark import cloudpickle
 _NEEDED = {
     "keras": ("keras", 2),
     "numpy": ("numpy", 1),
-    "tensorflow": ("tensorflow", 0),
     "msgspec": ("msgspec", 0),
     "pandas": ("pandas", 0),
     "redis": ("redis", 0),
     "tqdm": ("tqdm", 0),
     "zmq": ("pyzmq", 0),
 }
+_OF_BACKEND = {"tensorflow": 0, "jax": 0, "torch": 2}  # PyTorch's modules are pickled as they are laid out
 
 
 def stored(data: bytes, suffix: str) -> Path:
@@ -54,15 +54,18 @@ def package_zip() -> Path:
     return stored(buffer.getvalue(), ".zip")
 
 
-def portable(function: Callable[[Any], Any], path: list[str]) -> Callable[[Any], Any]:
+def portable(function: Callable[[Any], Any], path: list[str], backend: str) -> Callable[[Any], Any]:
     """`function`, wrapped so that an executor checks its packages before it imports any of them.
 
-    The wrapper is pickled by value, so it refers to nothing in distkeras. `path` is added to `sys.path`.
+    The wrapper is pickled by value, so it refers to nothing in distkeras. `path` is added to `sys.path`, and Keras
+    is set to load with `backend`.
     """
     pickled, driver = cloudpickle.dumps(function), sys.executable
-    needed = [(module, name, parts, _version(name)) for module, (name, parts) in _NEEDED.items()]
+    packages = _NEEDED | {backend: (backend, _OF_BACKEND.get(backend, 0))}
+    needed = [(module, name, parts, _version(name)) for module, (name, parts) in packages.items()]
 
     def checked(argument: Any) -> Any:
+        import os
         import pickle
         import sys
         from importlib import metadata, util
@@ -79,6 +82,12 @@ def portable(function: Callable[[Any], Any], path: list[str]) -> Callable[[Any],
                 f"distkeras cannot run in the executor's Python, {sys.executable}: {'; '.join(faults)}. The driver "
                 f"uses {driver}. Install the same packages on the executors, or point PYSPARK_PYTHON at them."
             )
+        if "keras" in sys.modules and (loaded := sys.modules["keras"].config.backend()) != backend:
+            raise ImportError(
+                f"The driver's Keras uses {backend}, but Spark reused a Python worker in which other code has loaded "
+                f"it with {loaded}. Set `spark.executorEnv.KERAS_BACKEND={backend}`."
+            )
+        os.environ["KERAS_BACKEND"] = backend
         return pickle.loads(pickled)(argument)
 
     return checked

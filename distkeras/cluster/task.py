@@ -14,6 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyspark import TaskContext
 
+from distkeras import backends
 from distkeras.cluster.options import ClusterOptions, stall_seconds
 from distkeras.cluster.resources import configure_backend
 from distkeras.data import dataframes
@@ -83,13 +84,11 @@ def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Itera
 
 
 def _work(plan: Plan, rank: int, batches: Iterator[pa.RecordBatch], space: Space, environment: TaskEnvironment) -> None:
-    import keras
-
     assignment = plan.assignment
     builders = plan.share_builders(assignment.training_places(rank), assignment.validation_places(rank), space)
     dataframes.receive(batches, *builders)
     training, validation = (builder.finish() for builder in builders)
-    keras.utils.set_random_seed(derive_seed(assignment.seed, rank))
+    backends.load().engine.seed_process(derive_seed(assignment.seed, rank))
     replicas = plan.replicas(_archive(environment.link))
     plan.scheme.worker(
         WorkerContext(rank, assignment, environment, replicas, training, validation, plan.own_step)

@@ -18,7 +18,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras.data.assignment import RowAssignment
+from distkeras.data.internals import to_arrow
 from distkeras.data.schema import as_it_is, readable, unnested
+from distkeras.data.settings import overriding, setting
 from distkeras.data.shapes import OpenShape, extent
 from distkeras.data.shares import ShareBuilder
 from distkeras.errors import DataError
@@ -50,7 +52,7 @@ class Projection:
     frame: DataFrame
 
     def head(self, rows: int) -> list[pa.Array]:
-        return [column.combine_chunks() for column in self.frame.limit(rows).toArrow().columns]
+        return [column.combine_chunks() for column in to_arrow(self.frame.limit(rows)).columns]
 
     def extents(self, columns: Sequence[int]) -> list[OpenShape]:
         """One job finds the shortest and the longest array at each depth."""
@@ -103,17 +105,13 @@ def aliased(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool) ->
 
 def collect(projected: DataFrame) -> pa.Table:
     """All the rows, in order. They come in small partitions: the JVM holds several copies of each on its way."""
-    sample = projected.limit(32).toArrow()
+    sample = to_arrow(projected.limit(32))
     size = projected.count() * sample.nbytes // max(len(sample), 1)
     if size <= _COLLECT_BYTES:
-        return projected.toArrow()
+        return to_arrow(projected)
     pieces = projected.withColumn("position", F.monotonically_increasing_id())
-    return (
-        pieces.repartition(size // _COLLECT_BYTES + 1, "position")
-        .toArrow()
-        .sort_by("position")
-        .drop_columns("position")
-    )
+    table = to_arrow(pieces.repartition(size // _COLLECT_BYTES + 1, "position"))
+    return table.sort_by("position").drop_columns("position")
 
 
 def is_cached(frame: DataFrame) -> bool:
@@ -153,19 +151,18 @@ def numbered(projected: DataFrame, *, cached: bool) -> Iterator[NumberedFrame]:
 @contextmanager
 def _persisting(frame: DataFrame) -> Iterator[None]:
     """On disk, and in small batches: Spark holds the last hundred that it has written in the heap."""
-    conf, narrow = frame.sparkSession.conf, all(isinstance(f.dataType, T.NumericType) for f in frame.schema)
+    spark, narrow = frame.sparkSession, all(isinstance(f.dataType, T.NumericType) for f in frame.schema)
     with _setting_lock:
-        before = conf.get(_BATCH_SETTING)
-        conf.set(_BATCH_SETTING, min(int(before or 1024), 1024 if narrow else 64))
-        try:
+        rows = min(int(setting(spark, _BATCH_SETTING) or 1024), 1024 if narrow else 64)
+        with overriding(spark, _BATCH_SETTING, rows):
             frame.persist(StorageLevel.DISK_ONLY)
             yield
-        finally:
-            conf.set(_BATCH_SETTING, str(before))
 
 
-def route(training: NumberedFrame, validation: NumberedFrame | None, assignment: RowAssignment) -> DataFrame:
-    """A frame whose partition `i` holds worker `i`'s rows, for `receive` to read."""
+def route(
+    training: NumberedFrame, validation: NumberedFrame | None, assignment: RowAssignment
+) -> tuple[DataFrame, Column]:
+    """The rows as `receive` reads them, and the worker that each goes to."""
     ops, ids = SparkArithmetic(), F.col("id")
     held_out, place = (
         assignment.split(ids, ops) if assignment.validation_rows and not validation else (F.lit(False), ids)
@@ -178,7 +175,7 @@ def route(training: NumberedFrame, validation: NumberedFrame | None, assignment:
     worker = ops.where(
         F.col("held_out"), assignment.validation_worker(place, ops), assignment.training_worker(place, ops)
     )
-    return frame.repartitionById(assignment.workers, worker.cast("int"))
+    return frame, worker.cast("int")
 
 
 def receive(batches: Iterable[pa.RecordBatch], training: ShareBuilder, validation: ShareBuilder) -> None:

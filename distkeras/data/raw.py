@@ -20,7 +20,7 @@ _PROTOCOL = 4  # fixed, because checkpoints hold digests of the rows
 def pack(column: pa.Array) -> Packed:
     kind = column.type
     if pa.types.is_primitive(kind) and kind.bit_width >= 8:  # a null takes no room
-        values = np.asarray(column.drop_null().view(pa.from_numpy_dtype(np.dtype(f"u{kind.byte_width}"))))
+        values = np.asarray(column.drop_null().view(pa.from_numpy_dtype(np.dtype(f"u{kind.bit_width // 8}"))))
         return Packed(values, np.asarray(column.is_valid()).astype(np.int64), partial(_of_fixed_width, kind))
     return packed.of_bytes([pickle.dumps(row, _PROTOCOL) for row in column.to_pylist()], partial(_of_objects, kind))
 

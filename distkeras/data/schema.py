@@ -9,6 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from distkeras.data.settings import setting
 from distkeras.errors import DataError
 
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
@@ -16,7 +17,7 @@ _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType]:
     """A column of exactly that name or, failing that, the field of a struct that the name leads to."""
-    exact = frame.sparkSession.conf.get("spark.sql.caseSensitive") == "true"
+    exact = setting(frame.sparkSession, "spark.sql.caseSensitive").lower() == "true"
     parts = [part.strip("`").replace("``", "`") for part in re.findall(r"`(?:[^`]|``)*`|[^.]+", name)]
     for path in ([name], parts):
         kind: T.DataType = frame.schema

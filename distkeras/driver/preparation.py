@@ -14,6 +14,7 @@ from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
 from distkeras.model.readiness import check_stateless, synchronized_layers
 from distkeras.model.sampling import Table, Tables
+from distkeras.model.variables import name_of
 from distkeras.seeding import seeded
 from distkeras.sending import pickling
 from distkeras.sending.building import build, continue_optimizers
@@ -89,7 +90,7 @@ def _warn_of_separate_steps(layout: ModelLayout) -> None:
     shared = set(map(id, layout.trainable.variables))
     for variable in [each for _, applied in layout.parts.optimizers for each in applied if id(each) not in shared][:1]:
         warnings.warn(
-            f"The `train_step` trains {variable.name!r}, which is not among the model's trainable weights, so the "
+            f"The `train_step` trains {name_of(variable)!r}, which is not among the model's trainable weights, so the "
             "workers do not share it. Make it, or its layer, an attribute of the model, or use AllReduce.",
             stacklevel=2,
         )

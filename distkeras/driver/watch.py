@@ -12,11 +12,14 @@ import numpy as np
 
 from distkeras.driver.preparation import Prepared
 from distkeras.model import internals
+from distkeras.model.variables import as_array, is_seed, name_of
 from distkeras.sending import pickling
-from distkeras.sending.copying import is_seed, variables_among
+from distkeras.sending.copying import variables_among
 from distkeras.sending.observing import is_identical
 
-_SET_BY_KERAS = {"built", "stop_evaluating", "stop_predicting", "train_function", "test_function", "predict_function"}
+_SET_BY_KERAS = {"built", "training", "stop_evaluating", "stop_predicting"} | {
+    f"{step}_function" for step in ("train", "test", "predict")
+}
 _WITH_SETTINGS = (keras.Layer, keras.Loss, keras.Optimizer, keras.Variable)
 _BY_IDENTITY = (*_WITH_SETTINGS, keras.optimizers.schedules.LearningRateSchedule, types.FunctionType)
 _CALLERS = (
@@ -64,8 +67,10 @@ class Watch:
         for place, (variable, twin, why) in enumerate(self._variables):
             before, self._digests[place] = self._digests[place], _digest(variable)
             # To copy the run's weights into the caller's model asks nothing of the workers.
-            if before != self._digests[place] and (twin is None or not is_identical(variable.numpy(), twin.numpy())):
-                yield f"the variable {getattr(variable, 'path', variable.name)!r}", why
+            if before != self._digests[place] and (
+                twin is None or not is_identical(as_array(variable), as_array(twin))
+            ):
+                yield f"the variable {name_of(variable)!r}", why
         for thing, settings, why in self._settings:
             now = dict(_settings(thing))
             for name, value in settings.items():
@@ -75,7 +80,7 @@ class Watch:
 
 
 def _digest(variable: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(variable.numpy()).reshape(-1).view(np.uint8).data)
+    return zlib.crc32(np.ascontiguousarray(as_array(variable)).reshape(-1).view(np.uint8).data)
 
 
 def _settings(thing: Any) -> Iterator[tuple[str, Any]]:

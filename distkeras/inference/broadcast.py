@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from distkeras.cluster.base import Cluster
+from distkeras.cluster.base import Cluster, Fetch
 from distkeras.cluster.resources import configure_backend
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _loaded: dict[tuple[str, Any], Any] = {}
 @dataclass(frozen=True)
 class BroadcastModels:
     key: str
-    archives: list[Callable[[], bytes]]
+    archives: Fetch
     recipes: list[bytes]
 
     @classmethod
@@ -31,7 +31,7 @@ class BroadcastModels:
             digest.update(sent.archive)
             digest.update(sent.recipe)
         return cls(
-            digest.hexdigest(), [cluster.share(each.archive) for each in models], [each.recipe for each in models]
+            digest.hexdigest(), cluster.share([each.archive for each in models]), [each.recipe for each in models]
         )
 
     def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
@@ -41,7 +41,7 @@ class BroadcastModels:
 
         found = _loaded.pop((self.key, use), None)
         if found is None:
-            found = make([receive(SentModel(fetch(), r)) for fetch, r in zip(self.archives, self.recipes, strict=True)])
+            found = make([receive(SentModel(*each)) for each in zip(self.archives(), self.recipes, strict=True)])
         _loaded[self.key, use] = found
         while len(_loaded) > _KEPT:
             del _loaded[next(iter(_loaded))]

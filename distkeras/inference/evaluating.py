@@ -54,8 +54,10 @@ class Evaluation:
         result["skipped"] += len(good) - count
 
     def _replica(self, models: list[Any]) -> tuple[Replica, Binding, np.ndarray]:
+        from distkeras.backends.common.replica import BaseReplica
         from distkeras.model.layout import FlatLayout
         from distkeras.sending.pickling import loads
 
         binding, ((model, parts),) = loads(self.binding), models
-        return backends.load().evaluating(model, parts, binding), binding, FlatLayout(model.trainable_weights).read()
+        replica = BaseReplica(backends.load().engine, model, parts, binding)
+        return replica, binding, FlatLayout(model.trainable_weights).read()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import keras
 from pyspark.sql import DataFrame
 
+from distkeras import backends
 from distkeras.data.dataframes import FirstRows
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
@@ -28,12 +30,12 @@ def output_types(signature: Signature, inputs: DataFrame) -> dict[int | str, str
 
 def _outputs(signature: Signature, inputs: DataFrame) -> Any:
     """The types that a model declares are not always those that it gives, so it is traced, or tried on real rows."""
-    model = signature.model
+    model, step = signature.model, backends.load().engine.step
     with suppress(Exception):  # the tasks skip such rows, or say what is wrong with them or with the model
         if (declared := internals.input_structure(model)) is not None:
-            return internals.symbolic_prediction(model, declared)
+            return internals.symbolic_prediction(partial(step, model, "predict_step"), declared)
         if not inputs.isStreaming:
             copy = copy_of(internals.uncompiled_view(model), {}).model
             matched = match(signature, copy, {"input": FirstRows(inputs)}, skip_invalid=True)
-            return copy.predict_step(as_tensors(matched.binding, [array[:2] for array in matched.example]))
+            return step(copy, "predict_step", as_tensors(matched.binding, [array[:2] for array in matched.example]))
     return internals.output_structure(model)

@@ -125,12 +125,14 @@ class _Forward:
         self._compiled: dict[Any, Callable[[Batch], Outputs] | None] = {}
 
     def __call__(self, binding: Binding, batch: Batch) -> Outputs:
+        from distkeras.backends.common.forward import Forward
+
         candidates = binding.ever_more_fixed(batch, len(batch[0]))
         for candidate in candidates:
             key = candidate.slots, candidate.rows, repr(candidate.x)
             if key not in self._compiled:
                 try:
-                    self._compiled[key] = backends.load().forward(self.models, candidate)
+                    self._compiled[key] = Forward(backends.load().engine, self.models, candidate)
                 except Exception:  # the user's code may raise anything
                     if candidate is candidates[-1]:
                         raise

@@ -17,10 +17,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pyarrow as pa
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from distkeras.cluster import internals
+from distkeras.cluster import internals, versions
 from distkeras.cluster.session import cluster_of
 from distkeras.errors import DistKerasError
 from distkeras.model.moved import unpickled
@@ -28,6 +27,8 @@ from distkeras.model.moved import unpickled
 VERSION = 2
 _PYTHON = "{}.{}".format(*sys.version_info)
 _PIECE_BYTES = 8 * 2**20
+_PIECES_AT_ONCE = 4  # they travel inside a task, which Spark limits to 128 MiB
+_SCHEMA = "part string, index long, bytes binary"
 
 
 class StageWriter(MLWriter):
@@ -43,16 +44,20 @@ class StageWriter(MLWriter):
             self._parts |= {f"archive/{index}": packed.archive, f"recipe/{index}": packed.recipe}
 
     def saveImpl(self, path: str) -> None:
-        pieces = [
-            {"part": name, "index": index, "bytes": data[start : start + _PIECE_BYTES]}
-            for name, data in self._parts.items()
-            for index, start in enumerate(range(0, len(data), _PIECE_BYTES))
-        ]
+        """The metadata comes last, so that a folder which has it is whole."""
+        spark, cluster = self.sparkSession, cluster_of(self.sparkSession)
         sizes = {name: len(data) for name, data in self._parts.items()}
-        with cluster_of(self.sparkSession).own_interpreter():
+        pieces = [(name, index) for name, size in sizes.items() for index in range(-(-size // _PIECE_BYTES))]
+        with cluster.own_interpreter(), cluster.removing_on_error(path, ["data", "metadata"]):
+            for first in range(0, len(pieces), _PIECES_AT_ONCE):
+                rows = [
+                    (name, index, self._parts[name][index * _PIECE_BYTES : (index + 1) * _PIECE_BYTES])
+                    for name, index in pieces[first : first + _PIECES_AT_ONCE]
+                ]
+                writer = spark.createDataFrame(rows, _SCHEMA).coalesce(1).write
+                writer.parquet(f"{path}/data", "append" if first else "error")
             extra = {"distkerasFormat": VERSION, "python": _PYTHON, "sizes": sizes}
-            DefaultParamsWriter.saveMetadata(self._stage, path, self.sparkSession, extra)
-        self.sparkSession.createDataFrame(pa.Table.from_pylist(pieces)).coalesce(1).write.parquet(f"{path}/data")
+            DefaultParamsWriter.saveMetadata(self._stage, path, versions.for_metadata(spark), extra)
 
 
 class StageReader(MLReader[Any]):
@@ -63,7 +68,7 @@ class StageReader(MLReader[Any]):
     def load(self, path: str) -> Any:
         from distkeras.model.packing import PackedModel, unpack
 
-        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
+        metadata = DefaultParamsReader.loadMetadata(path, versions.for_metadata(self.sparkSession))
         if metadata["class"] != f"distkeras.ml.{self._kind.__name__}":
             raise DistKerasError(
                 f"{path} holds a {metadata['class']}, not a {self._kind.__name__}. Load it with that class."
@@ -73,9 +78,7 @@ class StageReader(MLReader[Any]):
                 f"{path} has format version {metadata['distkerasFormat']}, and this release reads up to {VERSION}. "
                 "Upgrade distkeras."
             )
-        parts: dict[str, bytes] = defaultdict(bytes)
-        for row in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
-            parts[row["part"]] += row["bytes"]
+        parts = self._parts(path)
         if {name: len(data) for name, data in parts.items()} != metadata["sizes"]:
             raise DistKerasError(f"{path} is incomplete: some of its `data` is missing. Save or copy it again.")
         has_bytecode = any(b"_make_function" in data for name, data in parts.items() if not name.startswith("archive"))
@@ -90,3 +93,10 @@ class StageReader(MLReader[Any]):
         internals.set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
+
+    def _parts(self, path: str) -> dict[str, bytes]:
+        """Not in one `collect`, which Spark limits to 1 GB."""
+        pieces = defaultdict(list)
+        for name, _, data in sorted(self.sparkSession.read.parquet(f"{path}/data").toLocalIterator()):
+            pieces[name].append(data)
+        return {name: b"".join(each) for name, each in pieces.items()}

@@ -19,10 +19,10 @@ def check_model(model: Any) -> None:
     if from_keras_2 or not keras.__version__.startswith("3."):
         raise ModelError("This is a Keras 2 model. Build it with Keras 3 (`import keras`).")
     checks.instance("keras_model", model, keras.Model, "a `keras.Model`")
-    if keras.config.backend() != "tensorflow":
+    if keras.config.backend() not in ("tensorflow", "jax", "torch"):
         raise ModelError(
-            f"Keras is using {keras.config.backend()}, but distkeras needs its TensorFlow backend. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras."
+            f"Keras is using {keras.config.backend()}, which cannot train. "
+            "Set KERAS_BACKEND to tensorflow, jax or torch before importing Keras."
         )
 
 

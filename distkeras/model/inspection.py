@@ -14,7 +14,8 @@ from distkeras.errors import ModelError
 
 
 def is_from_keras(thing: Any) -> bool:
-    return (getattr(thing, "__module__", None) or "").partition(".")[0] in ("keras", "tensorflow")
+    """Or from a backend."""
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in ("keras", "tensorflow", "jax", "torch")
 
 
 def overrides(thing: Any, method: str) -> bool:

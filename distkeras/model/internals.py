@@ -17,7 +17,6 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
-from keras.src.utils import rng_utils
 
 from distkeras.model.inspection import patched
 from distkeras.model.preprocessing.hub import preprocessor_of
@@ -31,6 +30,7 @@ _COMPILED = [
     "_compile_config",
     "_compiled_trainable_state",
 ]
+_GLOBAL_GENERATOR = "global_seed_generator"
 PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_compile_loss"}  # behind public ones
 
 
@@ -105,6 +105,11 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return {**model._compile_config.config, "optimizer": model.optimizer, "jit_compile": model.jit_compile}
 
 
+def automatic_jit(model: keras.Model) -> bool:
+    """What `jit_compile="auto"` comes to on this machine."""
+    return not model.run_eagerly and model._resolve_auto_jit_compile()
+
+
 def compile_plainly(model: keras.Model, arguments: dict[str, Any]) -> None:
     """Keras's own `compile`, with an optimizer that is already wrapped for loss scaling if it is to be."""
     keras.Model.compile(model, **arguments, auto_scale_loss=False)
@@ -130,9 +135,9 @@ def build_for(model: keras.Model, batch: Any) -> None:
         vars(model)["optimizer"] = optimizer
 
 
-def symbolic_prediction(model: keras.Model, x: Any) -> Any:
+def symbolic_prediction(predict_step: Callable[[Any], Any], x: Any) -> Any:
     """Unlike calling the model, this goes through the code of every layer, and adds nothing to its graph."""
-    return backend.compute_output_spec(model.predict_step, keras.utils.pack_x_y_sample_weight(x))
+    return backend.compute_output_spec(predict_step, keras.utils.pack_x_y_sample_weight(x))
 
 
 def built_shapes(model: keras.Model, count: int) -> list[tuple[int | None, ...] | None]:
@@ -179,13 +184,18 @@ def directions(model: keras.Model) -> dict[str, bool]:
     return {"loss": False} | {name: direction == "up" for name, direction in known.items() if direction}
 
 
-def added_losses(layer: keras.Layer) -> list[Any]:
-    """What the layer's last call gave to `add_loss`."""
-    return layer._get_own_losses()
+def has_added_loss(layer: keras.Layer) -> bool:
+    """Whether the layer's last call gave anything to `add_loss`. A stateless call leaves only its id."""
+    return bool(layer._losses or layer._loss_ids)
 
 
 def takes_training(layer: keras.Layer) -> bool:
     return layer._call_has_training_arg
+
+
+def is_stateless() -> bool:
+    """As in a symbolic call."""
+    return backend.in_stateless_scope()
 
 
 def mask_of(tensor: Any) -> Any:
@@ -218,10 +228,11 @@ def noticing_assignments(variables: Sequence[Any], notice: Callable[[keras.Varia
         notice(variable)
         real(value)
 
+    method = "assign" if keras.config.backend() == "jax" else "_direct_assign"  # there every step is stateless
     with ExitStack() as stack:
         for each in variables:
             if isinstance(each, keras.Variable):
-                stack.enter_context(patched(each, "_direct_assign", partial(assign, each, each._direct_assign)))
+                stack.enter_context(patched(each, method, partial(assign, each, getattr(each, method))))
         yield
 
 
@@ -235,7 +246,7 @@ def eager_float8(model: keras.Model) -> Iterator[None]:
 
     with ExitStack() as stack:
         for layer in all_layers(model):
-            if layer.quantization_mode == "float8":
+            if layer.quantization_mode == "float8" and keras.config.backend() == "tensorflow":
                 stack.enter_context(patched(layer, "quantized_call", partial(call, layer, layer.quantized_call)))
         yield
 
@@ -253,31 +264,35 @@ def global_seed_state() -> keras.Variable:
 
 def reseed_initializers(model: keras.Model) -> None:
     """Those that were given no seed draw another, unless the user has seeded Keras and so expects its weights."""
-    if rng_utils.get_random_seed() is None:
+    if global_state.get_global_attribute("global_random_seed") is None:  # which early releases do not keep
         for initializer in [each for layer in all_layers(model) for each in vars(layer).values()]:
             if isinstance(initializer, keras.Initializer) and getattr(initializer, "_init_seed", 0) is None:
                 initializer.seed = seed_generator.make_default_seed()
 
 
-def use_global_generator(generator: keras.random.SeedGenerator) -> None:
-    """In this thread."""
-    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+@contextmanager
+def as_global_generator(generator: keras.random.SeedGenerator | None) -> Iterator[None]:
+    """Keras has one for each thread. With None, it makes a new one."""
+    before = global_state.get_global_attribute(_GLOBAL_GENERATOR)
+    global_state.set_global_attribute(_GLOBAL_GENERATOR, generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_GLOBAL_GENERATOR, before)
 
 
 @contextmanager
 def own_default_seeds(seed: int) -> Iterator[None]:
     """What this thread makes with Keras depends on `seed`, whatever other threads draw. For one thread at a time."""
     own, thread, shared = random.Random(seed), threading.get_ident(), seed_generator.python_random
-    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)  # Keras has one a thread
-    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
     seed_generator.python_random = SimpleNamespace(
         randint=lambda *ends: (own if threading.get_ident() == thread else shared).randint(*ends)
     )
     try:
-        yield
+        with as_global_generator(None):
+            yield
     finally:
         seed_generator.python_random = shared
-        global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 def built_for(optimizer: keras.Optimizer) -> list[Any]:
@@ -287,6 +302,14 @@ def built_for(optimizer: keras.Optimizer) -> list[Any]:
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """The learning rate, unless it is a schedule."""
     return optimizer._learning_rate if isinstance(optimizer._learning_rate, keras.Variable) else None
+
+
+def scale_steps(optimizer: keras.Optimizer, factor: float) -> None:
+    """As a higher rate would. This holds for schedules and for callbacks' rates, and leaves weight decay alone."""
+    update = optimizer._backend_update_step
+    vars(optimizer)["_backend_update_step"] = lambda gradients, variables, rate: update(
+        gradients, variables, rate * factor
+    )
 
 
 def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Variable, keras.Variable]:

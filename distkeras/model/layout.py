@@ -15,6 +15,7 @@ from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers import state_variables
 from distkeras.model.step import StepParts
+from distkeras.model.variables import as_array, assign
 from distkeras.protocol.snapshots import ModelState
 
 
@@ -79,12 +80,12 @@ class ModelLayout:
         return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
 
     def read_counters(self) -> list[np.ndarray]:
-        return [np.asarray(variable.numpy()) for variable in (*self.counters, *self.parts.held)]
+        return [as_array(variable) for variable in (*self.counters, *self.parts.held)]
 
     def write_counters(self, values: Sequence[np.ndarray]) -> None:
         """A checkpoint may be without the held variables."""
         for variable, value in zip((*self.counters, *self.parts.held), values, strict=False):
-            variable.assign(value)
+            assign(variable, value)
 
     def read(self, *, optimizer: bool = True) -> ModelState:
         optimizer_state = read_variables(self.optimizer_variables()) if optimizer else {}
@@ -99,8 +100,8 @@ class ModelLayout:
     def metric_results(self, totals: np.ndarray) -> dict[str, Any]:
         """The loss and metrics, given their state variables summed over replicas."""
         self.metrics.write(totals)
-        results = {name: np.asarray(value) for name, value in self.model.get_metrics_result().items()}
-        results |= {mean.name: np.asarray(mean.result()) for mean in self.parts.logged if mean.count.numpy()}
+        results = {name: as_array(value) for name, value in self.model.get_metrics_result().items()}
+        results |= {mean.name: as_array(mean.result()) for mean in self.parts.logged if mean.count.numpy()}
         tracker = internals.loss_tracker(self.model)
         if len(results) > 1 and self.metrics.read().any() and _is_idle(tracker, self.model):
             del results["loss"]
@@ -113,7 +114,7 @@ class ModelLayout:
         def results(totals: np.ndarray) -> list[Any]:
             before = layout.read()
             layout.write(totals)
-            values = [np.asarray(value).tolist() for metric in metrics for value in keras.tree.flatten(metric.result())]
+            values = [as_array(value).tolist() for metric in metrics for value in keras.tree.flatten(metric.result())]
             layout.write(before)
             return values
 

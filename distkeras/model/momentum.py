@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import keras
 
 from distkeras.errors import ModelError
-from distkeras.model.optimizers import leaf_optimizers
+from distkeras.model import internals
+from distkeras.model.optimizers import leaf_optimizers, stock_name
 
 SWITCHED_OFF = "the workers' own momentum off (`worker_momentum=True` keeps it)"
 _optimizers = keras.optimizers
@@ -22,14 +20,9 @@ def without_momentum(optimizer: keras.Optimizer) -> keras.Optimizer:
         if isinstance(leaf, _WITH_BETA_1):
             leaf.beta_1 = 0.0
         elif isinstance(leaf, _WITH_MOMENTUM) and 0 < leaf.momentum < 1:
-            leaf.update_step = _at_higher_rate(leaf.update_step, 1 / (1 - leaf.momentum))
+            internals.scale_steps(leaf, 1 / (1 - leaf.momentum))
             leaf.momentum = 0.0
     return optimizer
-
-
-def _at_higher_rate(update_step: Callable[..., Any], factor: float) -> Callable[..., Any]:
-    # Scaling here holds for schedules and for rates that callbacks set, and leaves weight decay alone.
-    return lambda gradient, variable, rate: update_step(gradient, variable, rate * factor)
 
 
 def with_nesterov(optimizer: keras.Optimizer, momentum: float) -> keras.Optimizer:
@@ -38,9 +31,9 @@ def with_nesterov(optimizer: keras.Optimizer, momentum: float) -> keras.Optimize
         inner = with_nesterov(optimizer.inner_optimizer, momentum)
         return type(optimizer)(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
     config = optimizer.get_config()
-    if type(optimizer) is _optimizers.SGD:
+    if stock_name(optimizer) == "SGD":
         return _optimizers.SGD.from_config({**config, "momentum": float(momentum), "nesterov": True})
-    if type(optimizer) in (_optimizers.Adam, _optimizers.AdamW, _optimizers.Nadam):
+    if stock_name(optimizer) in ("Adam", "AdamW", "Nadam"):
         config.pop("amsgrad", None)
         return _optimizers.Nadam.from_config({**config, "beta_1": momentum})
     raise ModelError(

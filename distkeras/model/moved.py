@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
+from importlib import import_module
 from typing import Any
+
+from pyspark import cloudpickle
 
 _MODULES = {
     "distkeras.analysis.history": "distkeras.history.history",
@@ -22,6 +26,9 @@ class _Unpickler(pickle.Unpickler):
         self._variables = variables
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pyspark.cloudpickle."):  # Spark 3.5 spreads it over two modules
+            homes = import_module("pyspark.cloudpickle.cloudpickle"), sys.modules[cloudpickle.Pickler.__module__]
+            module = next((home.__name__ for home in homes if hasattr(home, name)), module)
         return super().find_class(*_CLASSES.get((module, name), (_MODULES.get(module, module), name)))
 
     def persistent_load(self, reference: Any) -> Any:

@@ -4,17 +4,51 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import keras
 
 from distkeras.model import internals
+from distkeras.model.inspection import is_from_keras, patched
 
 Exclusions = tuple[list[int], str | None]  # indices of weights, and a pattern of names
-_ELEMENT_WISE = {
-    getattr(keras.optimizers, name)
-    for name in ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion")
-}
+_ELEMENT_WISE = {"SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion"}
+Interception = Callable[[list[Any], list[Any]], list[Any] | None]
+
+
+def stock_name(optimizer: keras.Optimizer) -> str | None:
+    """That of its class, unless it is the user's own. On PyTorch, Keras makes a subclass of the same name."""
+    return type(optimizer).__name__ if is_from_keras(type(optimizer)) else None
+
+
+@contextmanager
+def intercepted(optimizer: keras.Optimizer, known: Sequence[Any], change: Interception) -> Iterator[None]:
+    """The optimizer applies `change(gradients, variables)` in place of the gradients; nothing if that is None.
+
+    `known`: the variables, for a step that does not name them.
+    """
+    apply, stateless_apply, inside = optimizer.apply, optimizer.stateless_apply, list[bool]()
+
+    def stateful(grads: Any, trainable_variables: Any = None) -> Any:
+        if inside:
+            return apply(grads, trainable_variables)
+        variables = list(known if trainable_variables is None else trainable_variables)
+        changed = change(list(grads), variables)
+        return None if changed is None else apply(changed, variables)
+
+    def stateless(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        if (changed := change(list(grads), list(known))) is None:
+            return trainable_variables, optimizer_variables
+        inside.append(True)
+        try:
+            return stateless_apply(optimizer_variables, changed, trainable_variables)
+        finally:
+            inside.pop()
+
+    with patched(optimizer, "apply", stateful), patched(optimizer, "stateless_apply", stateless):
+        yield
 
 
 def leaf_optimizers(*optimizers: keras.Optimizer) -> list[keras.Optimizer]:
@@ -63,7 +97,7 @@ def set_decay_exclusions(
 def is_element_wise(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> bool:
     """Whether updating any slice of the flat weights alone gives what updating the model would."""
     return (
-        type(optimizer) in _ELEMENT_WISE
+        stock_name(optimizer) in _ELEMENT_WISE
         and not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.loss_scale_factor)
         and not internals.decay_exclusions(optimizer, weights)
         and not any(weight.constraint or weight.overwrite_with_gradient for weight in weights)

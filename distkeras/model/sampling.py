@@ -21,7 +21,7 @@ from distkeras.data.packed import Values
 from distkeras.data.reader import Reader
 from distkeras.data.schema import unnested
 from distkeras.data.shapes import OpenShape, fit_shape, is_list
-from distkeras.errors import DataError
+from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.formats import NoUsableRow, axes_of, format_of, with_axes
 from distkeras.model.open_axes import free_axes, opened
@@ -97,6 +97,7 @@ def match(
         samples = [_Sample(signature, table, name, rows, skip_invalid) for name, table in tables.items()]
         first = samples[0].alike_rows()
         binding = _with_open_axes(signature, signature.bind(first, copy), copy, samples, first)
+        _check_text(binding)
         readers = {sample.name: sample.reader(binding) for sample in samples}
         example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]
         return Match(binding, readers, example)
@@ -105,6 +106,15 @@ def match(
         return attempt(_SAMPLE_ROWS)
     except NoUsableRow:
         return attempt(search)
+
+
+def _check_text(binding: Binding) -> None:
+    for slot in binding.slots:
+        if slot.dtype == "string" and keras.config.backend() != "tensorflow":
+            raise ModelError(
+                f"Column {', '.join(map(repr, slot.columns))} gives text to {slot.role}, but {keras.config.backend()} "
+                "has no text tensors. Turn it into numbers with `preprocess`, or use the TensorFlow backend."
+            )
 
 
 def _with_open_axes(

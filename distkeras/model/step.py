@@ -22,6 +22,8 @@ class StepParts:
     seeds: list[keras.Variable] = field(default_factory=list)  # the same for random states
     thawed: list[keras.Variable] = field(default_factory=list)  # weights that it writes, even if they are frozen
     logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
+    example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
+    auto_jit: bool = False  # whether `jit_compile` is what "auto" gives on the driver, which is all that Keras keeps
 
     def build_optimizers(self) -> None:
         for optimizer, variables in self.optimizers:
@@ -34,4 +36,3 @@ class OwnStep:
     """For AllReduce, which must run a model's step itself if that does more than take one gradient."""
 
     merges: Mapping[int, Merge]  # for the variables that it writes, by their place in `ModelLayout.writable`
-    stand_in: Batch  # for a worker that has no rows in a step. It counts for nothing

@@ -9,21 +9,21 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from distkeras import backends
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.batches import as_symbols, as_tensors
-from distkeras.model.inspection import overrides, patched
+from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.optimizers import outermost, state_variables
+from distkeras.model.optimizers import intercepted, outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.readiness import check_adapted
 from distkeras.model.sampling import Match, Table, match
 from distkeras.model.signature import Signature
 from distkeras.model.step import StepParts
-from distkeras.sending.copying import Copy, copy_of, is_seed, variables_among
+from distkeras.model.variables import as_array, is_seed
+from distkeras.sending.copying import Copy, copy_of, variables_among
 from distkeras.sending.observing import undoing
 from distkeras.sending.pickling import dump
 
@@ -119,21 +119,22 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
     model, applied = copy.model, {}
     candidates = outermost([each for each in dump(model, values=False).contents if isinstance(each, keras.Optimizer)])
 
-    def apply(optimizer: keras.Optimizer, real: Any, gradients: Any, variables: Any = None) -> Any:
+    def apply(optimizer: keras.Optimizer, known: list[Any], gradients: list[Any], variables: list[Any]) -> Any:
         applied[id(optimizer)] = optimizer
         if not optimizer.built:
-            (original,) = copy.source_of([optimizer])
-            known = [] if original is given.get("optimizer") else copy.of(internals.built_for(original))
-            optimizer.build(known or _to_build_for(model, optimizer, list(variables)))
-        return None if model.run_eagerly else real(gradients, variables)  # a trace may be kept, so it must be whole
+            optimizer.build(known or _to_build_for(model, optimizer, variables))
+        return gradients if _is_traced(model) else None  # a trace may be kept, so it must be whole
 
     written: dict[int, keras.Variable] = {}
     with ExitStack() as stack:
         stack.enter_context(
             internals.noticing_assignments(model.weights, lambda each: written.setdefault(id(each), each))
         )
-        for optimizer in candidates:
-            stack.enter_context(patched(optimizer, "apply", partial(apply, optimizer, optimizer.apply)))
+        for optimizer, original in zip(candidates, copy.source_of(candidates), strict=True):
+            known = [] if original is given.get("optimizer") else copy.of(internals.built_for(original))
+            stack.enter_context(
+                intercepted(optimizer, known or model.trainable_weights, partial(apply, optimizer, known))
+            )
         logs = _rehearse(model, "train_step", matched)
     if "optimizer" in given and applied and id(model.optimizer) not in applied:
         raise ModelError(
@@ -153,10 +154,16 @@ def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: lis
 
 def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
     """What a step returns. It changes no variable, and makes those that the step needs."""
-    if not model.run_eagerly:
-        return backends.load().trace(getattr(model, method), matched.binding)
-    with undoing(variables_among(dump(model, values=False).contents)):
-        return getattr(model, method)(as_tensors(matched.binding, matched.example))
+    engine = backends.load().engine
+    if engine.trace and _is_traced(model):
+        return engine.trace(getattr(model, method), matched.binding)
+    variables = variables_among(dump(model, values=False).contents)
+    with engine.eagerly(variables), undoing(variables):
+        return engine.step(model, method, as_tensors(matched.binding, matched.example))
+
+
+def _is_traced(model: keras.Model) -> bool:
+    return backends.load().engine.trace is not None and not model.run_eagerly
 
 
 def _logged(model: keras.Model, logs: Any) -> list[keras.metrics.Mean]:
@@ -170,5 +177,6 @@ def _with_other_variables(model: keras.Model, parts: StepParts) -> StepParts:
     keepers: Sequence[Any] = [model, *(each for each in contents if isinstance(each, keras.Optimizer | keras.Metric))]
     known = {id(variable) for keeper in keepers for variable in keeper.variables}
     others = [variable for variable in variables_among(contents) if id(variable) not in known]
-    held = [each for each in others if not is_seed(each) and np.asarray(each.numpy()).dtype.kind in "biuf"]
-    return replace(parts, held=held, seeds=list(filter(is_seed, others)))
+    held = [each for each in others if not is_seed(each) and as_array(each).dtype.kind in "biuf"]
+    auto_jit = model.jit_compile == internals.automatic_jit(model)
+    return replace(parts, held=held, seeds=list(filter(is_seed, others)), auto_jit=auto_jit)

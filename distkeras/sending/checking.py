@@ -15,15 +15,16 @@ from distkeras.model.batches import as_tensors
 from distkeras.model.compiling import needs_own_compile
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
-from distkeras.model.metrics import warn_unless_additive
 from distkeras.model.optimizers import leaf_optimizers
 from distkeras.model.readiness import stateful_layers, synchronized_layers
 from distkeras.model.step import OwnStep
+from distkeras.model.variables import is_seed, name_of
 from distkeras.sending.building import Built
-from distkeras.sending.copying import is_seed, variables_among
+from distkeras.sending.copying import variables_among
+from distkeras.sending.metrics import warn_unless_additive
 from distkeras.sending.observing import Observation, Subject
 from distkeras.sending.replicas import SentModel, receive, send
-from distkeras.sending.splitting import ROWS, Split, differ, split
+from distkeras.sending.splitting import ROWS, Split, differ, split, values_of
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,16 @@ class Checked:
 def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int, *, combines: bool) -> Checked:
     """Raises or warns. `combines`: the workers' gradients are to be those of the combined batch."""
     binding, example = built.match.binding, built.match.example
-    rows = batch_size if binding.rows or stateful_layers(original) else ROWS
+    is_fixed = binding.rows or stateful_layers(original)
+    rows = batch_size if is_fixed else ROWS
     batch = [array.take(range(rows), 0, mode="wrap") for array in example]
     data = as_tensors(binding, batch)
     callers = _callers(original, given, built)
     expected = _attempt(callers, data)
     layout = _with_thawed(built, callers, expected)
-    sent = send(layout.model, layout.parts)
+    sent = send(
+        layout.model, replace(layout.parts, example=[array[: rows if is_fixed else 2].copy() for array in batch])
+    )
 
     own = ModelLayout(*receive(sent))
     replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
@@ -70,7 +74,7 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
         or original.run_eagerly
         or synchronized_layers(original)
     )
-    return Checked(layout, sent, None if is_plain else OwnStep(apart.merges, [array[:2].copy() for array in batch]))
+    return Checked(layout, sent, None if is_plain else OwnStep(apart.merges))
 
 
 def _seeds(layout: ModelLayout) -> list[Any]:
@@ -123,7 +127,7 @@ def _differences(this: Subject, expected: Observation, that: Subject, found: Obs
         yield f"it trains {len(found.gradients)} weights, and the model {len(expected.gradients)}"
     for (gradient, variable), (other, copy) in zip(expected.gradients, found.gradients, strict=False):
         if differ(_update(gradient, variable), _update(other, copy)):
-            yield f"weight {getattr(variable, 'path', variable.name)!r} gets another update"
+            yield f"weight {name_of(variable)!r} gets another update"
     leaves = (leaf_optimizers(*(optimizer for optimizer, _ in each.optimizers)) for each in (this, that))
     for own, other in zip(*leaves, strict=False):
         if differ(_rates(own), _rates(other)):
@@ -131,9 +135,8 @@ def _differences(this: Subject, expected: Observation, that: Subject, found: Obs
 
 
 def _update(gradient: Any, variable: Any) -> list[Any]:
-    """Of an embedding's gradient, the rows that were looked up."""
-    constrained = [variable.constraint(variable * 3 - 1)] if variable.constraint else []
-    return [getattr(gradient, "values", gradient), *constrained]
+    constrained = [variable.constraint(variable * 3 - 1)] if getattr(variable, "constraint", None) else []
+    return [values_of(gradient), *constrained]
 
 
 def _rates(optimizer: keras.Optimizer) -> Sequence[Any]:

@@ -11,6 +11,7 @@ import keras
 from distkeras import backends
 from distkeras.model import internals
 from distkeras.model.compiling import recompile
+from distkeras.model.variables import is_seed
 from distkeras.sending.code import parts_of
 from distkeras.sending.internals import storage_of
 from distkeras.sending.pickling import dump, load
@@ -40,6 +41,7 @@ def copy_of(model: keras.Model, given: Mapping[str, Any]) -> Copy:
     keepers = [each for each in contents if isinstance(each, keras.Optimizer | keras.Metric)]
     variables = [variable for keeper in (model, *keepers) for variable in keeper.variables]
     variables += filter(is_seed, variables_among(contents))
+    variables += backends.load().objects.variables_inside(model)
     storage = [storage_of(each) for each in (*variables, *attributes) if isinstance(each, keras.Variable)]
     own = set(map(id, (*layers, *attributes, *keepers, *variables, *storage)))
     pickled = dump((model, dict(given)), lambda thing: id(thing) not in own)
@@ -56,10 +58,6 @@ def new_optimizer(like: keras.Optimizer) -> keras.Optimizer:
 def variables_among(things: Iterable[Any]) -> list[Any]:
     """Those of Keras, and the backend's own."""
     return list(filter(backends.load().objects.is_variable, things))
-
-
-def is_seed(variable: Any) -> bool:
-    return "seed_generator" in variable.name
 
 
 def _mapped(things: Iterable[Any], keys: list[Any], values: list[Any]) -> list[Any]:

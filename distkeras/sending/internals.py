@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,9 @@ from keras.src.ops.node import Node
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 from keras.src.utils.backend_utils import DynamicBackend
-from pyspark.cloudpickle import cloudpickle
+from pyspark.cloudpickle import Pickler
+
+cloudpickle = sys.modules[Pickler.__module__]  # which Spark 3.5 has under another name
 
 # Keras would pickle most of these by their configuration. The others refer to each other in long chains.
 HOLLOW = (KerasSaveable, keras.Operation, keras.Variable, Node, tracking.Tracker, DynamicBackend)
@@ -129,7 +132,7 @@ def storage_of(variable: keras.Variable) -> Any:
     return variable._value
 
 
-def reduce_function(pickler: cloudpickle.Pickler, function: types.FunctionType) -> tuple[Any, ...]:
+def reduce_function(pickler: Pickler, function: types.FunctionType) -> tuple[Any, ...]:
     """By value, even if it could be imported."""
     return pickler._dynamic_function_reduce(function)
 

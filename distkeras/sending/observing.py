@@ -14,6 +14,8 @@ import numpy as np
 from distkeras import backends
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
+from distkeras.model.optimizers import intercepted
+from distkeras.model.variables import as_array, assign
 from distkeras.seeding import seeded
 
 
@@ -37,19 +39,19 @@ class Subject:
 
         With `calmed`, the layers at those places run as in inference, and each compiled loss is a plain mean.
         """
-        seen = Observation()
+        seen, engine = Observation(), backends.load().engine
 
-        def apply(known: list[Any], gradients: Any, variables: Any = None) -> None:
-            pairs = zip(gradients, known if variables is None else variables, strict=True)
+        def apply(gradients: list[Any], variables: list[Any]) -> None:
+            pairs = zip(gradients, variables, strict=True)
             seen.gradients += [(gradient, variable) for gradient, variable in pairs if gradient is not None]
 
         with ExitStack() as stack:
             stack.enter_context(seeded(0))
-            stack.enter_context(backends.load().eagerly())
+            stack.enter_context(engine.eagerly(self.variables))
             stack.enter_context(internals.eager_float8(self.model))
             seen.written = stack.enter_context(undoing(self.variables))
             for optimizer, known in self.optimizers:
-                stack.enter_context(patched(optimizer, "apply", partial(apply, known)))
+                stack.enter_context(intercepted(optimizer, known, apply))
                 stack.enter_context(patched(optimizer, "scale_loss", lambda loss: loss))
             for place, layer in enumerate(internals.all_layers(self.model)):
                 is_calmed = place in (calmed or ()) and internals.takes_training(layer)
@@ -57,7 +59,7 @@ class Subject:
             if calmed is not None:
                 stack.enter_context(internals.intercepted_losses(self.model, partial(_plain_mean, seen)))
             self.model.reset_metrics()
-            logs = self.model.train_step(data)
+            logs = engine.step(self.model, "train_step", data)
             seen.loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
         return seen
 
@@ -66,7 +68,7 @@ class Subject:
 def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
     """What it gives has, afterwards, the values that were undone. The global random state comes last."""
     variables = [*variables, internals.global_seed_state()]
-    before = [variable.numpy() for variable in variables]
+    before = list(map(as_array, variables))
     written: dict[int, np.ndarray] = {}
     assigned: set[int] = set()
     try:
@@ -74,9 +76,9 @@ def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
             yield written
     finally:
         for place, (variable, value) in enumerate(zip(variables, before, strict=True)):
-            if not is_identical(now := variable.numpy(), value) or id(variable) in assigned:
-                written[place] = np.asarray(now)
-                variable.assign(value)
+            if not is_identical(now := as_array(variable), value) or id(variable) in assigned:
+                written[place] = now
+                assign(variable, value)
 
 
 def is_identical(this: Any, that: Any) -> bool:
@@ -87,8 +89,13 @@ def _call(call: Callable[..., Any], seen: Observation, place: int, calmed: bool,
     if calmed and ("training" in kwargs or len(args) == 1):
         kwargs["training"] = False
     result = call(*args, **kwargs)
-    seen.outputs.setdefault(place, [each for each in keras.tree.flatten(result) if keras.ops.is_tensor(each)])
+    tensors = [_detached(each) for each in keras.tree.flatten(result) if keras.ops.is_tensor(each)]
+    seen.outputs.setdefault(place, [each for each in tensors if each is not None])
     return result
+
+
+def _detached(tensor: Any) -> Any:
+    return None if tensor is None else backends.load().engine.detached(tensor)
 
 
 def unreduced(loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
@@ -98,5 +105,5 @@ def unreduced(loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
 
 
 def _plain_mean(seen: Observation, index: int, loss: keras.Loss, *arguments: Any) -> Any:
-    seen.losses.append((loss, arguments))
+    seen.losses.append((loss, keras.tree.map_structure(_detached, arguments)))
     return keras.ops.mean(unreduced(loss, *arguments))

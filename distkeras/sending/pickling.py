@@ -153,7 +153,14 @@ class _Pickler(cloudpickle.Pickler):
             self._others.append(thing)
             if not self._values:
                 return object, ()
-        return internals.reduce_container(thing) or self._objects.reduce(thing) or super().reducer_override(thing)
+        return internals.reduce_container(thing) or self._reduce(thing) or super().reducer_override(thing)
+
+    def _reduce(self, thing: Any) -> tuple[Any, ...] | None:
+        """Keras's text layers hold TensorFlow's tables, whatever the backend."""
+        reduced = self._objects.reduce(thing)
+        if reduced is None and type(thing).__module__.startswith("tensorflow"):
+            return backends.load("tensorflow").objects.reduce(thing)
+        return reduced
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         attributes = dict(owner.__getstate__() if _overrides_state(owner) else vars(owner))

@@ -10,11 +10,13 @@ from typing import Any, get_args
 import keras
 import numpy as np
 
+from distkeras import backends
 from distkeras.arrays import Merge
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
 from distkeras.model.inspection import is_from_keras, overrides
+from distkeras.model.variables import as_array, name_of
 from distkeras.sending.observing import Observation, Subject, unreduced
 from distkeras.staleness.averaging import merged, weighted_mean
 
@@ -55,9 +57,7 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
         except Exception:  # it takes only batches of a certain size, say
             break
         written = {place for seen in (whole, *parts) for place in seen.written if place < writable} - set(merges)
-        found = {
-            place: _merge_of(np.asarray(subject.variables[place].numpy()), place, whole, parts) for place in written
-        }
+        found = {place: _merge_of(as_array(subject.variables[place]), place, whole, parts) for place in written}
         merges |= {place: how or "mean" for place, how in found.items()}
         if not is_random:
             unmerged = [subject.variables[place] for place, how in found.items() if how is None]
@@ -65,8 +65,10 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
     return Split(list(map(_warning, losses)), merges)
 
 
-def as_array(value: Any) -> np.ndarray:
-    return np.asarray(keras.ops.convert_to_numpy(value))
+def values_of(gradient: Any) -> Any:
+    """Of an embedding's, the rows that were looked up."""
+    sparse = backends.load().engine.sparse_parts(gradient)
+    return sparse[1] if sparse else gradient
 
 
 def differ(these: Sequence[Any], those: Sequence[Any], coarse: bool = False) -> bool:
@@ -114,7 +116,7 @@ def _losses_across_rows(whole: Observation, coarse: bool) -> Iterator[str]:
         return unreduced(loss, *keras.tree.map_structure(lambda each: each if each is None else each[span], arguments))
 
     for loss, arguments in whole.losses:
-        if all(each is None or each.shape[:1] == (ROWS,) for each in keras.tree.flatten(arguments)):
+        if all(each is None or tuple(each.shape[:1]) == (ROWS,) for each in keras.tree.flatten(arguments)):
             values, again, *pieces = (on(span, loss, arguments) for span in (slice(None), slice(None), *_SPANS))
             mean, *means = ([keras.ops.mean(each)] for each in (values, *pieces))
             if not differ([values], [again]) and (
@@ -132,7 +134,7 @@ def _step_across_rows(
             yield f"The `train_step` of {type(model).__name__}"
     elif _means_differ([whole.loss], [[part.loss] for part in parts], coarse):
         own = [layer for layer in internals.all_layers(model) if not is_from_keras(type(layer))]
-        adding = [layer.name for layer in own if internals.added_losses(layer)]
+        adding = [layer.name for layer in own if internals.has_added_loss(layer)]
         yield f"The `add_loss` of layer {adding[0]!r}" if adding else "The model's `compute_loss`"
 
 
@@ -141,10 +143,7 @@ def _is_state(variable: Any) -> bool:
 
 
 def _vary(first: Observation, second: Observation) -> bool:
-    flat = [
-        keras.tree.flatten([s.outputs, s.loss, [getattr(g, "values", g) for g, _ in s.gradients]])
-        for s in (first, second)
-    ]
+    flat = [keras.tree.flatten([s.outputs, s.loss, [values_of(g) for g, _ in s.gradients]]) for s in (first, second)]
     return not all(np.array_equal(as_array(this), as_array(that)) for this, that in zip(*flat, strict=False))
 
 
@@ -166,8 +165,7 @@ def _warning(culprit: str) -> str:
 
 
 def _written_warning(variable: Any) -> str:
-    name = getattr(variable, "path", variable.name)
     return (
-        f"The training step writes {name!r} from one worker's batch, not the combined batch. The workers' values are "
-        "averaged after each step, which for this variable is not what `fit` would give."
+        f"The training step writes {name_of(variable)!r} from one worker's batch, not the combined batch. The "
+        "workers' values are averaged after each step, which for this variable is not what `fit` would give."
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import keras
@@ -22,10 +22,8 @@ from distkeras.backends.protocols import (
     SteppingReplica,
     Steps,
 )
-from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
-from distkeras.model import internals
 from distkeras.model.step import OwnStep
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Moment
@@ -38,7 +36,7 @@ class _Turns:
     """Variables that hold the values of one process at a time. A new process gets their first values."""
 
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
-        self._swap = backends.load().swap(variables)
+        self._swap = backends.load().engine.swap(variables)
         self._parked: dict[object, list[Any]] = {}
         self._holder: object = None
 
@@ -147,18 +145,10 @@ class _LocalView(_View[LocalReplica]):
 
 
 class _SteppingView(_View[SteppingReplica]):
-    def reseed(self, seed: int, rank: int) -> None:
-        super().reseed(seed, rank)
-        self._generator = keras.random.SeedGenerator(derive_seed(seed, rank))
-
     def step(self, weights: np.ndarray, batch: Batch | None, peers: Peers) -> Steps:
-        def step(relayed: Peers) -> Steps:
-            internals.use_global_generator(self._generator)
-            return replica.step(weights, batch, relayed)
-
         replica = self._with_all()
         self._process.spend(len(batch[0]) / self._batch_size if batch else 0)
-        return in_own_thread(step, peers)
+        return in_own_thread(partial(replica.step, weights, batch), peers)
 
 
 class _GradientView(_View[GradientReplica]):

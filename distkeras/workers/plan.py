@@ -67,7 +67,8 @@ class Plan:
         )
 
     def replicas(self, archive: bytes) -> Replicas:
+        from distkeras.backends.common.replicas import ModelReplicas
         from distkeras.sending.replicas import SentModel, receive
 
         model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
-        return backends.load().replicas(model, parts, self.binding)
+        return ModelReplicas(backends.load().engine, model, parts, self.binding)

@@ -15,11 +15,12 @@ import pyspark
 import pytest
 from pyspark import cloudpickle
 
+from distkeras import backends
 from distkeras.cluster import shipping
 from tests.support import eventually, run_python
 
 CLIENT = """
-    import json, os, socket, keras, numpy as np, pyarrow as pa
+    import json, os, socket, keras, numpy as np
     from pyspark.sql import SparkSession
     from distkeras import ClusterOptions, DistKerasError, Trainer, adapt, transformers
     from distkeras.transport.control import DriverLink
@@ -30,7 +31,7 @@ CLIENT = """
     spark = SparkSession.builder.remote(os.environ["SERVER"]).getOrCreate()
     x = np.random.default_rng(0).normal(size=(48, 4))
     y = x[:, :3].argmax(axis=1)
-    data = spark.createDataFrame(pa.table({"raw": list(x * 2), "label": y}))
+    data = spark.createDataFrame(list(zip((x * 2).tolist(), y.tolist())), "raw array<double>, label long")
     data = transformers.MinMaxTransformer(0, 2, 0, 1, "raw", "features").transform(data)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy", metrics=["accuracy"])
@@ -128,7 +129,7 @@ def test_a_missing_or_incompatible_package_is_named_with_both_sides(tmp_path):
         (tmp_path / f"{name}.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     (tmp_path / "pyspark").mkdir()
     (tmp_path / "pyspark" / "cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
-    task = cloudpickle.dumps(shipping.portable(abs, []))
+    task = cloudpickle.dumps(shipping.portable(abs, [], backends.in_use()))
     assert pickle.loads(task)(-1) == 1
     command = [sys.executable, "-S", "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)(-1)"]
     error = subprocess.run(command, input=task, cwd=tmp_path, capture_output=True).stderr.decode().splitlines()[-1]

@@ -1,13 +1,11 @@
 import keras
 import numpy as np
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from distkeras.arrays import ALIGNMENT
-from distkeras.backends.tensorflow import flat as in_graph
-from distkeras.backends.tensorflow.compiled import Compiled
+from distkeras.backends.common import flat as in_graph
 from distkeras.model.layout import FlatLayout
 from distkeras.model.optimizers import state_variables
 
@@ -21,7 +19,12 @@ def test_a_flat_vector_holds_every_variable_exactly_in_numpy_and_in_a_graph(spec
     flat = layout.read()
     assert not flat.size or flat.ctypes.data % ALIGNMENT == 0
     assert np.array_equal(in_graph.join(layout), flat)
-    for write in (layout.write, lambda vector: in_graph.assign(layout, tf.constant(vector))):
+
+    def write_in_graph(vector):
+        for variable, part in zip(layout.variables, in_graph.split(layout, keras.ops.array(vector)), strict=True):
+            variable.assign(part)
+
+    for write in (layout.write, write_in_graph):
         layout.write(np.zeros_like(flat))
         write(flat)
         assert all(np.array_equal(v.numpy(), value) for v, value in zip(layout.variables, values, strict=True))
@@ -29,14 +32,18 @@ def test_a_flat_vector_holds_every_variable_exactly_in_numpy_and_in_a_graph(spec
 
 def test_a_compiled_update_changes_neither_its_argument_nor_an_earlier_result():
     layout = FlatLayout([keras.Variable(np.zeros(64, "float32"))])
+    engine, touched = backends.load().engine, Touched([], layout.variables)
 
     def step(flat):
-        in_graph.assign(layout, flat)
-        layout.variables[0].value.assign_add(tf.ones(64))
+        engine.assign(layout.variables[0], flat)
+        layout.variables[0].assign_add(keras.ops.ones(64))
         return [in_graph.join(layout)]
 
     for xla in (False, True):
-        call, start = Compiled(step, [tf.TensorSpec([64])], xla=xla), np.zeros_like(layout.read())
+        call, start = (
+            engine.compiled(step, [([64], "float32")], touched, xla=xla, eager=False),
+            np.zeros_like(layout.read()),
+        )
         (once,) = call(start)
         (twice,) = call(once)
         call(twice)

@@ -233,6 +233,6 @@ def test_keras_2_and_other_backends_get_one_clear_error(monkeypatch):
     with pytest.raises(ModelError, match="Keras 2 model"):
         Trainer(type("Sequential", (), {"__module__": "tf_keras.src.engine.sequential"})())
     model = classifier()
-    monkeypatch.setattr(keras.config, "backend", lambda: "jax")  # a second backend is not installed
-    with pytest.raises(ModelError, match="KERAS_BACKEND=tensorflow"):
+    monkeypatch.setattr(keras.config, "backend", lambda: "numpy")
+    with pytest.raises(ModelError, match=r"numpy, which cannot train.*KERAS_BACKEND"):
         Trainer(model)

@@ -132,7 +132,7 @@ def test_no_secret_is_shown_or_stored(spark, redis_url, tmp_path, monkeypatch, c
     stage = KerasEstimator(trainer)
 
     shown = [trainer, trainer.cluster, trainer.history, networks, stage, stage.explainParams(), stage.write()._parts]
-    shown += [caplog.text, capfd.readouterr(), spark.sparkContext.getConf().getAll(), spark.conf.getAll]
+    shown += [caplog.text, capfd.readouterr(), spark.sparkContext.getConf().getAll(), spark.sql("SET").collect()]
     everything = repr(shown).encode() + b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"DOWNPOUR: 2 workers" in everything
     assert b"s3://bucket/kept" in everything

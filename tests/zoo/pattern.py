@@ -58,3 +58,8 @@ def stack(shape, *middle, dtype=None, **options):
 
 def graph(inputs, hidden, **options):
     return compiled(keras.Model(inputs, layers.Dense(3, "softmax")(hidden)), **options)
+
+
+def network(*widths, last=None):
+    dense = [layers.Dense(width, "tanh") for width in widths[1:-1]]
+    return keras.Sequential([keras.Input(widths[:1]), *dense, layers.Dense(widths[-1], last)])

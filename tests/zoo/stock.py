@@ -6,8 +6,6 @@ from keras import layers, losses, ops, optimizers
 
 from tests.zoo.pattern import PATTERNS, TOKENS, Pattern, X, Y, compiled, graph, integers, normal, pattern, sgd, stack
 
-WORDS = np.array(["red", "green", "blue", "grey", "größe"], object)
-
 
 @pattern
 def dense_and_activations():
@@ -110,18 +108,6 @@ def frozen_batch_normalization():
 
 
 @pattern
-def synchronized_batch_normalization():
-    middle = [layers.Conv1D(3, 2), layers.BatchNormalization(synchronized=True), layers.ReLU(), layers.Conv1D(2, 2)]
-    return Pattern(stack((5, 2), *middle, layers.BatchNormalization(synchronized=True), layers.Flatten()), normal(5, 2))
-
-
-@pattern
-def synchronized_batch_normalization_under_a_mask():
-    middle = [layers.Embedding(9, 3, mask_zero=True), layers.BatchNormalization(synchronized=True, epsilon=0.1)]
-    return Pattern(stack((6,), *middle, dtype="int32"), TOKENS, TOKENS % 3)
-
-
-@pattern
 def spectral_normalization():
     return Pattern(stack((6,), layers.SpectralNormalization(layers.Dense(5)), optimizer=sgd(momentum=0.9)))
 
@@ -172,46 +158,6 @@ def numeric_preprocessing():
     scale.adapt(X * 2 + 1)
     bins.adapt(X)
     return Pattern(stack((6,), layers.Rescaling(0.5), scale, bins, layers.CategoryEncoding(4, "count")))
-
-
-@pattern
-def categorical_preprocessing():
-    words, numbers = layers.StringLookup(output_mode="multi_hot"), layers.IntegerLookup(output_mode="tf_idf")
-    x = {"colours": WORDS[integers(0, 5, 2)], "ids": integers(0, 4, 3) + 2**40}
-    words.adapt(x["colours"])
-    numbers.adapt(x["ids"])
-    inputs = {
-        "colours": keras.Input((2,), dtype="string", name="colours"),
-        "ids": keras.Input((3,), dtype="int64", name="ids"),
-    }
-    parts = [words(inputs["colours"]), numbers(inputs["ids"]), layers.Hashing(4, output_mode="count")(inputs["ids"])]
-    return Pattern(graph(inputs, layers.Concatenate()([ops.cast(part, "float32") for part in parts])), x)
-
-
-@pattern
-def text_vectorization():
-    texts, words = (
-        WORDS[integers(0, 5)] + " and " + WORDS[Y],
-        layers.TextVectorization(ngrams=2, output_sequence_length=5),
-    )
-    words.adapt(texts)
-    return Pattern(stack((), words, layers.Embedding(40, 3), layers.Flatten(), dtype="string"), texts)
-
-
-@pattern
-def feature_space():
-    kinds = {
-        "size": "float_normalized",
-        "age": "float_discretized",
-        "colour": "string_categorical",
-        "id": "integer_hashed",
-    }
-    space = keras.utils.FeatureSpace(
-        kinds, crosses=[("colour", "id")], crossing_dim=4, hashing_dim=4, num_discretization_bins=3
-    )
-    x = {"size": X[:, :1], "age": X[:, 1:2], "colour": WORDS[integers(0, 5, 1)], "id": integers(0, 9, 1)}
-    space.adapt(x)
-    return Pattern(graph(space.get_inputs(), space.get_encoded_features()), x)
 
 
 @pattern

@@ -4,11 +4,11 @@ import re
 import warnings
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from distkeras import Trainer
 from distkeras.trainers import DOWNPOUR
@@ -16,9 +16,14 @@ from tests.support import assert_same_weights, distance, frame, slow_except
 from tests.zoo import guides, stock  # noqa: F401
 from tests.zoo.pattern import COMBINED, PATTERNS
 
+import_module(f"tests.zoo.on_{keras.config.backend()}")
+
 EPOCHS = 2
 ON_SPARK = [
     "gan",
+    "own_step",
+    "torch_modules_as_layers",
+    "a_jax_layer",
     "own_step_with_the_compiled_loss",
     "wasserstein_gan_with_a_penalty_and_a_generator_that_waits",
     "variational_autoencoder",
@@ -35,6 +40,7 @@ ON_SPARK = [
 ]
 QUICK = ["lora", "changes_after_construction", "in_batch_negatives", "subclass_without_a_configuration"]
 QUICK += ["endpoint_layer", "spectral_normalization", "statistics_that_the_forward_pass_keeps", "feature_space"]
+ON_SPARK, QUICK = ([name for name in names if name in PATTERNS] for names in (ON_SPARK, QUICK))  # on this backend
 
 
 def made(name):
@@ -46,7 +52,7 @@ def made(name):
 def fitted(name):
     case = made(name)
     options = {"batch_size": COMBINED, "epochs": EPOCHS, "shuffle": False, "verbose": 0, **case.options}
-    x = keras.tree.map_structure(tf.constant, case.x)
+    x = keras.tree.map_structure(keras.ops.convert_to_tensor, case.x)
     case.model.fit(x, case.y, sample_weight=case.weights, **options)
     return case.model
 

@@ -2,57 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from distkeras.backends.protocols import (
-    Backend,
-    GradientReplica,
-    LocalReplica,
-    Objects,
-    Outputs,
-    Replica,
-    Replicas,
-    SteppingReplica,
-    Swap,
-)
-from distkeras.backends.tensorflow.process import configure
-from distkeras.data.binding import Batch, Binding
+from distkeras.backends.backend import Backend
+from distkeras.backends.protocols import Objects
+from distkeras.backends.tensorflow import process
 
 if TYPE_CHECKING:
-    import keras
-
-    from distkeras.model.step import OwnStep, StepParts
+    from distkeras.backends.common.engine import Engine
 
 
-@dataclass(frozen=True)
-class _Replicas:
-    model: keras.Model
-    parts: StepParts
-    binding: Binding
-
-    def local(self) -> LocalReplica:
-        from distkeras.backends.tensorflow.replica import LocalGraphReplica
-
-        return LocalGraphReplica(self.model, self.parts, self.binding)
-
-    def gradient(self, workers: int) -> GradientReplica:
-        from distkeras.backends.tensorflow.gradients import GradientGraphReplica
-
-        return GradientGraphReplica(self.model, self.parts, self.binding, workers)
-
-    def stepping(self, own: OwnStep, *, eager: bool = False) -> SteppingReplica:
-        from distkeras.backends.tensorflow.stepping import SteppingGraphReplica
-
-        return SteppingGraphReplica(self.model, self.parts, self.binding, own, eager=eager)
-
-
-class _TensorFlow:
-    def configure(self, threads: int, gpus: Sequence[str]) -> None:
-        configure(threads, gpus)
+class _Backend:
+    configure, gpus_taken = staticmethod(process.configure), staticmethod(process.gpus_taken)
 
     @cached_property
     def objects(self) -> Objects:
@@ -60,33 +22,11 @@ class _TensorFlow:
 
         return GraphObjects()
 
-    def replicas(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replicas:
-        return _Replicas(model, parts, binding)
+    @cached_property
+    def engine(self) -> Engine:
+        from distkeras.backends.tensorflow.engine import GraphEngine
 
-    def evaluating(self, model: keras.Model, parts: StepParts, binding: Binding) -> Replica:
-        from distkeras.backends.tensorflow.replica import GraphReplica
-
-        return GraphReplica(model, parts, binding)
-
-    def trace(self, step: Callable[[Any], Any], binding: Binding) -> Any:
-        from distkeras.backends.tensorflow.compiled import trace
-
-        return trace(step, binding)
-
-    def eagerly(self) -> AbstractContextManager[None]:
-        from distkeras.backends.tensorflow.compiled import eagerly
-
-        return eagerly()
-
-    def forward(self, models: Sequence[keras.Model], binding: Binding) -> Callable[[Batch], Outputs]:
-        from distkeras.backends.tensorflow.forward import Forward
-
-        return Forward(models, binding)
-
-    def swap(self, variables: Sequence[keras.Variable]) -> Swap:
-        from distkeras.backends.tensorflow.swapping import GraphSwap
-
-        return GraphSwap(variables)
+        return GraphEngine()
 
 
-BACKEND: Backend = _TensorFlow()
+BACKEND: Backend = _Backend()

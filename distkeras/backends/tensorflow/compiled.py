@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from distkeras.arrays import ALIGNMENT, aligned_copy
+from distkeras.backends.common.engine import Spec, batch_specs
 from distkeras.backends.tensorflow.internals import flat_caller, to_numpy
 from distkeras.data.binding import Binding
 from distkeras.model.batches import nest
@@ -28,18 +29,23 @@ class Compiled:
     def __init__(
         self,
         function: Callable[..., list[Any]],
-        specs: Sequence[tf.TensorSpec],
+        specs: Sequence[Spec],
         *,
         xla: bool = False,
         eager: bool = False,
     ) -> None:
         self.on_tensors: Callable[[list[tf.Tensor]], list[tf.Tensor]] = lambda tensors: function(*tensors)
         if not eager:
-            graph = tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
+            graph = tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(
+                *tensor_specs(specs)
+            )
             self.on_tensors = flat_caller(graph)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         return [to_numpy(tensor) for tensor in self.on_tensors([_to_tensor(array) for array in arrays])]
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        """It was traced when it was made."""
 
 
 @contextmanager
@@ -58,7 +64,7 @@ def eagerly() -> Iterator[None]:
 def trace(step: Callable[[Any], Any], binding: Binding) -> Any:
     returned = []
     function = tf.function(lambda *batch: returned.append(step(nested(binding, batch))), autograph=False)
-    function.get_concrete_function(*batch_specs(binding))
+    function.get_concrete_function(*tensor_specs(batch_specs(binding)))
     return returned[-1]
 
 
@@ -69,8 +75,8 @@ def nested(binding: Binding, batch: Sequence[tf.Tensor]) -> Any:
     return nest(binding, batch)
 
 
-def batch_specs(binding: Binding) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec([None, *slot.shape], slot.dtype) for slot in binding.slots]
+def tensor_specs(specs: Sequence[Spec]) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(*spec) for spec in specs]
 
 
 def _to_tensor(array: np.ndarray) -> tf.Tensor:

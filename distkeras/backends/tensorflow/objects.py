@@ -17,6 +17,9 @@ class GraphObjects:
     def is_variable(self, thing: Any) -> bool:
         return isinstance(thing, keras.Variable | tf.Variable)
 
+    def variables_inside(self, model: keras.Model) -> list[Any]:
+        return []
+
     def reduce(self, thing: Any) -> tuple[Any, ...] | None:
         if isinstance(thing, tf.Variable):
             return _variable, (*_value(thing), thing.trainable, thing.name.rpartition(":")[0].rpartition("/")[2])

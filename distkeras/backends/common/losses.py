@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras, overrides
@@ -28,8 +30,8 @@ class Divisor(Enum):
 class LossTerms:
     """The compiled losses of a model. Regularizers and `add_loss` count by rows."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
+    def __init__(self, model: keras.Model, wide: str) -> None:
+        self._model, self._wide = model, wide
         self.divisors: dict[int, Divisor] = {}  # filled in by tracing `measure`
         self._opaque: set[str] = set()
 
@@ -37,19 +39,19 @@ class LossTerms:
     def need_measuring(self) -> bool:
         return Divisor.MEASURED in self.divisors.values()
 
-    def measure(self, data: tuple[Any, ...]) -> tf.Tensor:
-        """Each term's divisor for a batch. TensorFlow prunes what the masks do not depend on."""
+    def measure(self, data: tuple[Any, ...]) -> Any:
+        """Each term's divisor for a batch. A compiler prunes what the masks do not depend on."""
         measured = []
 
         def record(index: int, loss: keras.Loss, y_true: Any, y_pred: Any, weight: Any) -> Any:
             self.divisors[index], value = self._divisor(loss, y_true, y_pred, weight)
-            measured.append(tf.cast(value, tf.float64))
-            return tf.zeros((), loss.dtype)
+            measured.append(ops.cast(value, self._wide))
+            return ops.zeros((), loss.dtype)
 
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
         with internals.intercepted_losses(self._model, record):
             internals.total_loss(self._model, x, y, internals.forward(self._model, x, False), weight, False)
-        return tf.stack(measured) if measured else tf.zeros([0], tf.float64)
+        return ops.stack(measured) if measured else ops.zeros([0], self._wide)
 
     def factors(self, share: float, own: np.ndarray | None, total: np.ndarray | None) -> np.ndarray:
         """For `scaled`: each term's share of its divisor, relative to the replica's `share` of the rows."""
@@ -61,10 +63,10 @@ class LossTerms:
                 factors[index] = own[index] / total[index] / share if total[index] else 0
         return factors
 
-    def scaled(self, factors: tf.Tensor) -> AbstractContextManager[None]:
+    def scaled(self, factors: Any) -> AbstractContextManager[None]:
         """Multiply each term by its factor. The mean over rows of the logged loss is then Keras's too."""
 
-        def scale(index: int, loss: Callable[..., tf.Tensor], *arguments: Any) -> tf.Tensor:
+        def scale(index: int, loss: Callable[..., Any], *arguments: Any) -> Any:
             value = loss(*arguments)
             if self.divisors.get(index, Divisor.ROWS) is Divisor.ROWS:
                 return value
@@ -72,15 +74,15 @@ class LossTerms:
 
         return internals.intercepted_losses(self._model, scale)
 
-    def weighted(self, share: Any, total: Callable[[tf.Tensor], tf.Tensor]) -> AbstractContextManager[None]:
+    def weighted(self, share: Any, total: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """`scaled`, in a step that can ask for the `total` over the replicas as it goes."""
 
-        def weigh(index: int, loss: keras.Loss, *arguments: Any) -> tf.Tensor:
+        def weigh(index: int, loss: keras.Loss, *arguments: Any) -> Any:
             divisor, own = self._divisor(loss, *arguments)
             if divisor is Divisor.ROWS:
                 return loss(*arguments)
-            part = tf.math.divide_no_nan(own, total(own)) if divisor is Divisor.MEASURED else tf.ones((), tf.float64)
-            return _times(loss(*arguments), tf.math.divide_no_nan(part, share))
+            part = ratio(own, total(own)) if divisor is Divisor.MEASURED else ops.ones((), self._wide)
+            return _times(loss(*arguments), ratio(part, share))
 
         return internals.intercepted_losses(self._model, weigh)
 
@@ -90,7 +92,7 @@ class LossTerms:
         if overrides(self._model, "compute_loss"):
             opaque.add("the model's own `compute_loss`")
         for layer in internals.all_layers(self._model):
-            if internals.added_losses(layer) and not (is_from_keras(type(layer)) or layer.activity_regularizer):
+            if internals.has_added_loss(layer) and not (is_from_keras(type(layer)) or layer.activity_regularizer):
                 opaque.add(f"the `add_loss` of layer {layer.name!r}")
         return [
             f"AllReduce takes {term} to be a mean over rows. If it is not, the result differs from what Keras "
@@ -102,27 +104,30 @@ class LossTerms:
         if overrides(loss, "__call__"):
             self._opaque.add(f"the loss {loss.name!r}, which has its own `__call__`,")
             return Divisor.ROWS, 0
-        values = loss.call(*keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), (y_true, y_pred)))
+        values = loss.call(*keras.tree.map_structure(lambda t: ops.cast(t, loss.dtype), (y_true, y_pred)))
         masks = [mask for mask in map(internals.mask_of, (y_pred, values)) if mask is not None]
-        if values.shape.rank == 0:
+        if values.ndim == 0:
             if not is_from_keras(getattr(loss, "fn", type(loss))):  # the check before a run sees through Keras's own
                 self._opaque.add(f"the loss {loss.name!r}, which gives one number for a whole batch,")
             return Divisor.ROWS, 0
         if loss.reduction in ("sum", "none", None):
             return Divisor.NONE, 0
-        counted = [tf.cast(mask, tf.float64) for mask in masks]
+        counted = [ops.cast(mask, self._wide) for mask in masks]
         if loss.reduction == "mean_with_sample_weight" and weight is not None:
-            counted.append(tf.cast(weight, tf.float64))
+            counted.append(ops.cast(weight, self._wide))
         if not counted:
             return Divisor.ROWS, 0
-        rank = max(part.shape.rank for part in counted)
-        product = tf.ones((), tf.float64)
-        for part in counted:
-            product *= part[(..., *[tf.newaxis] * (rank - part.shape.rank))]
-        return Divisor.MEASURED, tf.reduce_sum(product)
+        rank = max(part.ndim for part in counted)
+        product = reduce(mul, (part[(..., *[None] * (rank - part.ndim))] for part in counted))
+        return Divisor.MEASURED, ops.stop_gradient(ops.cast(ops.sum(product), self._wide))
 
 
-def _times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    scaled = value * tf.cast(factor, value.dtype)
+def ratio(part: Any, whole: Any) -> Any:
+    """0 where `whole` is."""
+    return part / (whole + ops.cast(whole == 0, whole.dtype)) * ops.cast(whole != 0, whole.dtype)
+
+
+def _times(value: Any, factor: Any) -> Any:
+    scaled = value * ops.cast(factor, value.dtype)
     # An unreduced loss is summed for its gradient, but averaged for the log.
-    return scaled + tf.stop_gradient(value - scaled) if value.shape.rank else scaled
+    return scaled + ops.stop_gradient(value - scaled) if value.ndim else scaled

@@ -7,6 +7,7 @@ import warnings
 import keras
 import numpy as np
 
+from distkeras import backends
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
@@ -24,7 +25,7 @@ def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> N
     model.reset_metrics()
     for _ in range(2):
         try:
-            model.test_step(as_tensors(binding, batch))
+            backends.load().engine.step(model, "test_step", as_tensors(binding, batch))
         except Exception:
             if not overrides(model, "train_step"):
                 raise

@@ -1,0 +1,157 @@
+"""What a replica asks of a backend. The defaults suit one that runs code as it comes."""
+
+from __future__ import annotations
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from distkeras.backends.protocols import Swap
+from distkeras.data.binding import Batch, Binding
+from distkeras.data.shares import Chunk
+from distkeras.model import internals
+from distkeras.model.batches import nest
+from distkeras.model.step import StepParts
+
+Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
+Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
+Total = Callable[[Any], Any]  # the sum of a tensor over the workers
+
+
+@dataclass(frozen=True)
+class Touched:
+    """Every variable that a function reads or writes."""
+
+    kept: Sequence[Any]  # what it writes to these lasts
+    others: Sequence[Any]  # it only reads these, or writes them before it reads them
+
+
+class Compiled(Protocol):
+    """A function from tensors to a list of tensors, that takes and returns NumPy arrays. Results may be read-only."""
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]: ...
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        """See to it that the function's Python has run once. That may write its variables."""
+
+
+def batch_specs(binding: Binding) -> list[Spec]:
+    return [((None, *slot.shape), slot.dtype) for slot in binding.slots]
+
+
+class Engine(ABC):
+    wide = "float32"  # the widest float that every device has
+    branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
+    # Goes through a step for any batch without running it, and makes the variables that it needs. If it can be done.
+    trace: Callable[[Callable[[Any], Any], Binding], Any] | None = None
+
+    @abstractmethod
+    def compiled(
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
+    ) -> Compiled:
+        """`xla`: where it is a choice."""
+
+    @abstractmethod
+    def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
+        """Inside a compiled function: `step` on each batch of one of `pieces`. Returns their count and the last loss.
+
+        If it `stops`, it does so at a loss that is not finite.
+        """
+
+    @abstractmethod
+    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
+        """Inside a compiled function: call back into Python, in order. `function` maps a vector to one of its type."""
+
+    @abstractmethod
+    def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
+        """Nothing is compiled, or taken from a cache. A step leaves nothing on `variables` beside their values."""
+
+    @abstractmethod
+    def swap(self, variables: Sequence[Any]) -> Swap: ...
+
+    @contextmanager
+    def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
+        """Inside a compiled function: what is written to these is put back."""
+        before: dict[int, tuple[keras.Variable, Any]] = {}
+
+        def keep(weight: keras.Variable) -> None:
+            before.setdefault(id(weight), (weight, self.snapshot(weight)))
+
+        with internals.noticing_assignments(weights, keep):
+            yield
+        for weight, value in before.values():
+            weight.assign(value)
+
+    def snapshot(self, variable: keras.Variable) -> Any:
+        """Its value, which no later write changes."""
+        return keras.ops.copy(variable)
+
+    def step(self, model: keras.Model, method: str, data: Any) -> Any:
+        """`train_step`, `test_step` or `predict_step`, on the model's variables."""
+        return getattr(model, method)(data)
+
+    def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
+        optimizer.apply(gradients, variables)
+
+    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """The calls of a `loop` that a chunk takes: the rows of each, and its arguments."""
+        yield int(chunk.bounds[-1]), [chunk.bounds, *chunk.arrays]
+
+    def padded(self, batch: Batch) -> Batch:
+        """To predict on, with more rows if that saves compiling."""
+        return batch
+
+    def nested(self, binding: Binding, batch: Sequence[Any]) -> Any:
+        return nest(binding, batch)
+
+    def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
+        """Fit a replica's own model to this machine. Returns whether its optimizers step in one pass already."""
+        return False
+
+    def is_eager(self, model: keras.Model) -> bool:
+        """Whether `fit` would compile nothing."""
+        return model.run_eagerly
+
+    def jitted(self, step: Step) -> Step:
+        """What `jit_compile=True` does to one step."""
+        return step
+
+    def warm_up(self, loop: Compiled, weights: np.ndarray, binding: Binding) -> None:  # noqa: B027
+        """Do what a loop's first call would, if that can be done without a step."""
+
+    def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:  # noqa: B027
+        """Have the layers that ask for it take the combined batch's statistics. `share` scales its gradients."""
+
+    def assign(self, variable: keras.Variable, value: Any) -> None:
+        """Of the variable's own shape and type."""
+        variable.assign(value)
+
+    def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
+        """The rows that an embedding looked up, and their gradients, if it is such a gradient."""
+        return None
+
+    def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:
+        """The reverse."""
+        raise NotImplementedError
+
+    def detached(self, tensor: Any) -> Any:
+        """Its value, for use after the step. None if it has none."""
+        return tensor
+
+    def seed_process(self, seed: int) -> None:
+        """`keras.utils.set_random_seed` would load TensorFlow."""
+        random.seed(seed)
+        np.random.seed(seed)
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the process that change results, as plain data."""
+        return {}
+
+    def adopt(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
+        """Another process's."""

@@ -1,0 +1,183 @@
+"""The replica of AllReduce: gradients in one compiled call, the optimizer in another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from distkeras.arrays import slices
+from distkeras.backends.common import flat
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
+from distkeras.backends.common.losses import LossTerms
+from distkeras.backends.common.replica import BaseReplica, refuse_write
+from distkeras.backends.protocols import Gradient, Portion
+from distkeras.data.binding import Batch, Binding
+from distkeras.model import internals
+from distkeras.model.inspection import patched
+from distkeras.model.layout import FlatLayout, read_variables, write_variables
+from distkeras.model.optimizers import intercepted, is_element_wise, state_variables
+from distkeras.model.step import StepParts
+
+_FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time
+
+
+class SplitReplica(BaseReplica):
+    """`protocols.GradientReplica`. It takes Keras's own step, less the optimizer's part.
+
+    Where a backend branches freely, a weight that has no gradient for the example's rows is *optional*: a flag after
+    the dense gradients says whether it has one. If no worker's has, it stays as it is, as in `fit`.
+    """
+
+    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding, workers: int) -> None:
+        super().__init__(engine, model, parts, binding)
+        self._workers, self.optimizer = workers, model.optimizer
+        self.terms = LossTerms(model, self._wide)
+        compiled = partial(engine.compiled, eager=self._eager)
+        if workers > 1:
+            self._measure = compiled(self._divisors, self._batch_specs, self._touched(applies=False), xla=False)
+            self._rehearse(self._measure)
+        weights = model.trainable_weights
+        self.sliced = is_element_wise(self.optimizer, weights)
+        if not self.sliced:
+            self.optimizer.build(weights)  # before tracing, which reads its loss scale
+        self._dense: FlatLayout | None = None  # the first step sorts the weights by the kind of their gradient
+        self._sparse: list[keras.Variable] = []
+        self._optional: list[keras.Variable] = []
+        specs = [self._weights_spec, ((None,), self._wide), *self._batch_specs]
+        self._gradient = compiled(self._gradient_of, specs, self._touched(applies=False), xla=model.jit_compile)
+        self._rehearse(self._gradient, self.layout.trainable.read(), np.ones(len(self.terms.divisors) + 1, self._wide))
+        self.measures = self.terms.need_measuring
+        self.warnings = self.terms.warnings() if workers > 1 else []
+        if self.sliced and (self._optional or len(self._dense_layout.variables) < len(weights)):
+            self.sliced = False
+            self.optimizer.build(weights)
+        elif self.sliced:
+            length = slices(self.layout.trainable.size, workers)[0].stop
+            self._slice = keras.Variable("zeros", shape=(length,), dtype=weights[0].dtype, name="slice")
+            self.optimizer.build([self._slice])
+
+    def divisors(self, batch: Batch | None) -> np.ndarray:
+        return self._measure(*batch)[0].astype(np.float64) if batch else np.zeros(len(self.terms.divisors))
+
+    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+        factors = self.terms.factors(portion.rows, portion.divisors, portion.all_divisors)
+        metrics, loss, *gradient = self._gradient(weights, np.array([*factors, portion.rows], self._wide), *batch)
+        gradient[0] = gradient[0].astype(self.layout.trainable.dtype, copy=False)
+        return gradient, metrics.astype(np.float64, copy=False), float(loss)
+
+    def no_gradient(self) -> Gradient:
+        return [np.zeros([length or 0 for length in shape], dtype) for shape, dtype in self._gradient_specs()]
+
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
+        stepped = (self._apply_slice if self.sliced else self._apply_whole)(weights, *gradient)[0]
+        return stepped.astype(weights.dtype, copy=False)
+
+    def slice_state(self, rank: int) -> dict[str, np.ndarray]:
+        own = slices(self.layout.trainable.size, self._workers)[rank]
+        state = read_variables(self._slice_variables())
+        return {key: value[: own.stop - own.start] if key.endswith("/") else value for key, value in state.items()}
+
+    def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
+        layout, variables = self.layout.trainable, self._slice_variables()
+        own, values = slices(layout.size, self._workers)[rank], dict(state)
+        for key in variables:
+            if f"{key}0" in state:
+                whole = layout.join([state[f"{key}{i}"] for i in range(len(layout.variables))])
+                values[key] = self._padded(whole[own])
+        write_variables(variables, values)
+
+    def _slice_variables(self) -> dict[str, keras.Variable]:
+        variables = state_variables(self.optimizer, [self._slice])
+        return {key.replace("/0", "/"): variable for key, variable in variables.items()}
+
+    def _padded(self, part: np.ndarray) -> np.ndarray:
+        # Slices of one length need one graph, which the simulator shares among all its workers.
+        missing = self._slice.shape[0] - len(part)
+        return np.concatenate([part, np.zeros(missing, part.dtype)]) if missing else part
+
+    @property
+    def _dense_layout(self) -> FlatLayout:
+        assert self._dense is not None
+        return self._dense
+
+    def _divisors(self, *batch: Any) -> list[Any]:
+        with internals.as_global_generator(self._generator):
+            return [self.terms.measure(self.engine.nested(self.binding, batch))]
+
+    def _gradient_of(self, weights: Any, factors: Any, *batch: Any) -> list[Any]:
+        variables, scale_loss = self.layout.trainable.variables, self.optimizer.scale_loss
+        gradients: dict[int, Any] = {}
+        self._begin(weights)
+        with (
+            self.terms.scaled(factors),
+            internals.noticing_assignments(variables, refuse_write),
+            patched(self.optimizer, "scale_loss", lambda loss: scale_loss(loss * ops.cast(factors[-1], loss.dtype))),
+            intercepted(
+                self.optimizer, variables, lambda found, of: gradients.update(zip(map(id, of), found, strict=True))
+            ),
+        ):
+            loss = self._step("train_step", *batch)
+        return [flat.join(self._metrics), loss, *self._packed(gradients)]
+
+    def _sort(self, gradients: Mapping[int, Any]) -> None:
+        weights = self.layout.trainable.variables
+        self._sparse = [weight for weight in weights if self.engine.sparse_parts(gradients[id(weight)])]
+        without = [weight for weight in weights if gradients[id(weight)] is None]
+        self._optional = without if self.engine.branches_freely else []
+        left_out = set(map(id, (*self._sparse, *without))) - set(map(id, self._optional))
+        self._dense = FlatLayout([each for each in weights if id(each) not in left_out], self.layout.trainable.dtype)
+
+    def _packed(self, gradients: Mapping[int, Any]) -> list[Any]:
+        if self._dense is None:
+            self._sort(gradients)
+        layout = self._dense_layout
+        found = [gradients[id(weight)] for weight in layout.variables]
+        dense = [ops.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(found, layout.variables, strict=True)]
+        flags = [ops.convert_to_tensor(gradients[id(weight)] is not None) for weight in self._optional]
+        packed = [flat.join(layout, [*dense, *flags])]
+        for weight in self._sparse:
+            sparse = self.engine.sparse_parts(gradients[id(weight)])
+            assert sparse is not None
+            packed += [ops.cast(sparse[0], "int64"), flat.join(layout, [sparse[1]])]
+        return packed
+
+    def _gradient_specs(self) -> list[Spec]:
+        dtype = self.layout.trainable.dtype
+        sparse: list[Spec] = [((None,), "int64"), ((None,), dtype)]
+        return [((self._dense_layout.size + len(self._optional),), dtype), *sparse * len(self._sparse)]
+
+    @cached_property
+    def _apply_whole(self) -> Compiled:
+        layout, dense_layout = self.layout.trainable, self._dense_layout
+
+        def apply(weights: Any, dense: Any, *sparse: Any) -> list[Any]:
+            self._assign(weights)
+            gradients = dict(zip(map(id, dense_layout.variables), flat.split(dense_layout, dense), strict=True))
+            for place, weight in enumerate(self._optional, dense_layout.size):
+                if not dense[place]:
+                    del gradients[id(weight)]
+            for weight, indices, values in zip(self._sparse, sparse[::2], sparse[1::2], strict=True):
+                gradients[id(weight)] = self.engine.sparse(weight, indices, flat.as_rows(values, weight))
+            self.engine.apply(self.optimizer, [gradients.get(id(each)) for each in layout.variables], layout.variables)
+            return [flat.join(layout)]
+
+        specs = [self._weights_spec, *self._gradient_specs()]
+        return self.engine.compiled(apply, specs, self._touched(applies=True), xla=False, eager=False)
+
+    @cached_property
+    def _apply_slice(self) -> Compiled:
+        variable, layout = self._slice, FlatLayout([self._slice], self.layout.trainable.dtype)
+
+        def apply(weights: Any, gradient: Any) -> list[Any]:
+            self.engine.assign(variable, ops.cast(weights, variable.dtype))
+            self.engine.apply(self.optimizer, [ops.cast(gradient, variable.dtype)], [variable])
+            return [flat.join(layout)]
+
+        xla, specs = not self.fused and layout.size >= _FUSE_FROM, [((layout.size,), layout.dtype)] * 2
+        touched = Touched(self.optimizer.variables, [variable, *self._own])  # a schedule may read a held variable
+        return self.engine.compiled(apply, specs, touched, xla=xla, eager=False)

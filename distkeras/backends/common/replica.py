@@ -1,0 +1,201 @@
+"""A worker's copy of the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from distkeras.backends.common import flat
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
+from distkeras.backends.protocols import Steps
+from distkeras.data.assignment import derive_seed
+from distkeras.data.binding import Binding
+from distkeras.data.shares import Chunk
+from distkeras.errors import ModelError
+from distkeras.model import internals, optimizers
+from distkeras.model.inspection import overrides
+from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
+from distkeras.model.step import StepParts
+from distkeras.model.variables import as_array, assign, is_seed
+
+
+class BaseReplica:
+    """`protocols.Replica`."""
+
+    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
+        self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
+        self.fused, self._eager = engine.prepare(model, parts, binding), engine.is_eager(model)
+        self.warnings: list[str] = []
+        self.metrics_size = self.layout.metrics.size
+        self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
+        weights = {id(weight) for weight in model.weights}
+        seeds = [variable for variable in model.variables if id(variable) not in weights and is_seed(variable)]
+        self._seeds = [*seeds, *parts.seeds, self._generator.state]
+        moving = [*self.layout.moving.variables, *self.layout.counters]
+        self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
+        self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
+        self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
+        self._weights_spec: Spec = (self.layout.trainable.size,), self.layout.trainable.dtype
+        self._batch_specs = batch_specs(binding)
+
+    def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
+        return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
+
+    def own_values(self) -> list[np.ndarray]:
+        return list(map(as_array, self._own))
+
+    def set_own_values(self, values: Sequence[np.ndarray]) -> None:
+        for variable, value in zip(self._own, values, strict=False):  # a checkpoint may lack the last
+            assign(variable, value)
+
+    def reseed(self, seed: int, rank: int) -> None:
+        for index, variable in enumerate(self._seeds):
+            variable.assign(np.array([derive_seed(seed, rank, index), 0]))
+
+    def moving(self) -> np.ndarray:
+        return self.layout.moving.read()
+
+    def set_moving(self, values: np.ndarray) -> None:
+        self.layout.moving.write(values)
+
+    def set_learning_rates(self, rates: Sequence[float | None]) -> None:
+        optimizers.set_learning_rates(self.layout.optimizers, rates)
+
+    def counters(self) -> list[np.ndarray]:
+        return self.layout.read_counters()
+
+    def set_counters(self, values: Sequence[np.ndarray]) -> None:
+        self.layout.write_counters(values)
+
+    def set_held(self, values: Mapping[int, np.ndarray]) -> None:
+        for place, value in values.items():
+            assign(self.layout.parts.held[place], value)
+
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        return read_variables(self.layout.optimizer_variables())
+
+    def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None:
+        write_variables(self.layout.optimizer_variables(), state)
+
+    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
+        own, totals = self.moving(), np.zeros(self.layout.metrics.size)
+        self.set_moving(moving)
+        for chunk in chunks:
+            for _, piece in self.engine.pieces(chunk):
+                totals += self._evaluate(weights, *piece)[0]
+        self.set_moving(own)
+        return totals
+
+    @cached_property
+    def _evaluate(self) -> Compiled:
+        return self._loop("test_step", training=False)
+
+    def _touched(self, *more: Any, applies: bool) -> Touched:
+        """By a step. `applies`: whether it changes the optimizers."""
+        own, state = self.variables()
+        layout, tracker = self.layout, internals.loss_tracker(self.model)
+        others = [*layout.trainable.variables, *layout.frozen, *layout.metrics.variables, *tracker.variables, *more]
+        return Touched([*own, *state], others) if applies else Touched(own, [*others, *state])
+
+    def _loop(self, method: str, *, training: bool) -> Compiled:
+        """Compile `model.<method>` over the batches of a piece."""
+        plain, touched = partial(self._step, method), self._touched(applies=training)
+        step = self.engine.jitted(plain) if self.model.jit_compile else plain
+
+        def loop(weights: Any, *piece: Any) -> list[Any]:
+            self._begin(weights)
+            count, loss = self.engine.loop(step, piece, touched, stops=training)
+            metrics = flat.join(self._metrics)
+            return [flat.join(self.layout.trainable), metrics, loss, count] if training else [metrics]
+
+        specs = [self._weights_spec, ((None,), "int32"), *self._batch_specs]
+        return self.engine.compiled(loop, specs, touched, xla=False, eager=self._eager)
+
+    def _step(self, method: str, *batch: Any) -> Any:
+        """One step, which returns the mean loss so far."""
+        tracker, rows = internals.loss_tracker(self.model), ops.shape(batch[0])[0]
+        before = tracker.count + 0 if overrides(self.model, method) else None
+        frozen = self.layout.frozen if method == "train_step" else []
+        with internals.noticing_assignments(frozen, refuse_write), internals.as_global_generator(self._generator):
+            logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))
+        logs = logs if isinstance(logs, Mapping) else {}
+        for mean in self.layout.parts.logged:
+            if mean.name in logs:
+                mean.update_state(_mean(logs[mean.name]), rows)
+        if "loss" not in logs:  # zero, unless a loss by another name is not finite
+            return 0 * sum((_mean(logs[name]) for name in logs if "loss" in name), ops.zeros((), "float32"))
+        loss = _mean(logs["loss"])
+        if before is not None:  # it may report a loss without tracking it
+            tracker.update_state(loss, ops.where(before == tracker.count.value, rows, 0))
+            if any(metric is tracker for metric in self.model.metrics):
+                return ops.cast(tracker.result(), "float32")
+        return loss
+
+    def _begin(self, weights: Any) -> None:
+        """Open a compiled call."""
+        self._assign(weights)
+        self.model.reset_metrics()
+        for mean in self.layout.parts.logged:
+            mean.reset_state()
+
+    def _assign(self, weights: Any) -> None:
+        layout = self.layout.trainable
+        for variable, value in zip(layout.variables, flat.split(layout, weights), strict=True):
+            self.engine.assign(variable, value)
+
+    def _rehearse(self, compiled: Compiled, *arguments: np.ndarray) -> None:
+        """On the example's rows, which follow the `arguments`."""
+        own = self.own_values()
+        compiled.rehearse(*arguments, *self.layout.parts.example)
+        self.set_own_values(own)
+
+    def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
+        """Of what a compiled call has returned."""
+        weights = weights.astype(self.layout.trainable.dtype, copy=False)
+        return Steps(weights, metrics.astype(np.float64, copy=False), float(loss), int(count))
+
+
+class LoopingReplica(BaseReplica):
+    """`protocols.LocalReplica`."""
+
+    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
+        super().__init__(engine, model, parts, binding)
+        parts.build_optimizers()
+        self._train = self._loop("train_step", training=True)
+        engine.warm_up(self._train, self.layout.trainable.read(), binding)  # before the clock starts
+
+    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps:
+        """As many steps in one compiled call as can be."""
+        done: list[tuple[Steps, float]] = []
+        for rows, piece in self.engine.pieces(chunk):
+            steps = self._steps(*self._train(weights, *piece))
+            done.append((steps, rows / int(chunk.bounds[-1])))
+            weights = steps.weights
+            if not math.isfinite(steps.loss):
+                break
+        metrics, loss = np.sum([each.metrics for each, _ in done], 0), sum(each.loss * part for each, part in done)
+        return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
+
+    def skip_steps(self, steps: int) -> None:
+        for key, variable in self.layout.optimizer_variables().items():
+            if key.rpartition(":")[2].startswith("iteration#"):
+                variable.assign(max(int(variable.numpy()) + steps, 0))
+
+
+def refuse_write(weight: keras.Variable) -> None:
+    raise ModelError(
+        f"The model may write its weight {weight.path!r}, but did not do so in a first step, so the run is not set up "
+        "to follow that. Write it in every step, if only with its own value, or keep it in a layer of your own as a "
+        "weight that is not trainable."
+    )
+
+
+def _mean(value: Any) -> Any:
+    value = ops.cast(ops.convert_to_tensor(value), "float32")
+    return value if value.ndim == 0 else ops.mean(value)

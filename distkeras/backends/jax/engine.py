@@ -1,0 +1,143 @@
+"""Runs replicas as JAX computations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import groupby
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax.experimental import io_callback
+
+from distkeras.arrays import aligned_empty
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
+from distkeras.backends.jax import compiled, internals
+from distkeras.backends.jax.compiled import distinct, holding, narrowed
+from distkeras.backends.jax.internals import set_values, values_of
+from distkeras.backends.protocols import Swap
+from distkeras.data.binding import Batch
+from distkeras.data.shares import Chunk
+from distkeras.model.internals import is_stateless
+
+_PIECE_BYTES, _PIECE_STEPS = 4 * 2**20, 128
+_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
+
+
+class JaxEngine(Engine):
+    def compiled(
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
+    ) -> Compiled:
+        return compiled.Compiled(function, touched, eager=eager)
+
+    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """Batches of one size, stacked in arrays with room for a fixed number, so that one program serves all."""
+        arrays, start = list(map(narrowed, chunk.arrays)), 0
+        row_bytes = sum(array[:1].nbytes for array in arrays)
+        for rows, alike in groupby(np.diff(chunk.bounds).tolist()):
+            room, batches = min(max(_PIECE_BYTES // max(rows * row_bytes, 1), 1), _PIECE_STEPS), len(list(alike))
+            for first in range(0, batches, room):
+                count = min(room, batches - first)
+                stacks = [_stacked(array[start : start + count * rows], rows, room) for array in arrays]
+                start += count * rows
+                yield count * rows, [np.array(count, np.int32), *stacks]
+
+    def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
+        (count, *stacks), variables = arguments, distinct([*touched.kept, *touched.others])
+
+        def goes_on(state: tuple[Any, ...]) -> Any:
+            return (state[0] < count) & (jnp.isfinite(state[1]) | (not stops))
+
+        def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            index, _, values = state
+            with holding(variables, values):
+                return index + 1, step(*(stack[index] for stack in stacks)), values_of(variables)
+
+        state: tuple[Any, ...] = jnp.int32(0), jnp.float32(0), values_of(variables)
+        if isinstance(count, jax.core.Tracer):
+            state = jax.lax.while_loop(goes_on, body, state)
+        else:
+            while goes_on(state):
+                state = body(state)
+        set_values(variables, state[2])
+        return state[0], state[1]
+
+    def step(self, model: keras.Model, method: str, data: Any) -> Any:
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        if method == "train_step":
+            groups.append(model.optimizer.variables if model.optimizer else [])
+        if method != "predict_step":
+            groups.append(model.metrics_variables)
+        before = tuple(map(values_of, groups))
+        with internals.without_sharding(model):
+            result, after = getattr(model, method)(tuple(map(list, before)), data)
+        if method == "predict_step":
+            groups, before, after = groups[1:], before[1:], [after]
+        for variables, old, new in () if is_stateless() else zip(groups, before, after, strict=True):
+            for variable, was, value in zip(variables, old, new, strict=False):  # a step may build a metric
+                if value is not was:  # else it may have been assigned to
+                    set_values([variable], [value])
+        return result
+
+    def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
+        """Loss scaling assigns in a branch, which only the stateless way can compile."""
+        weights, state = optimizer.stateless_apply(values_of(optimizer.variables), gradients, values_of(variables))
+        set_values([*variables, *optimizer.variables], [*weights, *state])
+
+    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
+        def call(array: Any) -> np.ndarray:
+            return function(np.asarray(array)).astype(values.dtype, copy=False)
+
+        if (concrete := internals.concrete(values)) is not None:
+            return jnp.array(call(concrete))
+        return io_callback(call, jax.ShapeDtypeStruct(values.shape, values.dtype), values, ordered=True)
+
+    def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
+        return jax.disable_jit()
+
+    def swap(self, variables: Sequence[Any]) -> Swap:
+        return _Swap(variables)
+
+    @contextmanager
+    def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
+        yield  # a compiled function keeps only what it is told to
+
+    def padded(self, batch: Batch) -> Batch:
+        rows = len(batch[0])
+        size = 1 << (rows - 1).bit_length()
+        return batch if size == rows else [array.take(range(size), 0, mode="wrap") for array in batch]
+
+    def is_eager(self, model: keras.Model) -> bool:
+        return model.run_eagerly or not model.jit_compile
+
+    def detached(self, tensor: Any) -> Any:
+        return internals.concrete(tensor)
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(jax.config, name) for name in _SETTINGS}
+
+    def adopt(self, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            if getattr(jax.config, name) != value:
+                jax.config.update(name, value)
+
+
+def _stacked(array: np.ndarray, rows: int, room: int) -> np.ndarray:
+    """What is left of the room is never read."""
+    stack = aligned_empty((room * rows, *array.shape[1:]), array.dtype)
+    stack[: len(array)] = array
+    return stack.reshape(room, rows, *array.shape[1:])
+
+
+class _Swap:
+    def __init__(self, variables: Sequence[keras.Variable]) -> None:
+        self._variables = list(variables)
+        self.initial = list(map(jnp.copy, values_of(variables)))
+
+    def __call__(self, values: list[Any]) -> list[Any]:
+        old = values_of(self._variables)
+        set_values(self._variables, list(map(jnp.copy, values)) if values is self.initial else values)  # it is used up
+        return old

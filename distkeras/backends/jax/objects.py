@@ -1,0 +1,38 @@
+"""JAX's objects in a pickled model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+
+class JaxObjects:
+    """`protocols.Objects`."""
+
+    def is_variable(self, thing: Any) -> bool:
+        return isinstance(thing, keras.Variable)
+
+    def variables_inside(self, model: keras.Model) -> list[Any]:
+        return []
+
+    def reduce(self, thing: Any) -> tuple[Any, ...] | None:
+        if isinstance(thing, jax.core.Tracer):  # left over from a trace
+            return type(None), ()
+        if isinstance(thing, jax.Array) and not jnp.issubdtype(thing.dtype, jax.dtypes.prng_key):
+            array = np.asarray(thing)  # as plain bits, which pickle keeps out of its stream whatever the type
+            return _array, (array.view(f"V{array.itemsize}"), array.dtype.name)
+        return None
+
+    def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        return attributes
+
+    def revive(self, thing: Any) -> None:
+        pass
+
+
+def _array(bits: np.ndarray, dtype: str) -> jax.Array:
+    return jnp.array(bits.view(dtype))

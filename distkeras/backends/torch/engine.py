@@ -1,0 +1,138 @@
+"""Runs replicas on PyTorch, which takes each step as it comes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
+from distkeras.backends.protocols import Swap
+from distkeras.backends.torch.drawing import drawing_from, put_back
+from distkeras.data.binding import Binding
+from distkeras.errors import ModelError
+from distkeras.model import internals
+from distkeras.model.step import StepParts
+
+
+class TorchEngine(Engine):
+    branches_freely = True
+
+    def compiled(
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
+    ) -> Compiled:
+        return _Function(function)
+
+    def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
+        (bounds, *arrays), count, loss = arguments, 0, torch.zeros(())
+        for start, stop in pairwise(bounds.tolist()):
+            count, loss = count + 1, step(*(array[start:stop] for array in arrays))
+            if stops and not math.isfinite(loss.item()):
+                break
+        return torch.tensor(count), loss
+
+    def step(self, model: keras.Model, method: str, data: Any) -> Any:
+        training = method == "train_step"
+        if training:
+            _check_optimizers(model)
+        if model.training != training and not internals.is_stateless():
+            model.train(training)
+        drawing = nullcontext() if internals.is_stateless() else drawing_from(internals.global_seed_state())
+        with torch.set_grad_enabled(training), drawing:
+            return getattr(model, method)(data)
+
+    def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
+        if model.jit_compile:
+            vars(model)["call"] = torch.compile(model.call)
+        return False
+
+    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
+        with put_back():  # simulated workers take turns here
+            return torch.tensor(function(_to_numpy(values)), dtype=values.dtype, device=values.device)
+
+    @contextmanager
+    def eagerly(self, variables: Sequence[Any] = ()) -> Iterator[None]:
+        tensors = list(map(_tensor_of, variables))
+        gradients = [tensor.grad for tensor in tensors]
+        try:
+            for tensor in tensors:
+                tensor.grad = None
+            yield
+        finally:
+            for tensor, gradient in zip(tensors, gradients, strict=True):
+                tensor.grad = gradient
+
+    def swap(self, variables: Sequence[Any]) -> Swap:
+        return _Swap(variables)
+
+    def assign(self, variable: keras.Variable, value: Any) -> None:
+        variable.value.copy_(value)
+
+    def detached(self, tensor: Any) -> Any:
+        return tensor.detach().clone()  # a later layer may work in place
+
+    def seed_process(self, seed: int) -> None:
+        super().seed_process(seed)
+        torch.manual_seed(seed)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "precision": torch.get_float32_matmul_precision(),
+            "exact": torch.are_deterministic_algorithms_enabled(),
+        }
+
+    def adopt(self, settings: Mapping[str, Any]) -> None:
+        if settings != self.settings():
+            torch.set_float32_matmul_precision(settings["precision"])
+            torch.use_deterministic_algorithms(settings["exact"])
+
+
+def _check_optimizers(model: keras.Model) -> None:
+    for name, value in vars(model).items():
+        if isinstance(value, torch.optim.Optimizer):
+            raise ModelError(
+                f"Attribute {name!r} of {type(model).__name__} is an optimizer of PyTorch's own, whose steps the "
+                "workers cannot share. Use one of `keras.optimizers`, and call its `apply` in `train_step`."
+            )
+
+
+@dataclass(frozen=True)
+class _Function:
+    function: Callable[..., list[Any]]
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        with torch.no_grad():
+            tensors = [
+                keras.ops.convert_to_tensor(array if array.flags.writeable else array.copy()) for array in arrays
+            ]
+            return list(map(_to_numpy, self.function(*tensors)))
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        self(*arrays)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _tensor_of(variable: Any) -> torch.Tensor:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class _Swap:
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._tensors = list(map(_tensor_of, variables))
+        self.initial = [tensor.data.clone() for tensor in self._tensors]
+
+    def __call__(self, values: list[Any]) -> list[Any]:
+        old = [tensor.data for tensor in self._tensors]
+        for tensor, value in zip(self._tensors, values, strict=True):
+            tensor.data = value.clone() if values is self.initial else value  # it is written in place
+        return old

@@ -1,0 +1,19 @@
+"""Uses of Spark beyond its public interface, on the way of rows to the driver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql.pandas.types import to_arrow_schema
+
+
+def to_arrow(frame: Any) -> pa.Table:
+    """`toArrow`, which is public from Spark 4.0."""
+    if hasattr(type(frame), "toArrow"):
+        return frame.toArrow()
+    if hasattr(type(frame), "_collect_as_arrow"):
+        batches = frame._collect_as_arrow()
+        return pa.Table.from_batches(batches) if batches else to_arrow_schema(frame.schema).empty_table()
+    client = frame.sparkSession.client
+    return client.to_table(frame._plan.to_proto(client))[0]

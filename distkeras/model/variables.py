@@ -1,0 +1,28 @@
+"""Variables of Keras, and a backend's own that a model holds, such as the buffers of a PyTorch module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Of a tensor or a variable, as it is now."""
+    return np.asarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))
+
+
+def assign(variable: Any, value: np.ndarray) -> None:
+    if hasattr(variable, "assign"):
+        variable.assign(value)
+    else:
+        variable.data.copy_(keras.ops.convert_to_tensor(np.array(value)))
+
+
+def name_of(variable: Any) -> str:
+    return getattr(variable, "path", None) or getattr(variable, "name", None) or f"tensor {tuple(variable.shape)}"
+
+
+def is_seed(variable: Any) -> bool:
+    return isinstance(variable, keras.Variable) and "seed_generator" in variable.name
