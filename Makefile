@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: demo test test-all test-cluster soak lint bench bench-costs notebooks setup system-packages
+.PHONY: demo test test-all test-cluster test-oldest test-middle test-jax test-torch environments soak lint bench bench-backends bench-costs notebooks setup system-packages
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -19,6 +19,26 @@ test-all: setup
 test-cluster: setup
 	scripts/isolated.sh $(VENV)/bin/python -m pytest tests/standalone $(ARGS)
 
+# The contract suite in other environments. For more of the tests, give another selection, as in TESTS="-m 'not slow'".
+TESTS ?= -m "contract and not slow"
+pytest_in = .venvs/$(1)/bin/python -m pytest --numprocesses 2 --dist loadgroup $(TESTS) $(ARGS)
+
+test-oldest test-middle: test-%: .venvs/%/.installed
+	$(call pytest_in,$*)
+
+test-jax test-torch: test-%: .venvs/others/.installed
+	KERAS_BACKEND=$* $(call pytest_in,others)
+
+environments: setup .venvs/oldest/.installed .venvs/others/.installed
+
+.venvs/middle/.installed: PYTHON = python3.13
+.venvs/%/.installed: requirements/%.txt requirements/core.txt requirements/testing.txt | system-packages
+	@echo "Installing $< into $(@D)"
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet $(addprefix --requirement ,$^)
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
 # 100 random faults, and a long session. It takes over ten minutes, so CI leaves it out.
 soak: setup
 	$(VENV)/bin/python -m pytest tests/soak.py -s $(ARGS)
@@ -33,6 +53,9 @@ lint: setup
 bench: setup
 	for name in speed whole_runs start_up predicting; do $(VENV)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
 
+bench-backends: .venvs/others/.installed
+	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.backends $(ARGS) || exit; done
+
 bench-costs: setup
 	for name in costs memory transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.slow_links
@@ -46,8 +69,8 @@ setup: $(VENV)/.installed
 system-packages:
 	@PYTHON=$(PYTHON) sh scripts/system-packages.sh
 
-$(VENV)/.installed: setup.cfg constraints.txt | system-packages
+$(VENV)/.installed: setup.cfg constraints.txt requirements/core.txt requirements/default.txt | system-packages
 	@echo "Installing distkeras and its development tools into $(VENV)"
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,mlflow]"
 	@touch $@

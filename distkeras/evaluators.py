@@ -14,12 +14,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras import checks
 from distkeras.cluster.job_errors import failure_of
 from distkeras.cluster.session import cluster_of
 from distkeras.data import dataframes
 from distkeras.data.options import ColumnNames, check_label_options
-from distkeras.data.schema import has_column, resolve
+from distkeras.data.schema import check_frame, has_column, resolve
 from distkeras.errors import DataError, ModelError, error_from
 from distkeras.inference import evaluating
 from distkeras.inference.broadcast import BroadcastModels
@@ -98,7 +97,7 @@ class AccuracyEvaluator:
     prediction_col: str = "prediction"
 
     def evaluate(self, dataframe: DataFrame) -> float:
-        checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame")
+        check_frame(dataframe)
         found = [resolve(dataframe, name, "evaluation") for name in (self.label_col, self.prediction_col)]
         (label, _), (prediction, _) = found
         if len({isinstance(kind, T.AtomicType) for _, kind in found}) > 1:

@@ -18,15 +18,18 @@ from pyspark.sql import SparkSession
 
 from distkeras import datasets
 from distkeras.transport.redis_server import PrivateRedis
-from tests.support import WARM_WORKERS, loopback
+from tests.support import BACKEND, WARM_WORKERS, loopback
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Of the two processes that run the tests, only one has a Spark session."""
+    foreign = {item for item in items if any(BACKEND not in mark.args for mark in item.iter_markers("backend"))}
+    config.hook.pytest_deselected(items=list(foreign))
+    items[:] = [item for item in items if item not in foreign]
     for item in items:
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("spark"))

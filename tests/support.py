@@ -7,6 +7,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,11 @@ import pytest
 from pyarrow import parquet
 from pyspark.sql import functions as F
 
+from distkeras import backends
 from distkeras.cluster import versions
 from distkeras.transport.network import Network
 
+BACKEND = backends.in_use()
 ROOT = Path(__file__).parent.parent
 WARM_WORKERS = {"spark.python.daemon.module": "tests.warm_daemon", "spark.executorEnv.PYTHONPATH": str(ROOT)}
 _scratch = tempfile.TemporaryDirectory()
@@ -98,9 +101,22 @@ def run_python(code, *, cwd, timeout=300, **environment):
     return done.stdout
 
 
-def slow_except(cases, *quick):
-    """Parameters of which `make test` runs only the `quick` ones."""
+class _TensorFlow:
+    """For tests that are marked as TensorFlow's, in files that the other backends collect too."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(import_module("tensorflow"), name)
+
+
+tf = _TensorFlow()
+on_tensorflow = pytest.mark.backend("tensorflow")
+
+
+def slow_except(cases, *quick, tensorflow=()):
+    """Parameters of which `make test` runs only the `quick` ones. Some may be for `tensorflow` alone."""
     assert all(case in cases for case in quick)
     values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    marks = [() if case in quick else pytest.mark.slow for case in cases]
+    marks = [[pytest.mark.slow] * (case not in quick) + [on_tensorflow] * (case in tensorflow) for case in cases]
     return [pytest.param(*each, marks=mark) for each, mark in zip(values, marks, strict=True)]

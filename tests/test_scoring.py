@@ -23,6 +23,7 @@ def column(rows, name="prediction"):
     return np.array([row[name] for row in rows])
 
 
+@pytest.mark.contract
 def test_each_prediction_travels_with_its_row_and_other_columns_are_untouched(spark):
     model = classifier()
     others = [
@@ -67,6 +68,7 @@ def test_the_model_is_loaded_once_in_each_python_worker(spark, tmp_path):
     assert len(loads) < 12
 
 
+@pytest.mark.contract
 def test_several_outputs_an_inner_layer_and_an_ensemble(spark):
     def make():
         inputs = keras.Input((4,))
@@ -118,6 +120,7 @@ def test_a_stream_of_files(spark, tmp_path):
     np.testing.assert_allclose(column(rows), model(column(rows, "features")), atol=1e-6)
 
 
+@pytest.mark.contract
 def test_the_evaluator_is_exact_over_uneven_partitions(spark):
     model = keras.Sequential([keras.Input((4,)), layers.Dense(1, "sigmoid", kernel_regularizer="l2")])
     model.compile("sgd", "binary_crossentropy", metrics=[keras.metrics.AUC(), "accuracy"], weighted_metrics=["mse"])

@@ -1,4 +1,4 @@
-"""Spark's Python daemon with TensorFlow already imported, so that a new worker does not take ten seconds to start."""
+"""Spark's Python daemon with Keras already imported, so that a new worker does not take ten seconds to start."""
 
 import gc
 import os

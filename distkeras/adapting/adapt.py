@@ -28,6 +28,7 @@ from distkeras.cluster.session import cluster_of
 from distkeras.data.dataframes import Projection
 from distkeras.data.internals import to_arrow
 from distkeras.data.options import check_columns, listed
+from distkeras.data.schema import check_frame
 from distkeras.data.shapes import row_shape
 from distkeras.errors import DataError, ModelError
 
@@ -58,7 +59,7 @@ def adapt(layers: Any, dataframe: DataFrame) -> None:
     checks.instance(
         "layers", layers, (Mapping, keras.utils.FeatureSpace), "a dict from column to layer, or a FeatureSpace"
     )
-    checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame")
+    check_frame(dataframe)
     if dataframe.isStreaming:
         raise DataError(f"The {TABLE} data is a stream, which has no end to adapt to. Write it to a table first.")
     by_column = layers if isinstance(layers, Mapping) else internals.adaptable_layers(layers)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from distkeras import checks
 from distkeras.analysis.compare import compare
+from distkeras.data.schema import check_frame
 from distkeras.errors import DistKerasError
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
@@ -141,11 +142,10 @@ def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, Bas
 
 def _measure(shared: dict[str, Any], dataframe: Any, bandwidth: float | None, latency: float) -> Costs:
     """From a few hundred steps of two workers on Spark; of one, if the bandwidth is given."""
-    from pyspark.sql import DataFrame
 
     from distkeras.model.layout import FlatLayout
 
-    checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame")
+    check_frame(dataframe)
     workers = 2 if bandwidth is None else 1
     wanted = _PROBE_STEPS * workers * shared["batch_size"]
     sample = dataframe.limit(wanted)

@@ -14,8 +14,11 @@ class Backend(Protocol):
     def configure(self, threads: int) -> None:
         """Set a worker's process up. Call it before anything imports Keras."""
 
-    def gpus_taken(self) -> int:
-        """How many it has settled on in this process. 0 while it can still be shown others."""
+    def gpus(self) -> int:
+        """How many it can use. Asking settles which they are."""
+
+    def has_started(self) -> bool:
+        """Whether it has settled on its GPUs in this process."""
 
     @property
     def objects(self) -> Objects: ...

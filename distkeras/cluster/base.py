@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 
 from distkeras import backends
 from distkeras.cluster import shipping, slots, versions
@@ -86,7 +86,7 @@ class Cluster(ABC):
     def _add_package(self, path: str) -> None: ...
 
     @abstractmethod
-    def _await_slots(self, needed: int | None, seconds: float) -> int | None:
+    def await_slots(self, needed: int | None, seconds: float) -> int | None:
         """The slots there are once that many have come, or no more seem to. None if they cannot be watched."""
 
     def removing_on_error(self, folder: str, names: Sequence[str]) -> AbstractContextManager[None]:
@@ -126,7 +126,7 @@ class Cluster(ABC):
         if request.most is not None and request.most < (wanted or 1) and self.slots_now() < (wanted or 1):
             raise RunError(self.too_few_slots(wanted or 1, request.most))
         needed = wanted or (request.slots and min(request.slots, DEFAULT_WORKERS_AT_MOST))
-        there = None if request.on_demand else self._await_slots(needed, start_timeout)
+        there = None if request.on_demand else self.await_slots(needed, start_timeout)
         if there is None:  # the launcher waits for them
             return needed or max(1, min(self.slots_now(), DEFAULT_WORKERS_AT_MOST))
         waited = f"did not start in {start_timeout:g} s, which is `ClusterOptions(start_timeout=...)`."
@@ -223,10 +223,11 @@ class Job:
     def __init__(self, cluster: Cluster, frame: DataFrame) -> None:
         self._cluster = cluster
         self.failure: Exception | None = None
+        self.rows: list[Row] = []
 
         def run() -> None:
             try:
-                frame.collect()
+                self.rows = frame.collect()
             except Exception as error:
                 self.failure = error
 

@@ -86,7 +86,7 @@ class ClassicCluster(Cluster):
     def slots_now(self) -> int:
         return internals.task_slots(self._context)
 
-    def _await_slots(self, needed: int | None, seconds: float) -> int:
+    def await_slots(self, needed: int | None, seconds: float) -> int:
         began = changed = time.monotonic()
         slots, has_said = self.slots_now(), False
         while slots < (needed or DEFAULT_WORKERS_AT_MOST) and (now := time.monotonic()) < began + seconds:

@@ -69,7 +69,7 @@ class ConnectCluster(Cluster):
         cores = self._spark.range(2**16).selectExpr("spark_partition_id()").distinct().count()
         return cores // slots.task_cpus(self.setting)
 
-    def _await_slots(self, needed: int | None, seconds: float) -> None:
+    def await_slots(self, needed: int | None, seconds: float) -> None:
         return None
 
 

@@ -64,10 +64,6 @@ def collect_garbage(context: Any) -> None:
     context._jvm.System.gc()
 
 
-def jvm_heap(context: Any) -> int:
-    return context._jvm.Runtime.getRuntime().maxMemory()
-
-
 @contextmanager
 def removing_on_error(context: Any, folder: str, names: Sequence[str]) -> Iterator[None]:
     """The folder, on any of Hadoop's file systems. If it is there already, those of the `names` in it that are new."""

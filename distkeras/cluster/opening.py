@@ -15,7 +15,8 @@ from distkeras.cluster.launcher import SparkLauncher, open_ports
 from distkeras.cluster.options import ClusterOptions
 from distkeras.cluster.session import cluster_of
 from distkeras.data import dataframes
-from distkeras.data.schema import has_column
+from distkeras.data.internals import spark_types
+from distkeras.data.schema import check_frame, has_column, is_frame
 from distkeras.model.sampling import Tables, check_schema, fraction
 from distkeras.model.signature import Signature
 
@@ -31,10 +32,12 @@ def on_spark(
     port: int | None,
 ) -> Iterator[SparkLauncher]:
     """Leaving it ends the job, and frees every port, key and process. See `open_ports` for the last two."""
-    checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame (`spark.createDataFrame` makes one)")
-    checks.instance("validation", validation, (DataFrame, Real), "a Spark DataFrame or a fraction", optional=True)
+    check_frame(dataframe)
+    checks.instance(
+        "validation", validation, (*spark_types("DataFrame"), Real), "a Spark DataFrame or a fraction", optional=True
+    )
     cluster, sources = cluster_of(dataframe.sparkSession), {"training": dataframe}
-    if isinstance(validation, DataFrame):
+    if is_frame(validation):
         sources["validation"] = validation
     else:
         validation = fraction(validation)

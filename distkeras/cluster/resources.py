@@ -30,7 +30,7 @@ def _see_only(addresses: Sequence[str], backend: Backend) -> None:
     visible = os.environ.get(_VISIBLE)
     of_executor = os.environ.setdefault(_OF_EXECUTOR, visible or "")
     wanted = ",".join(_card(address, of_executor.split(",")) if of_executor else address for address in addresses)
-    taken = backend.gpus_taken()
+    taken = backend.gpus() if backend.has_started() else 0
     if visible != wanted and taken and (taken > 1 or visible is not None):
         raise RunError(
             f"Spark gave this task GPU {wanted}, but reused a Python worker in which {backends.in_use()} has already "

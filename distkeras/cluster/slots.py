@@ -35,11 +35,11 @@ def request(setting: Settings) -> Request:
         budget = min(budget or there, there)
 
     def slots(executors: int) -> int | None:
-        return executors * _per_executor(setting, cores) if executors and cores else None
+        return executors * per_executor(setting, cores) if executors and cores else None
 
     if budget and cores:
         rest = 0 if setting("executor.cores") else budget % cores  # an executor of no fixed size takes what is left
-        limit: int | None = budget // cores * _per_executor(setting, cores) + _per_executor(setting, rest)
+        limit: int | None = budget // cores * per_executor(setting, cores) + per_executor(setting, rest)
     else:
         limit = budget // task_cpus(setting) if budget else None
     if setting("dynamicAllocation.enabled").lower() == "true":
@@ -52,7 +52,7 @@ def request(setting: Settings) -> Request:
     return Request(limit, limit)
 
 
-def _per_executor(setting: Settings, cores: int) -> int:
+def per_executor(setting: Settings, cores: int) -> int:
     slots, gpus = cores // task_cpus(setting), Fraction(setting("task.resource.gpu.amount") or 0)
     return min(slots, Fraction(setting("executor.resource.gpu.amount") or 0) // gpus) if gpus else slots
 

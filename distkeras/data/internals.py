@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import pyarrow as pa
+from pyspark import sql
 from pyspark.sql.pandas.types import to_arrow_schema
 
 
@@ -17,3 +19,9 @@ def to_arrow(frame: Any) -> pa.Table:
         return pa.Table.from_batches(batches) if batches else to_arrow_schema(frame.schema).empty_table()
     client = frame.sparkSession.client
     return client.to_table(frame._plan.to_proto(client))[0]
+
+
+def spark_types(name: str) -> tuple[type, ...]:
+    """`DataFrame` or `SparkSession`. Spark Connect has classes of its own, which need not derive from those."""
+    connect = sys.modules.get("pyspark.sql.connect.session")
+    return tuple(getattr(module, name) for module in (sql, connect) if module)

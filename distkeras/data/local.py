@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
 
 from distkeras.data import dataframes
 from distkeras.data.columns import from_numpy
-from distkeras.data.schema import has_column
+from distkeras.data.schema import has_column, is_frame
 from distkeras.data.shapes import OpenShape, extent
 from distkeras.errors import DataError
 
@@ -36,12 +35,12 @@ class LocalData:
     """A DataFrame or `(x, y)`. A DataFrame is collected once, however many runs read it."""
 
     def __init__(self, data: Any, argument: str) -> None:
-        if not isinstance(data, DataFrame) and not (isinstance(data, tuple | list) and len(data) in (2, 3)):
+        if not is_frame(data) and not (isinstance(data, tuple | list) and len(data) in (2, 3)):
             raise TypeError(
                 f"`{argument}` must be a Spark DataFrame, `(x, y)` or `(x, y, sample_weight)`. "
                 f"Received: {type(data).__name__}."
             )
-        self._data = data
+        self._data: Any = data
         self._collected: dict[tuple[Any, ...], LocalTable] = {}
 
     @classmethod
@@ -50,23 +49,23 @@ class LocalData:
 
     @property
     def rows(self) -> int:
-        if isinstance(self._data, DataFrame):
+        if is_frame(self._data):
             return self._data.count()
         x = self._data[0]
         return len(next(iter(_by_name(_names(x, None, "features"), x).values())))
 
     def has_column(self, name: str) -> bool:
-        return isinstance(self._data, DataFrame) and has_column(self._data, name)
+        return is_frame(self._data) and has_column(self._data, name)
 
     def column_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`features_col`, `label_col` and `weight_col` for this data. Arrays take the given names where they fit."""
-        if isinstance(self._data, DataFrame):
+        if is_frame(self._data):
             return dict(given)
         parts = [*self._data, None][:3]
         return {option: _names(part, given[option], option) for option, part in zip(given, parts, strict=True)}
 
     def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str, *, raw: bool) -> LocalTable:
-        if isinstance(self._data, DataFrame):
+        if is_frame(self._data):
             if (key := (raw, *columns)) not in self._collected:
                 projected = dataframes.project(self._data, columns, name, raw=raw)
                 self._collected[key] = LocalTable(dataframes.collect(projected))

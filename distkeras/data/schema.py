@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import difflib
 import re
+from typing import Any, TypeGuard
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from distkeras import checks
+from distkeras.data.internals import spark_types
 from distkeras.data.settings import setting
 from distkeras.errors import DataError
 
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
+
+
+def is_frame(thing: Any) -> TypeGuard[DataFrame]:
+    return isinstance(thing, spark_types("DataFrame"))
+
+
+def check_frame(dataframe: Any) -> None:
+    wanted = "a Spark DataFrame (`spark.createDataFrame` makes one)"
+    checks.instance("dataframe", dataframe, spark_types("DataFrame"), wanted)
 
 
 def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType]:

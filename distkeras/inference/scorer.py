@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pyspark.sql import DataFrame
 
-from distkeras import checks
 from distkeras.data.binding import Transform
 from distkeras.data.options import ColumnNames, check_reading_options
+from distkeras.data.schema import check_frame
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +29,7 @@ class Scorer:
 
     def _check_frame(self, dataframe: DataFrame) -> None:
         self.__post_init__()  # options can be assigned to
-        checks.instance("dataframe", dataframe, DataFrame, "a Spark DataFrame")
+        check_frame(dataframe)
 
 
 def members_of(keras_model: Any) -> list[Any]:

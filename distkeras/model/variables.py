@@ -10,6 +10,8 @@ import numpy as np
 
 def as_array(value: Any) -> np.ndarray:
     """Of a tensor or a variable, as it is now."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
     return np.asarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))
 
 

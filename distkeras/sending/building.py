@@ -159,7 +159,7 @@ def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
         return engine.trace(getattr(model, method), matched.binding)
     variables = variables_among(dump(model, values=False).contents)
     with engine.eagerly(variables), undoing(variables):
-        return engine.step(model, method, as_tensors(matched.binding, matched.example))
+        return engine.trial(model, method, as_tensors(matched.binding, matched.example))[0]
 
 
 def _is_traced(model: keras.Model) -> bool:

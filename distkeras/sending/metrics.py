@@ -25,7 +25,7 @@ def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> N
     model.reset_metrics()
     for _ in range(2):
         try:
-            backends.load().engine.step(model, "test_step", as_tensors(binding, batch))
+            backends.load().engine.trial(model, "test_step", as_tensors(binding, batch))
         except Exception:
             if not overrides(model, "train_step"):
                 raise

@@ -27,6 +27,16 @@ class Observation:
     gradients: list[tuple[Any, Any]] = field(default_factory=list)  # with their variables
     written: dict[int, np.ndarray] = field(default_factory=dict)  # new values, by a variable's place
 
+    def tensors(self) -> tuple[list[Any], ...]:
+        return list(self.outputs.values()), [each for _, each in self.losses], [each for each, _ in self.gradients]
+
+    def settle(self, values: tuple[list[Any], ...]) -> None:
+        """Put their values in the place of `tensors`, which may have been only traced."""
+        outputs, arguments, gradients = values
+        self.outputs = dict(zip(self.outputs, outputs, strict=True))
+        self.losses = list(zip((loss for loss, _ in self.losses), arguments, strict=True))
+        self.gradients = list(zip(gradients, (variable for _, variable in self.gradients), strict=True))
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -59,7 +69,8 @@ class Subject:
             if calmed is not None:
                 stack.enter_context(internals.intercepted_losses(self.model, partial(_plain_mean, seen)))
             self.model.reset_metrics()
-            logs = engine.step(self.model, "train_step", data)
+            logs, values = engine.trial(self.model, "train_step", data, seen.tensors)
+            seen.settle(values)
             seen.loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
         return seen
 

@@ -49,7 +49,7 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
         try:
             with warnings.catch_warnings(action="ignore"):
                 whole, *parts = (subject.observe(each, calmed) for each in data)
-                losses = list(_losses_across_rows(whole, coarse))
+                losses = list(_losses_across_rows(subject.model, whole, coarse))
                 culprits = [*_layers_across_rows(layers, whole, parts, coarse), *losses]
                 culprits = culprits or list(_step_across_rows(subject.model, whole, parts, coarse))
                 draws = any(place >= writable for place in whole.written)
@@ -109,16 +109,21 @@ def _layers_across_rows(
             yield f"Layer {layers[place].name!r}"
 
 
-def _losses_across_rows(whole: Observation, coarse: bool) -> Iterator[str]:
+def _losses_across_rows(model: keras.Model, whole: Observation, coarse: bool) -> Iterator[str]:
     """Each is given the parts of what it got for the whole, so noise in the model does not matter."""
 
     def on(span: slice, loss: keras.Loss, arguments: tuple[Any, ...]) -> Any:
-        return unreduced(loss, *keras.tree.map_structure(lambda each: each if each is None else each[span], arguments))
+        def call(arguments: tuple[Any, ...]) -> Any:
+            return unreduced(
+                loss, *keras.tree.map_structure(lambda each: each if each is None else each[span], arguments)
+            )
+
+        return as_array(backends.load().engine.once(model, call, arguments))
 
     for loss, arguments in whole.losses:
         if all(each is None or tuple(each.shape[:1]) == (ROWS,) for each in keras.tree.flatten(arguments)):
             values, again, *pieces = (on(span, loss, arguments) for span in (slice(None), slice(None), *_SPANS))
-            mean, *means = ([keras.ops.mean(each)] for each in (values, *pieces))
+            mean, *means = ([each.astype(float).mean()] for each in (values, *pieces))
             if not differ([values], [again]) and (
                 _rows_differ(values, pieces, coarse) or _means_differ(mean, means, coarse)
             ):

@@ -8,8 +8,9 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from distkeras import checks
@@ -227,10 +228,14 @@ class BaseTrainer:
         self, opening: Callable[[], AbstractContextManager[Launcher]], shuffle: bool, start: Start
     ) -> keras.Model:
         from distkeras.driver.run import run
+        from distkeras.driver.tracking import tracked
 
         with opening() as launcher:
             self.history = History(trainer=type(self).__name__, seed=start.seed, simulated=launcher.simulated)
-            result = run(self._spec(launcher.workers, shuffle, start), launcher, self.history)
+            spec = self._spec(launcher.workers, shuffle, start)
+            result = tracked(
+                partial(run, launcher=launcher, history=self.history), spec, self._described(spec, launcher)
+            )
         self._steps = result.steps
         return result.model
 
@@ -258,6 +263,20 @@ class BaseTrainer:
             shard_bytes=int(self.cluster.shard_bytes),
             **start._asdict(),
         )
+
+    def _described(self, spec: RunSpec, launcher: Launcher) -> dict[str, Any]:
+        """The options that are plain values, for a tracker. Those that may hold a password are left out."""
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        plain = {name: value for name, value in given.items() if isinstance(value, str | Real)}
+        return {name: value for name, value in plain.items() if name not in ("redis_url", "checkpoint_dir")} | {
+            "trainer": type(self).__name__,
+            "settings": ", ".join(spec.settings),
+            "num_workers": launcher.workers,
+            "seed": spec.seed,
+            "shuffle": spec.shuffle,
+            "simulated": launcher.simulated,
+            **({"communication_window": spec.scheme.window or "epoch"} if "communication_window" in given else {}),
+        }
 
     def _folder(self, *names: str) -> Folder | None:
         location = within(self.checkpoint_dir, *names) if names else self.checkpoint_dir

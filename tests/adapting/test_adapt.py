@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
@@ -11,7 +10,7 @@ from pyspark.sql import functions as F
 import distkeras
 from distkeras.errors import DataError, ModelError
 from distkeras.predictors import ModelPredictor
-from tests.support import blobs, frame, run_python
+from tests.support import blobs, frame, run_python, tf
 from tests.zoo.pattern import stack
 
 ROWS = 12_000  # one partition has more than an Arrow batch

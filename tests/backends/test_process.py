@@ -6,31 +6,62 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import tensorflow as tf
 from pyspark import TaskContext
 from pyspark.resource import ResourceInformation
 
-from distkeras import DistKerasError
+from distkeras import DistKerasError, backends
 from distkeras.cluster.resources import configure_backend
+from tests.support import on_tensorflow
+
+
+@pytest.fixture
+def task(monkeypatch):
+    """Runs a task's set-up with these addresses, in a process whose backend has taken `cards` GPUs, if any."""
+
+    def run(*addresses, cards=0):
+        context = SimpleNamespace(
+            resources=lambda: {"gpu": ResourceInformation("gpu", list(addresses))}, cpus=lambda: 1
+        )
+        monkeypatch.setattr(TaskContext, "_taskContext", context)
+        monkeypatch.setattr(backend, "has_started", lambda: bool(cards))
+        monkeypatch.setattr(backend, "gpus", lambda: cards)
+        configure_backend()
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    backend = backends.load()
+    monkeypatch.setattr(backend, "configure", lambda threads: None)
+    monkeypatch.setattr(os, "environ", {"KERAS_BACKEND": backends.in_use()})
+    return run
 
 
 @pytest.mark.parametrize(
-    ("visible", "cards", "works"), [(None, 1, True), ("1", 2, True), ("0", 2, False), (None, 2, False)]
+    ("visible", "addresses", "wanted"),
+    [(None, "1", "1"), ("4,6", "1", "6"), ("4,6,7", "02", "4,7"), ("GPU-a,GPU-b", "0", "GPU-a"), ("4,6", "6", "6")],
 )
-def test_a_reused_python_worker_never_runs_on_another_tasks_gpu(monkeypatch, visible, cards, works):
-    context = SimpleNamespace(resources=lambda: {"gpu": ResourceInformation("gpu", ["1"])}, cpus=lambda: 1)
-    monkeypatch.setattr(TaskContext, "_taskContext", context)
-    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [kind] * cards)
-    tf.constant(0)  # TensorFlow has started, as in a reused worker
+def test_an_address_counts_among_the_cards_that_the_executor_sees(task, visible, addresses, wanted):
+    os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert task(*addresses) == wanted
+    assert task(*addresses, cards=len(addresses)) == wanted, "also for the next task in that Python worker"
+
+
+def test_an_address_beyond_them_is_an_error(task):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
+    with pytest.raises(DistKerasError, match=r"GPU 2, but its executor has CUDA_VISIBLE_DEVICES=4,6"):
+        task("2")
+
+
+@pytest.mark.parametrize(("first", "cards", "works"), [(None, 1, True), ("0", 1, False), (None, 2, False)])
+def test_a_reused_python_worker_never_runs_on_another_tasks_gpu(task, first, cards, works):
+    if first:
+        task(first)
     if works:
-        configure_backend()
-        assert os.environ["CUDA_VISIBLE_DEVICES"] == "1"
+        assert task("1", cards=cards) == "1"
     else:
         with pytest.raises(DistKerasError, match=r"GPU 1.*spark.python.worker.reuse=false"):
-            configure_backend()
+            task("1", cards=cards)
 
 
+@on_tensorflow
 @pytest.mark.parametrize(
     ("machine", "chosen", "wanted"), [("x86_64", None, "1"), ("x86_64", "0", "0"), ("aarch64", None, None)]
 )

@@ -1,12 +1,15 @@
 import hashlib
 import re
 import traceback
+from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
-from moto.server import ThreadedMotoServer
+from pyarrow import fs
 
 from distkeras import DistKerasError, Trainer
 from distkeras.checkpoints import codec
+from distkeras.checkpoints import folder as folders
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.locations import within, without_secrets
 from tests.records import checkpoint
@@ -59,7 +62,34 @@ def test_locations(given, inside, shown):
     assert (within(given, "x"), without_secrets(given)) == (inside, shown)
 
 
+@pytest.mark.parametrize("is_mounted", [False, True])
+def test_a_store_that_cannot_move_a_file(tmp_path, monkeypatch, is_mounted):
+    """As Azure Blob, through its URI or mounted as a folder."""
+
+    class Store(fs.SubTreeFileSystem):
+        type_name = "local" if is_mounted else "abfs"
+
+        def move(self, source, target):
+            raise pa.ArrowNotImplementedError("Move is not implemented")
+
+    def from_uri(uri):
+        return Store(str(tmp_path), fs.LocalFileSystem()), "run"
+
+    monkeypatch.setattr(folders, "fs", SimpleNamespace(**vars(fs) | {"FileSystem": SimpleNamespace(from_uri=from_uri)}))
+    folder = Folder("abfs://box/run", resume=False)
+    folder.probe()
+    names = [folder.write(checkpoint(number)) for number in range(3)]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == names[1:]
+    assert Folder("abfs://box/run", resume=True).found.content == 2
+    if not is_mounted:
+        for name in names[1:]:
+            (tmp_path / "run" / name).write_bytes(b"")
+        assert Folder("abfs://box/run", resume=True).found is None, "an upload that was never finished"
+
+
 def test_an_object_store(monkeypatch):
+    from moto.server import ThreadedMotoServer
+
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server, secret = ThreadedMotoServer("127.0.0.1", 0, verbose=False), "hunter" + "2"
     server.start()

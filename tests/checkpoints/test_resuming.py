@@ -57,6 +57,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("kind", slow_except([AllReduce, DiLoCo], DiLoCo))
+@pytest.mark.contract
 def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_of_an_epoch(kind, tmp_path, crash_after):
     whole = sensitive(kind, tmp_path, validation_every=20, callbacks=None)
     options = {"checkpoint_dir": tmp_path / "kept", "cluster": OFTEN, "validation_every": 20, "callbacks": None}

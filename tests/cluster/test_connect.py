@@ -109,6 +109,7 @@ def connect_server(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.contract
 def test_training_scoring_and_transformers(connect_server, tmp_path):
     found = json.loads(run_python(CLIENT, cwd=tmp_path, SERVER=connect_server).splitlines()[-1])
     assert max(found["weights"]) < 1e-5

@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 
+import pyspark
 import pytest
 
+from distkeras.cluster.versions import release
 from tests.support import run_python
 
 
@@ -49,3 +51,57 @@ def test_executor_processes_without_the_environment_on_path(tmp_path, monkeypatc
     assert "has 2 available" in found["refusal"]
     assert min(found["sync"], found["async"]) > 0.85
     assert found["sync bytes"] == pytest.approx([2 * found["weight_bytes"] * (2 - 1) / 2] * 2, rel=0.05)
+
+
+SESSION = """
+        import json, keras
+        from pyspark.sql import SparkSession
+        from distkeras import DistKerasError, Trainer
+
+        def session(master, **settings):
+            settings = {"spark." + name.replace("_", "."): value for name, value in settings.items()}
+            settings["spark.ui.enabled"] = "false"
+            return SparkSession.builder.master(master).config(map=settings).getOrCreate()
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        trainer = Trainer(model, features_col="id", label_col="id", verbose=0, max_failures=0)
+"""
+
+
+@pytest.mark.slow
+def test_a_limit_of_virtual_memory_is_named(tmp_path):
+    code = """
+        spark = session("local[1]", executor_pyspark_memory="1g")
+        try:
+            trainer.train(spark.range(4))
+        except DistKerasError as error:
+            print(json.dumps(str(error)))
+    """
+    error = json.loads(run_python(SESSION + code, cwd=tmp_path).splitlines()[-1])
+    assert "`spark.executor.pyspark.memory` is 1g" in error
+    assert "raise `spark.executor.memoryOverhead`" in error
+
+
+@pytest.mark.slow
+def test_the_default_number_of_workers_follows_the_tasks_cpus(tmp_path):
+    master, cpus = ("local-cluster[1,1,1024]", "0.5") if release(pyspark.__version__) >= (4, 3) else ("local[4]", "2")
+    code = f"""
+        trainer.train(session({master!r}, task_cpus={cpus!r}).range(4))
+        print(len(trainer.history.workers))
+    """
+    assert run_python(SESSION + code, cwd=tmp_path).splitlines()[-1] == "2"
+
+
+@pytest.mark.slow
+def test_a_stage_larger_than_a_task_may_be(tmp_path):
+    code = """
+        from distkeras.ml import KerasModel
+
+        spark = session("local-cluster[1,1,1024]")
+        model = keras.Sequential([keras.Input((6000,)), keras.layers.Dense(6000), keras.layers.Dense(1)])
+        KerasModel(model).save("stage")
+        print((KerasModel.load("stage").keras_model.get_weights()[0] == model.get_weights()[0]).all())
+    """
+    assert run_python(SESSION + code, cwd=tmp_path).splitlines()[-1] == "True"
+    assert sum(path.stat().st_size for path in (tmp_path / "stage/data").iterdir()) > 128 * 2**20

@@ -9,6 +9,7 @@ from pyspark.ml import Pipeline
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator, RegressionEvaluator
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
+from pyspark.ml.util import DefaultParamsWriter
 
 from distkeras import DistKerasError, Trainer
 from distkeras.ml import KerasEstimator, KerasModel
@@ -24,6 +25,7 @@ def vectors(rows, name):
 
 
 @pytest.mark.slow
+@pytest.mark.contract
 def test_a_grid_in_a_pipeline_that_then_loads_in_a_new_process(spark, tmp_path):
     offset = 100
 
@@ -104,6 +106,7 @@ def test_a_classifier_gives_what_sparks_own_do(spark, units, logits):
         assert BinaryClassificationEvaluator().evaluate(scored) == pytest.approx(ranked)
 
 
+@pytest.mark.contract
 def test_a_regressor_and_skipped_rows(spark):
     model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -116,6 +119,7 @@ def test_a_regressor_and_skipped_rows(spark):
         KerasEstimator(Trainer(keras.Sequential([keras.Input((4,)), layers.Dense(2)]), "sgd", "mse"))
 
 
+@pytest.mark.contract
 def test_format_version_1_still_opens(spark):
     stage, estimator = KerasModel.load(str(FIXTURES / "model")), KerasEstimator.load(str(FIXTURES / "estimator"))
     (row,) = stage.transform(frame(spark, x=[[1.0, 2.0]])).collect()
@@ -171,3 +175,23 @@ def test_early_stopping_works_on_a_fraction_or_on_flagged_rows(spark):
         estimator.setValidationIndicatorCol("held").fit(data)
     with pytest.raises(DistKerasError, match="Cast it to a boolean"):
         estimator.setParams(validationFraction=0, validationIndicatorCol="label").fit(data)
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_a_save_that_fails_leaves_nothing_of_its_own_and_removes_nothing_else(spark, tmp_path, monkeypatch, is_there):
+    def fail(*_):
+        assert list((folder / "data").glob("*.parquet"))
+        raise OSError("the disk is full")
+
+    folder, stage = tmp_path / "stage", KerasModel(classifier())
+    if is_there:
+        folder.mkdir()
+        (folder / "notes.txt").write_text("mine")
+    with monkeypatch.context() as failing, pytest.raises(OSError, match="disk is full"):
+        failing.setattr(DefaultParamsWriter, "saveMetadata", fail)
+        stage.save(str(folder))
+    assert [path.name for path in tmp_path.rglob("*")] == ["stage", "notes.txt"] * is_there
+    stage.save(str(folder))
+    with pytest.raises(Exception, match="already exists"):
+        stage.save(str(folder))
+    assert KerasModel.load(str(folder)).uid == stage.uid

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 from PIL import Image
 
@@ -15,7 +14,7 @@ from distkeras import Trainer
 from distkeras.evaluators import ModelEvaluator
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR, Forecast
-from tests.support import assert_same_weights, blobs, distance, frame, slow_except
+from tests.support import assert_same_weights, blobs, distance, frame, slow_except, tf
 
 ROWS, BATCH = 24, 8
 X, Y = blobs(ROWS)

@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
+from distkeras import backends
 from distkeras.arrays import ALIGNMENT
 from distkeras.backends.common import flat as in_graph
+from distkeras.backends.common.engine import Touched
 from distkeras.model.layout import FlatLayout
 from distkeras.model.optimizers import state_variables
 

@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 from distkeras import Trainer
@@ -11,7 +10,7 @@ from distkeras.errors import DataError, ModelError
 from distkeras.evaluators import ModelEvaluator
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import SingleTrainer
-from tests.support import assert_same_weights, blobs, frame
+from tests.support import assert_same_weights, blobs, frame, tf
 from tests.zoo.pattern import compiled, stack
 
 RANDOM = np.random.default_rng(0)

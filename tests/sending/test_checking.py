@@ -3,13 +3,12 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 from distkeras import Trainer
 from distkeras.errors import ModelError
 from distkeras.trainers import AveragingTrainer
-from tests.support import blobs, classifier, distance, slow_except
+from tests.support import blobs, classifier, distance, slow_except, tf
 from tests.zoo.test_zoo import fitted, made, warning_only_of
 
 X, Y = blobs(16)

@@ -4,7 +4,6 @@ import threading
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 from distkeras import Trainer
@@ -12,7 +11,7 @@ from distkeras.errors import ModelError
 from distkeras.model.packing import pack, unpack
 from distkeras.sending.copying import copy_of
 from distkeras.sending.replicas import receive, send
-from tests.support import assert_same_weights, blobs, classifier, distance, frame
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, tf
 
 X, Y = blobs()
 

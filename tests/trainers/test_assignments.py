@@ -3,12 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 from distkeras import DistKerasError, Trainer
 from distkeras.trainers import DOWNPOUR
-from tests.support import assert_same_weights, blobs, classifier, frame, slow_except
+from tests.support import assert_same_weights, blobs, classifier, frame, slow_except, tf
 
 X, Y = blobs(24)
 

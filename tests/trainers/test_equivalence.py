@@ -87,6 +87,7 @@ RARER = {
     **{
         name: plain(getattr(optimizers, name))
         for name in ("RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Ftrl", "Lion", "Adafactor", "Muon")
+        if hasattr(optimizers, name)
     },
     "amsgrad": plain(lambda: optimizers.Adam(0.01, amsgrad=True)),
     "clipvalue": plain(lambda: sgd(clipvalue=0.02)),
@@ -94,7 +95,7 @@ RARER = {
     "accumulation": plain(lambda: sgd(gradient_accumulation_steps=3)),
     "loss scale": plain(lambda: optimizers.LossScaleOptimizer(sgd(), dynamic_growth_steps=3)),
     "fixed loss scale": plain(lambda: sgd(loss_scale_factor=64.0)),
-    "multi-optimizer": plain(multi_optimizer),
+    **({"multi-optimizer": plain(multi_optimizer)} if hasattr(optimizers, "MultiOptimizer") else {}),
     "decay exclusions": excluding,
     "no gradient": plain(lambda: optimizers.AdamW(0.01, weight_decay=2.0), lambda: [Unused()]),
     "fused slices": plain(lambda: optimizers.Adam(epsilon=1e-3), lambda: [layers.Dense(400), layers.Dense(400)]),
@@ -130,6 +131,7 @@ def check(case, start, trained, trainer):
 @pytest.mark.parametrize(
     ("case", "workers"), [("adam", 3), ("clipnorm", 1), ("masked with adam", 3), ("mean_with_sample_weight", 2)]
 )
+@pytest.mark.contract
 def test_spark_gives_the_weights_the_optimizer_state_and_the_logs_of_keras(spark, case, workers):
     """With a sliced optimizer, a whole one, the rows of an embedding, and divisors that must be exchanged."""
     model, x, y, weights = CASES[case]()

@@ -59,6 +59,7 @@ class Counter(layers.Layer):
 
 
 @pytest.mark.parametrize("name", slow_except(TRAINERS, "ADAG"))
+@pytest.mark.contract
 def test_a_whole_run_on_spark(spark, name):
     history = whole_run(
         name, lambda trainer, *data: trainer.train(frame(spark, *data[0]), validation=frame(spark, *data[1]))
@@ -68,6 +69,7 @@ def test_a_whole_run_on_spark(spark, name):
 
 
 @pytest.mark.parametrize("name", slow_except(TRAINERS, *(TRAINERS.keys() - MUCH_LIKE_ANOTHER)))
+@pytest.mark.contract
 def test_a_whole_run_in_the_simulator(name):
     whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
 

@@ -58,6 +58,7 @@ MORE_FAULTS = {  # worker 1 commits to shards 2, 3, 0 and 1, in that order
         (AllReduce, "killed mid-step"),
     ),
 )
+@pytest.mark.contract
 def test_a_synchronous_run_returns_the_same_bits(spark, undisturbed, tmp_path, caplog, kind, fault):
     phase, passes, action, options = FAULTS[fault]
     trainer = sensitive(kind, tmp_path, cluster=ClusterOptions(**options), max_failures=1)
@@ -115,6 +116,7 @@ def test_a_snapshot_inside_a_long_window_and_after_a_callback_that_sets_weights(
 
 
 @pytest.mark.parametrize("fault", slow_except([*FAULTS, *MORE_FAULTS], "killed mid-commit"))
+@pytest.mark.contract
 def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spark, tmp_path, fault):
     phase, passes, action, options = (FAULTS | MORE_FAULTS)[fault]
     trainer = counting(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)

@@ -49,7 +49,7 @@ def subclass_without_a_configuration():
             self.blocks, self.squash, self.gains = {"body": [body]}, squash, np.array([1, 2, 0.5], "float32")
 
         def call(self, x):
-            return self.squash(self.blocks["body"][0](x) * self.gains)
+            return self.squash(ops.multiply(self.blocks["body"][0](x), self.gains))
 
     return Pattern(compiled(Wrapped(network(6, 3), ops.softmax)))
 

@@ -35,6 +35,7 @@ class Pattern:
     tolerance: float = 2e-5
     warning: str | None = None  # of AllReduce, which may then differ from `fit`
     differs: bool = False
+    has_steps: bool = False  # a scale that is rounded at a centre would move a value by a whole step
 
 
 def pattern(make):

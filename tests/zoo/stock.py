@@ -123,7 +123,7 @@ def float8():
     dense = layers.Dense(4, use_bias=False)  # whose gradient each worker would round to bfloat16
     model = keras.Sequential([keras.Input((6,)), dense, layers.Dense(3, "softmax")])
     dense.quantize("float8")
-    return Pattern(compiled(model), tolerance=1e-3)  # a scale that is rounded at the centre moves a value by a step
+    return Pattern(compiled(model), tolerance=1e-3, has_steps=True)
 
 
 @pattern
@@ -154,9 +154,8 @@ def mixed_precision():
 
 @pattern
 def numeric_preprocessing():
-    scale, bins = layers.Normalization(), layers.Discretization(num_bins=4)
+    scale, bins = layers.Normalization(), layers.Discretization([-0.7, 0.0, 0.7])
     scale.adapt(X * 2 + 1)
-    bins.adapt(X)
     return Pattern(stack((6,), layers.Rescaling(0.5), scale, bins, layers.CategoryEncoding(4, "count")))
 
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from distkeras import Trainer
-from distkeras.trainers import DOWNPOUR
+from distkeras.trainers import DOWNPOUR, SingleTrainer
 from tests.support import assert_same_weights, distance, frame, slow_except
 from tests.zoo import guides, stock  # noqa: F401
 from tests.zoo.pattern import COMBINED, PATTERNS
@@ -74,7 +74,8 @@ def check(name, train, **options):
     with warning_only_of(case.warning):
         together = train(Trainer(case.model, num_workers=2, batch_size=COMBINED // 2, **options), case)
     with warning_only_of(None):
-        alone = train(DOWNPOUR(case.model, num_workers=1, batch_size=COMBINED, communication_window=3, **options), case)
+        kind = SingleTrainer if case.has_steps else partial(DOWNPOUR, num_workers=1, communication_window=3)
+        alone = train(kind(case.model, batch_size=COMBINED, **options), case)
     assert all(map(np.array_equal, before, case.model.get_weights())), "the caller's model is left alone"
     if not before:
         case.model(case.x)
@@ -92,6 +93,7 @@ def test_in_the_simulator(name):
 
 
 @pytest.mark.parametrize("name", slow_except(ON_SPARK, "gan"))
+@pytest.mark.contract
 def test_on_spark(spark, name):
     case = made(name)
     data = frame(spark, label=case.y, **case.x if isinstance(case.x, dict) else {"features": case.x})

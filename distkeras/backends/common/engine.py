@@ -96,6 +96,14 @@ class Engine(ABC):
         """`train_step`, `test_step` or `predict_step`, on the model's variables."""
         return getattr(model, method)(data)
 
+    def trial(self, model: keras.Model, method: str, data: Any, noted: Callable[[], Any] = tuple) -> tuple[Any, Any]:
+        """A `step` that is taken only once, and the values of the tensors that `noted` gives after it."""
+        return self.step(model, method, data), noted()
+
+    def once(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a part of the model that changes nothing, in the way that is quickest for one call."""
+        return function(*arguments)
+
     def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
         optimizer.apply(gradients, variables)
 
@@ -141,7 +149,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     def detached(self, tensor: Any) -> Any:
-        """Its value, for use after the step. None if it has none."""
+        """For use after a `trial`. None if it has no value there, as one inside a compiled loop."""
         return tensor
 
     def seed_process(self, seed: int) -> None:

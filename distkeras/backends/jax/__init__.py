@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 class _Backend:
-    configure, gpus_taken = staticmethod(process.configure), staticmethod(process.gpus_taken)
+    configure = staticmethod(process.configure)
+    gpus = staticmethod(process.gpus)
+    has_started = staticmethod(process.has_started)
 
     @cached_property
     def objects(self) -> Objects:

@@ -21,6 +21,7 @@ from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
+from distkeras.model.inspection import overrides
 from distkeras.model.internals import is_stateless
 
 _PIECE_BYTES, _PIECE_STEPS = 4 * 2**20, 128
@@ -66,21 +67,28 @@ class JaxEngine(Engine):
         return state[0], state[1]
 
     def step(self, model: keras.Model, method: str, data: Any) -> Any:
-        groups = [model.trainable_variables, model.non_trainable_variables]
-        if method == "train_step":
-            groups.append(model.optimizer.variables if model.optimizer else [])
-        if method != "predict_step":
-            groups.append(model.metrics_variables)
-        before = tuple(map(values_of, groups))
-        with internals.without_sharding(model):
-            result, after = getattr(model, method)(tuple(map(list, before)), data)
-        if method == "predict_step":
-            groups, before, after = groups[1:], before[1:], [after]
-        for variables, old, new in () if is_stateless() else zip(groups, before, after, strict=True):
-            for variable, was, value in zip(variables, old, new, strict=False):  # a step may build a metric
-                if value is not was:  # else it may have been assigned to
-                    set_values([variable], [value])
-        return result
+        return _stateful(model, method, lambda state: getattr(model, method)(state, data))
+
+    def trial(self, model: keras.Model, method: str, data: Any, noted: Callable[[], Any] = tuple) -> tuple[Any, Any]:
+        """JAX would compile each operation apart, which takes many times as long as compiling the step."""
+
+        def pure(state: Any, data: Any) -> tuple[Any, Any]:
+            # A step of the user's own may be jitted, and must not keep this trace.
+            with jax.disable_jit(overrides(model, method) or self.is_eager(model)), internals.outermost():
+                logs, state = getattr(model, method)(state, data)
+                return (logs, noted()), state
+
+        return _stateful(model, method, lambda state: self._hastily(model, pure, state, data))
+
+    def once(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        with keras.StatelessScope():
+            return self._hastily(model, lambda *traced: function(*traced), *arguments)
+
+    def _hastily(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.is_eager(model):
+            return function(*arguments)
+        with jax.disable_jit(False):
+            return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
 
     def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
         """Loss scaling assigns in a branch, which only the stateless way can compile."""
@@ -114,7 +122,7 @@ class JaxEngine(Engine):
         return model.run_eagerly or not model.jit_compile
 
     def detached(self, tensor: Any) -> Any:
-        return internals.concrete(tensor)
+        return internals.outside(tensor)
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(jax.config, name) for name in _SETTINGS}
@@ -123,6 +131,25 @@ class JaxEngine(Engine):
         for name, value in settings.items():
             if getattr(jax.config, name) != value:
                 jax.config.update(name, value)
+
+
+def _stateful(model: keras.Model, method: str, step: Callable[[Any], tuple[Any, Any]]) -> Any:
+    """Give a step the values of the model's variables, and the variables those that it returns."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if method == "train_step":
+        groups.append(model.optimizer.variables if model.optimizer else [])
+    if method != "predict_step":
+        groups.append(model.metrics_variables)
+    before = tuple(map(values_of, groups))
+    with internals.without_sharding(model):
+        result, after = step(tuple(map(list, before)))
+    if method == "predict_step":
+        groups, before, after = groups[1:], before[1:], [after]
+    for variables, old, new in () if is_stateless() else zip(groups, before, after, strict=True):
+        for variable, was, value in zip(variables, old, new, strict=False):  # a step may build a metric
+            if value is not was:  # else it may have been assigned to
+                set_values([variable], [value])
+    return result
 
 
 def _stacked(array: np.ndarray, rows: int, room: int) -> np.ndarray:

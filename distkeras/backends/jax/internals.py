@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
+from jax._src import core, xla_bridge
+
+_outermost: ContextVar[Any] = ContextVar("outermost", default=None)
 
 
-def started_devices() -> list[Any]:
+def has_devices() -> bool:
     """Asking JAX for its devices would start them."""
-    return jax.devices() if xla_bridge.backends_are_initialized() else []
+    return xla_bridge.backends_are_initialized()
 
 
 def concrete(value: Any) -> Any:
     """The array behind a value that is being differentiated. None for one that is only traced."""
     return value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+
+
+@contextmanager
+def outermost() -> Iterator[None]:
+    """Marks the trace whose values `outside` gives."""
+    token = _outermost.set(core.trace_ctx.trace)
+    try:
+        yield
+    finally:
+        _outermost.reset(token)
+
+
+def outside(value: Any) -> Any:
+    """Without its derivative. None for a value of an inner trace."""
+    while isinstance(value, jax.core.Tracer) and value._trace is not _outermost.get():
+        value = getattr(value, "primal", None)
+    return value
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:

@@ -14,9 +14,15 @@ def configure(threads: int) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # every result is waited for at once
 
 
-def gpus_taken() -> int:
-    if "jax" not in sys.modules:
-        return 0
-    from distkeras.backends.jax.internals import started_devices
+def gpus() -> int:
+    import jax
 
-    return sum(device.platform == "gpu" for device in started_devices())
+    return sum(device.platform == "gpu" for device in jax.devices())
+
+
+def has_started() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    from distkeras.backends.jax.internals import has_devices
+
+    return has_devices()

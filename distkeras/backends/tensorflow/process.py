@@ -21,6 +21,11 @@ def configure(threads: int) -> None:
         tf.config.threading.set_inter_op_parallelism_threads(1)
 
 
-def gpus_taken() -> int:
-    tf = sys.modules.get("tensorflow")
-    return len(tf.config.list_physical_devices("GPU")) if tf else 0
+def gpus() -> int:
+    import tensorflow as tf
+
+    return len(tf.config.list_physical_devices("GPU"))
+
+
+def has_started() -> bool:
+    return "tensorflow" in sys.modules

@@ -11,6 +11,11 @@ def configure(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def gpus_taken() -> int:
-    torch = sys.modules.get("torch")
-    return torch.cuda.device_count() if torch and torch.cuda.is_initialized() else 0
+def gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def has_started() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()

@@ -1,0 +1,165 @@
+"""The doctor's round: this process first, then one short job."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import msgspec
+import zmq
+from pyspark.sql import SparkSession
+
+from distkeras import checks
+from distkeras.cluster.base import DEFAULT_WORKERS_AT_MOST, Cluster, Job
+from distkeras.cluster.job_errors import failure_of
+from distkeras.cluster.options import ClusterOptions
+from distkeras.cluster.session import cluster_of
+from distkeras.data.internals import spark_types
+from distkeras.doctor import judging, probe
+from distkeras.doctor.probe import Probe, Seen
+from distkeras.doctor.report import Finding, Report
+from distkeras.errors import DistKerasError
+from distkeras.transport.redis_client import address_of
+from distkeras.transport.redis_host import RedisHost
+from distkeras.transport.sockets import Sockets
+
+_SECONDS = 45.0  # for the whole round
+_SLOT_SECONDS = 15.0
+_TASKS_AT_MOST = 16
+
+
+def check(
+    spark: SparkSession, *, cluster: ClusterOptions | None = None, redis_url: str | Sequence[str] | None = None
+) -> Report:
+    """Whether this session can train. Print what is returned, or let a notebook show it.
+
+    Args:
+        spark: A classic or a Spark Connect session.
+        cluster, redis_url: As the trainers are to be given them.
+    """
+    checks.instance("spark", spark, spark_types("SparkSession"), "a SparkSession")
+    checks.instance("cluster", cluster, ClusterOptions, "a `ClusterOptions`", optional=True)
+    urls = [redis_url] if isinstance(redis_url, str) else list(redis_url or ())
+    return Report(list(_findings(spark, cluster or ClusterOptions(), urls, time.monotonic() + _SECONDS)))
+
+
+def _findings(spark: SparkSession, options: ClusterOptions, urls: list[str], deadline: float) -> Iterator[Finding]:
+    try:
+        cluster, own = cluster_of(spark), probe.versions()
+    except DistKerasError as error:
+        yield Finding("versions", "problem", str(error))
+        return
+    except ImportError as error:
+        remedy = "Install it, or set KERAS_BACKEND to the one of tensorflow, jax and torch that is there."
+        yield Finding("versions", "problem", f"Keras does not load on the driver: {error}.", remedy)
+        return
+    yield Finding("versions", "ok", f"The driver has Spark {spark.version}, {judging.listed(own)}.")
+    yield from judging.floors()
+    if limit := cluster.memory_limit():
+        yield Finding("memory", "problem", limit)
+    tasks, finding = _slots(cluster)
+    yield finding
+    if tasks:
+        with ExitStack() as stack:
+            yield from _of_executors(stack, spark, cluster, tasks, options, urls, own, deadline)
+
+
+def _slots(cluster: Cluster) -> tuple[int, Finding]:
+    """With the number of tasks to look around with."""
+    request = cluster.request()
+    there = None if request.on_demand else cluster.await_slots(request.slots, _SLOT_SECONDS)
+    count = request.slots if there is None else there
+    if count == 0:
+        text = f"There is no task slot after {_SLOT_SECONDS:g} s."
+        remedy = "Ask for no more `spark.executor.memory`, `spark.executor.cores` and `spark.task.cpus` than are free."
+        return 0, Finding("slots", "problem", text, remedy)
+    if count is None:
+        return 2, Finding("slots", "warning", "This session does not show its task slots.", "Give `num_workers`.")
+    tasks = min(count, _TASKS_AT_MOST)
+    if request.slots and count < request.slots:
+        text = f"{count} of the {request.slots} task slots that were asked for are there after {_SLOT_SECONDS:g} s."
+        return tasks, Finding("slots", "warning", text, "Raise `ClusterOptions(start_timeout=...)`, or ask for fewer.")
+    text = f"{count} task slots{' to begin with' * request.on_demand}"
+    return tasks, Finding(
+        "slots", "ok", f"{text}, so `num_workers` is {min(count, DEFAULT_WORKERS_AT_MOST)} by default."
+    )
+
+
+def _of_executors(
+    stack: ExitStack,
+    spark: SparkSession,
+    cluster: Cluster,
+    tasks: int,
+    options: ClusterOptions,
+    urls: list[str],
+    own: dict[str, str],
+    deadline: float,
+) -> Iterator[Finding]:
+    try:
+        network = cluster.network(replace(options, timeout=2 * probe.CONNECT_SECONDS))
+        listener, port = stack.enter_context(closing(Sockets(network))).listen(zmq.ROUTER, network.bind_host)
+    except (DistKerasError, OSError) as error:
+        yield Finding("network", "problem", str(error))
+        return
+    try:
+        redis = RedisHost(stack, network, urls, tasks).address
+    except (DistKerasError, ValueError) as error:
+        redis = None
+        yield Finding("Redis", "problem" if urls else "warning", f"The asynchronous trainers cannot run. {error}")
+    endpoint = f"tcp://{network.driver_host}:{port}"
+    stack.enter_context(cluster.own_jobs())
+    job = Job(
+        cluster, cluster.map_partitions(spark.range(0, tasks, 1, tasks), Probe(network, endpoint, redis), probe.SCHEMA)
+    )
+    try:
+        _introduce(listener, job, tasks, deadline)
+        has_ended = job.ended
+    finally:
+        job.end(0)
+    if not has_ended:
+        remedy = "Spark's UI shows whether its tasks wait for a slot or an executor. Check again once they have one."
+        yield Finding("slots", "problem", f"A job of {tasks} short tasks did not end in {_SECONDS:g} s.", remedy)
+    elif job.failure:
+        yield _failure(job.failure)
+    else:
+        seen = [msgspec.msgpack.decode(row[0], type=Seen) for row in job.rows]
+        yield from judging.versions(own, seen)
+        if not cluster.memory_limit():
+            yield from judging.memory(cluster.setting, seen, options.memory_budget)
+        yield from judging.network(endpoint, seen)
+        yield from _redis(urls, seen) if redis else ()
+        yield judging.gpus(cluster.setting, seen)
+
+
+def _introduce(listener: zmq.Socket, job: Job, tasks: int, deadline: float) -> None:
+    """Tell the tasks that have called in where the others listen, until the job ends."""
+    waiting: dict[bytes, bytes] = {}
+    due = deadline
+    while not job.ended and time.monotonic() < deadline:
+        if listener.poll(50):
+            route, endpoint = listener.recv_multipart()
+            waiting[route], due = endpoint, min(due, time.monotonic() + probe.MEETING_SECONDS)
+        if waiting and (len(waiting) == tasks or time.monotonic() > due):
+            for route in waiting:
+                listener.send_multipart([route, b" ".join(waiting.values())])
+            tasks, waiting, due = tasks - len(waiting), {}, deadline
+
+
+def _failure(error: Exception) -> Finding:
+    """The last error that Python raised in the task, or else all that Spark said."""
+    text = str(failure_of(error, "the check"))
+    cause = (re.findall(r"^[\w.]*Error: (.*)", text, re.MULTILINE) or [text])[-1]
+    remedy = "Point PYSPARK_PYTHON at an environment on the executors that has the driver's Python and packages."
+    return Finding("versions", "problem", f"A task failed: {cause}", "" if "PYSPARK_PYTHON" in cause else remedy)
+
+
+def _redis(urls: list[str], seen: Sequence[Seen]) -> Iterator[Finding]:
+    name = ", ".join(map(address_of, urls)) or "a private server on this machine"
+    if failures := [each.redis_failure for each in seen if each.redis_failure]:
+        remedy = "Allow its port in the firewall, or give `redis_url` a server that the executors can reach."
+        yield Finding("Redis", "problem" if urls else "warning", failures[0], remedy)
+    else:
+        yield Finding("Redis", "ok", f"The driver and the executors reach {name}.")

@@ -1,0 +1,120 @@
+"""From Spark's settings and what the executors saw, to findings."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from distkeras import backends
+from distkeras.cluster import slots
+from distkeras.doctor.probe import Seen
+from distkeras.doctor.report import Finding
+
+_GIB = 2**30
+_PORTS = "`ClusterOptions(ports=range(40000, 40100))` confines the ports, for a firewall to allow"
+
+
+def listed(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def floors() -> Iterator[Finding]:
+    """`pip install --no-deps` checks none."""
+    with suppress(metadata.PackageNotFoundError):  # it runs from a checkout
+        for wanted in map(Requirement, metadata.requires("distkeras") or ()):
+            with suppress(metadata.PackageNotFoundError):  # a cluster's own PySpark, or a backend that is not used
+                found = metadata.version(wanted.name)
+                if not wanted.marker and not wanted.specifier.contains(found, prereleases=True):
+                    yield Finding("versions", "problem", f"{wanted.name} is {found}.", f"Run `pip install '{wanted}'`.")
+
+
+def versions(own: Mapping[str, str], seen: Sequence[Seen]) -> Iterator[Finding]:
+    for host, each in {each.host: each for each in seen}.items():
+        others = {name: version for name, version in each.versions.items() if version != own.get(name)}
+        if each.failure:
+            text = f"Keras does not load on {host}: {each.failure}"
+            yield Finding("versions", "problem", text, "Install the driver's packages there, or set PYSPARK_PYTHON.")
+        elif others:
+            remedy = "They should work together. For the same results as here, install the driver's versions."
+            yield Finding("versions", "warning", f"Unlike the driver, {host} has {listed(others)}.", remedy)
+    if all(each.versions == own for each in seen):
+        yield Finding("versions", "ok", f"The executors on {_hosts(seen)} have the same.")
+
+
+def memory(setting: slots.Settings, seen: Sequence[Seen], budget: int) -> Iterator[Finding]:
+    """`budget`: of a worker's rows."""
+    needed = max(each.resident for each in seen) + budget
+    uses = f"A worker takes up to {needed / _GIB:.1f} GiB outside the JVM, for Keras and its rows, before its model."
+    fewer = "raise `spark.task.cpus` for fewer workers, or lower `ClusterOptions(memory_budget=...)`."
+    master, findings = setting("master"), []
+    if master.startswith(("yarn", "k8s")):
+        workers = slots.per_executor(setting, int(setting("executor.cores") or 1))
+        factor = float(setting("executor.memoryOverheadFactor") or (0.4 if master.startswith("k8s") else 0.1))
+        default = max(384 * 2**20, factor * _bytes(setting("executor.memory") or "1g"))
+        if (overhead := _bytes(setting("executor.memoryOverhead")) or default) < workers * needed:
+            text = f"{uses} An executor's container has {overhead / _GIB:.1f} GiB for {workers} of them."
+            remedy = f"Set `spark.executor.memoryOverhead={math.ceil(workers * needed / _GIB) + 1}g`, {fewer}"
+            findings.append(Finding("memory", "warning", text, remedy))
+    for (host, has), workers in Counter((each.host, each.memory) for each in seen).items():
+        if has < workers * needed:
+            text = f"{uses} {host} has {has / _GIB:.1f} GiB in all, for {workers} of them."
+            findings.append(Finding("memory", "warning", text, f"Use larger machines, {fewer}"))
+    yield from findings or [Finding("memory", "ok", f"{uses} There is room for that.")]
+
+
+def network(driver: str, seen: Sequence[Seen]) -> Iterator[Finding]:
+    if cut_off := [each for each in seen if not each.reaches_driver]:
+        remedy = f"Give `ClusterOptions(driver_host=...)` an address of this machine that they can reach. {_PORTS}."
+        text = f"The executors on {_hosts(cut_off)} cannot reach this process at {driver}, so they can only predict."
+        yield Finding("network", "problem", text, remedy)
+    else:
+        yield Finding("network", "ok", f"The executors reach this process at {driver}.")
+    for failure in {each.cannot_listen for each in seen} - {""}:
+        yield Finding("network", "problem", f"An executor cannot listen for its peers. {failure}")
+    calls = [(each.host, peer, made) for each in seen for peer, made in each.peers.items()]
+    if failed := [f"{host} to {peer}" for host, peer, made in calls if not made]:
+        text = f"{len(failed)} of {len(calls)} calls between executors failed, which synchronous trainers need"
+        remedy = f"Name their address with `ClusterOptions(interface=...)` or `worker_host`. {_PORTS}."
+        yield Finding("network", "problem", f"{text}: {', '.join(failed[:3])}.", remedy)
+    elif calls:
+        yield Finding("network", "ok", f"{sum(bool(each.peers) for each in seen)} tasks reach each other, both ways.")
+    elif len(seen) > 1 and not cut_off:
+        text = "No two tasks ran at once, so calls between executors were not tried."
+        yield Finding("network", "warning", text, "Check again when no other job holds the slots.")
+
+
+def gpus(setting: slots.Settings, seen: Sequence[Seen]) -> Finding:
+    backend, loaded = backends.in_use(), [each for each in seen if not each.failure]
+    if blind := [each for each in loaded if each.gpus_given and not each.gpus_found]:
+        text = f"Spark gives each task a GPU, but {backend} finds none on {_hosts(blind)}, and would use the processor."
+        return Finding("GPUs", "warning", text, f"Install NVIDIA's driver there, and a build of {backend} for CUDA.")
+    if free := [each for each in loaded if each.gpus_found and not each.gpus_given]:
+        amount = max(each.gpus_found for each in free)
+        remedy = (
+            f"Set `spark.executor.resource.gpu.amount={amount}`, its `discoveryScript`, and "
+            "`spark.task.resource.gpu.amount=1`."
+        )
+        text = f"There are GPUs on {_hosts(free)}, but Spark does not hand them out, so all tasks would use the first."
+        return Finding("GPUs", "warning", text, remedy)
+    if int(setting("executor.resource.gpu.amount") or 0) > 1 and setting("python.worker.reuse").lower() != "false":
+        text = "An executor has several GPUs, and a Python worker that is reused cannot change from one to another."
+        return Finding("GPUs", "problem", text, "Set `spark.python.worker.reuse=false`.")
+    has_one = any(each.gpus_found for each in seen)
+    return Finding("GPUs", "ok", "Each task finds its GPU." if has_one else "None: workers use the processor.")
+
+
+def _hosts(seen: Sequence[Seen]) -> str:
+    names = sorted({each.host for each in seen})
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _bytes(size: str) -> int:
+    """Of a setting of Spark's, in which a bare number counts MiB."""
+    match = re.fullmatch(r"(\d+)([kmgt]?)b?", size.strip().lower())
+    return int(match[1]) * 1024 ** (1 + "kmgt".index(match[2] or "m")) if match else 0

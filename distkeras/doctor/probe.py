@@ -1,0 +1,113 @@
+"""The task that looks around an executor. What it sees goes back through Spark, even where its sockets fail."""
+
+from __future__ import annotations
+
+import os
+import platform
+import resource
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import zmq
+from pyspark import TaskContext
+
+from distkeras import backends
+from distkeras.cluster.resources import configure_backend
+from distkeras.errors import DistKerasError
+from distkeras.transport.network import Network
+from distkeras.transport.redis_centre import RedisAddress
+from distkeras.transport.sockets import Sockets
+
+SCHEMA = "seen binary"
+CONNECT_SECONDS = 3.0
+MEETING_SECONDS = 8.0  # for which the driver waits for the other tasks, once one has called in
+
+
+class Seen(msgspec.Struct):
+    host: str
+    versions: dict[str, str] = {}
+    failure: str = ""  # of loading the backend
+    memory: int = 0  # bytes that the machine or the container has
+    resident: int = 0  # bytes that this process takes, with Keras loaded
+    gpus_given: int = 0
+    gpus_found: int = 0
+    endpoint: str = ""  # where it listened for its peers
+    cannot_listen: str = ""
+    reaches_driver: bool = False
+    peers: dict[str, bool] = {}  # whether it reached each
+    redis_failure: str = ""
+
+
+def versions() -> dict[str, str]:
+    """Of the modules that this process loads, which need not be the ones that pip lists."""
+    modules = {"PySpark": "pyspark", "Keras": "keras", backends.in_use(): backends.in_use()}
+    modules |= {"NumPy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow", "pyzmq": "zmq"}
+    return {"Python": platform.python_version()} | {
+        name: str(import_module(each).__version__) for name, each in modules.items()
+    }
+
+
+@dataclass(frozen=True)
+class Probe:
+    network: Network
+    driver: str  # its endpoint
+    redis: RedisAddress | None
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        seen = Seen(socket.gethostname(), memory=_memory())
+        with closing(Sockets(self.network, 64)) as sockets:
+            self._meet(sockets, seen)
+        try:
+            for client in self.redis.connect(f"The executor on {seen.host}", lambda: None) if self.redis else ():
+                client.close()
+        except DistKerasError as error:
+            seen.redis_failure = str(error)
+        _load_backend(seen)
+        for _ in batches:  # Spark discards a Python worker that leaves input unread
+            pass
+        yield pa.record_batch([[msgspec.msgpack.encode(seen)]], ["seen"])
+
+    def _meet(self, sockets: Sockets, seen: Seen) -> None:
+        """Tell the driver where this task listens, hear where the others do, and try them."""
+        try:
+            advertised, own = self.network.worker_hosts()
+            seen.endpoint = f"tcp://{advertised}:{sockets.listen(zmq.PULL, own)[1]}"
+        except (DistKerasError, OSError) as error:
+            seen.cannot_listen = str(error)
+        driver = sockets.connect(zmq.DEALER, self.driver)
+        seen.reaches_driver = driver.made(int(1000 * CONNECT_SECONDS))
+        if not seen.reaches_driver:
+            return
+        driver.socket.send_string(seen.endpoint)
+        if driver.socket.poll(int(1000 * (MEETING_SECONDS + 1))):
+            others = [each for each in driver.socket.recv_string().split() if each != seen.endpoint]
+            calls, deadline = [sockets.connect(zmq.PUSH, each) for each in others], time.monotonic() + CONNECT_SECONDS
+            seen.peers = {each.endpoint: each.made(int(1000 * max(0, deadline - time.monotonic()))) for each in calls}
+            time.sleep(max(0.0, deadline - time.monotonic()) if calls else 0)  # for the others' calls
+
+
+def _load_backend(seen: Seen) -> None:
+    context = TaskContext.get()
+    given = context.resources().get("gpu") if context else None
+    seen.gpus_given = len(given.addresses) if given else 0
+    try:
+        configure_backend()
+        seen.versions, seen.gpus_found = versions(), backends.load().gpus()
+    except Exception as error:  # a broken installation may raise anything
+        seen.failure = f"{type(error).__name__}: {error}"
+    seen.resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def _memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

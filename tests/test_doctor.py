@@ -1,0 +1,115 @@
+import socket
+import subprocess
+import sys
+
+import pyspark
+import pytest
+from msgspec.structs import replace
+
+from distkeras import ClusterOptions, doctor
+from distkeras.doctor import judging
+from distkeras.doctor.probe import Seen
+from distkeras.doctor.report import TOPICS
+from distkeras.transport import redis_server
+from tests.cluster.test_slots import settings
+from tests.support import redis_children
+
+GIB = 2**30
+SEEN = Seen("a", {"Keras": "3.9.0"}, memory=16 * GIB, resident=GIB, reaches_driver=True)
+
+
+def troubles(report):
+    return {(each.topic, each.level): f"{each.text} {each.remedy}" for each in report.findings if each.level != "ok"}
+
+
+@pytest.mark.contract
+def test_a_sound_session(spark):
+    report = doctor.check(spark)
+    assert report.ok
+    assert not troubles(report)
+    assert {finding.topic for finding in report.findings} == set(TOPICS)
+    for text in (f"Spark {spark.version}", "3 task slots", "3 tasks reach each other", "No problem was found."):
+        assert text in " ".join(str(report).split())
+    assert not redis_children()
+
+
+@pytest.mark.slow
+def test_executors_that_do_not_reach_each_other_and_a_wrong_password(spark, redis_url):
+    wrong = redis_url.replace("@", "-hunter2@")
+    report = doctor.check(spark, cluster=ClusterOptions(worker_host="$NO_SUCH_NAME"), redis_url=wrong)
+    assert "names a variable that is not set" in troubles(report)["network", "problem"]
+    assert "Check the password" in troubles(report)["Redis", "problem"]
+    assert "hunter2" not in str(report)
+    assert not report.ok
+
+
+@pytest.mark.slow
+def test_executors_that_do_not_reach_the_driver(spark, monkeypatch):
+    real = doctor.examining.Probe
+    with socket.socket() as deaf:  # a port of ours that takes no calls, as behind a firewall
+        deaf.bind(("127.0.0.1", 0))
+        elsewhere = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr(doctor.examining, "Probe", lambda network, _, redis: real(network, elsewhere, redis))
+        monkeypatch.setattr(redis_server.shutil, "which", lambda *_, **__: None)
+        found = troubles(doctor.check(spark))
+    assert "cannot reach this process" in found["network", "problem"]
+    assert "driver_host" in found["network", "problem"]
+    assert "asynchronous trainers cannot run" in found["Redis", "warning"]
+
+
+def test_a_pyspark_of_another_release_is_the_one_finding(spark, monkeypatch):
+    monkeypatch.setattr(pyspark, "__version__", "3.4.1")
+    (finding,) = doctor.check(spark).findings
+    assert (finding.level, "PySpark is 3.4.1" in finding.text) == ("problem", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        (["--master", "local[2]"], 0, "2 tasks reach each other"),
+        (["--master", "local[1]", "--conf", "spark.executor.pyspark.memory=1g"], 1, "`spark.executor.memoryOverhead`"),
+        (["--master", "nonsense"], 1, "Spark did not start"),
+    ],
+)
+def test_the_command(tmp_path, arguments, code, text):
+    command = [sys.executable, "-m", "distkeras.doctor", "--conf", "spark.ui.enabled=false", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, text in " ".join(done.stdout.split())) == (code, True), done.stdout + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    ("given", "has", "remedy"),
+    [
+        ("yarn executor.cores=4 executor.memory=8g", 16, "spark.executor.memoryOverhead=9g"),
+        ("yarn executor.cores=4 executor.memoryOverhead=8192", 16, ""),
+        ("k8s://api executor.memory=8g", 16, ""),
+        ("spark://a", 3, "Use larger machines"),
+    ],
+)
+def test_memory(given, has, remedy):
+    (finding,) = judging.memory(settings(given), [replace(SEEN, memory=has * GIB)] * 2, GIB)
+    assert (finding.level == "ok", remedy in finding.remedy) == (not remedy, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "remedy"),
+    [
+        ("yarn", (1, 1), ""),
+        ("yarn", (1, 0), "for CUDA"),
+        ("yarn", (0, 4), "spark.executor.resource.gpu.amount=4"),
+        ("yarn executor.resource.gpu.amount=2", (1, 1), "spark.python.worker.reuse=false"),
+        ("yarn executor.resource.gpu.amount=2 python.worker.reuse=false", (1, 1), ""),
+    ],
+)
+def test_gpus(given, gpus, remedy):
+    finding = judging.gpus(settings(given), [replace(SEEN, gpus_given=gpus[0], gpus_found=gpus[1])])
+    assert (finding.level == "ok", remedy in finding.remedy) == (not remedy, True)
+
+
+def test_a_call_that_fails_in_one_direction_and_a_version_that_differs():
+    seen = [replace(SEEN, peers={"tcp://b:1": True}), replace(SEEN, host="b", peers={"tcp://a:1": False})]
+    assert "1 of 2 calls between executors failed" in list(judging.network("tcp://d:1", seen))[-1].text
+    assert [each.text for each in judging.versions({"Keras": "3.9.2"}, seen[:1])] == [
+        "Unlike the driver, a has Keras 3.9.0."
+    ]
