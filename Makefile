@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: demo test test-all test-cluster test-oldest test-middle test-jax test-torch environments soak lint bench bench-backends bench-costs notebooks setup system-packages
+.PHONY: demo test test-all test-cluster test-oldest test-oldest-all test-middle test-jax test-torch environments soak lint bench bench-backends bench-costs notebooks setup system-packages
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -25,6 +25,12 @@ pytest_in = .venvs/$(1)/bin/python -m pytest --numprocesses 2 --dist loadgroup $
 
 test-oldest test-middle: test-%: .venvs/%/.installed
 	$(call pytest_in,$*)
+
+# Every test. PySpark 3.5 has no Connect server, so its client talks to one of Spark 4.0.
+test-oldest-all: .venvs/oldest/.installed
+	.venvs/oldest/bin/python -m pip install --quiet --requirement requirements/oldest.txt --editable ".[dev,mlflow]"
+	.venvs/oldest/bin/python -m pip install --quiet --no-deps --target .venvs/oldest/server pyspark==4.0.0
+	.venvs/oldest/bin/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-jax test-torch: test-%: .venvs/others/.installed
 	KERAS_BACKEND=$* $(call pytest_in,others)

@@ -17,6 +17,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks
+from distkeras.cluster.versions import place_of_largest
 from distkeras.data.schema import is_vector, resolve
 from distkeras.errors import DataError
 
@@ -194,7 +195,7 @@ class LabelIndexTransformer(_ColumnTransformer):
     def _apply(self, column: Column, kind: T.DataType) -> Column:
         def index(scores: Column) -> Column:
             first = F.array_position(F.transform(scores, lambda score: score >= float(self.activation_threshold)), True)
-            largest = F.array_position(scores, F.array_max(scores))
+            largest = place_of_largest(scores)
             return (
                 F.when(first > 0, first - 1)
                 .when(F.array_max(scores) > 0, largest - 1)

@@ -1,10 +1,8 @@
 import ast
 
-import nbformat
 import pytest
 
-from notebooks.run import execute
-from tests.support import ROOT
+from tests.support import ROOT, on_tensorflow
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 REDUCED = "ROWS, EPOCHS, SEEDS, WORKERS, WINDOWS = 1024, 1, (0,), (2, 4), (1, 5)"
@@ -20,9 +18,14 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
+@on_tensorflow
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_a_reduced_size_and_draws_the_plots_that_are_stored(path):
+    import nbformat
+
+    from notebooks.run import execute
+
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))

@@ -92,4 +92,4 @@ def _columns(batches: Batches) -> Iterator[tuple[int, pa.Array]]:
 
 def _batch(layer: int, **columns: Any) -> pa.RecordBatch:
     rows = len(next(iter(columns.values())))
-    return pa.record_batch({"layer": np.full(rows, layer, np.int32), **columns})
+    return pa.RecordBatch.from_pydict({"layer": np.full(rows, layer, np.int32), **columns})

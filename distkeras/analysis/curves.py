@@ -49,7 +49,8 @@ class Curve:
 
     def area(self, until: float) -> float:
         times = np.append(self.seconds[self.seconds < until], until)
-        return float(np.trapezoid(np.interp(times, self.seconds, self.values), times))
+        values = np.interp(times, self.seconds, self.values)
+        return float(np.diff(times) @ (values[:-1] + values[1:]) / 2)
 
 
 def temporal_efficiency(run: Curve, against: Curve) -> float:

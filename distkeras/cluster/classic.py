@@ -30,10 +30,10 @@ class ClassicCluster(Cluster):
         self._context = spark.sparkContext
 
     def _share(self, parts: Sequence[bytes]) -> Fetch:
-        return partial(getattr, self._context.broadcast(list(parts)), "value")
+        return partial(getattr, internals.broadcast(self._context, list(parts)), "value")
 
     def _free_unused(self) -> None:
-        internals.collect_garbage(self._context)
+        internals.remove_unused_broadcasts(self._context)
 
     def _add_package(self, path: str) -> None:
         if versions.has(self._spark, 4, 0):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from pyspark.ml.param import Params
 
 Stage = TypeVar("Stage", bound="Params")
+_broadcasts: WeakKeyDictionary[SparkContext, dict[str, Any]] = WeakKeyDictionary()  # by their files
 _UNKNOWN_SERIALIZER = (
     "The executors' PySpark hands rows to a UDF in a way that distkeras does not know. Predict with Spark 4.1 or "
     "later, which over Spark Connect goes for the client too."
@@ -59,9 +62,20 @@ def interpreter(context: SparkContext, executable: str) -> Iterator[None]:
         context.pythonExec = before
 
 
-def collect_garbage(context: Any) -> None:
-    """Spark removes a broadcast once the JVM has found it unused, which an idle one does only each half hour."""
+def broadcast(context: Any, value: Any) -> Any:
+    """One that `remove_unused_broadcasts` knows of."""
+    made, java = context.broadcast(value), context._jvm.java.lang.ref
+    _broadcasts.setdefault(context, {})[made._path] = java.WeakReference(made._jbroadcast, java.ReferenceQueue())
+    return made
+
+
+def remove_unused_broadcasts(context: Any) -> None:
+    """Only the JVM knows which a plan still needs. It frees the others' blocks, but leaves the driver's files."""
     context._jvm.System.gc()
+    files = _broadcasts.get(context, {})
+    for path in [path for path, reference in files.items() if reference.isEnqueued()]:
+        Path(path).unlink(missing_ok=True)
+        del files[path]
 
 
 @contextmanager

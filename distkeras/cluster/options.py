@@ -23,13 +23,13 @@ class ClusterOptions:
             `range(40000, 40100)`. By default any free ones.
         timeout: Seconds for which a process or a Redis server may be silent or out of reach. A slow step
             is not silence.
-        start_timeout: Seconds to wait for Spark to find a slot for a worker.
+        start_timeout: Seconds to wait for executors, and for Spark to find a slot for a worker.
         stall_timeout: Seconds after which a worker that lives but makes no progress, as in a hanging `preprocess`,
             counts as lost. By default it is only warned about, from `timeout` on. Allow for compiling the model, and
             for a window or 128 steps, whichever is less.
         snapshot_seconds: Seconds between the snapshots that a run goes back to after a fault. By default 20,
             or more where they would cost over 2 % of the time.
-        threads: TensorFlow threads in each worker. By default `spark.task.cpus`.
+        threads: Threads in each worker. By default `spark.task.cpus`.
         memory_budget: Bytes of rows that a worker keeps in memory. A column that does not fit goes to disk.
         spill_dir: The folder on the executors for such columns. By default Spark's local one.
         shard_bytes: The largest size of a shard of the central variable.

@@ -73,6 +73,11 @@ def struct_udf(
     return (F.arrow_udf if is_native else F.pandas_udf)(wrapped, kind)  # type: ignore[call-overload]
 
 
+def place_of_largest(array: Column) -> Column:
+    """From 1. Before Spark 4.0, Python's `array_position` looks only for a constant."""
+    return F.call_function("array_position", array, F.array_max(array))
+
+
 def for_metadata(spark: SparkSession) -> Any:
     """What Spark ML reads and writes a stage's metadata with."""
     return spark if release(pyspark.__version__) >= (4, 0) else spark.sparkContext

@@ -198,7 +198,7 @@ def _sparse_vectors(column: pa.StructArray, size: int, faults: Faults) -> Packed
     is_sparse = kind.fill_null(SPARSE).to_numpy() == SPARSE
     lengths = np.where(wrong, 0, _lengths(values))
     entries, listed = np.empty(lengths.sum(), packed.ENTRY), np.repeat(is_sparse, lengths)
-    entries["value"] = values.filter(~wrong).flatten().to_numpy()
-    entries["index"][listed] = indices.filter(is_sparse & ~wrong).flatten().to_numpy()
+    entries["value"] = values.filter(pa.array(~wrong)).flatten().to_numpy()
+    entries["index"][listed] = indices.filter(pa.array(is_sparse & ~wrong)).flatten().to_numpy()
     entries["index"][~listed] = np.arange((~listed).sum()) % size
     return Packed(entries, lengths, partial(packed.scattered, size))

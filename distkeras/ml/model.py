@@ -12,6 +12,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from distkeras.cluster import internals
+from distkeras.cluster.versions import place_of_largest
 from distkeras.data.options import listed
 from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
@@ -78,7 +79,7 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
             columns = {
                 self.getRawPredictionCol(): array_to_vector(raw),
                 self.getProbabilityCol(): array_to_vector(probability),
-                self.getPredictionCol(): (F.array_position(probability, F.array_max(probability)) - 1).cast("double"),
+                self.getPredictionCol(): (place_of_largest(probability) - 1).cast("double"),
             }
         else:
             columns = {

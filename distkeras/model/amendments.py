@@ -87,7 +87,10 @@ def _by_place(changes: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
 
 
 def _lora(layer: keras.Layer) -> dict[str, Any]:
-    return {"rank": layer.lora_rank, "lora_alpha": layer.lora_alpha} if getattr(layer, "lora_enabled", False) else {}
+    if not getattr(layer, "lora_enabled", False):
+        return {}
+    alpha = getattr(layer, "lora_alpha", layer.lora_rank)  # early releases of Keras have only that default
+    return {"rank": layer.lora_rank} | ({} if alpha == layer.lora_rank else {"lora_alpha": alpha})
 
 
 def _properties(weight: keras.Variable) -> dict[str, Any]:

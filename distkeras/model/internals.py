@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -187,6 +187,29 @@ def directions(model: keras.Model) -> dict[str, bool]:
 def has_added_loss(layer: keras.Layer) -> bool:
     """Whether the layer's last call gave anything to `add_loss`. A stateless call leaves only its id."""
     return bool(layer._losses or layer._loss_ids)
+
+
+@cache
+def sums_activity() -> bool:
+    """Early releases of Keras do not divide an activity penalty by the number of rows. Call it outside any trace."""
+    layer = keras.layers.ActivityRegularization(l1=1.0, name="probe")
+    layer(keras.ops.ones((2, 1)))
+    return float(layer.losses[0]) > 1.5
+
+
+@contextmanager
+def dividing_activity(model: keras.Model, divisor: Callable[[Any], Any]) -> Iterator[None]:
+    """Where Keras sums a layer's penalty, divide it by `divisor(output)`."""
+
+    def divided(penalty: Callable[[Any], Any], output: Any) -> Any:
+        value = penalty(output)
+        return value / keras.ops.cast(divisor(output), value.dtype)
+
+    with ExitStack() as stack:
+        for layer in all_layers(model) if sums_activity() else ():
+            if (penalty := layer.activity_regularizer) is not None:
+                stack.enter_context(patched(layer, "activity_regularizer", partial(divided, penalty)))
+        yield
 
 
 def takes_training(layer: keras.Layer) -> bool:

@@ -100,7 +100,8 @@ class ModelLayout:
     def metric_results(self, totals: np.ndarray) -> dict[str, Any]:
         """The loss and metrics, given their state variables summed over replicas."""
         self.metrics.write(totals)
-        results = {name: as_array(value) for name, value in self.model.get_metrics_result().items()}
+        found = sorted(self.model.get_metrics_result().items(), key=lambda item: item[0] != "loss")
+        results = {name: as_array(value) for name, value in found}
         results |= {mean.name: as_array(mean.result()) for mean in self.parts.logged if mean.count.numpy()}
         tracker = internals.loss_tracker(self.model)
         if len(results) > 1 and self.metrics.read().any() and _is_idle(tracker, self.model):

@@ -1,4 +1,4 @@
-"""Reads pickles that name our classes by the modules in which an earlier release had them."""
+"""Reads pickles that name classes by the modules in which another release had them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 from pyspark import cloudpickle
 
 _MODULES = {
@@ -29,6 +30,8 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith("pyspark.cloudpickle."):  # Spark 3.5 spreads it over two modules
             homes = import_module("pyspark.cloudpickle.cloudpickle"), sys.modules[cloudpickle.Pickler.__module__]
             module = next((home.__name__ for home in homes if hasattr(home, name)), module)
+        elif module.startswith("numpy._core.") and np.__version__.startswith("1."):
+            module = module.replace("._core.", ".core.")
         return super().find_class(*_CLASSES.get((module, name), (_MODULES.get(module, module), name)))
 
     def persistent_load(self, reference: Any) -> Any:

@@ -26,6 +26,7 @@ from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
 from distkeras.model.amendments import Amendments, amend, amendments, enable_lora, weights_of
 from distkeras.model.inspection import is_from_keras, named_objects
+from distkeras.model.later_keras import later_version, without_unused_arguments
 from distkeras.model.layout import read_variables, write_variables
 from distkeras.model.moved import unpickled
 
@@ -84,9 +85,10 @@ def pack(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> Packed
 
 def unpack(packed: PackedModel, variables: dict[Any, Any] | None = None) -> keras.Model:
     """See `unpickled` for `variables`."""
-    with _rebuilding():
+    later = later_version(packed.archive)
+    with _rebuilding(later):
         recipe: _Recipe = unpickled(packed.recipe, variables)
-        model = _load(packed.archive, recipe["objects"])
+        model = _load(without_unused_arguments(packed.archive) if later else packed.archive, recipe["objects"])
         enable_lora(model, recipe["amendments"]["lora"] if "amendments" in recipe else {})
         weights = weights_of(model)
         for layer, trainable in zip(internals.all_layers(model), recipe["layers_trainable"], strict=True):
@@ -143,10 +145,15 @@ def _load(archive: bytes, objects: dict[str, Any]) -> keras.Model:
 
 
 @contextmanager
-def _rebuilding() -> Iterator[None]:
+def _rebuilding(later_keras: str | None = None) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
+        if later_keras:
+            raise ModelError(
+                f"The model was saved with Keras {later_keras}, and Keras {keras.__version__} cannot rebuild it. "
+                f"Upgrade Keras. {error}"
+            ) from error
         raise ModelError(
             f"The model cannot be rebuilt from its configuration: {error}\nA saved stage needs that. Check "
             "`get_config` in its own classes, and pass any class or function that is not found in `custom_objects`."

@@ -68,6 +68,7 @@ class Subject:
                 stack.enter_context(patched(layer, "call", partial(_call, layer.call, seen, place, is_calmed)))
             if calmed is not None:
                 stack.enter_context(internals.intercepted_losses(self.model, partial(_plain_mean, seen)))
+                stack.enter_context(internals.dividing_activity(self.model, len))
             self.model.reset_metrics()
             logs, values = engine.trial(self.model, "train_step", data, seen.tensors)
             seen.settle(values)

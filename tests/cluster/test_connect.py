@@ -81,6 +81,8 @@ def connect_server(tmp_path):
     )
     python.chmod(0o755)
     home = Path(pyspark.__file__).parent
+    if pyspark.__version__.startswith("3."):  # it has no server: see `make test-oldest-all`
+        home = Path(sys.prefix, "server/pyspark")
     settings = {
         "connect.grpc.binding.address": "127.0.0.1",
         "connect.grpc.binding.port": port,

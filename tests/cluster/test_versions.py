@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import time
 from pathlib import Path
 
 import keras
@@ -90,8 +91,8 @@ def test_predicting_again_and_again_does_not_fill_the_drivers_disk(spark):
     same, before = model(7.0), stored()
     kept = [predict(same) for _ in range(4)]
     assert stored() - before <= 1
-    for value in range(9):
+    for value in range(8):
         predict(model(float(value)))
-        gc.collect()
-    eventually(lambda: stored() - before <= 6)
+    assert stored() - before >= 4, "the one that is kept, and the latest three"
+    eventually(lambda: predict(model(time.monotonic())) is not None and stored() - before <= 6)
     assert kept[0].collect()[0].prediction == [7], "a DataFrame keeps the model that it needs"

@@ -145,7 +145,7 @@ def own_loss_metric_schedule_and_optimizer():
             self.count.assign_add(ops.sum(ops.cast(y_pred > self.least[0], "float32")))
 
         def result(self):
-            return self.count
+            return self.count.value
 
     class Falling(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):

@@ -60,7 +60,7 @@ def feature_space():
         kinds, crosses=[("colour", "id")], crossing_dim=4, hashing_dim=4, num_discretization_bins=3
     )
     x = {"size": X[:, :1], "age": X[:, 1:2], "colour": WORDS[integers(0, 5, 1)], "id": integers(0, 9, 1)}
-    space.adapt(x)
+    space.adapt(tf.data.Dataset.from_tensors(x))
     return Pattern(graph(space.get_inputs(), space.get_encoded_features()), x)
 
 

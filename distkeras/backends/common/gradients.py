@@ -114,7 +114,7 @@ class SplitReplica(BaseReplica):
         gradients: dict[int, Any] = {}
         self._begin(weights)
         with (
-            self.terms.scaled(factors),
+            self.terms.scaled(factors, factors[-1]),
             internals.noticing_assignments(variables, refuse_write),
             patched(self.optimizer, "scale_loss", lambda loss: scale_loss(loss * ops.cast(factors[-1], loss.dtype))),
             intercepted(

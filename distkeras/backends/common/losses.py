@@ -6,8 +6,8 @@ or 1. A replica's part of the combined loss is its own loss times its share of t
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import reduce
 from operator import mul
@@ -34,6 +34,7 @@ class LossTerms:
         self._model, self._wide = model, wide
         self.divisors: dict[int, Divisor] = {}  # filled in by tracing `measure`
         self._opaque: set[str] = set()
+        internals.sums_activity()
 
     @property
     def need_measuring(self) -> bool:
@@ -63,7 +64,7 @@ class LossTerms:
                 factors[index] = own[index] / total[index] / share if total[index] else 0
         return factors
 
-    def scaled(self, factors: Any) -> AbstractContextManager[None]:
+    def scaled(self, factors: Any, share: Any) -> AbstractContextManager[None]:
         """Multiply each term by its factor. The mean over rows of the logged loss is then Keras's too."""
 
         def scale(index: int, loss: Callable[..., Any], *arguments: Any) -> Any:
@@ -72,7 +73,7 @@ class LossTerms:
                 return value
             return _times(value, factors[index])
 
-        return internals.intercepted_losses(self._model, scale)
+        return self._changed(scale, share)
 
     def weighted(self, share: Any, total: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """`scaled`, in a step that can ask for the `total` over the replicas as it goes."""
@@ -84,7 +85,15 @@ class LossTerms:
             part = ratio(own, total(own)) if divisor is Divisor.MEASURED else ops.ones((), self._wide)
             return _times(loss(*arguments), ratio(part, share))
 
-        return internals.intercepted_losses(self._model, weigh)
+        return self._changed(weigh, share)
+
+    @contextmanager
+    def _changed(self, term: Callable[..., Any], share: Any) -> Iterator[None]:
+        with (
+            internals.intercepted_losses(self._model, term),
+            internals.dividing_activity(self._model, lambda _: ops.where(share > 0, share, 1.0)),
+        ):
+            yield
 
     def warnings(self) -> list[str]:
         """What cannot be seen into. Call it after the training step has been traced."""
