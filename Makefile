@@ -19,7 +19,7 @@ test-all: setup
 test-cluster: setup
 	scripts/isolated.sh $(VENV)/bin/python -m pytest tests/standalone $(ARGS)
 
-# The contract suite in other environments. For more of the tests, give another selection, as in TESTS="-m 'not slow'".
+# The contract suite in other environments. TESTS=tests/zoo runs the patterns of model instead.
 TESTS ?= -m "contract and not slow"
 pytest_in = .venvs/$(1)/bin/python -m pytest --numprocesses 2 --dist loadgroup $(TESTS) $(ARGS)
 

@@ -5,6 +5,7 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # as in workers, so that the oracle rounds as they do
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")  # the models are tiny, and the cores are shared
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than the steps
 # In a short session, Java's optimising compiler takes more time than it saves.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 

@@ -41,7 +41,7 @@ def test_each_prediction_travels_with_its_row_and_other_columns_are_untouched(sp
     assert scored.schema[-1].simpleString() == "prediction:array<float>"
     rows = scored.collect()
     assert (len(rows), rows[0].big) == (700, 2**63 - 1)
-    np.testing.assert_allclose(column(rows), model(column(rows, "features")), atol=1e-6)
+    np.testing.assert_allclose(column(rows), model.predict_on_batch(column(rows, "features")), atol=1e-6)
 
 
 def test_it_is_lazy_and_refuses_what_the_schema_shows(spark):
@@ -83,7 +83,12 @@ def test_several_outputs_an_inner_layer_and_an_ensemble(spark):
     parts = [predictor.predict(data).collect() for predictor in (ModelPredictor(first), inner, mean)]
     rows = [a.asDict() | b.asDict() | c.asDict() for a, b, c in zip(*parts, strict=True)]
     grid, size = first.predict(X, verbose=0)
-    expected = {"prediction_grid": grid, "prediction_size": size, "inner": grid, "mean": (size + second(X)[1]) / 2}
+    expected = {
+        "prediction_grid": grid,
+        "prediction_size": size,
+        "inner": grid,
+        "mean": (size + second.predict_on_batch(X)[1]) / 2,
+    }
     for name, values in expected.items():
         np.testing.assert_allclose(column(rows, name), np.reshape(values, (700, -1)), atol=1e-5, err_msg=name)
     with pytest.raises(ValueError, match=r"outputs \['grid', 'size'\]"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -56,5 +57,7 @@ def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[A
     except Exception:
         return False
     # A label that has a value for each of the output's must change with it, although a loss would broadcast it.
-    sizes = {np.size(output[0]) for output in keras.tree.flatten(outputs) if np.ndim(output)}
+    sizes = {
+        math.prod(shape[1:]) for output in keras.tree.flatten(outputs) if len(shape := getattr(output, "shape", ()))
+    }
     return all(slot in keras.tree.flatten(binding.x) or batch[slot][0].size not in sizes for slot, _ in axes)

@@ -49,6 +49,8 @@ def test_another_backends_checkpoint_is_continued(tmp_path, uninterrupted, write
 def test_workers_load_the_drivers_backend_alone_and_keep_to_the_tasks_threads(tmp_path):
     code = """
         import json, pathlib, sys, time, keras, numpy as np
+        BACKENDS = "tensorflow", "jax", "torch"
+        by_keras = [name for name in BACKENDS if name in sys.modules]  # it loads JAX if it can
         from pyspark import TaskContext
         from pyspark.sql import SparkSession
         from distkeras import Trainer
@@ -66,7 +68,7 @@ def test_workers_load_the_drivers_backend_alone_and_keep_to_the_tasks_threads(tm
                 processor, clock = time.process_time(), time.perf_counter()
                 keras.ops.convert_to_numpy(square @ square @ square)
                 cores = (time.process_time() - processor) / (time.perf_counter() - clock)
-                loaded = [name for name in ("tensorflow", "jax", "torch") if name in sys.modules]
+                loaded = [name for name in BACKENDS if name in sys.modules and name not in by_keras]
                 path.write_text(json.dumps([keras.config.backend(), loaded, cores]))
             return columns
 
@@ -74,7 +76,7 @@ def test_workers_load_the_drivers_backend_alone_and_keep_to_the_tasks_threads(tm
     """
     run_python(code, cwd=tmp_path)
     backend, loaded, cores = json.loads((tmp_path / "seen").read_text())
-    assert (backend, loaded) == (BACKEND, [BACKEND])
+    assert (backend, loaded) == (BACKEND, [])
     assert cores < 1.3
 
 

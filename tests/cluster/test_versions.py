@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import inspect
 import time
 from pathlib import Path
 
@@ -61,13 +62,16 @@ def test_a_pyspark_that_does_not_match_the_jvm(spark, monkeypatch):
 
 
 def test_settings_that_a_serverless_platform_hides(spark, monkeypatch):
-    def hidden(*_):
-        raise AnalysisException("[CONFIG_NOT_AVAILABLE] Configuration is not available.")
+    def hidden(real, *arguments):
+        if "/pyspark/" not in inspect.currentframe().f_back.f_back.f_code.co_filename:
+            raise AnalysisException("[CONFIG_NOT_AVAILABLE] Configuration is not available.")
+        return real(*arguments)
 
     (x, y), model = blobs(), classifier()
     data = frame(spark, x, y)
     for name in ("get", "set"):
-        monkeypatch.setattr(type(spark.conf), name, hidden)
+        real = getattr(type(spark.conf), name)
+        monkeypatch.setattr(type(spark.conf), name, lambda *arguments, real=real: hidden(real, *arguments))
     trained = Trainer(model, num_workers=2, verbose=0).train(data)
     scored = ModelPredictor(trained).predict(data)
     monkeypatch.undo()

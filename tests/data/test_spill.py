@@ -95,7 +95,7 @@ def test_sparse_vectors_stay_sparse_until_they_are_a_batch(spark):
     """Dense, these rows would take 1 GB. They must fit in 1 MB, for there is nowhere to spill to."""
     words = spark.range(4000).select(F.array(F.col("id") % 7).alias("words"), (F.col("id") % 7 < 3).alias("label"))
     data = HashingTF(inputCol="words", outputCol="features", numFeatures=2**16).transform(words)
-    model = keras.Sequential([keras.Input((2**16,)), keras.layers.Dense(1, "sigmoid")])
+    model = keras.Sequential([keras.Input((2**16,)), keras.layers.Dense(1, "sigmoid", False, "zeros")])
     cluster = ClusterOptions(memory_budget=2**20, spill_dir="/nowhere")
     trainer = Trainer(model, "adam", "binary_crossentropy", ["accuracy"], num_workers=2, cluster=cluster)
     trainer.train(data, validation=0.1)

@@ -73,6 +73,7 @@ def test_a_subclassed_model_gets_the_lengths_that_it_takes(spark):
         np.testing.assert_allclose(row.prediction, np.ravel(model(np.array([row.features]))), atol=1e-5)
 
 
+@pytest.mark.contract
 def test_an_axis_that_a_subclassed_model_or_its_loss_needs_is_never_padded(spark):
     class Plain(keras.Model):
         def __init__(self):

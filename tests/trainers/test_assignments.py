@@ -27,9 +27,10 @@ def annealed(variable):
     return model, beta, [Calling(lambda _: beta.assign_add(20.0))]
 
 
-@pytest.mark.parametrize("variable", slow_except([keras.Variable, tf.Variable], keras.Variable))
+@pytest.mark.parametrize("variable", slow_except(["keras", "tensorflow"], "keras", tensorflow=["tensorflow"]))
 def test_a_variable_that_the_loss_holds_follows_as_in_fit(spark, variable):
-    (model, beta, own), (twin, _, theirs) = annealed(variable), annealed(variable)
+    kind = keras.Variable if variable == "keras" else tf.Variable
+    (model, beta, own), (twin, _, theirs) = annealed(kind), annealed(kind)
     trained = Trainer(model, num_workers=2, batch_size=4, num_epoch=3, callbacks=own).train(frame(spark, X, Y), False)
     twin.fit(X, Y, batch_size=8, epochs=3, callbacks=theirs, shuffle=False, verbose=0)
     assert_same_weights(trained, twin)

@@ -12,6 +12,7 @@ import numpy as np
 
 from distkeras.data.binding import Columns, Slot
 from distkeras.data.options import ColumnNames
+from distkeras.model.variables import as_array
 
 LABEL, WEIGHT = "the preprocessor's label", "the preprocessor's weight"
 
@@ -43,7 +44,7 @@ class Preprocessor:
             x = self.layer(x)
         inputs = {input_column(key): x[key] for key in x} if isinstance(x, Mapping) else {input_column(): x}
         found = {**inputs, LABEL: y, WEIGHT: weight}
-        return {name: np.asarray(values) for name, values in found.items() if values is not None}
+        return {name: as_array(values) for name, values in found.items() if values is not None}
 
 
 def _as_in_fit(values: np.ndarray) -> Any:
