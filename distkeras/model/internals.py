@@ -340,6 +340,11 @@ def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Vari
     return adam._momentums[index], adam._velocities[index]
 
 
+def wrap_update(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
+    """After clipping and decay, it calls `update(its usual one, gradients, variables, learning rate)`."""
+    vars(optimizer)["_backend_update_step"] = partial(update, partial(type(optimizer)._backend_update_step, optimizer))
+
+
 def rate_schedule(optimizer: keras.Optimizer) -> Any:
     return None if rate_variable(optimizer) is not None else optimizer._learning_rate
 

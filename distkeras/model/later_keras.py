@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import io
 import json
-import sys
 import zipfile
 from typing import Any
 
@@ -21,7 +20,7 @@ def later_version(archive: bytes) -> str | None:
 
 
 def without_unused_arguments(archive: bytes) -> bytes:
-    """Keras refuses an argument that it does not know, even if it was left at None."""
+    """Keras refuses an argument that it does not know, even if it was left at its default."""
     rewritten = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(archive)) as source, zipfile.ZipFile(rewritten, "w") as target:
         for name in source.namelist():
@@ -32,8 +31,11 @@ def without_unused_arguments(archive: bytes) -> bytes:
 
 def _known(entry: dict[str, Any]) -> dict[str, Any]:
     module, config = str(entry.get("module")), entry.get("config")
-    kind = getattr(sys.modules.get(module), str(entry.get("class_name")), None)
-    if not (module.partition(".")[0] == "keras" and isinstance(kind, type) and isinstance(config, dict)):
+    kind: Any = keras if module.partition(".")[0] == "keras" else None
+    for name in (*module.split(".")[1:], str(entry.get("class_name"))):
+        kind = getattr(kind, name, None)
+    if not (isinstance(kind, type) and isinstance(config, dict)):
         return entry
     names = {name for base in kind.__mro__ for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
-    return entry | {"config": {name: value for name, value in config.items() if value is not None or name in names}}
+    defaults = {"lora_alpha": config.get("lora_rank")}  # that of all others is None
+    return entry | {"config": {k: v for k, v in config.items() if k in names or v != defaults.get(k)}}

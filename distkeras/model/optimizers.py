@@ -57,6 +57,11 @@ def leaf_optimizers(*optimizers: keras.Optimizer) -> list[keras.Optimizer]:
     return [leaf for optimizer in unscaled for leaf in getattr(optimizer, "optimizers", [optimizer])]
 
 
+def plain_adams(*optimizers: keras.Optimizer) -> list[keras.optimizers.Adam]:
+    """Among the leaves. AdamW is one too, as Keras decays the weights apart."""
+    return [leaf for leaf in leaf_optimizers(*optimizers) if stock_name(leaf) in ("Adam", "AdamW") and not leaf.amsgrad]
+
+
 def outermost(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
     """Those that no other one wraps."""
     inner = [(outer, [getattr(outer, "inner_optimizer", None), *leaf_optimizers(outer)]) for outer in optimizers]

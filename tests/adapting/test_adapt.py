@@ -81,7 +81,7 @@ def test_a_feature_space_is_adapted_and_then_trains(spark):
     values = {"size": X[:200, 2], "word": TAGS[:200, 0], "id": IDS[:200], "plain": X[:200, 1]}
     own, theirs, data = make(), make(), frame(spark, label=X[:200, 1] > 0, **values)
     distkeras.adapt(own, data)
-    theirs.adapt(values)
+    theirs.adapt(tf.data.Dataset.from_tensors(values))
     tensors = {name: tf.constant(each) for name, each in values.items()}
     np.testing.assert_allclose(own(tensors), theirs(tensors), atol=1e-5)
     model = keras.Model(own.get_inputs(), layers.Dense(1, "sigmoid")(own.get_encoded_features()))

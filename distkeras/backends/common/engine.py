@@ -12,11 +12,13 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
+from distkeras.backends.common import flat
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 from distkeras.model import internals
 from distkeras.model.batches import nest
+from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
 Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
@@ -107,7 +109,7 @@ class Engine(ABC):
     def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
         optimizer.apply(gradients, variables)
 
-    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
+    def pieces(self, model: keras.Model, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
         """The calls of a `loop` that a chunk takes: the rows of each, and its arguments."""
         yield int(chunk.bounds[-1]), [chunk.bounds, *chunk.arrays]
 
@@ -139,6 +141,15 @@ class Engine(ABC):
     def assign(self, variable: keras.Variable, value: Any) -> None:
         """Of the variable's own shape and type."""
         variable.assign(value)
+
+    def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
+        """Of the variables themselves by default."""
+        return flat.join(layout, tensors)
+
+    def load(self, layout: FlatLayout, values: Any) -> None:
+        """The reverse, into the variables."""
+        for variable, value in zip(layout.variables, flat.split(layout, values), strict=True):
+            self.assign(variable, value)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         """The rows that an embedding looked up, and their gradients, if it is such a gradient."""

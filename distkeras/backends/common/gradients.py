@@ -122,7 +122,7 @@ class SplitReplica(BaseReplica):
             ),
         ):
             loss = self._step("train_step", *batch)
-        return [flat.join(self._metrics), loss, *self._packed(gradients)]
+        return [self.engine.join(self._metrics), loss, *self._packed(gradients)]
 
     def _sort(self, gradients: Mapping[int, Any]) -> None:
         weights = self.layout.trainable.variables
@@ -139,11 +139,11 @@ class SplitReplica(BaseReplica):
         found = [gradients[id(weight)] for weight in layout.variables]
         dense = [ops.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(found, layout.variables, strict=True)]
         flags = [ops.convert_to_tensor(gradients[id(weight)] is not None) for weight in self._optional]
-        packed = [flat.join(layout, [*dense, *flags])]
+        packed = [self.engine.join(layout, [*dense, *flags])]
         for weight in self._sparse:
             sparse = self.engine.sparse_parts(gradients[id(weight)])
             assert sparse is not None
-            packed += [ops.cast(sparse[0], "int64"), flat.join(layout, [sparse[1]])]
+            packed += [ops.cast(sparse[0], "int64"), self.engine.join(layout, [sparse[1]])]
         return packed
 
     def _gradient_specs(self) -> list[Spec]:
@@ -164,7 +164,7 @@ class SplitReplica(BaseReplica):
             for weight, indices, values in zip(self._sparse, sparse[::2], sparse[1::2], strict=True):
                 gradients[id(weight)] = self.engine.sparse(weight, indices, flat.as_rows(values, weight))
             self.engine.apply(self.optimizer, [gradients.get(id(each)) for each in layout.variables], layout.variables)
-            return [flat.join(layout)]
+            return [self.engine.join(layout)]
 
         specs = [self._weights_spec, *self._gradient_specs()]
         return self.engine.compiled(apply, specs, self._touched(applies=True), xla=False, eager=False)
@@ -174,9 +174,9 @@ class SplitReplica(BaseReplica):
         variable, layout = self._slice, FlatLayout([self._slice], self.layout.trainable.dtype)
 
         def apply(weights: Any, gradient: Any) -> list[Any]:
-            self.engine.assign(variable, ops.cast(weights, variable.dtype))
+            self.engine.load(layout, weights)
             self.engine.apply(self.optimizer, [ops.cast(gradient, variable.dtype)], [variable])
-            return [flat.join(layout)]
+            return [self.engine.join(layout)]
 
         xla, specs = not self.fused and layout.size >= _FUSE_FROM, [((layout.size,), layout.dtype)] * 2
         touched = Touched(self.optimizer.variables, [variable, *self._own])  # a schedule may read a held variable

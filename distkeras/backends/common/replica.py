@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +12,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common import flat
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
 from distkeras.backends.protocols import Steps
 from distkeras.data.assignment import derive_seed
@@ -19,7 +19,7 @@ from distkeras.data.binding import Binding
 from distkeras.data.shares import Chunk
 from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
-from distkeras.model.inspection import overrides
+from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
@@ -87,7 +87,7 @@ class BaseReplica:
         own, totals = self.moving(), np.zeros(self.layout.metrics.size)
         self.set_moving(moving)
         for chunk in chunks:
-            for _, piece in self.engine.pieces(chunk):
+            for _, piece in self.engine.pieces(self.model, chunk):
                 totals += self._evaluate(weights, *piece)[0]
         self.set_moving(own)
         return totals
@@ -111,8 +111,8 @@ class BaseReplica:
         def loop(weights: Any, *piece: Any) -> list[Any]:
             self._begin(weights)
             count, loss = self.engine.loop(step, piece, touched, stops=training)
-            metrics = flat.join(self._metrics)
-            return [flat.join(self.layout.trainable), metrics, loss, count] if training else [metrics]
+            metrics = self.engine.join(self._metrics)
+            return [self.engine.join(self.layout.trainable), metrics, loss, count] if training else [metrics]
 
         specs = [self._weights_spec, ((None,), "int32"), *self._batch_specs]
         return self.engine.compiled(loop, specs, touched, xla=False, eager=self._eager)
@@ -122,7 +122,11 @@ class BaseReplica:
         tracker, rows = internals.loss_tracker(self.model), ops.shape(batch[0])[0]
         before = tracker.count + 0 if overrides(self.model, method) else None
         frozen = self.layout.frozen if method == "train_step" else []
-        with internals.noticing_assignments(frozen, refuse_write), internals.as_global_generator(self._generator):
+        with (
+            internals.noticing_assignments(frozen, refuse_write),
+            internals.as_global_generator(self._generator),
+            self._logging_only_the_loss(method),
+        ):
             logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))
         logs = logs if isinstance(logs, Mapping) else {}
         for mean in self.layout.parts.logged:
@@ -137,6 +141,14 @@ class BaseReplica:
                 return ops.cast(tracker.result(), "float32")
         return loss
 
+    def _logging_only_the_loss(self, method: str) -> AbstractContextManager[None]:
+        """The driver computes the metrics from their sums, so a step need not, unless the user's code looks at them."""
+        model, tracker = self.model, internals.loss_tracker(self.model)
+        is_seen = any(overrides(model, name) for name in (method, "compute_metrics", "get_metrics_result"))
+        if is_seen or self.layout.parts.logged or not any(metric is tracker for metric in model.metrics):
+            return nullcontext()
+        return patched(model, "get_metrics_result", lambda: {"loss": tracker.result()})
+
     def _begin(self, weights: Any) -> None:
         """Open a compiled call."""
         self._assign(weights)
@@ -145,9 +157,7 @@ class BaseReplica:
             mean.reset_state()
 
     def _assign(self, weights: Any) -> None:
-        layout = self.layout.trainable
-        for variable, value in zip(layout.variables, flat.split(layout, weights), strict=True):
-            self.engine.assign(variable, value)
+        self.engine.load(self.layout.trainable, weights)
 
     def _rehearse(self, compiled: Compiled, *arguments: np.ndarray) -> None:
         """On the example's rows, which follow the `arguments`."""
@@ -173,7 +183,7 @@ class LoopingReplica(BaseReplica):
     def train(self, weights: np.ndarray, chunk: Chunk) -> Steps:
         """As many steps in one compiled call as can be."""
         done: list[tuple[Steps, float]] = []
-        for rows, piece in self.engine.pieces(chunk):
+        for rows, piece in self.engine.pieces(self.model, chunk):
             steps = self._steps(*self._train(weights, *piece))
             done.append((steps, rows / int(chunk.bounds[-1])))
             weights = steps.weights

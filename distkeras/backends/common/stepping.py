@@ -60,7 +60,7 @@ class InterceptingReplica(BaseReplica):
             self._begin(weights)
             with self._exchanging():
                 loss = self._step("train_step", *batch)
-            return [flat.join(self.layout.trainable), flat.join(self._metrics), loss]
+            return [self.engine.join(self.layout.trainable), self.engine.join(self._metrics), loss]
 
         specs, touched = (
             [self._weights_spec, ((1,), self._wide), *self._batch_specs],
@@ -140,7 +140,7 @@ class InterceptingReplica(BaseReplica):
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             if sparse := self.engine.sparse_parts(gradient):
                 indices = self._gathered(site, ops.cast(sparse[0], "int64"))
-                values = flat.join(FlatLayout([variable]), [sparse[1]])
+                values = self.engine.join(FlatLayout([variable]), [sparse[1]])
                 values = self._gathered(site, values * ops.cast(self._factor(), values.dtype))
                 gradients[index] = self.engine.sparse(variable, indices, flat.as_rows(values, variable))
             elif gradient is not None:  # a float8 layer's are new values of its state
@@ -148,7 +148,7 @@ class InterceptingReplica(BaseReplica):
         for how, places in dense.items():
             if places:
                 layout = FlatLayout([variables[index] for index in places])
-                values = flat.join(layout, [gradients[index] for index in places])
+                values = self.engine.join(layout, [gradients[index] for index in places])
                 values = values * ops.cast(self._factor(), values.dtype) if how == "sum" else values
                 for index, part in zip(places, flat.split(layout, self._merge(site, how, values)), strict=True):
                     gradients[index] = part

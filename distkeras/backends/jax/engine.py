@@ -34,12 +34,17 @@ class JaxEngine(Engine):
     ) -> Compiled:
         return compiled.Compiled(function, touched, eager=eager)
 
-    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """Batches of one size, stacked in arrays with room for a fixed number, so that one program serves all."""
+    def pieces(self, model: keras.Model, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """Batches of one size, stacked in arrays with room for a fixed number, so that one program serves all.
+
+        On a CPU, XLA has its fast convolutions only outside a loop. A model that may have any gets room for one.
+        """
         arrays, start = list(map(narrowed, chunk.arrays)), 0
+        has_kernels = jax.default_backend() == "cpu" and any(len(weight.shape) > 2 for weight in model.weights)
+        most = 1 if has_kernels else _PIECE_STEPS
         row_bytes = sum(array[:1].nbytes for array in arrays)
         for rows, alike in groupby(np.diff(chunk.bounds).tolist()):
-            room, batches = min(max(_PIECE_BYTES // max(rows * row_bytes, 1), 1), _PIECE_STEPS), len(list(alike))
+            room, batches = min(max(_PIECE_BYTES // max(rows * row_bytes, 1), 1), most), len(list(alike))
             for first in range(0, batches, room):
                 count = min(room, batches - first)
                 stacks = [_stacked(array[start : start + count * rows], rows, room) for array in arrays]
@@ -58,7 +63,9 @@ class JaxEngine(Engine):
                 return index + 1, step(*(stack[index] for stack in stacks)), values_of(variables)
 
         state: tuple[Any, ...] = jnp.int32(0), jnp.float32(0), values_of(variables)
-        if isinstance(count, jax.core.Tracer):
+        if len(stacks[0]) == 1:
+            state = body(state)
+        elif isinstance(count, jax.core.Tracer):
             state = jax.lax.while_loop(goes_on, body, state)
         else:
             while goes_on(state):

@@ -9,16 +9,12 @@ import keras
 import tensorflow as tf
 
 from distkeras.model import internals
-from distkeras.model.optimizers import leaf_optimizers
+from distkeras.model.optimizers import plain_adams
 
 
 def fuse(*optimizers: keras.Optimizer) -> bool:
     """Change a worker's own optimizers in place, where they are plain Adam or AdamW. Returns whether any is."""
-    adams = [
-        leaf
-        for leaf in leaf_optimizers(*optimizers)
-        if type(leaf) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not leaf.amsgrad
-    ]
+    adams = plain_adams(*optimizers)
     for adam in adams:
         adam.update_step = partial(_update_step, adam)
     return bool(adams)

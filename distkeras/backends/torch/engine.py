@@ -16,9 +16,11 @@ import torch
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.drawing import drawing_from, put_back
+from distkeras.backends.torch.fusing import fuse
 from distkeras.data.binding import Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
+from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
 
@@ -28,7 +30,7 @@ class TorchEngine(Engine):
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
     ) -> Compiled:
-        return _Function(function)
+        return _Function(function, keras.ops.zeros(()).device)
 
     def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
         (bounds, *arrays), count, loss = arguments, 0, torch.zeros(())
@@ -51,7 +53,7 @@ class TorchEngine(Engine):
     def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
         if model.jit_compile:
             vars(model)["call"] = torch.compile(model.call)
-        return False
+        return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 
     def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
         with put_back():  # simulated workers take turns here
@@ -74,6 +76,18 @@ class TorchEngine(Engine):
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         variable.value.copy_(value)
+
+    def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
+        """Keras's operations cost ten times as much as PyTorch's, and here they would run in every step."""
+        tensors, dtype = (
+            list(map(_tensor_of, layout.variables if tensors is None else tensors)),
+            getattr(torch, layout.dtype),
+        )
+        return torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors]) if tensors else super().join(layout, [])
+
+    def load(self, layout: FlatLayout, values: Any) -> None:
+        for tensor, span in zip(map(_tensor_of, layout.variables), layout.spans, strict=True):
+            tensor.copy_(values[span].reshape(tensor.shape))
 
     def detached(self, tensor: Any) -> Any:
         return tensor.detach().clone()  # a later layer may work in place
@@ -106,13 +120,16 @@ def _check_optimizers(model: keras.Model) -> None:
 @dataclass(frozen=True)
 class _Function:
     function: Callable[..., list[Any]]
+    device: torch.device
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         with torch.no_grad():
-            tensors = [
-                keras.ops.convert_to_tensor(array if array.flags.writeable else array.copy()) for array in arrays
-            ]
-            return list(map(_to_numpy, self.function(*tensors)))
+            return list(map(_to_numpy, self.function(*map(self._tensor, arrays))))
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        if array.dtype in (np.float32, np.int32, np.int64):  # a copy, as a model may write to its input
+            return torch.from_numpy(array.copy()).to(self.device)
+        return keras.ops.convert_to_tensor(array.copy())
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         self(*arrays)

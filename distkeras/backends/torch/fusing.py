@@ -1,0 +1,36 @@
+"""Adam's step in place. Keras allocates five copies of the weights for it, and makes a tensor of every constant."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from distkeras.model import internals
+from distkeras.model.optimizers import plain_adams
+
+
+def fuse(*optimizers: keras.Optimizer) -> bool:
+    """Change a worker's own optimizers in place, where they are plain Adam or AdamW. Returns whether any is."""
+    adams = plain_adams(*optimizers)
+    for adam in adams:
+        internals.wrap_update(adam, partial(_update, adam))
+    return bool(adams)
+
+
+def _update(adam: keras.optimizers.Adam, usual: Any, gradients: list[Any], variables: list[Any], rate: Any) -> None:
+    if internals.is_stateless() or any(variable.dtype != "float32" for variable in variables):
+        usual(gradients, variables, rate)
+        return
+    with torch.no_grad():
+        step, betas = np.float32(adam.iterations.value.item() + 1), np.array([adam.beta_1, adam.beta_2], np.float32)
+        warmth = 1 - betas**step  # rounded as Keras does
+        alpha = float(getattr(rate, "value", rate)) * float(np.sqrt(warmth[1]) / warmth[0])
+        for gradient, variable in zip(gradients, variables, strict=True):
+            first, second = (moment.value for moment in internals.adam_moments(adam, variable))
+            first.lerp_(gradient, 1 - adam.beta_1)
+            second.mul_(adam.beta_2).addcmul_(gradient, gradient, value=1 - adam.beta_2)
+            variable.value.addcdiv_(first, second.sqrt().add_(adam.epsilon), value=-alpha)
