@@ -41,7 +41,14 @@ def test_a_seed_deals_the_rows_that_it_does_without_spark(spark):
     )
 
 
-def test_rows_reach_a_predicting_task_and_come_back_as_they_are(spark):
+@pytest.fixture
+def this_python(spark):
+    """For functions that Spark would give to `python3` from PATH."""
+    with cluster_of(spark).own_interpreter():
+        yield
+
+
+def test_rows_reach_a_predicting_task_and_come_back_as_they_are(spark, this_python):
     moment = datetime.datetime(2020, 1, 2, 3, 4, 5, 6, datetime.UTC)
     columns = {"id": [2**62 + 1, None], "x": [float("nan"), None], "list": [[1, None], None], "at": [moment, None]}
     rows = from_arrow(spark, pa.table(columns))
@@ -61,7 +68,7 @@ def test_a_pyspark_that_does_not_match_the_jvm(spark, monkeypatch):
             call(data)
 
 
-def test_settings_that_a_serverless_platform_hides(spark, monkeypatch):
+def test_settings_that_a_serverless_platform_hides(spark, monkeypatch, this_python):
     def hidden(real, *arguments):
         if "/pyspark/" not in inspect.currentframe().f_back.f_back.f_code.co_filename:
             raise AnalysisException("[CONFIG_NOT_AVAILABLE] Configuration is not available.")
