@@ -21,12 +21,13 @@ import numpy as np
 from benchmarks.ratios import heading, line
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import cut
+from distkeras.transport.centre import Window, cut
 from distkeras.transport.exchange import SocketExchange
 from distkeras.transport.network import Network
-from distkeras.transport.redis_centre import RedisAddress, RedisCentre, hosted
+from distkeras.transport.redis_address import RedisAddress, Server
+from distkeras.transport.redis_centre import RedisCentre, hosted
 from distkeras.transport.redis_server import PrivateRedis
-from distkeras.workers.commits import Committer
+from distkeras.workers.commits import Committer, Trained
 
 WEIGHTS, ROUNDS, SECONDS = 235_146, 200, 2.0
 LOOPBACK = Network("127.0.0.1", "127.0.0.1", None, 60, b"benchmark")
@@ -70,19 +71,19 @@ def exchange_seconds(count: int, size: int, apart: bool, rank: int, meet: Any) -
 def commits_a_second(address: RedisAddress, shards: list[Shard], rank: int, meet: Any) -> float:
     weights = {"trainable": np.zeros(WEIGHTS, np.float32)}
     with closing(RedisCentre(address, shards, "A committer")) as centre:
-        committer = Committer(centre, weights, Downpour(), rank, address.workers, 5)
-        committer.pull()
-        began = min(meet(time.monotonic()))
+        committer, windows = Committer(centre, Downpour(), rank, address.workers, 5), 0
+        view, began = committer.first_view(weights, {}), min(meet(time.monotonic()))
         while time.monotonic() < began + SECONDS:
-            committer.commit({"trainable": committer.start["trainable"] + 1}, 1)
-        return committer.windows / (time.monotonic() - began)
+            windows += 1
+            view = committer.commit(view, Trained(Window(rank, windows, 1, clock=windows), view, weights))[0]
+        return windows / (time.monotonic() - began)
 
 
 def commit_rate(committers: int, servers: int) -> float:
     with ExitStack() as stack:
         urls = [stack.enter_context(closing(PrivateRedis(LOOPBACK))).url for _ in range(servers)]
-        address = RedisAddress(urls, "benchmark", committers, 60)
-        shards = cut("trainable", np.zeros(WEIGHTS, np.float32), 1, 2**21, servers)
+        address = RedisAddress(list(map(Server, urls)), "benchmark", committers, 60)
+        shards = cut(Shard("trainable", 0, WEIGHTS, 1, "float32"), 2**21, servers)
         zeros = [Stored(np.zeros(shard.shape, shard.dtype), 0, 0) for shard in shards]
         stack.enter_context(hosted(address, CentreState(shards, zeros)))
         return sum(together(committers, partial(commits_a_second, address, shards)))

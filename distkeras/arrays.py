@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort on a buffer that is aligned to less
 _GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned
-
+_DRAWS = 2**16
 
 Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
 
@@ -45,3 +46,31 @@ def all_finite(array: np.ndarray) -> bool:
     """Whether a flat array is free of NaN and infinity; one fast pass in the usual case."""
     with np.errstate(over="ignore", invalid="ignore"):
         return bool(np.isfinite(np.dot(array, array)) or np.isfinite(array).all())
+
+
+def upper_halves(values: np.ndarray) -> np.ndarray:
+    """The upper 16 bits of each float32, which are a bfloat16."""
+    halves = np.empty(values.shape, np.uint16)
+    return np.right_shift(values.view(np.uint32), 16, out=halves, casting="unsafe")
+
+
+def from_upper_halves(halves: np.ndarray, out: np.ndarray) -> np.ndarray:
+    np.left_shift(halves, 16, out=out.view(np.uint32), dtype=np.uint32)
+    return out
+
+
+def coarsen(values: np.ndarray, key: int) -> None:
+    """Round flat float32 to bfloat16 in place, up or down by a chance that keeps the mean. `key` chooses the draws.
+
+    Rounding to the nearest would lose every small change, such as a momentum's slow decay.
+    """
+    bits = values.view(np.uint32)
+    for start in range(0, len(bits), _DRAWS):
+        part, first = bits[start : start + _DRAWS], (key * 40503 + start // _DRAWS * 9973) % _DRAWS
+        part += _draws()[first : first + len(part)]
+        part &= 0xFFFF0000
+
+
+@cache
+def _draws() -> np.ndarray:
+    return np.tile(np.random.default_rng(0).permutation(_DRAWS).astype(np.uint32), 2)

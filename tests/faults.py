@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -67,10 +67,13 @@ def kill_redis(worker, spared=()):
     server.kill()
 
 
+def is_executor(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name() == "java" and any("CoarseGrainedExecutorBackend" in word for word in process.cmdline())
+
+
 def kill_executor(worker):
-    executor = next(parent for parent in worker.parents() if parent.name() == "java")
-    assert any("CoarseGrainedExecutorBackend" in word for word in executor.cmdline())
-    executor.kill()
+    next(filter(is_executor, worker.parents())).kill()
 
 
 def at_each_run(action):
@@ -179,4 +182,4 @@ def assert_accounted(trainer, rows, epochs):
 
 
 def events(trainer):
-    return [kind for kind in trainer.history.events["kind"] if kind not in ("checkpoint", "straggler")]
+    return [kind for kind in trainer.history.events["kind"] if kind not in ("checkpoint", "straggler", "queueing")]

@@ -1,8 +1,9 @@
 """A checkpoint, or a part of its history, as bytes.
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
-In versions 1 and 2, what lies between is the frames of one message (see `protocol.framing`), each after its length in
-8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds.
+In versions 1 to 3, what lies between is the frames of one message (see `protocol.framing`), each after its length in
+8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds; version 2 lacks some fields that
+have defaults.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
 from distkeras.protocol import codec, framing
 
-MAGIC, VERSION = b"distkeras checkpoint\n", 2
+MAGIC, VERSION = b"distkeras checkpoint\n", 3
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -35,7 +36,7 @@ def decode(data: bytes, kind: type[codec.M]) -> codec.M:
     if not data.startswith(MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
         raise ValueError("Its checksum is wrong.")
     frames, at = [], len(MAGIC) + 4
-    if (version := int.from_bytes(body[len(MAGIC) : at])) not in (1, VERSION):
+    if (version := int.from_bytes(body[len(MAGIC) : at])) not in range(1, VERSION + 1):
         raise CheckpointError(
             f"It has format version {version}, and this release reads up to {VERSION}. Upgrade distkeras."
         )

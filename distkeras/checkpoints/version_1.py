@@ -54,7 +54,7 @@ def _asynchronous(run: Fields) -> Fields:
 
 
 def _commit(old: Fields) -> Fields:
-    return {name: old[name] for name in CommitRecord.__struct_fields__ if name != "window"}
+    return {name: old[name] for name in CommitRecord.__struct_fields__ if name != "window" and name in old}
 
 
 def _history(old: Fields) -> Fields:

@@ -14,12 +14,14 @@ class Attempt:
     rank: int
     task: int  # Spark's id of the attempt
     host: str
+    partition: int
 
 
 class TaskAttempts:
     """The first attempt to call in holds a place. A second, speculative or early, stands by until that one is lost.
 
-    Turning it away instead would spend Spark's own allowance of failures for that task.
+    Turning it away instead would spend Spark's own allowance of failures for that task. One that runs several
+    workers holds all their places or none.
     """
 
     def __init__(self, link: DriverLink, welcome: list[Command]) -> None:
@@ -29,12 +31,17 @@ class TaskAttempts:
         self._standing_by: list[Attempt] = []
 
     def enrol(self, attempt: Attempt) -> None:
-        if attempt.rank in self.holders:
+        rivals = (each for each in self.holders.values() if each.partition == attempt.partition)
+        if attempt.rank in self.holders or any(each.task != attempt.task for each in rivals):
             self._standing_by.append(attempt)
             return
         self.holders[attempt.rank] = self._by_route[attempt.route] = attempt
         for command in self._welcome:
             self._link.send(attempt.route, command)
+
+    @property
+    def tasks(self) -> int:
+        return len({attempt.partition for attempt in self.holders.values()})
 
     def holder_at(self, route: bytes) -> Attempt | None:
         return self._by_route.get(route)

@@ -20,6 +20,7 @@ from pyspark.sql import Column, DataFrame, Row, SparkSession
 
 from distkeras import backends
 from distkeras.cluster import shipping, slots, versions
+from distkeras.cluster.elasticity import patience
 from distkeras.cluster.options import ClusterOptions
 from distkeras.data.settings import setting
 from distkeras.errors import RunError
@@ -139,6 +140,20 @@ class Cluster(ABC):
                 stacklevel=2,
             )
         return wanted or min(there, DEFAULT_WORKERS_AT_MOST)
+
+    def elastic(self, wanted: int | None, least: int, start_timeout: float) -> tuple[int, int]:
+        """The workers of a run with `min_workers`, and the tasks to begin with."""
+        request = self.request()
+        if not wanted and not request.slots:
+            wanted = self.workers(None, start_timeout)
+        workers = max(wanted or min(request.slots or 1, DEFAULT_WORKERS_AT_MOST), least)
+        self.workers(least, start_timeout)
+        tasks = max(min(workers, request.most or workers), least)
+        there = None if request.on_demand else self.await_slots(tasks, patience(start_timeout))
+        return workers, tasks if there is None else max(min(workers, there), least)
+
+    def empty_partitions(self, count: int) -> DataFrame:
+        return self._spark.range(0, count, 1, count)
 
     def too_few_slots(self, needed: int, available: int) -> str:
         remedy = "add executors or lower `spark.task.cpus`"

@@ -8,16 +8,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from distkeras.cluster import versions
 from distkeras.cluster.attempts import Attempt, TaskAttempts
 from distkeras.cluster.base import Cluster
+from distkeras.cluster.elasticity import Elasticity
 from distkeras.cluster.job_errors import failure_of, lost_a_process
 from distkeras.cluster.options import ClusterOptions, stall_seconds
 from distkeras.cluster.pulses import Pulses
+from distkeras.cluster.spares import Spares
 from distkeras.cluster.task import WorkerTask
 from distkeras.data import dataframes
 from distkeras.errors import MissingRowsError, RunError
@@ -25,7 +27,8 @@ from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
 from distkeras.protocol.events import Event, Lost, Stalled, Tick
-from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse
+from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse, Spare
+from distkeras.protocol.routes import Recorded
 from distkeras.sending.pickling import dumps
 from distkeras.transport.centre import Centre
 from distkeras.transport.control import DriverLink
@@ -67,13 +70,20 @@ class SparkLauncher:
     """`driver.launcher.Launcher` on Spark. Closing `stack` ends the job."""
 
     simulated, can_fail = False, True
+    recorded: Recorded | None = None
 
     def __init__(
-        self, stack: ExitStack, cluster: Cluster, options: ClusterOptions, ports: Ports, workers: int, tables: Tables
+        self,
+        stack: ExitStack,
+        cluster: Cluster,
+        options: ClusterOptions,
+        ports: Ports,
+        size: Elasticity,
+        tables: Tables,
     ) -> None:
         self._stack, self._cluster, self._options, self._ports, self._link = stack, cluster, options, ports, ports.link
-        self.workers, self.tables = workers, tables
-        self.servers = len(ports.redis.address.urls) if ports.redis else 0
+        self.workers, self.tables, self._size = size.workers, tables, size
+        self.servers = len(ports.redis.address.servers) if ports.redis else 0
         self._events = EventQueue()
         self._pulses = Pulses(stall_seconds(options))
         self._launches = 0
@@ -83,13 +93,14 @@ class SparkLauncher:
         training, validation, ports = self.tables.training, self.tables.validation, self._ports
         assert isinstance(training, dataframes.NumberedFrame)
         held_out = validation if isinstance(validation, dataframes.NumberedFrame) else None
-        rows, worker = dataframes.route(training, held_out, plan.assignment)
-        self._rows = versions.partitioned(rows, self.workers, worker)
+        self._rows = dataframes.route(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
         self._start_job()
         self._stack.push(self._close)
+        if self._size.tasks < self.workers:
+            self._events.add(Lost([], "resize", f"The run begins with {self._size}."))
 
     def send(self, rank: int, command: Command) -> None:
         if (holder := self._attempts.holders.get(rank)) and not self._events.holds_loss_of(rank):
@@ -110,8 +121,20 @@ class SparkLauncher:
         for rank in self._attempts.holders.keys() & ranks:
             self._lose(self._attempts.holders[rank], how)
 
+    @property
+    def may_grow(self) -> bool:
+        return self._state is not JobState.ABANDONED and self._wanted() > self._size.tasks
+
+    def grow(self) -> None:
+        if self.may_grow:
+            self._resize(self._wanted())
+
     def now(self) -> float:
         return time.perf_counter()
+
+    def value_limit(self, wanted: int) -> int:
+        assert self._ports.redis is not None
+        return self._ports.redis.value_limit(wanted)
 
     def create_centre(self, state: CentreState) -> Centre:
         assert self._ports.redis is not None
@@ -119,7 +142,14 @@ class SparkLauncher:
 
     def _start_job(self) -> None:
         self._launches += 1
-        self._job, self._state = self._cluster.launch(self._rows, self._task(self._launches)), JobState.SILENT
+        (rows, worker), tasks = self._rows, self._size.tasks
+        task = self._task(self._launches, self.workers, tasks)
+        self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task)
+        self._state, self._spares = (
+            JobState.SILENT,
+            Spares(self._cluster, self._link, self._ports.network, self._launches),
+        )
+        self._size.relaunched()
         self._checked = self._waiting_since = time.monotonic()
         self._greeted: set[tuple[int, int]] = set()
         self._tasks_done, self._task_done_at = 0, self._pulses.listened
@@ -136,7 +166,11 @@ class SparkLauncher:
         holder = self._attempts.holder_at(route)
         match message.report:
             case Hello() as hello if hello.launch == self._launches:
-                self._greet(Attempt(route, message.rank, hello.task, hello.host), hello.attempt)
+                self._greet(
+                    Attempt(route, message.rank, hello.task, hello.host, message.rank % self._size.tasks), hello.attempt
+                )
+            case Spare() as spare:
+                self._spares.enrol(route, spare)
             case Pulse() as pulse:
                 if holder:  # else it stands by
                     self._pulses.hear(holder, pulse)
@@ -170,14 +204,29 @@ class SparkLauncher:
             self._call_the_roll()
             self._events.add(*self._pulses.stalls(self._attempts.holders.values()), Tick())
             if len(self._attempts.holders) < self.workers:
+                self._spares.release()
                 self._check_the_wait(now)
+            else:
+                self._spares.keep(self.workers - self._size.tasks)
+                self._size.observe(self._size.tasks + self._spares.count, now)
+
+    def _wanted(self) -> int:
+        return self._size.wanted(time.monotonic())
+
+    def _resize(self, tasks: int) -> None:
+        self._abandon(self._size.resize(tasks, time.monotonic()), "resize")
 
     def _call_the_roll(self) -> None:
         for attempt in self._attempts.missing():
             self._lose(attempt, f"ended, or was silent for {self._options.timeout:g} s. Its executor's log says why")
 
     def _check_the_wait(self, now: float) -> None:
-        present, limit, tasks = len(self._attempts.holders), self._options.start_timeout, self._cluster.tasks()
+        present, limit, tasks = self._attempts.tasks, self._options.start_timeout, self._cluster.tasks()
+        wanted = self._size.tasks
+        are_starting = self._state is not JobState.REFILLING and tasks.running >= wanted
+        self._size.observe(wanted if are_starting else present, now)
+        if self._wanted() < wanted:
+            return self._resize(present)
         if tasks.done != self._tasks_done or not tasks.running:
             self._tasks_done, self._task_done_at = tasks.done, self._pulses.listened
         if self._state is JobState.SILENT and tasks.running:
@@ -191,9 +240,11 @@ class SparkLauncher:
         if now <= self._waiting_since + limit:
             return
         waited = f"in {limit:g} s, which is `ClusterOptions(start_timeout=...)`."
-        if self._state is not JobState.REFILLING and tasks.running < self.workers:
-            raise RunError(f"{self._cluster.too_few_slots(self.workers, present)} The rest did not start {waited}")
-        self._abandon(f"{self.workers - present} of the {self.workers} workers did not call in {waited}")
+        if self._state is not JobState.REFILLING and not are_starting:
+            raise RunError(f"{self._cluster.too_few_slots(self._size.least, present)} The rest did not start {waited}")
+        self._abandon(
+            f"{self.workers - len(self._attempts.holders)} of the {self.workers} workers did not call in {waited}"
+        )
 
     def _job_has_ended(self) -> None:
         if self._job.failure is None:
@@ -211,10 +262,11 @@ class SparkLauncher:
             Lost([attempt.rank], attempt.rank, f"Worker {attempt.rank} on {attempt.host} was lost: it {how}.")
         )
 
-    def _abandon(self, text: str) -> None:
+    def _abandon(self, text: str, why: Literal["job", "resize"] = "job") -> None:
         self._attempts.disband()
+        self._spares.release()
         self._state = JobState.ABANDONED
-        self._events.add(Lost(list(range(self.workers)), "job", text))
+        self._events.add(Lost(list(range(self.workers)), why, text))
 
     def _end_job(self, grace: float) -> None:
         """Workers that obey an abort in time keep their Python processes, with the backend loaded."""
@@ -225,7 +277,9 @@ class SparkLauncher:
                 route, rank = received[0], received[1].rank
                 self._link.send(route, Abort() if rank in absent else Dismiss())
                 absent.discard(rank)
+        self._spares.release()
         self._job.end(max(0.0, deadline - time.monotonic()))
+        self._spares.end()
 
     def _close(self, kind: type[BaseException] | None, *_: Any) -> None:
         interrupted = kind is not None and not issubclass(kind, Exception)

@@ -11,6 +11,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from distkeras import checks
+from distkeras.cluster.elasticity import Elasticity
 from distkeras.cluster.launcher import SparkLauncher, open_ports
 from distkeras.cluster.options import ClusterOptions
 from distkeras.cluster.session import cluster_of
@@ -27,6 +28,7 @@ def on_spark(
     dataframe: DataFrame,
     validation: Any,
     workers: int | None,
+    least: int | None,
     options: ClusterOptions,
     redis_urls: Sequence[str] | None,
     port: int | None,
@@ -47,7 +49,10 @@ def on_spark(
     for name, projection in projections.items():
         check_schema(signature, projection.schema, name)
 
-    workers = cluster.workers(workers, options.start_timeout)
+    if least is None:
+        workers = tasks = cluster.workers(workers, options.start_timeout)
+    else:
+        workers, tasks = cluster.elastic(workers, least, options.start_timeout)
     with ExitStack() as stack:
         stack.enter_context(cluster.own_jobs())
         ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
@@ -56,4 +61,6 @@ def on_spark(
             for name, source in sources.items()
         }
         tables = Tables(signature, frames["training"], frames.get("validation", validation))
-        yield SparkLauncher(stack, cluster, options, ports, workers, tables)
+        yield SparkLauncher(
+            stack, cluster, options, ports, Elasticity(workers, least, tasks, options.start_timeout), tables
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -41,6 +41,10 @@ Values = np.ndarray | Packed
 
 def expanded(values: Values) -> np.ndarray:
     return values.expand(values) if isinstance(values, Packed) else values
+
+
+def of_array(values: np.ndarray) -> Packed:
+    return Packed(values.reshape(-1), np.full(len(values), values[0].size), partial(reshaped, values.shape[1:]))
 
 
 def of_bytes(rows: list[bytes], expand: Callable[[Packed], np.ndarray]) -> Packed:

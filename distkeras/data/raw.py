@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -22,7 +23,7 @@ def pack(column: pa.Array) -> Packed:
     if pa.types.is_primitive(kind) and kind.bit_width >= 8:  # a null takes no room
         values = np.asarray(column.drop_null().view(pa.from_numpy_dtype(np.dtype(f"u{kind.bit_width // 8}"))))
         return Packed(values, np.asarray(column.is_valid()).astype(np.int64), partial(_of_fixed_width, kind))
-    return packed.of_bytes([pickle.dumps(row, _PROTOCOL) for row in column.to_pylist()], partial(_of_objects, kind))
+    return packed.of_bytes([pickle.dumps(row, _PROTOCOL) for row in column.to_pylist()], Objects(kind))
 
 
 def _of_fixed_width(kind: pa.DataType, rows: Packed) -> np.ndarray:
@@ -31,8 +32,17 @@ def _of_fixed_width(kind: pa.DataType, rows: Packed) -> np.ndarray:
     return _to_numpy(pa.array(values, mask=rows.lengths == 0).view(kind))
 
 
-def _of_objects(kind: pa.DataType, rows: Packed) -> np.ndarray:
-    return _to_numpy(pa.array(list(map(pickle.loads, packed.as_bytes(rows))), kind))
+@dataclass(frozen=True)
+class Objects:
+    """Expands rows that this process has pickled."""
+
+    kind: pa.DataType
+
+    def __call__(self, rows: Packed) -> np.ndarray:
+        return _to_numpy(self.column(rows))
+
+    def column(self, rows: Packed) -> pa.Array:
+        return pa.array(list(map(pickle.loads, packed.as_bytes(rows))), self.kind)
 
 
 def _to_numpy(column: pa.Array) -> np.ndarray:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from distkeras.data import culprits
+from distkeras.data import culprits, loans
 from distkeras.data.assignment import RowAssignment, derive_seed, xxhash64
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.digests import row_hashes, total
@@ -67,7 +68,8 @@ class Share:
     positions: np.ndarray  # where each of them is in the stores
     skipped: int
     hashes: np.ndarray  # of the values of each row in the stores
-    name_row: Callable[[int], str]  # given its position
+    name_row: Callable[[int], str]  # given its place
+    turn: AbstractContextManager[Any] = field(default_factory=nullcontext)  # in which the user's functions are called
 
     def __len__(self) -> int:
         return len(self.places)
@@ -92,7 +94,10 @@ class Share:
     def chunks(self, batches: Sequence[np.ndarray], rank: int = 0, step: int = 0) -> Iterator[Chunk]:
         """The rows of `batches` in few pieces of bounded size. `rank` and the first `step` seed `augment`."""
         if self.columns is not None:
-            yield from chunked(self._bound(batch, rank, step + i) for i, batch in enumerate(batches))
+            yield from chunked(
+                self._bound(self._take(batch), self._places_at(batch), rank, step + i)
+                for i, batch in enumerate(batches)
+            )
             return
         steps = (
             min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.assignment.batch_size * self._row_bytes())))
@@ -103,17 +108,32 @@ class Share:
             group = batches[first : first + steps]
             yield Chunk(self._take(np.concatenate(group)), _bounds(group))
 
+    def lend(self, batch: np.ndarray) -> tuple[np.ndarray, list[loans.Lent]]:
+        """The places of a batch's rows, and its columns. Any thread may call it."""
+        return self._places_at(batch), [loans.lend(store.packed(batch)) for store in self.stores]
+
+    def borrowed(self, places: np.ndarray, columns: Sequence[loans.Lent], owner: int, step: int) -> Batch:
+        """What another's `lend` gave, as that worker would have trained on it. This share must have a row."""
+        own = (store.packed(self.positions[:1]) for store in self.stores)
+        arrays = [loans.take_in(column, like) for column, like in zip(columns, own, strict=True)]
+        return arrays if self.columns is None else self._bound(arrays, places, owner, step)
+
+    def _places_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.places[np.searchsorted(self.positions, positions)]
+
     def _row_bytes(self) -> int:
         return sum(array.nbytes for array in self._take(self.positions[:1]))
 
     def _take(self, positions: np.ndarray) -> list[np.ndarray]:
         return [store.take(positions) for store in self.stores]
 
-    def _bound(self, positions: np.ndarray, rank: int, step: int) -> Batch:
-        columns = dict(zip(self.columns or (), self._take(positions), strict=True))
+    def _bound(self, arrays: list[np.ndarray], places: np.ndarray, rank: int, step: int) -> Batch:
+        columns = dict(zip(self.columns or (), arrays, strict=True))
         augments = self.training and self.binding.augment
-        with seeded(derive_seed(self.assignment.seed, rank, step)) if augments else nullcontext():
-            return culprits.bound(self.binding, columns, lambda i: self.name_row(positions[i]), training=self.training)
+        with self.turn, seeded(derive_seed(self.assignment.seed, rank, step)) if augments else nullcontext():
+            return culprits.bound(
+                self.binding, columns, lambda i: self.name_row(int(places[i])), training=self.training
+            )
 
 
 class ShareBuilder:
@@ -166,8 +186,7 @@ class ShareBuilder:
         stored = self._stores, places, positions, skipped, self._hashes, self._name_row
         return Share(self._binding, self._assignment, self._training, columns, *stored)
 
-    def _name_row(self, position: int) -> str:
-        row = int(self._places[position])
+    def _name_row(self, row: int) -> str:
         if self._is_split:
             row = self._assignment.id_before_split(row, held_out=not self._training)
         return f"row {row} (from 0) of the {self._reader.table} data"

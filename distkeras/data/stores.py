@@ -6,7 +6,6 @@ import math
 import os
 import tempfile
 from contextlib import suppress
-from functools import partial
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -55,6 +54,9 @@ class Store(Protocol):
     def put(self, positions: np.ndarray, values: Any) -> None: ...
     def take(self, positions: np.ndarray) -> np.ndarray: ...
 
+    def packed(self, positions: np.ndarray) -> Packed:
+        """The same rows, before they become one array."""
+
 
 def store_for(first: Values, rows: int, space: Space) -> Store:
     """Room for `rows` rows like those of `first`."""
@@ -74,6 +76,9 @@ class _ArrayStore:
         out = aligned_empty((len(positions), *self._array.shape[1:]), self._array.dtype)
         return self._array.take(positions, 0, out, "clip")
 
+    def packed(self, positions: np.ndarray) -> Packed:
+        return packed.of_array(self.take(positions))
+
 
 class _HeapStore:
     """Rows in their order of arrival, with an index. Any can be read back alone, so spilling changes no shuffle.
@@ -90,8 +95,7 @@ class _HeapStore:
 
     def put(self, positions: np.ndarray, values: Values) -> None:
         if isinstance(values, np.ndarray):
-            lengths = np.full(len(values), values[0].size)
-            values = Packed(values.reshape(-1), lengths, partial(packed.reshaped, values.shape[1:]))
+            values = packed.of_array(values)
         self._dtype, self._expand = values.items.dtype, values.expand
         self._starts[positions] = self._end + np.cumsum(values.lengths) - values.lengths
         self._lengths[positions] = values.lengths
@@ -107,6 +111,9 @@ class _HeapStore:
         self._space.write(self._file, data)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
+        return self._expand(self.packed(positions))
+
+    def packed(self, positions: np.ndarray) -> Packed:
         lengths, size = self._lengths[positions], self._dtype.itemsize
         items = aligned_empty((int(lengths.sum()),), self._dtype)
         out, memory, filled = items.view(np.uint8).data, memoryview(self._memory), 0
@@ -116,4 +123,4 @@ class _HeapStore:
                 row[:] = memory[start : start + length]
             elif os.preadv(self._file.fileno(), [row], start) != length:
                 raise RunError(f"A worker's spill file in {self._space.folder} is shorter than what was written to it.")
-        return self._expand(Packed(items, lengths, self._expand))
+        return Packed(items, lengths, self._expand)

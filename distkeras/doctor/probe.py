@@ -22,7 +22,7 @@ from distkeras import backends
 from distkeras.cluster.resources import configure_backend
 from distkeras.errors import DistKerasError
 from distkeras.transport.network import Network
-from distkeras.transport.redis_centre import RedisAddress
+from distkeras.transport.redis_address import RedisAddress
 from distkeras.transport.sockets import Sockets
 
 SCHEMA = "seen binary"

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.driver.backlog import Backlog, Missing
 from distkeras.driver.checkpointing import Resumed
 from distkeras.driver.coordinator import Arrival, Coordinator, Phase
+from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.horizon import Horizon
+from distkeras.driver.ledger import Ledger
+from distkeras.driver.queueing import Queueing
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
-from distkeras.protocol.centre import CentreState, CommitRecord, Part, Stored
+from distkeras.model.optimizers import learning_rates
+from distkeras.protocol.centre import CentreState, CommitRecord, Part, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
-from distkeras.protocol.events import Event
+from distkeras.protocol.events import Event, Tick
 from distkeras.protocol.marks import Marks
-from distkeras.protocol.reports import AtMark, Cut, FromWorker, Given, Ready, ShareDone, Validated
+from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Given, Ready, ShareDone, Validated
+from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
-from distkeras.transport.centre import cut
+from distkeras.transport.centre import cut, fitted
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 _DROPPED = (
@@ -40,7 +47,7 @@ class AsynchronousCoordinator(Coordinator):
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
 
     def needs_everyone(self) -> bool:
-        return self.spec.skip_invalid
+        return self.spec.skip_invalid or self.launcher.recorded is not None
 
     def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
         scheme, recorder, epochs = self.spec.scheme, self.recorder, self.spec.epochs
@@ -48,11 +55,20 @@ class AsynchronousCoordinator(Coordinator):
         self.marks, self._model, self._first_model = marks, model, model
         self._last_row = recorder.position.began + marks.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
-        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs:
+        borrows = earlier and any(stint.owner != rank for rank, route in enumerate(earlier.routes) for stint in route)
+        if (
+            resumed
+            and resumed.exact
+            and earlier
+            and earlier.epochs[-1] <= epochs
+            and (scheme.share_rows or not borrows)
+        ):
             snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
         else:
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
             snapshot = self._first_snapshot(scheme, earlier)
+        limit = self.launcher.value_limit(max(shard.nbytes for shard in snapshot.centre.shards))
+        snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
             self._marked_by, self._at_mark = snapshot.stream.last, snapshot.centre
@@ -63,8 +79,18 @@ class AsynchronousCoordinator(Coordinator):
         self._backlog = Backlog(model_bytes)
         for rank in self.group.ready:
             self._brief(rank, self._own[rank], None)
-        log = recorder.history.commit_log
-        self._supervisor = CentreSupervisor(self.group, log, self._backlog, snapshot, self._orders)
+        cuts = partial(
+            scheme.windows,
+            batch_size=self.assignment.batch_size,
+            epochs=snapshot.epochs,
+            warmup_steps=snapshot.warmup_steps,
+        )
+        routes = self.launcher.recorded.routes if self.launcher.recorded else snapshot.routes
+        self._ledger = Ledger(routes, self.group.size, cuts)
+        self._queueing = Queueing(self.group.size, self.launcher.servers)
+        log, dispatcher = recorder.history.commit_log, Dispatcher(self.group, recorder, self._ledger, scheme, epochs)
+        orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
+        self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders)
         self.phase = Phase.TRAINING
 
     def advance(self) -> Arrival:
@@ -78,6 +104,9 @@ class AsynchronousCoordinator(Coordinator):
                 recorder.count(part, stream.last.metrics * (part / stream.last.rows))
             else:
                 self._keep_snapshots()
+                if self.launcher.may_grow:
+                    self._gather_states()
+                    self.launcher.grow()
                 self._move_horizon()
                 supervisor.follow()
         last = supervisor.stream.last
@@ -100,8 +129,15 @@ class AsynchronousCoordinator(Coordinator):
 
     def checkpoint(self) -> None:
         self._gather_states()
-        if isinstance(self._at_mark, CentreState) and self._supervisor.stream.has_followed(self._at_mark.stored[0]):
-            self._write(self._at_mark)
+        centre, supervisor = self._at_mark, self._supervisor
+        if (
+            isinstance(centre, CentreState)
+            and supervisor.stream.has_followed(centre.stored[0])
+            and (
+                centre.commits > supervisor.rebuilt_at or centre is supervisor.snapshot.centre
+            )  # so it fits the ledger
+        ):
+            self._write(centre)
         else:  # a fault has taken that centre, or undone its commit
             self.timer.expire()
 
@@ -112,6 +148,14 @@ class AsynchronousCoordinator(Coordinator):
         if self.phase is Phase.TRAINING:
             self._supervisor.handle(event)
             self._move_horizon()
+            if isinstance(event, Tick):  # all that the workers have sent has been taken in
+                self._supervisor.balance(range(self.group.size), self.recorder.elapsed())
+        if (
+            isinstance(event, FromWorker)
+            and isinstance(report, Commits)
+            and (text := self._queueing.complaint(event.rank, report))
+        ):
+            self.recorder.event("queueing", text)
         if isinstance(report, Ready | Cut) and self.group.is_whole:
             self.group.recovered("Every worker goes on from its last commit.")
 
@@ -127,6 +171,9 @@ class AsynchronousCoordinator(Coordinator):
         else:
             self._held = SetHeld(self._held.values | change.values)
         self.group.broadcast(change)
+
+    def worker_totals(self, rank: int) -> dict[str, int]:
+        return {} if self.phase is Phase.STARTING else self._ledger.totals(rank)
 
     def close(self) -> None:
         if self.phase is not Phase.STARTING:
@@ -183,7 +230,9 @@ class AsynchronousCoordinator(Coordinator):
     def _write(self, centre: CentreState) -> None:
         stream = self._supervisor.stream
         followed = StreamState(stream.number, stream.rows, stream.last)
-        snapshot = replace(self._supervisor.snapshot, workers=self._own, centre=centre, stream=followed)
+        snapshot = replace(
+            self._supervisor.snapshot, workers=self._own, centre=centre, stream=followed, routes=self._ledger.routes
+        )
         self.recorder.checkpoint(self._with_weights_of(centre), snapshot)
 
     def _first_snapshot(self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None) -> AsynchronousSnapshot:
@@ -196,8 +245,10 @@ class AsynchronousCoordinator(Coordinator):
                 trainable[:, shard.span] = stored.values
         trainable[0] = model.trainable
         values: dict[Part, np.ndarray] = {"trainable": trainable, "moving": model.moving[None]}
-        shards = cut("trainable", model.trainable, arrays, self.spec.shard_bytes, self.launcher.servers)
-        shards += cut("moving", model.moving, 1, self.spec.shard_bytes)
+        coarse = bool(scheme.rule.coarse_state) and arrays > 1 and trainable.dtype == np.float32
+        whole = Shard("trainable", 0, len(model.trainable), arrays, trainable.dtype.name, coarse)
+        shards = cut(whole, self.spec.shard_bytes, self.launcher.servers)
+        shards += cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), self.spec.shard_bytes)
         contents = [Stored(values[shard.part][:, shard.span].copy(), commits, position.rows) for shard in shards]
         return AsynchronousSnapshot(
             workers=[None] * self.group.size,
@@ -216,14 +267,20 @@ class AsynchronousCoordinator(Coordinator):
         if self._held.values:
             self.launcher.send(rank, self._held)
 
-    def _orders(self, snapshot: AsynchronousSnapshot, token: int, committed: int) -> Start:
+    def _orders(
+        self, shards: list[Shard], epochs: list[int], warmup_steps: int, rank: int, token: int, route: Route
+    ) -> Start:
         return Start(
-            shards=snapshot.centre.shards,
+            shards=shards,
             token=token,
-            committed=committed,
-            epochs=snapshot.epochs,
-            warmup_steps=snapshot.warmup_steps,
+            route=route,
+            counts=self._ledger.counts(rank, route.position),
+            epochs=epochs,
+            warmup_steps=warmup_steps,
             marks=self.marks,
             seconds=self.recorder.elapsed(),
             checkpoints=self.spec.checkpoints is not None,
+            last_row=self._last_row,
+            has_schedule=None in learning_rates(*self.layout.optimizers),
+            pulls=self.launcher.recorded.pulls[rank] if self.launcher.recorded else [],
         )

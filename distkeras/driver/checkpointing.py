@@ -21,6 +21,7 @@ from distkeras.protocol.position import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import ModelState, Snapshot
 from distkeras.workers.asynchronous import AsynchronousScheme
+from distkeras.workers.plan import Scheme
 
 _WITHOUT_EFFECT = (keras.layers.InputLayer, keras.Model)
 
@@ -52,7 +53,7 @@ class Checkpointing:
             "shuffle": assignment.shuffle,
             "metrics": prepared.layout.metrics.size,
             "window": spec.scheme.window,
-            **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else {}),
+            **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
         self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
@@ -113,6 +114,11 @@ class Checkpointing:
             f"The checkpoint in {self._folder.name} is another run's: {how}. It was left as it is. "
             "Use that run's settings, or name another `checkpoint_dir`."
         )
+
+
+def _exchange(scheme: Scheme) -> dict[str, Any]:
+    """Only what is switched on, as older checkpoints have neither."""
+    return {name: value for name in ("overlap", "compression") if (value := getattr(scheme, name, None))}
 
 
 def _architecture(layout: ModelLayout) -> dict[str, Any]:

@@ -83,6 +83,10 @@ class Coordinator(ABC):
         """Whether the run can only begin when every worker has its rows."""
         return True
 
+    def worker_totals(self, rank: int) -> dict[str, int]:
+        """Columns of `History.workers` that only the driver knows."""
+        return {}
+
     def close(self) -> None:  # noqa: B027
         """Free what it holds for marks that will not be reached."""
 

@@ -161,7 +161,8 @@ class EpochLoop:
 
     def _finish(self) -> RecordedSteps:
         reports = self._coordinator.group.finish()
-        self._history.add("workers", *({"worker": rank, **report.totals} for rank, report in reports.items()))
+        for rank, report in reports.items():
+            self._history.add("workers", {"worker": rank, **report.totals, **self._coordinator.worker_totals(rank)})
         for detail in stragglers(reports):
             self._recorder.event("straggler", detail)
         updates = self._history.num_commits or max((report.exchanges for report in reports.values()), default=0)

@@ -120,6 +120,8 @@ class WorkerGroup:
             self._ask_again(rank)
 
     def failed(self, what: int | str, text: str) -> None:
+        if what == "resize":
+            return self._record(what, text)
         self._record(f"lost_{'worker' if isinstance(what, int) else what}", text)
         if not isinstance(self.question, Finish):
             self._failures.add(what, text)

@@ -8,6 +8,7 @@ from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Command
 from distkeras.protocol.events import Event
+from distkeras.protocol.routes import Recorded
 from distkeras.transport.centre import Centre
 from distkeras.workers.plan import Plan
 
@@ -20,6 +21,11 @@ class Launcher(Protocol):
     servers: int  # that the central variable can be spread over
     simulated: bool
     can_fail: bool  # if not, nothing is kept for a recovery
+    recorded: Recorded | None  # the run to replay
+
+    @property
+    def may_grow(self) -> bool:
+        """The run has shrunk, and slots are free again."""
 
     def launch(self, plan: Plan, archive: bytes) -> None:
         """Give each worker its rows and the model. Each then reports `Ready`."""
@@ -32,7 +38,13 @@ class Launcher(Protocol):
     def replace(self, ranks: list[int], how: str) -> None:
         """Give up on these workers, which then count as `Lost`. `how` completes "It was lost: it"."""
 
+    def grow(self) -> None:
+        """If it `may_grow`, start all the workers again. They count as `Lost`, so take a snapshot first."""
+
     def now(self) -> float: ...
+
+    def value_limit(self, wanted: int) -> int:
+        """The bytes that a shard may have, up to `wanted`."""
 
     def create_centre(self, state: CentreState) -> Centre:
         """In place of any earlier one."""

@@ -57,6 +57,12 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
         continue_optimizers(built, spec.given)
     if workers > 1 and not combines:
         _warn_of_separate_steps(built.layout)
+    if combines and checked.own_step and getattr(spec.scheme, "compression", None):
+        warnings.warn(
+            "This model's workers exchange in the middle of a step, as for a `train_step` of your own or synchronized "
+            "BatchNormalization. That is not compressed. AveragingTrainer and DiLoCo compress any model's exchange.",
+            stacklevel=2,
+        )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
     plan = Plan(spec.scheme, assignment, built.match.binding, *readers, checked.sent.recipe, checked.own_step)
     return Prepared(plan, checked.sent.archive, built.copy, checked.layout)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import count
 
 from msgspec.structs import replace
 
 from distkeras.driver.backlog import Backlog
 from distkeras.driver.commit_stream import CommitStream
+from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Start
 from distkeras.protocol.events import Event, Lost, Tick
-from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, WarmedUp
+from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, Stranded, WarmedUp
+from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot
 
-Orders = Callable[[AsynchronousSnapshot, int, int], Start]  # given a fencing token and the committed windows
+Orders = Callable[[int, int, Route], Start]  # given a worker, its fencing token and its route
 _FORGET_EVERY = 1024  # commits
-_WENT_BACK = "The central variable has lost commits: its server has come back from an old dump."
+_WENT_BACK = (
+    "The central variable has lost commits: its server has come back from an old dump, or a replica has taken over."
+)
 
 
 class CentreSupervisor:
@@ -30,30 +34,48 @@ class CentreSupervisor:
     """
 
     def __init__(
-        self, group: WorkerGroup, log: CommitLog, backlog: Backlog, snapshot: AsynchronousSnapshot, orders: Orders
+        self,
+        group: WorkerGroup,
+        log: CommitLog,
+        backlog: Backlog,
+        dispatcher: Dispatcher,
+        snapshot: AsynchronousSnapshot,
+        orders: Orders,
     ) -> None:
+        self._dispatcher, self._ledger = dispatcher, dispatcher.ledger
+        self.rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
         self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
         self._logged = log.totals()  # at the time of the snapshot
         self._tokens = count(1)
         self._started: set[int] = set()
-        self.done: dict[int, ShareDone] = {}
+        self._resting: dict[int, ShareDone] = {}
         try:
             self._create_centre()
         except LostError as error:
             self._rebuild(error)
 
+    @property
+    def done(self) -> dict[int, ShareDone]:
+        """The workers that are at the end of their routes, as those are now."""
+        return {rank: done for rank, done in self._resting.items() if done.windows == self._ledger.lengths[rank]}
+
     def handle(self, event: Event) -> None:
         match event:
             case FromWorker(report=Commits() as report):
                 self.stream.add(report.commits)
+                self._dispatcher.hear(event.rank, report.commits)
+                self.balance([event.rank, *self.done], report.commits[-1].seconds)
+            case FromWorker(report=Stranded() as stranded):
+                self._mending(lambda: self._dispatcher.rescue(event.rank, stranded, self._revise))
             case FromWorker(report=AtMark() as mark):
                 self._backlog.add(mark)
             case FromWorker(report=ShareDone() as done):
-                self.done[event.rank] = done
+                self._resting[event.rank] = done
             case FromWorker(report=WarmedUp()):
                 self._may_start = range(self._group.size)
                 self._mending(self._start_workers)
-            case FromWorker(report=Ready()):
+            case FromWorker(report=Ready() as ready):
+                self._dispatcher.welcome(event.rank, ready)
                 self._mending(self._start_workers)
             case FromWorker(report=Cut()):
                 self._group.regroup()
@@ -64,9 +86,15 @@ class CentreSupervisor:
             case Tick():  # which also shows that the server is there
                 self._forget()
 
+    def balance(self, takers: Collection[int], now: float) -> None:
+        if len(self._may_start) > 1:
+            self._mending(lambda: self._dispatcher.balance(takers, now, self._revise))
+
     def follow(self) -> None:
         """Take the next commit, or else an event."""
         if commit := self.stream.step():
+            if not self._ledger.agrees_with(commit):
+                return self._rebuild(LostError(_WENT_BACK))
             self._log.add(commit)
             self._backlog.discard(commit.number - 1)  # which is still there if its mark was passed before a fault
             if self.stream.number % _FORGET_EVERY == 0:
@@ -111,6 +139,11 @@ class CentreSupervisor:
         stream = self.stream.state(self._centre.summaries(self.stream.number), centre.commits)
         self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
 
+    def _revise(self, rank: int, revision: int) -> list[int]:
+        """The snapshot counts too: the server may have gone back without anyone's knowing yet."""
+        kept = (stored.windows.get(rank, 0) for stored in self.snapshot.centre.stored)
+        return [*self._centre.revise(rank, revision), *kept]
+
     def _forget(self) -> None:
         self._mending(lambda: self._centre.forget(self.stream.number))
 
@@ -119,14 +152,16 @@ class CentreSupervisor:
         for rank in sorted(self._group.ready.keys() - self._started):
             if rank in self._may_start:
                 token = next(self._tokens)
-                self._group.launcher.send(rank, self._orders(self.snapshot, token, self._centre.fence(rank, token)))
+                route = self._dispatcher.start(rank, self._centre.fence(rank, token))
+                self._group.launcher.send(rank, self._orders(rank, token, route))
                 self._started.add(rank)
 
     def _stop(self, ranks: list[int]) -> None:
         """Make sure that these workers commit no more, and learn of what they did not report."""
         self._started.difference_update(ranks)
+        self._dispatcher.stop(ranks)
         for rank in ranks:
-            self.done.pop(rank, None)
+            self._resting.pop(rank, None)
             self._centre.fence(rank, next(self._tokens))
         if self.stream.is_ahead_of(self._centre.read(0)):
             raise LostError(_WENT_BACK)
@@ -144,6 +179,7 @@ class CentreSupervisor:
             self._group.failed("centre", str(error))
             self._group.regroup()
             self._log.rewind(self._logged)
+            self.rebuilt_at = self.snapshot.centre.commits
             self._backlog.keep_only(range(self.snapshot.centre.commits))
             try:
                 self._create_centre()
@@ -155,6 +191,7 @@ class CentreSupervisor:
     def _create_centre(self) -> None:
         self._centre = self._group.launcher.create_centre(self.snapshot.centre)
         self.stream = CommitStream(self.snapshot.stream)
-        self._started, self.done = set(), {}
+        self._started, self._resting = set(), {}
+        self._dispatcher.stop(range(self._group.size))
         self._may_start = range(1 if self.snapshot.warmup_steps else self._group.size)
         self._start_workers()

@@ -73,8 +73,9 @@ class SynchronousCoordinator(Coordinator):
         last = min(self._marked_step + windows * self._window, self._steps)
         last = self._steps if mark % self.marks.epoch_rows == 0 else last
         while self._step < last:
-            if self.timer.due:
+            if self.timer.due or self.launcher.may_grow:
                 self.checkpoint()
+                self.launcher.grow()
             self._train(self._end_of_stretch(last), last)
         self._step = self._marked_step = last % self._steps
         return Arrival(self.recorder.elapsed())

@@ -8,6 +8,8 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from msgspec.structs import replace
 
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.codec import Record
@@ -22,6 +24,9 @@ RECORD = np.dtype(
         ("staleness_distance", "f8"),
         ("scale", "f8"),
         ("lead", "i8"),
+        ("owner", "i8"),
+        ("owners_window", "i8"),
+        ("pulled", "?"),
     ]
 )
 COLUMNS = list(RECORD.names or ())
@@ -63,6 +68,8 @@ class CommitLog:
         turn = self._seen[commit.worker]
         self._seen[commit.worker] += 1
         self.count += 1
+        if commit.owner < 0:
+            commit = replace(commit, **_unshared(commit.worker, turn))
         if turn:
             self.later_count += 1
             self.later_staleness += commit.staleness_steps
@@ -88,6 +95,7 @@ class CommitLog:
     def restore(self, parts: Sequence[Mapping[str, np.ndarray]], totals: CommitTotals) -> None:
         self._turns = np.concatenate([np.empty(0, np.int64), *(part["turn"] for part in parts)])
         self._records, self._kept, self.stride = np.empty(len(self._turns), RECORD), len(self._turns), totals.stride
+        parts = [_unshared(part["worker"], part["turn"]) | dict(part) for part in parts]
         for name in COLUMNS if parts else ():
             self._records[name] = np.concatenate([part[name] for part in parts])
         self._set_totals(totals)
@@ -99,8 +107,9 @@ class CommitLog:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> CommitLog:
         """A log to read, not to add to."""
-        log = cls()
-        log._records = np.array(list(zip(*(fields["columns"][name] for name in COLUMNS), strict=True)), RECORD)
+        log, workers = cls(), pd.Series(fields["columns"]["worker"], dtype="i8")
+        columns = _unshared(workers, workers.groupby(workers).cumcount() * fields["stride"]) | fields["columns"]
+        log._records = np.array(list(zip(*(columns[name] for name in COLUMNS), strict=True)), RECORD)
         log._kept = len(log._records)
         for name in _TOTALS:
             setattr(log, name, int(fields[name]))
@@ -120,3 +129,8 @@ class CommitLog:
             self._keep(self._turns % self.stride == 0)
         size = min(CAPACITY, max(1024, 2 * self._kept))
         self._records, self._turns = np.resize(self._records, size), np.resize(self._turns, size)
+
+
+def _unshared(worker: Any, turn: Any) -> dict[str, Any]:
+    """The columns that older formats lack. Every worker then kept its own rows."""
+    return {"owner": worker, "owners_window": turn, "pulled": turn == 0}

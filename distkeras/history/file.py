@@ -1,8 +1,8 @@
 """A history as a JSON file.
 
-Version 1 is one object: `format`, `version`, `trainer`, `seed`, `simulated`, `directions`, `tables` (a list of
+Version 2 is one object: `format`, `version`, `trainer`, `seed`, `simulated`, `directions`, `tables` (a list of
 rows for each) and `commits` (a list for each column, and the totals of `CommitLog`). NaN and infinity are
-written as Python's `json` writes them.
+written as Python's `json` writes them. Version 1 lacks the commits' `owner`, `owners_window` and `pulled`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 from distkeras.errors import DistKerasError
 
-FORMAT, VERSION = "distkeras-history", 1
+FORMAT, VERSION = "distkeras-history", 2
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
@@ -43,9 +43,9 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise damaged(path, error) from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise damaged(path, f'its "format" is not "{FORMAT}"')
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise DistKerasError(
-            f"{path} is a history of format version {document.get('version')}, and this release reads version "
+            f"{path} is a history of format version {document.get('version')}, and this release reads up to "
             f"{VERSION}. Upgrade distkeras."
         )
     return document

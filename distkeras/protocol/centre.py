@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from distkeras.arrays import from_upper_halves, upper_halves
 from distkeras.protocol.codec import Record
+from distkeras.protocol.framing import raw
 
 Part = Literal["trainable", "moving"]
 
@@ -20,6 +22,7 @@ class Shard(Record, frozen=True):
     stop: int
     arrays: int
     dtype: str
+    coarse: bool = False  # the state is float32 whose lower 16 bits are zero, and those are not stored
 
     @property
     def span(self) -> slice:
@@ -31,7 +34,23 @@ class Shard(Record, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        size = np.dtype(self.dtype).itemsize
+        return (self.stop - self.start) * (size + (self.arrays - 1) * (2 if self.coarse else size))
+
+    def encoded(self, values: np.ndarray) -> list[memoryview]:
+        """The bytes of an array of this `shape`, in pieces."""
+        return [raw(values[0]), raw(upper_halves(values[1:]))] if self.coarse else [raw(values)]
+
+    def decoded(self, data: Any) -> np.ndarray:
+        """Read-only."""
+        if self.coarse:
+            values, length = np.empty(self.shape, np.float32), self.stop - self.start
+            values[0] = np.frombuffer(data, np.float32, length)
+            from_upper_halves(np.frombuffer(data, np.uint16, offset=4 * length), values[1:].reshape(-1))
+        else:
+            values = np.frombuffer(data, self.dtype).reshape(self.shape)
+        values.flags.writeable = False
+        return values
 
 
 class Stored(Record, frozen=True):
@@ -73,16 +92,25 @@ class CommitRecord(Record, frozen=True):
     staleness_distance: float = math.nan
     scale: float = math.nan
     window: int = 0  # which of its worker's, from 1; 0 if that is not known
+    owner: int = -1  # the worker whose rows these were; -1 in checkpoints from before rows were shared
+    owners_window: int = 0  # which window of that worker's share, from 0
+    pulled: bool = False  # whether it began with a read of the centre, rather than where the last commit left it
 
 
-def summary(
-    worker: int, window: int, rows: int, lead: int, pulled_at: int, loss: float, seconds: float, metrics: np.ndarray
-) -> bytes:
+_SUMMARISED = ("worker", "window", "rows", "lead", "owner", "owners_window", "pulled")
+
+
+def summary(commit: CommitRecord, pulled_at: int) -> bytes:
     """What the centre keeps of a commit, so that the driver can count it if its worker is lost. No two are equal."""
-    return np.concatenate([[worker, window, rows, lead, pulled_at, loss, seconds], metrics], dtype="<f8").tobytes()
+    numbers = [*(getattr(commit, name) for name in _SUMMARISED), pulled_at, commit.loss, commit.seconds]
+    return np.concatenate([numbers, commit.metrics], dtype="<f8").tobytes()
 
 
 def from_summary(number: int, data: bytes) -> CommitRecord:
-    values = np.frombuffer(data, "<f8")
-    (worker, window, rows, lead, pulled_at), (loss, seconds) = map(int, values[:5]), map(float, values[5:7])
-    return CommitRecord(number, worker, rows, loss, values[7:], seconds, lead, number - pulled_at, window=window)
+    numbers, metrics = np.split(np.frombuffer(data, "<f8"), [len(_SUMMARISED) + 3])
+    (pulled_at, loss, seconds), known = (
+        numbers[-3:].tolist(),
+        dict(zip(_SUMMARISED, map(int, numbers[:-3]), strict=True)),
+    )
+    fields: dict[str, Any] = known | {"pulled": bool(known["pulled"]), "staleness_steps": number - int(pulled_at)}
+    return CommitRecord(number=number, loss=loss, seconds=seconds, metrics=metrics, **fields)

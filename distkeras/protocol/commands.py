@@ -7,6 +7,7 @@ import numpy as np
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
 from distkeras.protocol.marks import Marks
+from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import ModelState, WorkerState
 
 
@@ -77,16 +78,26 @@ class SetHeld(Message, frozen=True):
 
 
 class Start(Message, frozen=True):
-    """To an asynchronous worker: train on all the windows after the `committed` ones."""
+    """To an asynchronous worker: train along this route. The centre has all the windows before it."""
 
     shards: list[Shard]
     token: int  # the fencing token
-    committed: int
+    route: Route
+    counts: tuple[int, int]  # the steps and rows of those windows
     epochs: list[int]  # see `AsynchronousSnapshot`
     warmup_steps: int
     marks: Marks
     seconds: float  # that the run has lasted
     checkpoints: bool  # whether the centre at the end of an epoch must be sent whole
+    last_row: int  # of the run, as the centre counts them
+    has_schedule: bool  # whether a learning rate follows the count of steps
+    pulls: list[int]  # in a replay: the positions at which the recorded worker read the centre anew
+
+
+class Reroute(Message, frozen=True):
+    """To an asynchronous worker: in place of what it was to do from that position on."""
+
+    route: Route
 
 
 class Allow(Message, frozen=True):
@@ -115,7 +126,9 @@ class Abort(Message, frozen=True):
     """The run has no more use for any worker of this job."""
 
 
-Command = Ask | Regroup | Restore | SetRates | SetHeld | Start | Allow | Welcome | Model | Ping | Dismiss | Abort
+Command = (
+    Ask | Regroup | Restore | SetRates | SetHeld | Start | Reroute | Allow | Welcome | Model | Ping | Dismiss | Abort
+)
 
 
 class ToWorker(Message, frozen=True):

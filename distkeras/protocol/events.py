@@ -12,7 +12,7 @@ class Lost(Record, frozen=True):
     """These workers are gone, and others will take their places."""
 
     ranks: list[int]
-    what: int | Literal["job"]  # one worker, or all at once
+    what: int | Literal["job", "resize"]  # one worker, or all at once; "resize" is no failure
     text: str
 
 

@@ -60,6 +60,12 @@ class Hello(Message, frozen=True):
     host: str
 
 
+class Spare(Message, frozen=True):
+    """From a task that only holds a slot, to show that one is free."""
+
+    launch: int
+
+
 class Pulse(Message, frozen=True):
     """Sent at even intervals, also while the worker is inside the user's code."""
 
@@ -94,6 +100,7 @@ class Progress(Message, frozen=True):
 
 class Commits(Message, frozen=True):
     commits: list[CommitRecord]
+    queued_seconds: float = 0.0  # for which they kept the worker waiting behind others
 
 
 class AtMark(Message, frozen=True):
@@ -109,10 +116,20 @@ class WarmedUp(Message, frozen=True):
 
 
 class ShareDone(Message, frozen=True):
-    """An asynchronous worker has committed its last window."""
+    """An asynchronous worker has come to the end of its route."""
 
+    windows: int
     steps: int
     rows: int
+
+
+class Stranded(Message, frozen=True):
+    """An asynchronous worker cannot get the rows of its next window. It rests until it has a new route."""
+
+    revision: int  # of the one that it has
+    position: int
+    owner: int
+    endpoint: str
 
 
 class Cut(Message, frozen=True):
@@ -128,7 +145,21 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Report = Answer | Hello | Pulse | Ready | Progress | Commits | AtMark | WarmedUp | ShareDone | Cut | Failed
+Report = (
+    Answer
+    | Hello
+    | Spare
+    | Pulse
+    | Ready
+    | Progress
+    | Commits
+    | AtMark
+    | WarmedUp
+    | ShareDone
+    | Stranded
+    | Cut
+    | Failed
+)
 
 
 class FromWorker(Message, frozen=True):

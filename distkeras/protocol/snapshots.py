@@ -6,6 +6,7 @@ import numpy as np
 
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
+from distkeras.protocol.routes import Stint
 
 Arrays = dict[str, np.ndarray]
 
@@ -49,6 +50,7 @@ class WorkerState(Record, frozen=True):
     unmarked_rows: np.ndarray | None = None  # synchronous: each worker's, since the last mark
     window: OpenWindow | None = None  # averaging
     rule: Arrays = {}  # asynchronous: the rule's `worker_state`
+    carried: Arrays = {}  # synchronous: what compression has left out, and what an overlapped exchange has brought
 
 
 class SynchronousSnapshot(Message, frozen=True, tag="synchronous"):
@@ -72,6 +74,7 @@ class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous"):
     stream: StreamState
     epochs: list[int]  # at which a window must end: where the run began, and where it was to end each time
     warmup_steps: int
+    routes: list[list[Stint]] = []  # of each worker; a window that is in none is its owner's, after those
 
 
 Snapshot = SynchronousSnapshot | AsynchronousSnapshot

@@ -9,16 +9,20 @@ import numpy as np
 
 from distkeras.protocol.centre import Stored
 from distkeras.simulation.fabric import Fabric, Moment, Passing
-from distkeras.transport.centre import Centre, Window
+from distkeras.transport.centre import Centre, Standing, Window
 
 T = TypeVar("T")
 
 
 class SimulatedCentre(Centre):
-    """A server moves one shard at a time, in order of arrival. `rank` None is the driver, who pays nothing."""
+    """A server moves one shard at a time, in order of arrival, and so does a worker's link.
+
+    `rank` None is the driver, who pays nothing.
+    """
 
     def __init__(self, inner: Centre, fabric: Fabric, rank: int | None, passing: Passing) -> None:
-        super().__init__(inner.shards)
+        super().__init__(inner.shards, fabric.cluster.servers)
+        self._link_free_at = 0.0
         self._inner, self._fabric, self._rank, self._passing = inner, fabric, rank, passing
 
     def read(self, index: int) -> Stored:
@@ -26,28 +30,31 @@ class SimulatedCentre(Centre):
             self._travel(index, round_trips=1, transfers=1)
             if self._fabric.replay and index == 0:
                 self._fabric.replay.await_pull(self._rank, self._fabric.scheduler)
-        self.bytes_in += self.shards[index].nbytes
+        self.note_traffic(self.shards[index].nbytes)
         return self._reached().read(index)
 
     def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
         def holding(stored: Stored) -> tuple[np.ndarray, T]:
             changed = change(stored)
-            self.bytes_in += stored.values.nbytes
-            self.bytes_out += stored.values.nbytes
+            self.note_traffic(self.shards[index].nbytes, self.shards[index].nbytes)
             self._passing(Moment.COMMIT)
             return changed
 
-        self._travel(index, round_trips=3, transfers=2)  # as with Redis: lease, read, write
+        self._travel(index, round_trips=2, transfers=2)  # as with Redis: lease and read, then write
         if self._fabric.replay and index == 0:
             self._fabric.replay.await_commit(window.worker, self._fabric.scheduler)
+        self._inner.standing = None
         result = self._reached().commit(index, window, holding)
+        standing = self._inner.standing if index == 0 else None
         try:
             self._passing(Moment.COMMITTED)
         except TimeoutError:  # the reply was lost, so the commit is sent again
             result = self._inner.commit(index, window, holding) or result
+        else:
+            self.standing = standing or self.standing
         return result
 
-    def tick(self, worker: int, clock: int | None) -> int:
+    def tick(self, worker: int, clock: int | None) -> Standing:
         return self._reached().tick(worker, clock)
 
     def leave(self, worker: int) -> None:
@@ -57,6 +64,9 @@ class SimulatedCentre(Centre):
 
     def fence(self, worker: int, token: int) -> int:
         return self._reached().fence(worker, token)
+
+    def revise(self, worker: int, revision: int) -> list[int]:
+        return self._reached().revise(worker, revision)
 
     def summaries(self, first: int) -> dict[int, bytes]:
         return self._reached().summaries(first)
@@ -74,6 +84,7 @@ class SimulatedCentre(Centre):
         fabric.scheduler.sleep(2 * round_trips * fabric.cluster.latency)
         now = fabric.scheduler.now
         served = max(now, fabric.servers_free_at[server])
-        fabric.servers_free_at[server] = served + transfers * self.shards[index].nbytes / fabric.cluster.bandwidth
-        self.queued_seconds += served - now
-        fabric.scheduler.sleep(fabric.servers_free_at[server] - now)
+        seconds = transfers * self.shards[index].nbytes / fabric.cluster.bandwidth
+        fabric.servers_free_at[server], self._link_free_at = served + seconds, max(now, self._link_free_at) + seconds
+        self.note_queueing(served - now)
+        fabric.scheduler.sleep(max(fabric.servers_free_at[server], self._link_free_at) - now)

@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from distkeras.protocol.routes import Borrow, Loan
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.memory_centre import CentreHost
 from distkeras.simulation.replay import Replay
@@ -24,6 +25,7 @@ class Moment(Enum):
     EXCHANGE = auto()  # a worker has given its slices, and has yet to get the others'
     COMMIT = auto()  # it holds a shard's new value, and has yet to write it
     COMMITTED = auto()  # it has written, and has yet to hear so
+    BORROW = auto()  # it waits for another's rows
     CENTRE = auto()  # before any other call to the centre, the driver's too
     LISTEN = auto()  # the driver, before it takes an event
 
@@ -43,6 +45,8 @@ class Round:
 class Fabric:
     def __init__(self, cluster: SimulatedCluster, host: CentreHost, workers: int) -> None:
         self.cluster, self.host, self.scheduler = cluster, host, Scheduler()
+        self.workers = self.tasks = workers  # with fewer tasks, workers take turns
         self.replay = Replay(cluster.replay, workers) if cluster.replay else None
         self.rounds: dict[tuple[int, int], Round] = {}  # by generation and number, until all have arrived
         self.servers_free_at = [0.0] * cluster.servers
+        self.lenders: dict[str, Callable[[Borrow], tuple[Loan, float] | None]] = {}  # by endpoint

@@ -26,6 +26,8 @@ _TICK_SECONDS = 0.5
 class Harm(Enum):
     KILL = auto()  # the worker, whose last report may not get out
     KILL_JOB = auto()  # all the workers
+    SHRINK = auto()  # all go on in one task
+    GROW = auto()  # the slots are back
     FREEZE = auto()  # a worker, which is replaced after `timeout` but goes on when it wakes; or the driver
     HANG = auto()  # a worker, in the user's code: it still answers heartbeats
     CUT = auto()  # a connection to a peer or the centre, for longer than `timeout`
@@ -35,7 +37,7 @@ class Harm(Enum):
 
 
 _ONLY_AT = {
-    Harm.CUT: (Moment.EXCHANGE, Moment.COMMIT, Moment.COMMITTED, Moment.CENTRE),
+    Harm.CUT: (Moment.EXCHANGE, Moment.COMMIT, Moment.COMMITTED, Moment.BORROW, Moment.CENTRE),
     Harm.LOSE_REPLY: (Moment.COMMITTED,),
 }
 
@@ -89,12 +91,18 @@ class FaultyLauncher(SimulatedLauncher):
         match fault.harm:
             case Harm.KILL if process:
                 self._notice(process, _TICK_SECONDS, "ended")
+                process.silent_until = math.inf
                 raise Dismissed
             case Harm.KILL_JOB:
                 self.restart(Lost(list(range(self.workers)), "job", "Spark gave the job up."))
+            case Harm.SHRINK:
+                self.resize(1)
+            case Harm.GROW:
+                self.may_grow = True
             case Harm.FREEZE if process:
                 if fault.seconds > self._timeout:
                     self._notice(process, self._timeout, f"was silent for {self._timeout:g} s")
+                process.silent_until = max(process.silent_until, self.now() + fault.seconds)
                 process.sleep(fault.seconds)
             case Harm.FREEZE:
                 self._scheduler.run_for(fault.seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -21,13 +22,13 @@ from distkeras.seeding import seeded
 from distkeras.simulation.centre import SimulatedCentre
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Fabric, Moment
-from distkeras.simulation.sharing import ReplicaViews, SharedReplicas
 from distkeras.transport.centre import Centre
 from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.inbox import Dismissed
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
+from distkeras.workers.turns import ReplicaViews, SharedReplicas
 
 _ROWS_AT_ONCE = 8192
 _RESTART_SECONDS = 1.0
@@ -36,11 +37,11 @@ _RESTART_SECONDS = 1.0
 class SimulatedLauncher:
     """`driver.launcher.Launcher` in one process. Workers run while the coordinator waits for an event."""
 
-    simulated, can_fail = True, False
+    simulated, can_fail, may_grow = True, False, False
 
     def __init__(self, fabric: Fabric, workers: int, tables: Tables) -> None:
         self.fabric, self.workers, self.tables, self.servers = fabric, workers, tables, fabric.cluster.servers
-        self.events = EventQueue()
+        self.events, self.recorded = EventQueue(), fabric.replay.recorded if fabric.replay else None
         self.holders: dict[int, SimulatedEnvironment] = {}  # the process that is each worker
 
     def launch(self, plan: Plan, archive: bytes) -> None:
@@ -73,10 +74,22 @@ class SimulatedLauncher:
         self.events.add(loss)
         for rank in loss.ranks:
             self.holders[rank].link.deliver(Dismiss())
+            self.holders[rank].silent_until = math.inf
             self._spawn(rank, self.now() + _RESTART_SECONDS)
+
+    def grow(self) -> None:
+        if self.may_grow:
+            self.resize(self.workers)
+
+    def resize(self, tasks: int) -> None:
+        self.may_grow, self.fabric.tasks = False, tasks
+        self.restart(Lost(list(range(self.workers)), "resize", f"The run goes on with {tasks} task slots."))
 
     def now(self) -> float:
         return self.fabric.scheduler.now
+
+    def value_limit(self, wanted: int) -> int:
+        return wanted
 
     def create_centre(self, state: CentreState) -> Centre:
         return SimulatedCentre(self.fabric.host.create_centre(state), self.fabric, None, partial(self.passing, None))

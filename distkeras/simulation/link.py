@@ -7,11 +7,13 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from greenlet import getcurrent
+
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Answer, FromWorker, Report
 from distkeras.simulation.fabric import Moment, Passing
 from distkeras.simulation.scheduler import Scheduler
-from distkeras.transport.inbox import Inbox
+from distkeras.transport.inbox import Inbox, Interrupted
 
 
 class SimulatedLink:
@@ -22,6 +24,7 @@ class SimulatedLink:
         self._arrived: deque[Command] = deque()
         self._inbox = Inbox()
         self._waiters: list[Any] = []
+        self.cancelled: set[Any] = set()  # greenlets in the background that are to end
 
     def deliver(self, command: Command) -> None:
         """For the driver."""
@@ -53,12 +56,15 @@ class SimulatedLink:
         return self._inbox.pop() if self._inbox else None
 
     def check(self) -> None:
+        if getcurrent() in self.cancelled:
+            raise Interrupted
         self._take_in().check()
 
     def progressed(self) -> None:
         pass
 
     def _take_in(self) -> Inbox:
+        self._inbox.check_end()
         while self._arrived:
             self._inbox.add(self._arrived.popleft())
         return self._inbox

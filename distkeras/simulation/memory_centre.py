@@ -10,7 +10,7 @@ import numpy as np
 
 from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport.centre import Centre, Window
+from distkeras.transport.centre import Centre, Standing, Window
 
 T = TypeVar("T")
 
@@ -35,9 +35,12 @@ class _Contents:
     tokens: dict[int, int] = field(default_factory=dict)
     clocks: dict[int, int] = field(default_factory=dict)
     summaries: dict[int, bytes] = field(default_factory=dict)
+    revisions: dict[int, int] = field(default_factory=dict)
 
     def copy(self) -> _Contents:
-        return _Contents(list(self.stored), dict(self.tokens), dict(self.clocks), dict(self.summaries))
+        return _Contents(
+            list(self.stored), dict(self.tokens), dict(self.clocks), dict(self.summaries), dict(self.revisions)
+        )
 
 
 class MemoryHost:
@@ -87,13 +90,14 @@ class MemoryCentre(Centre):
         self._host.contents.stored[index] = Stored(values, before.commits + 1, before.rows + window.rows, windows)
         if index == 0:
             self._host.contents.summaries[before.commits] = window.summary
+            self.standing = None if window.clock is None else self.tick(window.worker, window.clock)
         return result
 
-    def tick(self, worker: int, clock: int | None) -> int:
+    def tick(self, worker: int, clock: int | None) -> Standing:
         self.check_token(worker)
         clocks = self._host.contents.clocks
         clocks[worker] = min(clocks.values(), default=0) if clock is None else clock
-        return min(clocks.values())
+        return Standing(min(clocks.values()), self._host.contents.revisions.get(worker, 0))
 
     def leave(self, worker: int) -> None:
         self._host.contents.clocks.pop(worker, None)
@@ -103,6 +107,10 @@ class MemoryCentre(Centre):
         contents.tokens[worker] = token
         self.leave(worker)
         return min(stored.windows.get(worker, 0) for stored in contents.stored)
+
+    def revise(self, worker: int, revision: int) -> list[int]:
+        self._contents().revisions[worker] = revision
+        return [stored.windows.get(worker, 0) for stored in self._contents().stored]
 
     def summaries(self, first: int) -> dict[int, bytes]:
         return {number: data for number, data in self._host.contents.summaries.items() if number >= first}

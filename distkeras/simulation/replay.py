@@ -5,31 +5,36 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from distkeras.errors import RunError
 from distkeras.history.history import History
+from distkeras.protocol.routes import Recorded, Stint, joined
 from distkeras.simulation.scheduler import Scheduler
 
 _MISMATCH = "The replayed run made other commits than this one does. Use its data and its options."
 
 
 class Replay:
-    """The order is that of the first shard. A worker's first pull is found from its first commit's staleness."""
+    """The order is that of the first shard. When a worker pulled is found from its next commit's staleness."""
 
     def __init__(self, history: History, workers: int) -> None:
         commits = history.commits
         if commits.empty or len(commits) != history.num_commits or commits["worker"].max() >= workers:
             raise ValueError(f"`replay` must hold every commit of an asynchronous run of {workers} workers.")
-        firsts = commits.drop_duplicates("worker")
+        firsts = commits[commits["pulled"]]
         pulls = zip(firsts.index - firsts["staleness_steps"], firsts["worker"], strict=True)
         events = [(number, 0, "pull", worker) for number, worker in pulls]
         events += [(number, 1, "commit", worker) for number, worker in enumerate(commits["worker"])]
         self._script = deque((action, worker) for _, _, action, worker in sorted(events))
-        self._pulling = set(firsts["worker"])
+        own = [commits[commits["worker"] == worker] for worker in range(workers)]
+        windows = [zip(each["owner"].tolist(), each["owners_window"].tolist(), strict=True) for each in own]
+        routes = [joined(Stint(owner, number, number + 1) for owner, number in each) for each in windows]
+        self.recorded = Recorded(routes, [np.flatnonzero(each["pulled"]).tolist() for each in own])
         self._waiters: list[Any] = []
 
     def await_pull(self, worker: int, scheduler: Scheduler) -> None:
-        if worker in self._pulling:  # one with no rows made no commit
-            self._await(("pull", worker), scheduler)
+        self._await(("pull", worker), scheduler)
 
     def await_commit(self, worker: int, scheduler: Scheduler) -> None:
         self._await(("commit", worker), scheduler)

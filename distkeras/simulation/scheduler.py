@@ -17,11 +17,14 @@ class Scheduler:
         self._driver = getcurrent()
         self._due: list[tuple[float, int, greenlet]] = []
         self._order = count()  # ties go to whoever asked first
-        self._processes: list[greenlet] = []
+        self._processes: dict[greenlet, None] = {}
+        self.is_closed = False
 
-    def spawn(self, function: Callable[[], None], at: float) -> None:
-        self._processes.append(greenlet(function, self._driver))
-        self._wake(self._processes[-1], at)
+    def spawn(self, function: Callable[[], None], at: float) -> greenlet:
+        process = greenlet(function, self._driver)
+        self._processes[process] = None
+        self._wake(process, at)
+        return process
 
     def step(self) -> None:
         """Run the next process until it waits. What it raises comes out here."""
@@ -29,6 +32,8 @@ class Scheduler:
             raise RunError("The simulation cannot go on: every worker is waiting for another.")
         self.now, _, process = heapq.heappop(self._due)
         process.switch()
+        if process.dead:
+            del self._processes[process]
 
     def run_for(self, seconds: float) -> None:
         """For the driver: let that much time pass."""
@@ -52,7 +57,8 @@ class Scheduler:
         waiters.clear()
 
     def close(self) -> None:
-        for process in self._processes:
+        self.is_closed = True
+        for process in list(self._processes):
             process.throw()
 
     def _wake(self, process: greenlet, at: float) -> None:

@@ -45,7 +45,10 @@ class OuterNesterov:
 
     def apply(self, centre: np.ndarray, mean: np.ndarray, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The new centre and velocity, given the mean of the workers' weights."""
-        delta = mean - centre
+        return self.step(centre, mean - centre, velocity)
+
+    def step(self, centre: np.ndarray, delta: np.ndarray, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same, given mean(d)."""
         velocity = self.momentum * velocity + delta
         return centre + self.rate * (delta + self.momentum * velocity), velocity
 

@@ -23,6 +23,7 @@ class Forecast(Rule):
 
     mu: float
     centre_state = ("velocity",)
+    coarse_state = True
 
     def apply(self, commit: Commit) -> Update:
         n = commit.workers

@@ -51,6 +51,7 @@ class Rule(ABC):
 
     centre_state: tuple[str, ...] = ()  # kept beside the central weights
     worker_state: tuple[str, ...] = ()  # kept by each worker for itself
+    coarse_state = False  # whether `centre_state` may be kept in 16 bits, rounded at random, to save bytes
 
     @abstractmethod
     def apply(self, commit: Commit) -> Update: ...

@@ -21,11 +21,13 @@ class AsynchronousTrainer(BaseTrainer):
 
     Args:
         communication_window: Local steps between commits.
-        redis_url: A `redis://`, `rediss://` or `unix://` URL, or a list to spread the shards over. By
-            default a private server is started for the run.
+        redis_url: A `redis://`, `rediss://` or `unix://` URL, or a list to spread the shards over. One
+            URL of a Redis Cluster stands for all its primaries. By default a private server is started for the run.
         max_staleness: No worker begins a window while it is more than this many windows ahead of the
             slowest running one. By default there is no bound.
         warmup_steps: Steps that one worker takes alone before the others start.
+        share_rows: Fast workers take over windows from slow ones, so that all end together.
+        overlap: Commit a window in the background, while the next one runs. That doubles the staleness.
     """
 
     _: KW_ONLY
@@ -33,12 +35,16 @@ class AsynchronousTrainer(BaseTrainer):
     redis_url: str | Sequence[str] | None = None
     max_staleness: int | None = None
     warmup_steps: int = 0
+    share_rows: bool = True
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.integer("communication_window", self.communication_window, optional=True)
         checks.integer("max_staleness", self.max_staleness, 0, optional=True)
         checks.integer("warmup_steps", self.warmup_steps, 0)
+        for name in ("share_rows", "overlap"):
+            checks.choice(name, getattr(self, name), (True, False))
         checks.instance("redis_url", self.redis_url, str | list | tuple, "a URL or a list of them", optional=True)
         if self.redis_url is not None and not self.redis_url:
             raise ValueError("`redis_url` is empty. Give a URL, or None for a private server.")
@@ -72,7 +78,9 @@ class AsynchronousTrainer(BaseTrainer):
             self.max_staleness,
             int(self.warmup_steps),
             self._ramp(workers),
-            adapt_optimizer=self._adapt_optimizer(workers),
+            self._adapt_optimizer(workers),
+            bool(self.share_rows),
+            bool(self.overlap),
         )
 
     def _identity(self, workers: int) -> list[str]:
@@ -80,7 +88,10 @@ class AsynchronousTrainer(BaseTrainer):
         return [*super()._identity(workers), *rule.centre_state, *rule.worker_state]
 
     def _settings(self, workers: int) -> list[str]:
-        return [f"window {'growing from 1 to ' * bool(self._ramp(workers))}{self._window(workers)}"]
+        return [
+            f"window {'growing from 1 to ' * bool(self._ramp(workers))}{self._window(workers)}",
+            *["overlapped"] * bool(self.overlap),
+        ]
 
 
 @options

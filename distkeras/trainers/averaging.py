@@ -21,13 +21,17 @@ class AveragingTrainer(SynchronousTrainer):
 
     Args:
         communication_window: Local steps between exchanges, or "epoch".
+        overlap: Exchange a window in the background, while the next one runs.
     """
 
     _: KW_ONLY
     communication_window: int | Literal["epoch"] = 50
+    overlap: bool = False
+    _compressions = ("bfloat16", "int8")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        checks.choice("overlap", self.overlap, (True, False))
         if self.communication_window != "epoch":
             checks.integer("communication_window", self.communication_window)
 
@@ -35,10 +39,14 @@ class AveragingTrainer(SynchronousTrainer):
         return None if self.communication_window == "epoch" else int(self.communication_window)
 
     def _scheme(self, workers: int) -> Scheme:
-        return AveragingScheme(self._window())
+        return AveragingScheme(self._window(), overlap=bool(self.overlap), compression=self.compression)
 
     def _settings(self, workers: int) -> list[str]:
-        return [f"window {self.communication_window}"]
+        return [
+            f"window {self.communication_window}",
+            *["overlapped"] * bool(self.overlap),
+            *super()._settings(workers),
+        ]
 
 
 @options
@@ -71,7 +79,7 @@ class DiLoCo(AveragingTrainer):
         momentum = 1 - 1 / math.sqrt(workers) if self.outer_momentum is None else self.outer_momentum
         outer = OuterNesterov(float(self.outer_learning_rate), float(momentum))
         adapter = without_momentum if workers > 1 and not self.worker_momentum else None
-        return AveragingScheme(self._window(), outer, adapt_optimizer=adapter)
+        return AveragingScheme(self._window(), outer, adapter, bool(self.overlap), self.compression)
 
     def _settings(self, workers: int) -> list[str]:
         from distkeras.model.momentum import SWITCHED_OFF

@@ -60,6 +60,8 @@ class BaseTrainer:
         keras_model: The model to start from. It is never changed.
         worker_optimizer, loss, metrics: As in `compile`. By default those the model was compiled with.
         num_workers: Replicas, each one Spark task. By default the task slots there are, at most 8.
+        min_workers: The run may go on with as few task slots as this, and grows back when more are free. Its
+            `num_workers` replicas then take turns on them, so the result is the same.
         batch_size: Rows in a step, for each worker.
         num_epoch: Passes over the whole DataFrame.
         features_col, label_col: A column's name; a list, bound by position; or a dict from the name of an
@@ -94,6 +96,7 @@ class BaseTrainer:
     metrics: Any = None
     _: KW_ONLY
     num_workers: int | None = None
+    min_workers: int | None = None
     batch_size: int = 32
     num_epoch: int = 1
     features_col: ColumnNames = "features"
@@ -133,8 +136,12 @@ class BaseTrainer:
         check_class_weight(self)
         for name in ("num_epoch", "callback_steps"):
             checks.integer(name, getattr(self, name))
-        for name in ("num_workers", "validation_every", "master_port"):
+        for name in ("num_workers", "min_workers", "validation_every", "master_port"):
             checks.integer(name, getattr(self, name), optional=True)
+        if self.min_workers and self.num_workers and self.min_workers > self.num_workers:
+            raise ValueError(
+                f"`min_workers` must be at most `num_workers`, {self.num_workers}. Received: {self.min_workers}."
+            )
         checks.number("master_port", self.master_port, "[1, 65535]", optional=True)
         checks.integer("seed", self.seed, 0, optional=True)
         checks.number("seed", self.seed, "[0, 9e18]", optional=True)
@@ -166,8 +173,9 @@ class BaseTrainer:
         from distkeras.cluster.opening import on_spark
 
         def launcher() -> AbstractContextManager[Launcher]:
-            workers, where = self.num_workers and int(self.num_workers), (self._redis_urls(), self.master_port)
-            return on_spark(signature_of(self), dataframe, validation, workers, self.cluster, *where)
+            workers, least = self.num_workers and int(self.num_workers), self.min_workers and int(self.min_workers)
+            where = self._redis_urls(), self.master_port
+            return on_spark(signature_of(self), dataframe, validation, workers, least, self.cluster, *where)
 
         return self._run(launcher, shuffle)
 

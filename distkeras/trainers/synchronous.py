@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from distkeras import checks
 from distkeras.trainers.base import BaseTrainer, options
 from distkeras.workers.allreduce import AllReduceScheme
+from distkeras.workers.compression import Compression
 from distkeras.workers.plan import Scheme
 from distkeras.workers.single import SingleScheme
 
@@ -19,14 +21,22 @@ class SynchronousTrainer(BaseTrainer):
     Args:
         min_share: Below 1, a slow worker is not waited for: it trains on as many of its rows as it has time
             for, but on at least this part of them. The result then depends on timing.
+        compression: "bfloat16" halves the bytes that are exchanged. Trainers with a window also take "int8", which
+            quarters them. What rounding leaves out is sent with the next exchange.
     """
 
     _: KW_ONLY
     min_share: float = 1.0
+    compression: Compression | None = None
+    _compressions: ClassVar[tuple[str, ...]] = ("bfloat16",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.number("min_share", self.min_share, "(0, 1]")
+        checks.choice("compression", self.compression, (None, *self._compressions))
+
+    def _settings(self, workers: int) -> list[str]:
+        return [f"in {self.compression}"] if self.compression else []
 
 
 @options
@@ -39,7 +49,7 @@ class AllReduce(SynchronousTrainer):
     """
 
     def _scheme(self, workers: int) -> Scheme:
-        return AllReduceScheme()
+        return AllReduceScheme(self.compression)
 
 
 @options

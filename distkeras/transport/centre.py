@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
-from distkeras.protocol.centre import Part, Shard, Stored
+from distkeras.protocol.centre import CentreState, Shard, Stored
 
 T = TypeVar("T")
 
@@ -23,24 +25,57 @@ class Window:
     number: int  # from 1
     rows: int
     summary: bytes = b""  # the first shard keeps it for the driver, in case the worker does not live to report
+    clock: int | None = None  # if given, the first shard also does what `Centre.tick` does
 
 
-def cut(part: Part, weights: np.ndarray, arrays: int, shard_bytes: int, at_least: int = 1) -> list[Shard]:
-    """Nearly equal shards of at most about `shard_bytes`."""
-    count = min(len(weights), max(at_least, -(-weights.nbytes * arrays // shard_bytes)))
-    ends = [len(weights) * i // max(count, 1) for i in range(count + 1)]
-    return [Shard(part, start, stop, arrays, weights.dtype.name) for start, stop in pairwise(ends)]
+class Standing(NamedTuple):
+    """What a worker must know before it begins a window."""
+
+    slowest: int  # the lowest clock of a running worker
+    revision: int  # of this worker's route; see `Centre.revise`
+
+
+def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
+    """Nearly equal shards of at most about `shard_bytes`, and as many for each server."""
+    length = whole.stop - whole.start
+    count = min(length, servers * -(-whole.nbytes // (shard_bytes * servers)))
+    ends = [whole.start + length * i // max(count, 1) for i in range(count + 1)]
+    return [replace(whole, start=start, stop=stop) for start, stop in pairwise(ends)]
+
+
+def fitted(state: CentreState, shard_bytes: int) -> CentreState:
+    """With each shard that is larger than that cut up. Its pieces have had the same windows."""
+    pieces = [
+        (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
+        for shard, stored in zip(state.shards, state.stored, strict=True)
+        for piece in cut(shard, shard_bytes)
+    ]
+    return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])
 
 
 class Centre(ABC):
-    """Shards that change one atomic commit at a time, and a clock for each running worker."""
+    """Shards that change one atomic commit at a time, and a clock for each running worker.
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards = list(shards)
+    The `servers` take the shards in turn. Each may be used by a thread of its own.
+    """
+
+    def __init__(self, shards: Sequence[Shard], servers: int = 1) -> None:
+        self.shards, self.servers = list(shards), servers
         self.bytes_in = self.bytes_out = 0
-        self.queued_seconds = 0.0
+        self.queued_seconds = 0.0  # as a mean over the servers
+        self.standing: Standing | None = None  # set by a commit that had a clock, unless its reply was lost
+        self._counting = threading.Lock()
         self.token = 0  # the fencing token that this worker was given by `fence`
         self.gives_windows = False  # whether `change` is told a shard's `windows`, as `read` always is
+
+    def note_traffic(self, received: int = 0, sent: int = 0) -> None:
+        with self._counting:
+            self.bytes_in += received
+            self.bytes_out += sent
+
+    def note_queueing(self, seconds: float) -> None:
+        with self._counting:
+            self.queued_seconds += seconds / min(self.servers, len(self.shards))
 
     @abstractmethod
     def read(self, index: int) -> Stored: ...
@@ -54,8 +89,8 @@ class Centre(ABC):
         """
 
     @abstractmethod
-    def tick(self, worker: int, clock: int | None) -> int:
-        """Set a worker's clock, and return the slowest running worker's. With None, join at that clock."""
+    def tick(self, worker: int, clock: int | None) -> Standing:
+        """Set a worker's clock. With None, join at the slowest running worker's."""
 
     @abstractmethod
     def leave(self, worker: int) -> None:
@@ -66,6 +101,13 @@ class Centre(ABC):
         """Shut out every process of a worker but the one with this fencing token, and free what they held.
 
         Returns how many of the worker's windows have reached every shard.
+        """
+
+    @abstractmethod
+    def revise(self, worker: int, revision: int) -> list[int]:
+        """Have a worker's next `Standing` say that a new route is on its way to it.
+
+        Returns how many of its windows the shards have: first the first shard, at that very moment.
         """
 
     @abstractmethod

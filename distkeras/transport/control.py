@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
 
 from distkeras.errors import RunError
 from distkeras.protocol import codec
-from distkeras.protocol.commands import Command, ToWorker
+from distkeras.protocol.commands import Command, Dismiss, ToWorker
 from distkeras.protocol.framing import FRAME_BYTES
 from distkeras.protocol.reports import FromWorker, Pulse, Report
 from distkeras.transport.inbox import Aborted, Dismissed, Inbox
@@ -78,6 +79,11 @@ def _next_command(socket: zmq.Socket) -> Command:
     return message.command
 
 
+@dataclass
+class _Progress:
+    at: float = field(default_factory=time.monotonic)
+
+
 class WorkerLink:
     """A worker's end. Its calls raise `Aborted` or `Dismissed` once the driver has said so, or is gone.
 
@@ -99,7 +105,7 @@ class WorkerLink:
                 "needs executors to reach the process that calls `train`, which with Spark Connect is the client. "
                 "Run it on the cluster's network, open the port, or set `ClusterOptions(driver_host=..., ports=...)`."
             )
-        self._progressed = self._pulsed = time.monotonic()
+        self._pulsed, self._progress = time.monotonic(), _Progress()
         threading.Thread(target=self._keep_pulsing, name="distkeras-pulse", daemon=True).start()
 
     def send(self, report: Report, generation: int = 0) -> None:
@@ -108,20 +114,39 @@ class WorkerLink:
             self._socket.send_multipart(codec.encode(FromWorker(self._rank, generation, report)), copy=False)
 
     def progressed(self) -> None:
-        self._progressed = time.monotonic()
+        self._progress.at = time.monotonic()
+
+    def progress_with(self, other: WorkerLink | None) -> None:
+        """While one thread works for both. None ends that."""
+        self._progress, self._worker = other.progress if other else _Progress(), threading.get_ident()
+
+    @property
+    def progress(self) -> _Progress:
+        return self._progress
+
+    def dismiss(self) -> None:
+        """For another thread: the worker's next call raises."""
+        with self._lock, suppress(Dismissed):
+            self._inbox.add(Dismiss())
 
     def check(self) -> None:
-        """Take in what has arrived, in the middle of a command."""
-        self._take_in(0)
-        self._inbox.check()
+        """Take in what has arrived, in the middle of a command. Any thread may, unless another is listening."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._take_in(0)
+                self._inbox.check()
+            finally:
+                self._lock.release()
 
     def poll(self) -> Command | None:
-        self.check()
-        return self._inbox.pop() if self._inbox else None
+        with self._lock:
+            self.check()
+            return self._inbox.pop() if self._inbox else None
 
     def receive(self) -> Command:
         self.wait()
-        return self._inbox.pop()
+        with self._lock:
+            return self._inbox.pop()
 
     def wait(self) -> None:
         """For as long as the driver answers its heartbeats."""
@@ -143,6 +168,7 @@ class WorkerLink:
 
     def _take_in(self, wait_ms: int) -> None:
         with self._lock:
+            self._inbox.check_end()
             cut = self._connection.cut()
             while self._socket.poll(wait_ms):
                 wait_ms = 0
@@ -161,4 +187,4 @@ class WorkerLink:
     def _pulse_if_due(self) -> None:
         if (now := time.monotonic()) >= self._pulsed + self._pulse_seconds:
             self._pulsed = now
-            self.send(Pulse(now - self._progressed, whereabouts(self._worker)))
+            self.send(Pulse(now - self._progress.at, whereabouts(self._worker)))

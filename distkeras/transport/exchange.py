@@ -25,7 +25,7 @@ _ROUND = 2**19  # values of a slice that travel at once, so that buffers stay sm
 Merge = Callable[[list[np.ndarray]], np.ndarray]  # element by element, from each worker's values to one
 
 
-def _rounds(length: int) -> list[slice]:
+def rounds(length: int) -> list[slice]:
     return [slice(start, start + _ROUND) for start in range(0, length, _ROUND)]
 
 
@@ -46,8 +46,7 @@ class Exchange(ABC):
     def disconnect(self) -> None: ...
 
     @abstractmethod
-    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Give `parts[i]` to worker `i`, and return what each worker gave to this one, until the next call."""
+    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
     def shuffle(self, vector: np.ndarray, merge: Merge, out: np.ndarray | None = None) -> np.ndarray:
         """Send each slice to its owner. Returns this worker's, merged, and with zeros to the length of the first."""
@@ -55,23 +54,24 @@ class Exchange(ABC):
         merged = aligned_empty(parts[0].shape, vector.dtype) if out is None else out
         own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
         padding[:] = 0
-        for span in _rounds(len(merged)):
-            own[span] = merge(self._counted([part[span] for part in parts]))
+        for span in rounds(len(merged)):
+            own[span] = merge(self.swap([part[span] for part in parts]))
         return merged
 
     def assemble(self, own: np.ndarray, vector: np.ndarray) -> None:
         """Fill `vector` with every worker's `own` slice of it. Do not write to `own` afterwards."""
         parts = [vector[part] for part in slices(len(vector), self.workers)]
         own = own[: len(parts[self.rank])]
-        for span in _rounds(len(parts[0])):
-            for part, received in zip(parts, self._counted([own[span]] * self.workers), strict=True):
+        for span in rounds(len(parts[0])):
+            for part, received in zip(parts, self.swap([own[span]] * self.workers), strict=True):
                 part[span] = received
 
     def broadcast(self, part: np.ndarray) -> np.ndarray:
         """Send `part`, of any length, to all. Returns every worker's, end to end. Do not write to it afterwards."""
-        return np.concatenate(self._counted([part] * self.workers))
+        return np.concatenate(self.swap([part] * self.workers))
 
-    def _counted(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Give `parts[i]` to worker `i`, and return what each worker gave to this one, until the next call."""
         received = self._swap(parts)
         own = parts[self.rank].nbytes
         self.bytes_out += sum(part.nbytes for part in parts) - own

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 
-from distkeras.protocol.commands import Abort, Allow, Command, Dismiss, Ping, Regroup, Restore, SetRates
+from distkeras.protocol.commands import Abort, Allow, Command, Dismiss, Ping, Regroup, Restore, SetHeld, SetRates
+
+_CHANGES_OF_STATE = (Restore, SetRates, SetHeld, Allow)
 
 
 class Aborted(Exception):
@@ -22,6 +24,7 @@ class Interrupted(Exception):
 class Inbox:
     def __init__(self) -> None:
         self._commands: deque[Command] = deque()
+        self._end: Exception | None = None
 
     def __bool__(self) -> bool:
         return bool(self._commands)
@@ -30,14 +33,21 @@ class Inbox:
         """A `Regroup` cancels the work that was asked for before it, but no change of state."""
         match command:
             case Abort():
-                raise Aborted
+                self._end = Aborted()
+                raise self._end
             case Dismiss():
-                raise Dismissed("The driver has no place for this attempt of the task.")
+                self._end = Dismissed("The driver has no place for this attempt of the task.")
+                raise self._end
             case Regroup():
-                self._commands = deque(each for each in self._commands if isinstance(each, Restore | SetRates | Allow))
+                self._commands = deque(each for each in self._commands if isinstance(each, _CHANGES_OF_STATE))
             case Ping():
                 return
         self._commands.append(command)
+
+    def check_end(self) -> None:
+        """Another thread may have been the one to hear of it."""
+        if self._end:
+            raise self._end
 
     def check(self) -> None:
         if any(isinstance(command, Regroup) for command in self._commands):

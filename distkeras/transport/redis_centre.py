@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,36 +14,16 @@ from msgspec.structs import replace
 
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.protocol.framing import raw
 from distkeras.transport import redis_scripts as scripts
-from distkeras.transport.centre import Centre, Window
+from distkeras.transport.centre import Centre, Standing, Window
+from distkeras.transport.redis_address import RedisAddress
 from distkeras.transport.redis_client import RedisClient
+from distkeras.transport.redis_wire import Call
 
 T = TypeVar("T")
 _WINDOW = b"window:"
 _WAKE_SECONDS = 0.2  # a queued worker asks again this often, in case the lease has run out
-
-
-@dataclass(frozen=True)
-class RedisAddress:
-    """Where one run's central variable is."""
-
-    urls: Sequence[str] = field(repr=False)
-    prefix: str  # of every key of the run
-    workers: int
-    timeout: float
-    lease: float = 5.0  # seconds for which a worker that dies during a commit holds the others up
-    lifetime: int = 600  # seconds for which keys outlive a driver that was killed
-    certificate: str = field(default="", repr=False)
-
-    def connect(self, who: str, check: Callable[[], None]) -> list[RedisClient]:
-        return [RedisClient(url, who, self.timeout, check, self.certificate) for url in self.urls]
-
-    def probe(self) -> None:
-        """Raise now, before any work is done, if the driver cannot use a server."""
-        for client in self.connect("The driver", lambda: None):
-            with closing(client):
-                client.refuse_cluster()
+_TIDYING_SECONDS = 10.0  # for which a server that is away or not ready may keep a run from ending
 
 
 class RedisCentre(Centre):
@@ -56,67 +35,58 @@ class RedisCentre(Centre):
     def __init__(
         self, address: RedisAddress, shards: Sequence[Shard], who: str, check: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(shards)
-        self._address, self._who, self._check = address, who, check
+        super().__init__(shards, len(address.servers))
+        self._address, self._who, self._check, self._key = address, who, check, address.key
+        self._keys = [[self._key(index, name) for name in scripts.KEYS] for index in range(len(shards))]
         self._lease = address.lease
         self._clients = address.connect(who, check)
 
     def read(self, index: int) -> Stored:
-        def fetch() -> list[Any]:
-            pipeline = self._client(index).redis.pipeline()
-            pipeline.get(self._key(index, "value"))
-            pipeline.hgetall(self._key(index, "meta"))
-            return pipeline.execute()
-
-        value, meta = self._client(index).attempt(fetch)
-        windows = {int(name[len(_WINDOW) :]): int(last) for name, last in meta.items() if name.startswith(_WINDOW)}
-        return replace(self._stored(index, value, meta.get(b"commits"), meta.get(b"rows")), windows=windows)
+        calls = _together(["GET", self._key(index, "value")], ["HGETALL", self._key(index, "meta")])
+        value, fields = self._client(index).run(*calls)[-1]
+        meta = dict(zip(fields[::2], fields[1::2], strict=True))
+        stored = self._stored(index, value, meta.get(b"commits"), meta.get(b"rows"))
+        return replace(stored, windows=_windows(fields))
 
     def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
         # If the reply to a write is lost, the next `_acquire` either finds the window applied or fences
         # that write off for good. So what was applied is always what `change` returned last.
-        client, result = self._client(index), None
+        result = None
 
         def try_once() -> bool:
             nonlocal result
-            lease = self._acquire(index, window)
-            if lease is None:
+            if (lease := self._acquire(index, window)) is None:
                 return True
-            lease_number, *counts = lease
-            if self.gives_windows:
-                values, result = change(self.read(index))
-            else:
-                values, result = change(self._stored(index, client.redis.get(self._key(index, "value")), *counts))
-            return self._store(index, window, lease_number, values)
+            values, result = change(lease[1])
+            return self._store(index, window, lease[0], values)
 
-        while not client.attempt(try_once):
+        while not self._client(index).attempt(try_once):
             self._lease *= 2  # too short for this link or this rule: do not send the shard in vain again
         return result
 
-    def tick(self, worker: int, clock: int | None) -> int:
-        call = self._call(scripts.TICK, 0, [self._key("clocks")], worker, self.token, "" if clock is None else clock)
-        return self._run(0, call)
+    def tick(self, worker: int, clock: int | None) -> Standing:
+        return Standing(*self._run(scripts.TICK, 0, worker, self.token, "" if clock is None else clock))
 
     def leave(self, worker: int) -> None:
-        client = self._client(0)
-        client.attempt(lambda: client.redis.zrem(self._key("clocks"), worker))
+        self._client(0).run(["ZREM", self._key(0, "clocks"), worker])
 
     def fence(self, worker: int, token: int) -> int:
-        return min(
-            self._run(i, self._call(scripts.FENCE, i, [self._key(i, "value"), self._key("clocks")], worker, token))
-            for i in range(len(self.shards))
-        )
+        return min(self._run(scripts.FENCE, index, worker, token)[0] for index in range(len(self.shards)))
+
+    def revise(self, worker: int, revision: int) -> list[int]:
+        windows = self._run(scripts.REVISE, 0, worker, 0, revision)
+        for server, client in enumerate(self._clients):
+            others = range(server or self.servers, len(self.shards), self.servers)
+            found = client.run(*(["HGET", self._key(index, "meta"), f"window:{worker}"] for index in others))
+            windows += [int(last or 0) for last in found]
+        return windows
 
     def summaries(self, first: int) -> dict[int, bytes]:
-        client = self._client(0)
-        found: Any = client.attempt(
-            lambda: client.redis.zrangebyscore(self._key("summaries"), first, "+inf", withscores=True)
-        )
-        return {int(number): summary for summary, number in found}
+        (found,) = self._client(0).run(["ZRANGEBYSCORE", self._key(0, "summaries"), first, "+inf", "WITHSCORES"])
+        return {int(number): bytes(summary) for summary, number in zip(found[::2], found[1::2], strict=True)}
 
     def forget(self, first: int) -> None:
-        client = self._client(0)
-        client.attempt(lambda: client.redis.zremrangebyscore(self._key("summaries"), "-inf", first - 1))
+        self._client(0).run(["ZREMRANGEBYSCORE", self._key(0, "summaries"), "-inf", first - 1])
 
     def close(self) -> None:
         for client in self._clients:
@@ -124,70 +94,83 @@ class RedisCentre(Centre):
 
     def create(self, index: int, stored: Stored) -> None:
         """Store a shard, in place of whatever is there."""
+        meta, lifetime = self._key(index, "meta"), self._address.lifetime
+        windows = [word for worker, last in stored.windows.items() for word in (f"window:{worker}", last)]
+        calls = _together(
+            ["DEL", *self._keys[index]],
+            ["SET", self._key(index, "value"), self.shards[index].encoded(stored.values), "EX", lifetime],
+            ["HSET", meta, "commits", stored.commits, "rows", stored.rows, *windows],
+            ["EXPIRE", meta, lifetime],
+        )
+        self._client(index).run(*calls)
 
-        def store() -> None:
-            meta, lifetime = self._key(index, "meta"), self._address.lifetime
-            windows: dict[Any, int] = {_WINDOW + b"%d" % worker: last for worker, last in stored.windows.items()}
-            pipeline = self._client(index).redis.pipeline()
-            pipeline.delete(
-                meta, self._key(index, "queue"), *([] if index else map(self._key, ("clocks", "summaries")))
-            )
-            pipeline.set(self._key(index, "value"), raw(stored.values), ex=lifetime)
-            pipeline.hset(meta, mapping={b"commits": stored.commits, b"rows": stored.rows, **windows})
-            pipeline.expire(meta, lifetime)
-            pipeline.execute()
+    def renew(self) -> None:
+        """The wake-up lists are left out: the loss of one costs a moment's wait."""
+        self._on_each_server(lambda index: [["EXPIRE", key, self._address.lifetime] for key in self._keys[index]])
 
-        self._client(index).attempt(store)
+    def remove(self) -> None:
+        def keys(index: int) -> list[str]:
+            return self._keys[index] + [key for w in range(self._address.workers) for key in self._wakes(index, w)]
 
-    def for_every_key(self, command: str, *arguments: Any) -> None:
-        """Run a command on each key that the run can have. A server that is down is passed over."""
-        keys = [self._key(i, name) for i in range(len(self.shards)) for name in ("meta", "value", "queue")]
-        keys += [
-            self._key("clocks"),
-            self._key("summaries"),
-            *(self._key("wake", w) for w in range(self._address.workers)),
-        ]
-        for client in self._clients:
+        self._on_each_server(lambda index: [["DEL", *keys(index)]])
+
+    def _on_each_server(self, calls_for: Callable[[int], list[Call]]) -> None:
+        """One that stays away is passed over."""
+        deadline = time.monotonic() + min(self._address.timeout, _TIDYING_SECONDS)
+        for server, client in enumerate(self._clients):
+            calls = [call for index in range(server, len(self.shards), self.servers) for call in calls_for(index)]
             with suppress(RunError):
-                client.attempt(partial(_pipelined, client, command, keys, arguments), patience=1.0)
+                client.attempt(partial(client.ask, *calls), patience=max(deadline - time.monotonic(), 1.0))
 
-    def _acquire(self, index: int, window: Window) -> list[Any] | None:
-        """Wait for the lease: (lease_number, commits, rows), or None if the shard already has this window."""
-        server = self._client(index).redis
+    def _acquire(self, index: int, window: Window) -> tuple[int, Stored] | None:
+        """Wait for the lease: its number and the shard, or None if the shard already has this window."""
+        client, (meta, _, value, staged, *_) = self._client(index), self._keys[index]
         deadline = time.monotonic() + self._address.timeout + self._address.workers * self._lease
         while (asked := time.monotonic()) < deadline:
-            call = self._call(scripts.ACQUIRE, index, [], window.worker, self.token, window.number)
-            status, *lease = self._checked(index, server.eval(*call))
-            if status != scripts.QUEUED:
-                return lease or None
-            if not server.blpop([self._key("wake", window.worker)], _WAKE_SECONDS):
+            calls = _together(
+                self._call(scripts.ACQUIRE, index, window.worker, self.token, window.number),
+                ["GET", value],
+                ["EVAL", scripts.UNHIDE, 2, value, staged],
+                *[["HGETALL", meta]] * self.gives_windows,
+            )
+            reply, fetched, _, *fields = client.ask(*calls)[-1]
+            status, *lease = self._checked(index, reply)
+            if status == scripts.APPLIED:
+                return None
+            if status == scripts.GRANTED:
+                stored = self._stored(index, fetched, *lease[1:])
+                return lease[0], replace(stored, windows=_windows(*fields)) if fields else stored
+            if not client.ask(["BLPOP", self._wakes(index, lease[0])[lease[1]], _WAKE_SECONDS])[0]:
                 self._check()
-            self.queued_seconds += time.monotonic() - asked
+            self.note_queueing(time.monotonic() - asked)
         raise RunError(
-            f"{self._who} waited too long for its turn at shard {index} on {self._client(index).address}. "
+            f"{self._who} waited too long for its turn at shard {index} on {client.address}. "
             "Raise `communication_window`, or list more servers in `redis_url`."
         )
 
     def _store(self, index: int, window: Window, lease_number: int, values: np.ndarray) -> bool:
         """False if the lease had gone to another worker."""
-        keys = [self._key(index, "staged"), self._key(index, "value"), self._key("summaries")]
-        arguments = [window.number, lease_number, window.rows, b"" if index else window.summary]
-        pipeline = self._client(index).redis.pipeline()
-        pipeline.set(keys[0], raw(values), ex=self._address.lifetime)
-        pipeline.eval(*self._call(scripts.STORE, index, keys, window.worker, self.token, *arguments))
-        pipeline.delete(keys[0])
-        self.bytes_out += values.nbytes
-        return self._checked(index, pipeline.execute()[1]) == [scripts.APPLIED]
+        staged, shard = self._key(index, "staged"), self.shards[index]
+        of_first = ("", "") if index else (window.summary, "" if window.clock is None else window.clock)
+        arguments = window.number, lease_number, window.rows, *of_first
+        calls = _together(
+            ["SET", staged, shard.encoded(values), "EX", self._address.lifetime],
+            self._call(scripts.STORE, index, window.worker, self.token, *arguments),
+            ["DEL", staged],
+        )
+        self.note_traffic(sent=shard.nbytes)
+        status, *standing = self._checked(index, self._client(index).ask(*calls)[-1][1])
+        if standing:
+            self.standing = Standing(*standing)
+        return status == scripts.APPLIED
 
-    def _call(self, script: str, index: int, keys: list[str], worker: int, token: int, *more: Any) -> list[Any]:
-        """The arguments of EVAL, with the keys and the arguments that all the scripts begin with."""
-        keys = [self._key(index, "meta"), self._key(index, "queue"), *keys]
-        common = [worker, token, int(self._lease * 1000), self._address.lifetime, self._key("wake", "")]
-        return [script, len(keys), *keys, *common, *more]
+    def _call(self, script: str, index: int, worker: int, token: int, *more: Any) -> Call:
+        """With the keys and the arguments that all the scripts begin with."""
+        keys = self._keys[index] + self._wakes(index, worker)
+        return ["EVAL", script, len(keys), *keys, worker, token, int(self._lease * 1000), self._address.lifetime, *more]
 
-    def _run(self, index: int, call: list[Any]) -> int:
-        client = self._client(index)
-        return int(self._checked(index, client.attempt(lambda: client.redis.eval(*call)))[1])
+    def _run(self, script: str, index: int, *arguments: Any) -> list[int]:
+        return self._checked(index, self._client(index).run(self._call(script, index, *arguments))[0])[1:]
 
     def _checked(self, index: int, reply: Any) -> list[Any]:
         if reply[0] == scripts.REPLACED:
@@ -202,28 +185,31 @@ class RedisCentre(Centre):
             raise self._lost(index, "is gone")
         if len(value) != shard.nbytes:
             raise self._lost(index, f"has {len(value)} bytes instead of {shard.nbytes}")
-        self.bytes_in += len(value)
-        return Stored(np.frombuffer(value, shard.dtype).reshape(shard.shape), int(commits), int(rows))
+        self.note_traffic(received=shard.nbytes)
+        return Stored(shard.decoded(value), int(commits), int(rows))
 
     def _client(self, index: int) -> RedisClient:
-        return self._clients[index % len(self._clients)]
+        return self._clients[index % self.servers]
 
-    def _key(self, *names: object) -> str:
-        return ":".join(map(str, (self._address.prefix, *names)))
+    def _wakes(self, index: int, worker: int) -> list[str]:
+        return [self._key(index, f"wake:{worker}:{parity}") for parity in range(2)]
 
     def _lost(self, index: int, how: str) -> LostError:
         return LostError(
             f"{self._who} found that shard {index} of the central variable {how} on "
-            f"{self._client(index).address}. The server evicted it, was restarted, or another client changed "
-            "it. Give the server more memory, and `maxmemory-policy noeviction`."
+            f"{self._client(index).address}. The server evicted it, was restarted or replaced by a replica, or another "
+            "client changed it. If it is short of memory, give it more, and `maxmemory-policy noeviction`."
         )
 
 
-def _pipelined(client: RedisClient, command: str, keys: Sequence[str], arguments: Sequence[Any]) -> None:
-    pipeline = client.redis.pipeline()
-    for key in keys:
-        pipeline.execute_command(command, key, *arguments)
-    pipeline.execute()
+def _together(*calls: Call) -> list[Call]:
+    """The last reply has those of all the `calls`."""
+    return [["MULTI"], *calls, ["EXEC"]]
+
+
+def _windows(fields: Sequence[bytes]) -> dict[int, int]:
+    pairs = zip(fields[::2], fields[1::2], strict=True)
+    return {int(name[len(_WINDOW) :]): int(last) for name, last in pairs if name.startswith(_WINDOW)}
 
 
 @contextmanager
@@ -232,16 +218,17 @@ def hosted(
 ) -> Iterator[RedisCentre]:
     """The driver's part: create the keys, keep them from expiring, and remove them at the end."""
     with ExitStack() as stack:
-        centre = stack.enter_context(closing(RedisCentre(address, state.shards, "The driver", check)))
-        stack.callback(centre.for_every_key, "DEL")
+        connect = partial(RedisCentre, address, state.shards, "The driver", check)
+        centre, ended = stack.enter_context(closing(connect())), threading.Event()
+        stack.callback(centre.remove)
         for index, contents in enumerate(state.stored):
             centre.create(index, contents)
-        ended = threading.Event()
         stack.callback(ended.set)
 
-        def keep_alive() -> None:
-            while not ended.wait(address.lifetime / 4):
-                centre.for_every_key("EXPIRE", address.lifetime)
+        def keep_alive(own: RedisCentre) -> None:
+            with closing(own):
+                while not ended.wait(address.lifetime / 4):
+                    own.renew()
 
-        threading.Thread(target=keep_alive, name="distkeras-keys", daemon=True).start()
+        threading.Thread(target=keep_alive, args=[connect()], name="distkeras-keys", daemon=True).start()
         yield centre

@@ -1,9 +1,11 @@
-"""A connection to one Redis server, whose errors say who could not reach what, and never the password."""
+"""A connection to one Redis primary, wherever it moves. Errors say who could not reach what, and never the password."""
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -12,9 +14,22 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from distkeras.errors import LostError, RunError
+from distkeras.transport.internals import socket_of
+from distkeras.transport.redis_wire import Call, Refusal, Wire
 
 T = TypeVar("T")
+Node = tuple[str, int]  # a host and a port
 _CONNECT_SECONDS = 5.0
+_FULL = "The server is full: raise its `maxmemory`, or list more servers in `redis_url`."
+_NO_PRIMARY = "Name a primary in `redis_url`. If a fail-over takes longer, raise `ClusterOptions(timeout=...)`."
+_BUSY = "If that is to be expected, raise `ClusterOptions(timeout=...)`."
+_PASSING = {  # refusals that a well-run server gives for a while, and what to do if they last
+    "OOM": _FULL,
+    "NOREPLICAS": "Bring its replicas back, or lower its `min-replicas-to-write`.",
+    **dict.fromkeys(["READONLY", "UNBLOCKED", "MASTERDOWN", "CLUSTERDOWN", "MOVED"], _NO_PRIMARY),
+    **dict.fromkeys(["BUSY", "LOADING", "ASK", "TRYAGAIN"], _BUSY),
+}
+_CODE = re.compile(rf"(?:^|: +-?|of: )({'|'.join(_PASSING)}) ")  # a script or a transaction may quote it
 
 
 def address_of(url: str) -> str:
@@ -36,61 +51,112 @@ def address_of(url: str) -> str:
 class RedisClient:
     """Connects at once, so that a wrong address or password is a quick error.
 
-    `check` is called between tries, and may raise. `certificate` is a private server's own.
+    `check` is called between tries, and may raise. `certificate` is a private server's own. `nodes` are other servers
+    of the same Redis Cluster, which know where a slot has gone. A client of a cluster serves one slot.
     """
 
-    def __init__(self, url: str, who: str, timeout: float, check: Callable[[], None], certificate: str = "") -> None:
+    def __init__(
+        self,
+        url: str,
+        who: str,
+        timeout: float,
+        check: Callable[[], None],
+        certificate: str = "",
+        nodes: Sequence[Node] = (),
+    ) -> None:
         self.address, self._who, self._timeout, self._check = address_of(url), who, timeout, check
         pinned: dict[str, Any] = {"ssl_ca_data": certificate} if certificate else {}
-        self.redis = redis.Redis.from_url(
+        self._pool = redis.ConnectionPool.from_url(
             url,
             protocol=2,
-            socket_connect_timeout=min(timeout, _CONNECT_SECONDS),
+            socket_connect_timeout=min(timeout / 4 if nodes else timeout, _CONNECT_SECONDS),
             socket_timeout=min(timeout, _CONNECT_SECONDS),
-            socket_read_size=2**20,
             retry=Retry(NoBackoff(), 0),  # only `attempt` repeats commands, and only idempotent ones
             **pinned,
         )
-        self.attempt(self.redis.ping, patience=1.0)
-        self.redis.connection_pool.connection_kwargs["socket_timeout"] = timeout / 2
-        self.redis.connection_pool.disconnect()
-        self.redis.connection_pool.reset()
+        self._nodes: list[Node | None] = [None, *nodes]  # None is the URL's own; the first is in use
+        self._wire: Wire | None = None
+        with suppress(_Lasting):  # it is there, and may be ready by the time that it is needed
+            self.attempt(lambda: self.ask(["PING"]), patience=timeout if nodes else 1.0)
+
+    def ask(self, *calls: Call) -> list[Any]:
+        """One try, for use inside `attempt`."""
+        if self._wire is None:
+            where = dict(zip(("host", "port"), self._nodes[0] or (), strict=False))
+            self._connection = self._pool.connection_class(**self._pool.connection_kwargs | where)
+            connected = socket_of(self._connection)
+            connected.settimeout(self._timeout / 2)
+            self._wire = Wire(connected)
+        try:
+            return self._wire.ask(calls)
+        except Refusal:
+            raise
+        except BaseException:  # the rest of this reply would pass for the next
+            self.close()
+            raise
+
+    def run(self, *calls: Call) -> list[Any]:
+        return self.attempt(lambda: self.ask(*calls))
 
     def attempt(self, action: Callable[[], T], patience: float | None = None) -> T:
-        """Run an idempotent action, again and again for `patience` seconds if the connection fails."""
+        """Run an idempotent action, again and again for `patience` seconds while the server is away or not ready."""
         deadline, pause = time.monotonic() + (self._timeout if patience is None else patience), 0.001
         while True:
             try:
                 return action()
             except redis.AuthenticationError as error:
-                raise self._error("was refused by", error, "Check the password in `redis_url`.") from None
-            except (redis.ConnectionError, redis.TimeoutError) as error:
-                self._check()
-                if time.monotonic() > deadline:
-                    remedy = "The driver and every executor must be able to reach it."
-                    raise LostError(*self._error("could not reach", error, remedy).args) from None
-                time.sleep(pause)
-                pause = min(2 * pause, 0.25)
-            except redis.RedisError as error:
-                if "maxmemory" in str(error):
-                    remedy = "The server is full: raise its `maxmemory`, or list more servers in `redis_url`."
-                    raise self._error("could not write to", "out of memory", remedy) from None
-                remedy = "It must be a writable, stand-alone server that allows Lua scripts."
-                raise self._error("was refused by", str(error).rpartition("error: ")[2], remedy) from None
+                raise self._error(RunError, "was refused by", error, "Check the password in `redis_url`.") from None
+            except (Refusal, redis.ResponseError) as error:
+                failure = self._refused(error)
+            except (OSError, redis.RedisError) as error:
+                remedy = "The driver and every executor must be able to reach it."
+                failure = self._error(LostError, "could not reach", error, remedy)
+                self._go_to(self._nodes[1 % len(self._nodes)])
+            self._check()
+            if time.monotonic() > deadline:
+                raise failure
+            time.sleep(pause)
+            pause = min(2 * pause, 0.25)
 
-    def refuse_cluster(self) -> None:
-        def enabled() -> bool:
-            try:
-                return bool(self.redis.info("cluster").get("cluster_enabled"))
-            except redis.ResponseError:
-                return False  # INFO is not allowed here; a cluster will refuse the first script instead
-
-        if self.attempt(enabled):
-            remedy = "List stand-alone servers in `redis_url` instead: the shards are spread over them."
-            raise self._error("cannot use", "it is part of a Redis Cluster", remedy)
+    def node(self, host: bytes | str, port: int | str) -> Node:
+        """A server that does not know its own name gives none."""
+        name = host.decode() if isinstance(host, bytes) else host
+        own = self._nodes[0][0] if self._nodes[0] else self._pool.connection_kwargs.get("host", "localhost")
+        return own if name in (None, "", "?") else name, int(port)
 
     def close(self) -> None:
-        self.redis.close()
+        if self._wire:
+            self._wire.close()
+            self._connection.disconnect()
+        self._wire = None
 
-    def _error(self, verb: str, cause: object, remedy: str) -> RunError:
-        return RunError(f"{self._who} {verb} Redis at {self.address}: {str(cause).rstrip('.')}. {remedy}")
+    def _refused(self, error: Exception) -> RunError:
+        """Raises, unless the refusal may pass."""
+        if not (found := _CODE.search(str(error))):
+            remedy = "Check the password in `redis_url`." if "NOAUTH" in str(error) else "It must allow Lua scripts."
+            raise self._error(RunError, "was refused by", error, remedy) from None
+        if found[1] == "MOVED":
+            self._go_to(self.node(*str(error).split()[-1].rsplit(":", 1)))
+        elif _PASSING[found[1]] is _NO_PRIMARY:
+            self._go_to(self._primary() or self._nodes[1 % len(self._nodes)])
+        return self._error(_Lasting, "could not write to", error, _PASSING[found[1]])
+
+    def _primary(self) -> Node | None:
+        """That of a server that has become a replica."""
+        with suppress(Refusal, OSError, redis.RedisError):
+            role, *more = self.ask(["ROLE"])[0]
+            return self.node(*more[:2]) if role == b"slave" else None
+        return None
+
+    def _go_to(self, node: Node | None) -> None:
+        """Always on a new connection: a name or a proxy may lead elsewhere by now."""
+        self.close()
+        left = [each for each in (*self._nodes[1:], self._nodes[0]) if each != node]
+        self._nodes = [node, *left]
+
+    def _error(self, kind: type[RunError], verb: str, cause: object, remedy: str) -> RunError:
+        return kind(f"{self._who} {verb} Redis at {self.address}: {str(cause).rstrip('.')}. {remedy}")
+
+
+class _Lasting(RunError):
+    """A refusal that should have passed has not."""

@@ -10,9 +10,12 @@ from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState
 from distkeras.transport.centre import Centre
 from distkeras.transport.network import Network
-from distkeras.transport.redis_centre import RedisAddress, hosted
+from distkeras.transport.redis_address import RedisAddress, servers_behind
+from distkeras.transport.redis_centre import hosted
 from distkeras.transport.redis_client import address_of
 from distkeras.transport.redis_server import PrivateRedis
+
+_PRIVATE_VALUE_BYTES = 2**29
 
 
 class RedisHost:
@@ -25,16 +28,15 @@ class RedisHost:
                 "Use a rediss:// URL or the private server, or pass `ClusterOptions(encrypt=False)`."
             )
         self._server = server = None if urls else stack.enter_context(closing(PrivateRedis(network)))
-        self.address = RedisAddress(
-            [server.url] if server else urls,
-            f"distkeras:{secrets.token_hex(8)}",
-            workers,
-            network.timeout,
-            certificate=server.certificate if server else "",
-        )
-        self.address.probe()
+        certificate, prefix = server.certificate if server else "", f"distkeras:{secrets.token_hex(8)}"
+        found = (servers_behind(url, network.timeout, certificate) for url in ([server.url] if server else urls))
+        servers = [each for behind in found for each in behind]
+        self.address = RedisAddress(servers, prefix, workers, network.timeout, certificate=certificate)
         self._keys = stack.enter_context(ExitStack())
         self._used = False
+
+    def value_limit(self, wanted: int) -> int:
+        return min(wanted, _PRIVATE_VALUE_BYTES) if self._server else self.address.value_limit(wanted)
 
     def create_centre(self, state: CentreState) -> Centre:
         """In place of any earlier one, whose workers' fencing tokens it does not know."""

@@ -8,93 +8,114 @@ A shard has a value, a queue of waiting workers and a hash with these fields:
     holder, until   who has the lease, and till when on the server's clock, in milliseconds
     lease_number    raised whenever the lease is given out; only the latest can write
 
-The first shard also has the workers' clocks, and a summary of each recent commit, sorted by its number.
+The first shard also has the workers' clocks, the revision of each one's route, and a summary of each recent commit,
+sorted by its number.
+
+A worker in the queue waits on a list of the worker before it, so that a script writes only to keys that its caller can
+name, as a cluster demands. Each worker has two such lists, for its even and its odd windows: it may be in the queue
+again before its successor has looked.
 
 Every script does nothing if the hash is gone, so a straggler cannot bring a removed run's keys back.
 """
 
 GONE, QUEUED, GRANTED, APPLIED, FENCED, REPLACED, BEHIND = range(7)
+KEYS = ("meta", "queue", "value", "staged", "clocks", "summaries")  # and then the caller's two lists
 
-# KEYS: hash, queue. ARGV: worker, token, lease in ms, key lifetime in s, prefix of the wake-up lists.
 _PREAMBLE = f"""
-local meta, queue = KEYS[1], KEYS[2]
-local worker, token, lease, lifetime, wake = unpack(ARGV, 1, 5)
+local meta, queue, value, staged, clocks, summaries = unpack(KEYS)
+local worker, token, lease, lifetime = unpack(ARGV)
 if redis.call('EXISTS', meta) == 0 then return {{{GONE}}} end
-local last = tonumber(redis.call('HGET', meta, 'window:' .. worker) or 0)
+local function field(name) return redis.call('HGET', meta, name) end
+local function last_of(w) return tonumber(field('window:' .. w) or 0) end
+local last = last_of(worker)
+local wake = KEYS[7 + last % 2]
+"""
+
+_LEASES = """
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-
 local function grant(to)
   redis.call('HSET', meta, 'holder', to, 'until', now + lease)
   return redis.call('HINCRBY', meta, 'lease_number', 1)
 end
-
 local function pass_on()
   local following = redis.call('LPOP', queue)
-  if following then
-    grant(following)
-    redis.call('RPUSH', wake .. following, 1)
-    redis.call('EXPIRE', wake .. following, lifetime)
-  else
-    redis.call('HDEL', meta, 'holder')
-  end
+  if following then grant(following) else redis.call('HDEL', meta, 'holder') end
   return following
+end
+local function release()
+  if pass_on() then redis.call('RPUSH', wake, 1); redis.call('EXPIRE', wake, lifetime) end
 end
 """
 
-_IS_CURRENT = f"if (redis.call('HGET', meta, 'token:' .. worker) or '0') ~= token then return {{{REPLACED}}} end"
+_CLOCKS = """
+local function slowest() return tonumber(redis.call('ZRANGE', clocks, 0, 0, 'WITHSCORES')[2] or 0) end
+local function standing(status, clock)
+  redis.call('ZADD', clocks, clock, worker)
+  redis.call('EXPIRE', clocks, lifetime)
+  return {status, slowest(), tonumber(field('revision:' .. worker) or 0)}
+end
+"""
+
+_IS_CURRENT = f"if (field('token:' .. worker) or '0') ~= token then return {{{REPLACED}}} end"
 
 # More ARGV: window. A server that has come back from an old dump is behind.
 _IS_NEXT = f"""{_PREAMBLE}{_IS_CURRENT}
-local window = tonumber(ARGV[6])
+local window = tonumber(ARGV[5])
 if window <= last then return {{{APPLIED}}} end
 if window > last + 1 then return {{{BEHIND}}} end
-"""
+{_LEASES}"""
 
-# The lease goes round in order of arrival, so nobody starves, and only its holder fetches the value.
+# The lease goes round in order of arrival, so nobody starves. In one MULTI, a GET of the value and then UNHIDE follow.
+# Only the holder is to fetch the value, so anyone else hides it from that GET.
 ACQUIRE = f"""{_IS_NEXT}
-local holder, expiry = unpack(redis.call('HMGET', meta, 'holder', 'until'))
-if holder and holder ~= worker and tonumber(expiry) <= now then holder = pass_on() end
-redis.call('DEL', wake .. worker)
-if holder and holder ~= worker then
-  if not redis.call('LPOS', queue, worker) then redis.call('RPUSH', queue, worker) end
-  redis.call('EXPIRE', queue, lifetime)
-  return {{{QUEUED}}}
-end
-return {{{GRANTED}, grant(worker), unpack(redis.call('HMGET', meta, 'commits', 'rows'))}}
+local holder = field('holder')
+if holder and holder ~= worker and tonumber(field('until')) <= now then holder = pass_on() end
+redis.call('DEL', wake)
+if not holder or holder == worker then return {{{GRANTED}, grant(worker), field('commits'), field('rows')}} end
+local place = redis.call('LPOS', queue, worker) or redis.call('RPUSH', queue, worker) - 1
+redis.call('EXPIRE', queue, lifetime)
+if redis.call('EXISTS', value) == 1 then redis.call('RENAME', value, staged) end
+local before = place == 0 and holder or redis.call('LINDEX', queue, place - 1)
+return {{{QUEUED}, tonumber(before), last_of(before) % 2}}
 """
 
-# Runs in one MULTI after the SET of the staged value. More KEYS: staged, value, summaries.
-# More ARGV: lease number, rows, summary.
-STORE = f"""{_IS_NEXT}
-if redis.call('HGET', meta, 'lease_number') ~= ARGV[7] then return {{{FENCED}}} end
-redis.call('RENAME', KEYS[3], KEYS[4])
+UNHIDE = "if redis.call('EXISTS', KEYS[2]) == 1 then redis.call('RENAME', KEYS[2], KEYS[1]) end"  # value, staged
+
+# Runs in one MULTI after the SET of the staged value. More ARGV: lease number, rows, summary, clock.
+STORE = f"""{_IS_NEXT}{_CLOCKS}
+if field('lease_number') ~= ARGV[6] or field('holder') ~= worker then return {{{FENCED}}} end
+redis.call('RENAME', staged, value)
 redis.call('HSET', meta, 'window:' .. worker, window)
 local number = redis.call('HINCRBY', meta, 'commits', 1) - 1
-redis.call('HINCRBY', meta, 'rows', ARGV[8])
-if ARGV[9] ~= '' then
-  redis.call('ZADD', KEYS[5], number, ARGV[9])
-  redis.call('EXPIRE', KEYS[5], lifetime)
+redis.call('HINCRBY', meta, 'rows', ARGV[7])
+if ARGV[8] ~= '' then
+  redis.call('ZADD', summaries, number, ARGV[8])
+  redis.call('EXPIRE', summaries, lifetime)
 end
-pass_on()
-return {{{APPLIED}}}
+release()
+return ARGV[9] == '' and {{{APPLIED}}} or standing({APPLIED}, ARGV[9])
 """
 
-# More KEYS: value, clocks.
-FENCE = f"""{_PREAMBLE}
-if redis.call('EXISTS', KEYS[3]) == 0 then return {{{GONE}}} end
-if tonumber(redis.call('HGET', meta, 'token:' .. worker) or 0) > tonumber(token) then return {{{REPLACED}}} end
+FENCE = f"""{_PREAMBLE}{_LEASES}
+if redis.call('EXISTS', value) == 0 then return {{{GONE}}} end
+if tonumber(field('token:' .. worker) or 0) > tonumber(token) then return {{{REPLACED}}} end
 redis.call('HSET', meta, 'token:' .. worker, token)
 redis.call('LREM', queue, 0, worker)
-redis.call('ZREM', KEYS[4], worker)
-if redis.call('HGET', meta, 'holder') == worker then pass_on() end
+redis.call('ZREM', clocks, worker)
+if field('holder') == worker then release() end
 return {{{GRANTED}, last}}
 """
 
-# More KEYS: clocks. More ARGV: the worker's clock, or "" to join.
-TICK = f"""{_PREAMBLE}{_IS_CURRENT}
-local function slowest() return redis.call('ZRANGE', KEYS[3], 0, 0, 'WITHSCORES')[2] or 0 end
-redis.call('ZADD', KEYS[3], ARGV[6] ~= '' and ARGV[6] or slowest(), worker)
-redis.call('EXPIRE', KEYS[3], lifetime)
-return {{{GRANTED}, tonumber(slowest())}}
+# More ARGV: the worker's clock, or "" to join.
+TICK = f"""{_PREAMBLE}{_IS_CURRENT}{_CLOCKS}
+return standing({GRANTED}, ARGV[5] ~= '' and ARGV[5] or slowest())
+"""
+
+# More ARGV: the revision.
+REVISE = f"""{_PREAMBLE}
+if tonumber(field('revision:' .. worker) or 0) < tonumber(ARGV[5]) then
+  redis.call('HSET', meta, 'revision:' .. worker, ARGV[5])
+end
+return {{{GRANTED}, last}}
 """

@@ -13,6 +13,7 @@ from distkeras.arrays import aligned_zeros, slices
 from distkeras.backends.protocols import Gradient, GradientReplica, Portion
 from distkeras.data.binding import Batch
 from distkeras.protocol.snapshots import Arrays
+from distkeras.workers.compression import Compression
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.single import SingleWorker
 from distkeras.workers.stepping import SteppingWorker
@@ -21,6 +22,7 @@ from distkeras.workers.synchronous import SynchronousWorker
 
 @dataclass(frozen=True)
 class AllReduceScheme:
+    compression: Compression | None = None
     window = 1
     adapt_optimizer = None
     combines = True
@@ -30,7 +32,7 @@ class AllReduceScheme:
 
     def worker(self, context: WorkerContext) -> SynchronousWorker[Any]:
         if context.own_step is None:
-            return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers))
+            return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers), self.compression)
         if context.assignment.workers == 1:
             return _LoneWorker(context, context.replicas.local())
         return SteppingWorker(context, context.replicas.stepping(context.own_step))
@@ -61,13 +63,26 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
 
     def _step(self, dense: np.ndarray, *sparse: np.ndarray) -> None:
         self.exchanges += 1
-        if self.replica.sliced:  # each owner steps its slice, and broadcasts the new weights
+        if self.replica.sliced and self.compressed:
+            self.weights += self.compressed.summed(dense, self._change)
+            self.lap("communication")
+        elif self.replica.sliced:  # each owner steps its slice, and broadcasts the new weights
             self.combine(dense, _sum, lambda total: self.replica.apply(self._slice, [total]))
         else:  # each owner broadcasts its slice of the gradient, and all step the whole model
-            gradient = [self.combine(dense, _sum), *map(self.exchange.broadcast, sparse)]
+            total = self.compressed.summed(dense) if self.compressed else self.combine(dense, _sum)
+            gradient = [total, *map(self.exchange.broadcast, sparse)]
             self.lap("communication")
             self.weights[:] = self.replica.apply(self.weights, gradient)
             self.lap("compute")
+
+    def _change(self, total: np.ndarray) -> np.ndarray:
+        """Of this worker's slice in one step. A rounded weight would lose a small step, so this travels instead."""
+        gradient = aligned_zeros(len(self._slice), total.dtype)
+        gradient[: len(total)] = total
+        self.lap("communication")
+        change = (self.replica.apply(self._slice, [gradient]) - self._slice)[: len(total)]
+        self.lap("compute")
+        return change
 
     def optimizer_slice(self) -> Arrays:
         return self.replica.slice_state(self.rank) if self.replica.sliced else {}

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.backends.protocols import LocalReplica
+from distkeras.data.shares import Chunk
 from distkeras.protocol.centre import CommitRecord, summary
-from distkeras.protocol.commands import Allow, Command, GiveState, Question, Restore, Start
-from distkeras.protocol.reports import AtMark, Commits, Given, Reply, ShareDone, WarmedUp
+from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
+from distkeras.protocol.reports import AtMark, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.staleness import Commit, Rule
-from distkeras.transport.centre import Centre
-from distkeras.workers.commits import Committer, NotFinite
-from distkeras.workers.context import WorkerContext
+from distkeras.transport.centre import Centre, Window
+from distkeras.workers.commits import Committer, NotFinite, Receipt, Trained, View
+from distkeras.workers.context import Pending, WorkerContext, together
+from distkeras.workers.itinerary import Itinerary, OutOfReach, OwnRows, Task
+from distkeras.workers.windows import Windows
 from distkeras.workers.worker import Worker
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
+_PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # for another's rows, whichever is longer
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,14 @@ class AsynchronousScheme:
     window: int
     max_staleness: int | None
     warmup_steps: int
-    ramp: int = 0  # if set, a worker's windows grow from 1 step to `window`, by one step after this many commits
+    ramp: int = 0  # see `Windows`
     adapt_optimizer: Callable[[Any], Any] | None = None
+    share_rows: bool = False
+    overlap: bool = False
     combines = False
 
-    def steps_in(self, number: int) -> int:
-        """The length of a worker's window, given how many it has committed."""
-        return min(self.window, 1 + number // self.ramp) if self.ramp else self.window
+    def windows(self, owner: int, rows: int, batch_size: int, epochs: Sequence[int], warmup_steps: int) -> Windows:
+        return Windows(rows, batch_size, epochs, warmup_steps * (owner == 0), self.window, self.ramp)
 
     def steps_the_model(self, workers: int) -> bool:
         """Only if a lone worker's commit puts the centre where that worker is. The rule is tried on one."""
@@ -51,8 +57,18 @@ class AsynchronousScheme:
         return AsynchronousWorker(context, self)
 
 
+@dataclass
+class _Outgoing:
+    """A window whose commit has yet to end."""
+
+    trained: Trained
+    record: CommitRecord
+    last_step: int  # in its owner's share, counted from the start of the run
+    pending: Pending[tuple[View, Receipt | None]] | None = None  # if it runs in the background
+
+
 class AsynchronousWorker(Worker[LocalReplica]):
-    """Trains from its `Start` to the end of its share, and obeys the driver between windows."""
+    """Trains along its route, and obeys the driver between windows."""
 
     advice = (
         "Lower the learning rate or `communication_window`, use fewer workers, set `max_staleness` or "
@@ -63,21 +79,34 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
-        self._scheme = scheme
+        self._scheme, self._own_rows = scheme, OwnRows(self.training)
+        lends = scheme.share_rows and self.assignment.workers > 1
+        self._lending = self.environment.open_lending(self.assignment.workers, self._own_rows.serve) if lends else None
         self._centre: Centre | None = None
+        self._itinerary: Itinerary | None = None  # from a `Start` until the work is dropped
+        self._view: View | None = None
+        self._outgoing: _Outgoing | None = None
         self._rule_state: Arrays = {}
         self._unreported: list[CommitRecord] = []
-        self._origin = 0.0
+        self._origin = self._window_seconds = self._queued = 0.0
         self._next_mark = 0
         self._allowed_rows = math.inf
 
+    def endpoint(self) -> str:
+        return self._lending.endpoint if self._lending else ""
+
     def traffic(self) -> tuple[int, int]:
-        return (self._centre.bytes_in, self._centre.bytes_out) if self._centre else (0, 0)
+        parts = [part for part in (self._centre, self._lending) if part]
+        return sum(part.bytes_in for part in parts), sum(part.bytes_out for part in parts)
 
     def obey(self, command: Command) -> None:
         match command:
             case Start():
-                self._train(command)
+                self._train(*self._start(command))
+            case Reroute():
+                if self._itinerary and self._centre:  # else a `Regroup` is on its way
+                    self._itinerary.reroute(command.route)
+                    self._train(self._centre, self._itinerary)
             case Allow():
                 self._allowed_rows = command.rows
             case _:
@@ -86,136 +115,219 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def answer(self, question: Question) -> Reply:
         return Given(own=self.own_state()) if isinstance(question, GiveState) else super().answer(question)
 
+    def drop_work(self) -> None:
+        if self._outgoing and self._outgoing.pending:
+            self._outgoing.pending.cancel()
+        self._outgoing = self._itinerary = self._view = None
+
     def restore(self, command: Restore) -> None:
         super().restore(command)
         if command.counts:
             self.steps_taken, self.rows_trained = command.counts
 
     def own_state(self) -> WorkerState:
-        rule = {name: values.copy() for name, values in self._rule_state.items()}
-        return replace(super().own_state(), optimizer=self.replica.optimizer_state(), rule=rule)
+        return replace(super().own_state(), optimizer=self.replica.optimizer_state(), rule=self._rule_state)
 
     def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
-        self._rule_state = {name: values.copy() for name, values in own.rule.items()}
+        self._rule_state = own.rule
 
-    def _train(self, orders: Start) -> None:
-        """From the first window that has not reached every shard."""
+    def _start(self, orders: Start) -> tuple[Centre, Itinerary]:
         self._orders, self._origin = orders, self.environment.now() - orders.seconds
         self._unreported, self._next_mark = [], 0
         self._centre = centre = self._centre or self.environment.open_centre(orders.shards)
         centre.token, centre.gives_windows = orders.token, orders.checkpoints
-        warming = bool(orders.warmup_steps) and self.rank == 0
-        windows = self._windows(orders.epochs, orders.warmup_steps * warming)
-        self._skip(islice(windows, orders.committed))
-        like, scheme = {"trainable": self.weights, "moving": self.replica.moving()}, self._scheme
-        self._committer = Committer(centre, like, scheme.rule, self.rank, self.assignment.workers, scheme.window)
-        self._rule_state = self._committer.go_on(orders.committed, self._rule_state)
-        clock = centre.tick(self.rank, None)
-        self._pull(centre)
-        self.replica.set_moving(self._committer.start["moving"])
-        for window, alone in windows:
-            if warming and not alone:
-                self._end_warm_up()
-                warming = False
-            lead = self._await_turn(centre, clock)
-            self._train_window(window, alone, lead)
-            self._book_communication(centre)
-            clock += 1
+        self._count_from(*orders.counts)
+        scheme, at_once = self._scheme, partial(together, self.environment)
+        self._committer = Committer(centre, scheme.rule, self.rank, self.assignment.workers, scheme.window, at_once)
+        self._itinerary = Itinerary(self.rank, self._own_rows, self._lending, self._windows_of, orders.route)
+        return centre, self._itinerary
+
+    def _windows_of(self, owner: int, rows: int) -> Windows:
+        orders = self._orders
+        return self._scheme.windows(owner, rows, self.assignment.batch_size, orders.epochs, orders.warmup_steps)
+
+    def _train(self, centre: Centre, itinerary: Itinerary) -> None:
+        """To the end of the route, or to a window whose rows cannot be had."""
+        centre.standing = centre.tick(self.rank, None)
+        clock, pulls, stranded = centre.standing.slowest, True, None
+        warming = bool(self._orders.warmup_steps) and self.rank == 0
+        while not stranded and (task := itinerary.next()):
+            if warming and not task.alone:
+                warming = self._end_warm_up()
+            lead, waited = self._await_turn(centre, itinerary, clock)
+            if task := itinerary.next():  # the route may have changed
+                try:
+                    self._train_window(itinerary, task, clock, lead, pulls or waited)
+                except OutOfReach:
+                    stranded = Stranded(itinerary.revision, itinerary.position, task.owner, task.endpoint)
+            clock, pulls = clock + 1, False
         if warming:
             self._end_warm_up()
+        self._settle()
         self._report()
         centre.leave(self.rank)
-        self.report(ShareDone(self.steps_taken, self.rows_trained))
+        self.report(stranded or ShareDone(itinerary.position, self.steps_taken, self.rows_trained))
 
-    def _windows(self, epochs: Sequence[int], warmup_steps: int) -> Iterator[tuple[list[np.ndarray], bool]]:
-        """The batches of each window, and whether it belongs to the warm-up. Every attempt gets the same."""
-        number = 0
-        for first, last in pairwise(epochs):
-            batches = chain.from_iterable(map(self.training.batches, range(first, last)))
-            for part, alone in ((islice(batches, warmup_steps * (first == epochs[0])), True), (batches, False)):
-                while window := list(islice(part, self._scheme.steps_in(number))):
-                    number += 1
-                    yield window, alone
-
-    def _skip(self, windows: Iterator[tuple[list[np.ndarray], bool]]) -> None:
-        counted, self.steps_taken, self.rows_trained = self.steps_taken, 0, 0
-        for window, _ in windows:
-            self.steps_taken += len(window)
-            self.rows_trained += sum(map(len, window))
-        if self.steps_taken != counted:
-            self.replica.skip_steps(self.steps_taken - counted)
-
-    def _end_warm_up(self) -> None:
+    def _end_warm_up(self) -> bool:
+        self._settle()
         self._report()
         self.report(WarmedUp())
+        return False
 
-    def _await_turn(self, centre: Centre, clock: int) -> int:
-        """Wait while more than `max_staleness` windows ahead of the slowest worker. Returns the lead."""
+    def _await_turn(self, centre: Centre, itinerary: Itinerary, clock: int) -> tuple[int, bool]:
+        """Obey the driver, and wait while more than `max_staleness` windows ahead of the slowest worker.
+
+        Returns the lead, and whether it has waited for others. If the driver is too far behind, all wait alike.
+        """
         bound, pause = self._scheme.max_staleness, 0.0
         while True:
-            self._heed_the_driver()
-            lead = clock - centre.tick(self.rank, clock)
-            self.lap("communication")
-            if bound is None or lead <= bound:
-                break
-            self._report()
-            pause = min(max(2 * pause, 0.001), _LONGEST_PAUSE)
-            self.environment.sleep(pause)
-            self.lap("waiting")
-        if pause:
-            self._pull(centre)  # take in what was waited for
-        return lead
-
-    def _heed_the_driver(self) -> None:
-        """Obey what has come, and wait if the driver is too far behind. So do the others, so no pull is needed."""
-        while True:
             if command := self.link.poll():
-                self.obey(command)
-            elif self._committer.rows_seen >= self._allowed_rows:
+                itinerary.reroute(command.route) if isinstance(command, Reroute) else self.obey(command)
+                continue
+            if centre.standing is None or bound is not None:
+                centre.standing = centre.tick(self.rank, clock)
+                self.lap("communication")
+            lead = max(clock - centre.standing.slowest - (self._outgoing is not None and bound is None), 0)
+            is_far_ahead = self._view is not None and self._view.stored[0].rows >= self._allowed_rows
+            if is_far_ahead or centre.standing.revision > itinerary.revision:
                 self._report()
                 self.link.wait()
-                self.lap("waiting")
+            elif bound is not None and lead > bound:
+                self._report()
+                pause = min(max(2 * pause, 0.001), _LONGEST_PAUSE)
+                self.environment.sleep(pause)
             else:
-                return
+                return lead, bool(pause)
+            self.lap("waiting")
 
-    def _pull(self, centre: Centre) -> None:
-        self._committer.pull()
-        self._book_communication(centre)
-
-    def _train_window(self, batches: list[np.ndarray], alone: bool, lead: int) -> None:
-        committer, marks, rows = self._committer, self._orders.marks, sum(map(len, batches))
-        weights, metrics, loss = self.train_locally(committer.start["trainable"], batches)
-        window = committer.windows + 1
+    def _train_window(self, itinerary: Itinerary, task: Task, clock: int, lead: int, pulls: bool) -> None:
+        began = self.environment.now()
+        chunks = itinerary.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
+        self.lap("data")
+        pulls = pulls or itinerary.position in self._orders.pulls
+        view = self._pull() if pulls else self._go_on()
+        weights, metrics, loss = self._steps(task, view.start["trainable"], chunks)
         end = {"trainable": weights, "moving": self.replica.moving()}
-        brief = summary(self.rank, window, rows, lead, committer.pulled_at, loss, self._elapsed(), metrics)
+        self._settle()
+        itinerary.advance()
+        known = self.rank, task.rows, loss, metrics, self._elapsed(), lead, 0, math.nan, math.nan
+        record = CommitRecord(0, *known, itinerary.position, task.owner, task.number, pulls)
+        ticks = clock + 1 if self._scheme.max_staleness is None else None  # a bound must see every shard written
+        window = Window(self.rank, record.window, task.rows, summary(record, view.stored[0].commits), ticks)
+        self._outgoing = _Outgoing(Trained(window, view, end, task.alone), record, task.step + len(task.steps))
+        if not self._scheme.overlap:
+            self._settle()
+        self._window_seconds = self.environment.now() - began
+
+    def _steps(self, task: Task, start: np.ndarray, chunks: Iterator[Chunk]) -> tuple[np.ndarray, Any, float]:
+        """A schedule gives a window the rate that its owner would have had."""
+        counts = self.steps_taken, self.rows_trained
         try:
-            receipt = committer.commit(end, rows, brief, alone=alone)
-        except NotFinite:
-            raise self.diverged("The weights stopped being finite") from None
-        if receipt is None:  # the first shard had this window from an earlier attempt, and the driver knows of it
+            with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
+                return self.train_on(start, chunks)
+        except OutOfReach:
+            self._count_from(*counts)
+            raise
+
+    def _pull(self) -> View:
+        self._settle()
+        if self._view is None:
+            like = {"trainable": self.weights, "moving": self.replica.moving()}
+            self._view = self._committer.first_view(like, self._rule_state)
+            self.replica.set_moving(self._view.start["moving"])
+        else:
+            self._view = self._committer.pull(self._view)
+        self._book_communication()
+        return self._view
+
+    def _go_on(self) -> View:
+        """From the last commit. One that has yet to be made goes to the background, and its result is foreseen."""
+        assert self._view is not None
+        if not (outgoing := self._outgoing):
+            return self._view
+        outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
+        with self._finite():
+            view = self._committer.foresee(self._view, outgoing.trained)
+        self.lap("communication")
+        return view
+
+    def _commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
+        assert self._centre is not None
+        self._centre.standing = None
+        return self._committer.commit(view, trained)
+
+    def _settle(self) -> None:
+        """See the last window committed."""
+        if not (outgoing := self._outgoing):
             return
-        staleness = receipt.staleness_steps, receipt.staleness_distance, receipt.scale
-        record = CommitRecord(receipt.number, self.rank, rows, loss, metrics, self._elapsed(), lead, *staleness, window)
-        self._unreported.append(record)
-        before, after = receipt.rows_before, receipt.rows_before + rows
+        assert self._view is not None
+        with self._finite():
+            view, receipt = (
+                outgoing.pending.result() if outgoing.pending else self._commit(self._view, outgoing.trained)
+            )
+        self._outgoing, self._view, self._rule_state = None, view, dict(view.state)
+        self._book_communication()
+        if receipt:  # else the first shard had this window from an earlier attempt, and the driver knows of it
+            self._tell_of(outgoing, view, receipt)
+
+    def _tell_of(self, outgoing: _Outgoing, view: View, receipt: Receipt) -> None:
+        measured = {
+            name: getattr(receipt, name) for name in ("number", "staleness_steps", "staleness_distance", "scale")
+        }
+        self._unreported.append(replace(outgoing.record, seconds=self._elapsed(), **measured))
+        marks, before, after = self._orders.marks, receipt.rows_before, receipt.rows_before + outgoing.record.rows
         if marks.next_after(before) <= after:  # the driver wants to see the centre as it is now
             ends_epoch = before // marks.epoch_rows != after // marks.epoch_rows
-            centre = committer.last_seen(whole=ends_epoch and self._orders.checkpoints)
-            self.report(AtMark(centre, self.replica.counters(), self.replica.optimizer_state() if ends_epoch else {}))
+            centre = self._committer.as_centre(view, whole=ends_epoch and self._orders.checkpoints)
+            optimizer = self._optimizer_at(outgoing.last_step, after) if ends_epoch else {}
+            self.report(AtMark(centre, self.replica.counters(), optimizer))
         if after >= self._next_mark or self.report_is_due():  # the driver needs every commit up to a mark
             self._next_mark = marks.next_after(after)
             self._report()
 
+    def _optimizer_at(self, step: int, rows: int) -> Arrays:
+        """For the model, whose count of steps must not depend on how many this worker has taken over."""
+        own = self._windows_of(self.rank, len(self.training))
+        with self._counting(len(own.steps(0, own.count)) if rows == self._orders.last_row else step):
+            return self.replica.optimizer_state()
+
+    @contextmanager
+    def _counting(self, step: int) -> Iterator[None]:
+        """Inside, the optimizer counts on from that step of the run."""
+        if ahead := step - self.steps_taken:
+            self.replica.skip_steps(ahead)
+        try:
+            yield
+        finally:
+            if ahead:
+                self.replica.skip_steps(-ahead)
+
+    def _count_from(self, steps: int, rows: int) -> None:
+        if steps != self.steps_taken:
+            self.replica.skip_steps(steps - self.steps_taken)
+        self.steps_taken, self.rows_trained = steps, rows
+
+    @contextmanager
+    def _finite(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFinite:
+            raise self.diverged("The weights stopped being finite") from None
+
     def _elapsed(self) -> float:
         return self.environment.now() - self._origin
 
-    def _book_communication(self, centre: Centre) -> None:
-        self.seconds["communication"] += self.lap() - centre.queued_seconds
-        self.seconds["waiting"] += centre.queued_seconds
-        centre.queued_seconds = 0.0
+    def _book_communication(self) -> None:
+        """Only the time for which it has held the worker up."""
+        assert self._centre is not None
+        seconds = self.lap()
+        queued, self._centre.queued_seconds = min(self._centre.queued_seconds, seconds), 0.0
+        self.seconds["communication"] += seconds - queued
+        self.seconds["waiting"] += queued
+        self._queued += queued
 
     def _report(self) -> None:
         if self._unreported:
-            self.report(Commits(self._unreported))
-            self._unreported = []
+            self.report(Commits(self._unreported, self._queued))
+            self._unreported, self._queued = [], 0.0

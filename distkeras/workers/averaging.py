@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
 from distkeras.protocol.snapshots import OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
-from distkeras.workers.context import WorkerContext
+from distkeras.workers.compression import Compression
+from distkeras.workers.context import Pending, WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 
 
@@ -22,18 +24,21 @@ class AveragingScheme:
     window: int | None
     outer: OuterNesterov | None = None
     adapt_optimizer: Callable[[Any], Any] | None = None
+    overlap: bool = False
+    compression: Compression | None = None
     combines = False
 
     def steps_the_model(self, workers: int) -> bool:
         return workers == 1 and self.outer in (None, OuterNesterov(rate=1, momentum=0))
 
     def worker(self, context: WorkerContext) -> AveragingWorker:
-        return AveragingWorker(context, self)
+        is_plain = context.assignment.workers == 1 or not (self.overlap or self.compression)
+        return AveragingWorker(context, self) if is_plain else ProgressWorker(context, self)
 
 
 class AveragingWorker(SynchronousWorker[LocalReplica]):
     def __init__(self, context: WorkerContext, scheme: AveragingScheme) -> None:
-        super().__init__(context, context.replicas.local())
+        super().__init__(context, context.replicas.local(), scheme.compression)
         self._scheme = scheme
         self._velocity: np.ndarray | None = None  # of this worker's slice
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
@@ -45,14 +50,14 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             window_end = min(first - first % length + length, self.epoch_steps)
             last = min(first + STEPS_AT_ONCE, window_end)
             part, first = slice(first - steps.start, last - steps.start), last
-            weights = self.weights if self._local is None else self._local
+            weights = self._start() if self._local is None else self._local
             if own := [batch for batch in batches[part] if len(batch)]:
                 weights, metrics, _ = self.train_locally(weights, own)
                 self.add_progress(metrics)
             self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
                 self.exchanges += 1
-                self.combine(weights, partial(weighted_mean, rows=self._window_rows.tolist()), self._new_slice)
+                self._end_window(weights, self._window_rows.tolist())
                 self._local, self._window_rows = None, np.zeros_like(self._window_rows)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
@@ -69,6 +74,13 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         assert own.window is not None
         self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
+    def _start(self) -> np.ndarray:
+        """Of the window under way."""
+        return self.weights
+
+    def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
+        self.combine(weights, partial(weighted_mean, rows=rows), self._new_slice)
+
     def _new_slice(self, mean: np.ndarray) -> np.ndarray:
         if self._scheme.outer is None:
             return mean
@@ -76,3 +88,78 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         velocity = np.zeros_like(centre) if self._velocity is None else self._velocity
         centre, self._velocity = self._scheme.outer.apply(centre, mean[: len(centre)], velocity)
         return centre
+
+
+class ProgressWorker(AveragingWorker):
+    """Exchanges a window's progress, `d`, which bears rounding and delay. Every worker then moves the whole centre.
+
+    With overlap, a window's mean is taken in at the end of the next, whenever it has arrived, so a seed repeats.
+    """
+
+    def __init__(self, context: WorkerContext, scheme: AveragingScheme) -> None:
+        super().__init__(context, scheme)
+        self._ahead: np.ndarray | None = None  # where the window under way began, if not at the centre
+        self._pending: Pending[np.ndarray] | None = None
+        self._arrived: np.ndarray | None = None
+
+    def come_to_mark(self) -> None:
+        self._take_in()
+
+    def drop_work(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+        self._pending = None
+
+    def own_state(self) -> WorkerState:
+        self._await()
+        own = super().own_state()
+        delayed = {} if self._arrived is None or self._ahead is None else {"mean": self._arrived, "start": self._ahead}
+        return replace(own, carried=own.carried | delayed)
+
+    def restore_own(self, own: WorkerState) -> None:
+        carried = dict(own.carried)
+        self._arrived, self._ahead = carried.pop("mean", None), carried.pop("start", None)
+        super().restore_own(replace(own, carried=carried))
+
+    def _start(self) -> np.ndarray:
+        return self.weights if self._ahead is None else self._ahead
+
+    def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
+        progress = weights - self._start()
+        self._take_in()
+        mean = partial(self._sum, progress * (rows[self.rank] / sum(rows)))
+        if self._scheme.overlap:
+            self._pending = self.environment.start(mean)
+            self._ahead = aligned_copy(self._foreseen(progress))
+        else:
+            self._arrived = mean()
+            self._take_in()
+        self.lap("communication")
+
+    def _foreseen(self, progress: np.ndarray) -> np.ndarray:
+        """Where the centre would go if every worker had made this one's progress."""
+        return self._moved(progress)[0]
+
+    def _sum(self, part: np.ndarray) -> np.ndarray:
+        if self.compressed:
+            return self.compressed.summed(part)
+        total = np.empty_like(part)
+        self.exchange.assemble(self.exchange.shuffle(part, partial(reduce, np.add)), total)
+        return total
+
+    def _await(self) -> None:
+        if self._pending:
+            self._arrived, self._pending = self._pending.result(), None
+            self.lap("communication")
+
+    def _take_in(self) -> None:
+        self._await()
+        if self._arrived is not None:
+            centre, self._velocity = self._moved(self._arrived)
+            self.weights, self._arrived, self._ahead = aligned_copy(centre), None, None
+
+    def _moved(self, progress: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        if self._scheme.outer is None:
+            return self.weights + progress, None
+        velocity = np.zeros_like(progress) if self._velocity is None else self._velocity
+        return self._scheme.outer.step(self.weights, progress, velocity)

@@ -3,25 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.arrays import aligned_copy, all_finite
+from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Stored
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
 from distkeras.transport.centre import Centre, Window
 
+T = TypeVar("T")
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights
+Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
 
 
 class NotFinite(Exception):
     """A commit was held back because it would have put NaN or infinity in the centre."""
+
+
+@dataclass(frozen=True)
+class View:
+    """What a worker knows of the centre. It never changes, so a commit in the background may use it."""
+
+    stored: Sequence[Stored]  # each shard, as it was last read or written
+    start: Weights  # where a window begins that follows on it
+    state: Mapping[str, np.ndarray]  # the rule's, at this worker
+    own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A window that is ready to be committed."""
+
+    window: Window
+    began: View
+    end: Weights
+    alone: bool = False  # it replaces the centre, whatever the rule
 
 
 @dataclass(frozen=True)
@@ -37,122 +60,124 @@ class Receipt:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How a commit went at one shard."""
+    """How it went at one shard."""
 
-    before: Stored
-    values: np.ndarray
-    update: Update
-    staleness: int
-    squared_distance: float
+    after: Stored
+    before: Stored | None = None  # None if the shard was only read
+    update: Update = field(default_factory=lambda: Update(np.empty(0)))
+    staleness: int = 0
 
 
 class Committer:
-    """Keeps `start`, where the next window begins, and all that a rule needs to know of the last pull."""
-
-    def __init__(self, centre: Centre, like: Weights, rule: Rule, rank: int, workers: int, window: int) -> None:
+    def __init__(
+        self, centre: Centre, rule: Rule, rank: int, workers: int, window: int, together: Together | None = None
+    ) -> None:
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
         self._rules = {"trainable": rule, "moving": RunningMean()}
-        self.start = {part: aligned_copy(weights) for part, weights in like.items()}
-        self._state = {name: np.zeros_like(like["trainable"]) for name in rule.worker_state}
-        self._pulled: dict[int, Stored] = {}
-        self._keeps_own_start: set[int] = set()
-        self.windows = 0
+        self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
-        self._order = [(rank * count // workers + i) % count for i in range(count)]
+        order = [(rank * count // workers + i) % count for i in range(count)]
+        servers = dict.fromkeys(index % centre.servers for index in order)
+        self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
 
-    @property
-    def pulled_at(self) -> int:
-        """The commits that the first shard had when it was last read."""
-        return self._pulled[0].commits
+    def first_view(self, like: Weights, state: Mapping[str, np.ndarray]) -> View:
+        """`state`: the rule's, from a worker before this one."""
+        zeros = {name: np.zeros_like(like["trainable"]) for name in self._rules["trainable"].worker_state}
+        return self.pull(View([], like, zeros | dict(state)))
 
-    @property
-    def rows_seen(self) -> int:
-        """The rows that it had then."""
-        return self._pulled[0].rows
+    def pull(self, view: View) -> View:
+        def read(index: int) -> _Outcome:
+            if index in view.own_starts:
+                start = view.start[self._centre.shards[index].part][self._centre.shards[index].span]
+                return _Outcome(view.stored[index], update=Update(np.empty(0), start=start))
+            return _Outcome(self._centre.read(index))
 
-    def go_on(self, windows: int, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Follow an earlier committer. Returns the rule's state at this worker, which commits change in place."""
-        self.windows = windows
-        self._state.update(state)
-        return self._state
+        return self._viewed(view, self._at_each_shard(read))
 
-    def pull(self) -> None:
-        for index in self._order:
-            if index not in self._keeps_own_start:
-                self._adopt(index, self._centre.read(index), None)
+    def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
+        """It is also the next pull. A shard that has the window from an earlier attempt is only read.
 
-    def commit(self, end: Weights, rows: int, summary: bytes = b"", *, alone: bool = False) -> Receipt | None:
-        """Commit a window, which is also the next pull. `alone`: it replaces the centre, whatever the rule.
-
-        A shard that has the window from an earlier attempt is only read. If the first one has, there is no receipt.
+        If the first one has, there is no receipt.
         """
-        if not all(map(all_finite, end.values())):
-            raise NotFinite
-        self.windows += 1
-        window, first = Window(self._rank, self.windows, rows, summary), None
-        squared_distance = scale = 0.0
-        for index in self._order:
-            shard = self._centre.shards[index]
-            change = partial(self._change, index, Overwrite() if alone else self._rules[shard.part], end)
-            if (outcome := self._centre.commit(index, window, change)) is None:
-                self._adopt(index, self._centre.read(index), None)
-                continue
-            before, update = outcome.before, outcome.update
-            windows = before.windows | {self._rank: self.windows}
-            self._adopt(index, Stored(outcome.values, before.commits + 1, before.rows + rows, windows), update)
-            if shard.part == "trainable":
-                squared_distance += outcome.squared_distance
-                scale += float(update.scale) * shard.shape[1]
-            if index == 0:
-                first = (before.commits, before.rows, outcome.staleness)
-        return None if first is None else Receipt(*first, math.sqrt(squared_distance), scale / len(end["trainable"]))
 
-    def last_seen(self, *, whole: bool) -> CentreState:
-        """The centre as this worker's last commit left it. Unless `whole`, without the rule's state."""
-        stored = [self._pulled[index] for index in range(len(self._pulled))]
-        return CentreState(self._centre.shards, stored if whole else [replace(s, values=s.values[:1]) for s in stored])
+        def commit(index: int) -> _Outcome:
+            outcome = self._centre.commit(index, trained.window, partial(self._change, index, view, trained))
+            return outcome or _Outcome(self._centre.read(index))
 
-    def _change(self, index: int, rule: Rule, end: Weights, stored: Stored) -> tuple[np.ndarray, _Outcome]:
-        shard, pulled = self._centre.shards[index], self._pulled[index]
-        names = self._rules[shard.part].centre_state
+        outcomes = self._at_each_shard(commit)
+        return self._viewed(view, outcomes), self._receipt(trained, outcomes)
+
+    def foresee(self, view: View, trained: Trained) -> View:
+        """What `commit` would return if nobody else had committed since `view`, for a window that begins meanwhile.
+
+        That window arrives two rounds after `view` was taken, so a rule that looks ahead does so twice.
+        """
+        outcomes = [self._change(index, view, trained, stored)[1] for index, stored in enumerate(view.stored)]
+        return self._viewed(view, outcomes, rounds=2)
+
+    def as_centre(self, view: View, *, whole: bool) -> CentreState:
+        """Unless `whole`, without the rule's state."""
+        stored = [each if whole else replace(each, values=each.values[:1]) for each in view.stored]
+        return CentreState(self._centre.shards, stored)
+
+    def _at_each_shard(self, action: Callable[[int], T]) -> list[T]:
+        """One server's in turn, and all the servers at once."""
+        calls = [partial(lambda lane: [(index, action(index)) for index in lane], lane) for lane in self._lanes]
+        results = dict(pair for pairs in self._together(calls) for pair in pairs)
+        return [results[index] for index in range(len(results))]
+
+    def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
+        shard, window = self._centre.shards[index], trained.window
+        rule, names = Overwrite() if trained.alone else self._rules[shard.part], self._rules[shard.part].centre_state
         commit = Commit(
             centre=stored.values[0],
-            start=_read_only(self.start[shard.part][shard.span]),
-            end=_read_only(end[shard.part][shard.span]),
-            staleness=measures.steps(stored.commits, pulled.commits),
+            start=_read_only(trained.began.start[shard.part][shard.span]),
+            end=_read_only(trained.end[shard.part][shard.span]),
+            staleness=measures.steps(stored.commits, trained.began.stored[index].commits),
             number=stored.commits,
             workers=self._workers,
             window=self._window,
             centre_state=dict(zip(names, stored.values[1:], strict=True)),
-            worker_state={name: _read_only(self._state[name][shard.span]) for name in rule.worker_state},
+            worker_state={name: _read_only(view.state[name][shard.span]) for name in rule.worker_state},
         )
         with np.errstate(all="ignore"):  # the result is checked instead
             update = _checked(rule, rule.apply(commit), commit)
-            moved = measures.squared_distance(commit.centre, pulled.values[0]) if commit.staleness else 0.0
             arrays = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
-            values = np.stack(arrays) if names else update.centre[None]
-            values = _read_only(values.astype(shard.dtype, copy=False))
+            values = (np.stack(arrays) if names else update.centre[None]).astype(shard.dtype, copy=False)
         if not all_finite(values.reshape(-1)):
             raise NotFinite
-        if np.may_share_memory(values, self.start[shard.part]):
-            values = _read_only(values.copy())  # `start` is about to be overwritten
-        return values, _Outcome(stored, values, update, commit.staleness, moved)
+        if shard.coarse:
+            coarsen(values[1:].reshape(-1), stored.commits)
+        windows = stored.windows | {self._rank: window.number}
+        after = Stored(_read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
+        return after.values, _Outcome(after, stored, update, commit.staleness)
 
-    def _adopt(self, index: int, stored: Stored, update: Update | None) -> None:
-        shard = self._centre.shards[index]
-        rule = self._rules[shard.part]
-        self._pulled[index] = stored
-        if update is not None and update.start is not None:
-            start = update.start
-            self._keeps_own_start.add(index)
-        else:
-            state = dict(zip(rule.centre_state, stored.values[1:], strict=True))
-            start = rule.pull(stored.values[0], state, self._workers)
-        # Copies first: a rule may return views of the very arrays that are written to here.
-        own = {name: np.array(values) for name, values in (update.worker_state if update else {}).items()}
-        self.start[shard.part][shard.span] = start
-        for name, values in own.items():
-            self._state[name][shard.span] = values
+    def _viewed(self, view: View, outcomes: Sequence[_Outcome], rounds: int = 1) -> View:
+        start = {part: aligned_empty(weights.shape, weights.dtype) for part, weights in view.start.items()}
+        state = {name: values.copy() for name, values in view.state.items()}
+        for shard, outcome in zip(self._centre.shards, outcomes, strict=True):
+            rule, values = self._rules[shard.part], outcome.after.values
+            if (weights := outcome.update.start) is None:
+                weights = values[0]
+                for _ in range(rounds):
+                    weights = rule.pull(weights, dict(zip(rule.centre_state, values[1:], strict=True)), self._workers)
+            start[shard.part][shard.span] = weights
+            for name, own in outcome.update.worker_state.items():
+                state[name][shard.span] = own
+        own_starts = frozenset(index for index, outcome in enumerate(outcomes) if outcome.update.start is not None)
+        return View([outcome.after for outcome in outcomes], start, state, own_starts)
+
+    def _receipt(self, trained: Trained, outcomes: Sequence[_Outcome]) -> Receipt | None:
+        if (first := outcomes[0].before) is None:
+            return None
+        squared_distance = scale = 0.0
+        for shard, pulled, outcome in zip(self._centre.shards, trained.began.stored, outcomes, strict=True):
+            if outcome.before and shard.part == "trainable":
+                scale += float(outcome.update.scale) * shard.shape[1]
+                if outcome.staleness:
+                    squared_distance += measures.squared_distance(outcome.before.values[0], pulled.values[0])
+        measured = math.sqrt(squared_distance), scale / len(trained.end["trainable"])
+        return Receipt(first.commits, first.rows, outcomes[0].staleness, *measured)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

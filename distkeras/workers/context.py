@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from distkeras.backends.protocols import Replicas
 from distkeras.data.assignment import RowAssignment
@@ -15,6 +16,9 @@ from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
 from distkeras.transport.centre import Centre
 from distkeras.transport.exchange import Exchange
+from distkeras.transport.lending import Lending, Serve
+
+T = TypeVar("T", covariant=True)
 
 
 class Link(Protocol):
@@ -34,6 +38,16 @@ class Link(Protocol):
         """The worker is not stuck."""
 
 
+class Pending(Protocol[T]):
+    """A call that runs beside the worker."""
+
+    def result(self) -> T:
+        """Waits for it. Its own waits are bounded, and end when the worker is interrupted."""
+
+    def cancel(self) -> None:
+        """Returns once it has ended."""
+
+
 class WorkerEnvironment(Protocol):
     """Where a worker runs: a Spark task, or the simulator."""
 
@@ -46,6 +60,17 @@ class WorkerEnvironment(Protocol):
     def peak_memory(self) -> float: ...
     def open_exchange(self, workers: int) -> Exchange: ...
     def open_centre(self, shards: Sequence[Shard]) -> Centre: ...
+    def open_lending(self, workers: int, serve: Serve) -> Lending: ...
+    def start(self, call: Callable[[], T]) -> Pending[T]: ...
+
+
+def together(environment: WorkerEnvironment, calls: Sequence[Callable[[], T]]) -> list[T]:
+    """Make the calls at the same time. None is left running, whatever is raised."""
+    with ExitStack() as stack:
+        others = list(map(environment.start, calls[1:]))
+        for pending in others:
+            stack.callback(pending.cancel)
+        return [calls[0](), *(pending.result() for pending in others)]
 
 
 @dataclass(frozen=True)

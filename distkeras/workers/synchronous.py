@@ -16,6 +16,7 @@ from distkeras.protocol.reports import Connected, Given, Progress, Reply, Traine
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
 from distkeras.transport.exchange import Merge
+from distkeras.workers.compression import CompressedExchange, Compression
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import R, Worker
 
@@ -25,9 +26,11 @@ STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker
 class SynchronousWorker(Worker[R]):
     """At a mark, all of them hold the same weights and moving statistics."""
 
-    def __init__(self, context: WorkerContext, replica: R) -> None:
+    def __init__(self, context: WorkerContext, replica: R, compression: Compression | None = None) -> None:
         super().__init__(context, replica)
         self.exchange = self.environment.open_exchange(self.assignment.workers)
+        compresses = compression is not None and self.assignment.workers > 1
+        self.compressed = CompressedExchange(self.exchange, compression) if compression and compresses else None
         self.epoch_steps = 0
         self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
         self._shares = self._unmarked_rows = np.zeros(self.assignment.workers, int)
@@ -68,6 +71,9 @@ class SynchronousWorker(Worker[R]):
         A worker whose share has run out has fewer `batches`, but joins every exchange.
         """
 
+    def come_to_mark(self) -> None:
+        """End any exchange that is under way."""
+
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
         """`rows`, with about the part `paces` of them left to each worker: by default, in smaller batches."""
         return np.ceil(rows * paces).astype(int)
@@ -79,12 +85,15 @@ class SynchronousWorker(Worker[R]):
         return {}
 
     def own_state(self) -> WorkerState:
-        return replace(super().own_state(), unmarked_rows=self._unmarked_rows)
+        carried = self.compressed.left_out if self.compressed else {}
+        return replace(super().own_state(), unmarked_rows=self._unmarked_rows, carried=carried)
 
     def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
         assert own.unmarked_rows is not None
         self._unmarked_rows = own.unmarked_rows
+        if self.compressed:
+            self.compressed.left_out = own.carried
 
     @property
     def own(self) -> slice:
@@ -130,6 +139,7 @@ class SynchronousWorker(Worker[R]):
         self.train(steps, [batch[:count] for batch, count in own], rows)
         self._unmarked_rows = self._unmarked_rows + rows.sum(axis=1)
         if command.ends_at_mark:
+            self.come_to_mark()
             weights, self._unmarked_rows = self._unmarked_rows.tolist(), np.zeros_like(self._shares)
             if len(moving := self.replica.moving()):
                 self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -48,13 +48,15 @@ class Worker(ABC, Generic[R]):
     def run(self) -> None:
         self.replica.reseed(self.assignment.seed, self.rank)
         self.report(Ready(_rows(self.training), _rows(self.validation), self.replica.warnings, self.endpoint()))
-        with suppress(_Finished):
+        with ExitStack() as stack, suppress(_Finished):
+            stack.callback(self.drop_work)
             while True:
                 try:
                     self._obey_next()
                 except Interrupted:
-                    pass
+                    self.drop_work()
                 except LostError as error:
+                    self.drop_work()
                     self.report(Cut(str(error)))
 
     def report(self, report: Report) -> None:
@@ -91,7 +93,11 @@ class Worker(ABC, Generic[R]):
         raise TypeError(f"{type(self).__name__} cannot answer {type(question).__name__}.")
 
     def regroup(self, generation: int) -> None:
+        self.drop_work()
         self.generation = generation
+
+    def drop_work(self) -> None:
+        """End what runs in the background."""
 
     def restore(self, command: Restore) -> None:
         self.restore_weights(command.model.trainable)
@@ -147,9 +153,14 @@ class Worker(ABC, Generic[R]):
         self: Worker[LocalReplica], weights: np.ndarray, batches: Sequence[np.ndarray]
     ) -> tuple[np.ndarray, Any, float]:
         """Local steps from `weights`: the weights at the end, the state of the metrics, and the mean loss."""
+        return self.train_on(weights, self.training.chunks(batches, self.rank, self.steps_taken))
+
+    def train_on(
+        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk]
+    ) -> tuple[np.ndarray, Any, float]:
         metrics: Any = 0.0
         loss_sum, rows = 0.0, 0
-        for chunk in self.training.chunks(batches, self.rank, self.steps_taken):
+        for chunk in chunks:
             self.lap("data")
             steps = self.replica.train(weights, chunk)
             self.lap("compute")

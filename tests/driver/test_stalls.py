@@ -98,7 +98,7 @@ def test_a_pulse_comes_from_inside_the_users_code_and_says_nothing_of_a_worker_t
 
 
 def test_silence_counts_only_while_the_driver_listens():
-    pulses, attempt = Pulses(limit=10), Attempt(b"", 3, 0, "host")
+    pulses, attempt = Pulses(limit=10), Attempt(b"", 3, 0, "host", 3)
     pulses.hear(attempt, Pulse(9, "`f`"))
     pulses.listened += 9
     assert not list(pulses.stalls([attempt]))

@@ -14,7 +14,8 @@ from distkeras.protocol.snapshots import AsynchronousSnapshot
 from distkeras.simulation import launcher
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
-from distkeras.transport.redis_centre import RedisAddress, RedisCentre, hosted
+from distkeras.transport.redis_address import RedisAddress, Server
+from distkeras.transport.redis_centre import RedisCentre, hosted
 from tests import faults
 from tests.support import blobs
 
@@ -24,6 +25,15 @@ WITH_STATE = {"ADAG": 3, "EAMSGD": 2, "Forecast": 3}
 FAMILIES = {**SYNCHRONOUS, **WITH_STATE, "DOWNPOUR": 3}  # whose weights count the uses of each row
 OF_THE_CENTRE = (Harm.WIPE_CENTRE, Harm.OLD_DUMP)
 VARIED = {"speeds": [1, 1, 0.3], "start_times": [0, 0, 0, 2]}
+RESIZING = {Harm.SHRINK: 30, Harm.GROW: 90}  # within so many passes of the driver
+WINDOWED = {"overlap": [False, True], "compression": [None, "int8"]}
+ASYNCHRONOUS = {"overlap": [False, True], "share_rows": [True, True, True, False]}
+ALGORITHMS = {
+    "AllReduce": {"compression": [None, "bfloat16"]},
+    "AveragingTrainer": WINDOWED,
+    "DiLoCo": WINDOWED,
+    "SingleTrainer": {},
+}
 _compiled = {}
 
 
@@ -31,7 +41,7 @@ class RealRedis:
     """`CentreHost` on a real server. A lease runs out at once, as virtual time does not pass while one is awaited."""
 
     def __init__(self, url, client):
-        self._address, self._client = RedisAddress([url], "test", 3, timeout=30, lease=0.001), client
+        self._address, self._client = RedisAddress([Server(url)], "test", 3, timeout=30, lease=0.001), client
         self._keys, self.connections = ExitStack(), ExitStack()
 
     def create_centre(self, state):
@@ -98,8 +108,8 @@ def simulate(case):
 
 
 @cache
-def undisturbed(family):
-    return simulate(Case(family, []))[:2]
+def undisturbed(family, **options):
+    return simulate(Case(family, [], options))[:2]
 
 
 def check(case):
@@ -107,7 +117,8 @@ def check(case):
     trainer, trained, cluster = simulate(case)
     assert trained.history.epoch == list(range(faults.EPOCHS)), "callbacks see each epoch once"
     if case.family in SYNCHRONOUS:
-        faults.assert_identical(trainer, trained, *undisturbed(case.family))
+        algorithm = {name: value for name, value in case.options.items() if name in ("overlap", "compression")}
+        faults.assert_identical(trainer, trained, *undisturbed(case.family, **algorithm))
     else:
         rows = faults.ROWS if case.family == "DOWNPOUR" else 51
         assert_windows_once(trainer, trained, rows, case.family == "DOWNPOUR")
@@ -120,8 +131,12 @@ def assert_windows_once(trainer, trained, rows, counts):
     history = trainer.history
     assert history.epochs[["epoch", "rows"]].values.tolist() == [[epoch + 1, rows] for epoch in range(faults.EPOCHS)]
     assert not history.epochs.isna().any(axis=None)
-    assert history.commits.groupby("worker")["rows"].sum().tolist() == shares(trainer, rows)
-    assert all(shares(trainer, rows)[w] == found for w, found in history.workers[["worker", "rows"]].values.tolist())
+    commits, workers = history.commits, history.workers.set_index("worker")
+    assert commits.groupby("owner")["rows"].sum().tolist() == shares(trainer, rows)
+    assert not commits.duplicated(["owner", "owners_window"]).any()
+    for rank, own in workers.iterrows():
+        assert own["rows"] == commits["rows"][commits["worker"] == rank].sum()
+        assert own["rows"] == shares(trainer, rows)[rank] + own["rows_taken"] - own["rows_given"]
     if counts:
         assert {float(value) for weights in trained.get_weights() for value in weights.ravel()} == {faults.EPOCHS}
 
@@ -162,4 +177,8 @@ def random_case(seed, folder, family=None):
 
     cluster = {name: [chance.choice(values) for _ in range(3)] for name, values in VARIED.items()}
     chosen = [fault() for _ in range(chance.randint(1, 5))]
-    return Case(family, chosen, options, chance.choice([None, 0, 0.5]), cluster)
+    snapshot_seconds = chance.choice([None, 0, 0.5])
+    if chance.random() < 0.25:
+        chosen += [Fault(harm, DRIVER, passes=chance.randrange(at)) for harm, at in RESIZING.items()]
+    options |= {name: chance.choice(values) for name, values in ALGORITHMS.get(family, ASYNCHRONOUS).items()}
+    return Case(family, chosen, options, snapshot_seconds, cluster)

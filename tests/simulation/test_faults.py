@@ -53,7 +53,8 @@ def test_a_worker_is_lost(family, name):
     trainer, fired = check(Case(family, [fault], {"max_failures": 1}, snapshot_seconds))
     assert fired == [fault]
     assert events(trainer) == ["lost_worker", "recovery"]
-    assert trainer.history.workers[["rows", "steps"]].equals(undisturbed(family)[0].history.workers[["rows", "steps"]])
+    found, wanted = (each.history.workers[["rows", "steps"]] for each in (trainer, undisturbed(family)[0]))
+    assert found.equals(wanted) if family in SYNCHRONOUS else found.sum().equals(wanted.sum())
 
 
 @pytest.mark.parametrize("name", AT_THE_CENTRE)
@@ -91,7 +92,7 @@ def random_runs(seeds, folder, family=None, **cluster):
 def test_a_sample_of_random_faults(tmp_path):
     fired, kinds = random_runs(range(20), tmp_path)
     assert fired.keys() == set(Harm)
-    assert kinds.keys() == {"lost_worker", "lost_job", "lost_connection", "lost_centre", "recovery"}
+    assert kinds.keys() >= {"lost_worker", "lost_job", "lost_connection", "lost_centre", "recovery", "resize"}
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def test_virtual_time_by_hand():
     assert seconds(Trainer, start_times=[0, 7]) == 17
     assert seconds(Trainer, latency=0.25, bandwidth=384) == 10 * (1 + 2 * (0.25 + 1))
     assert seconds(AveragingTrainer, options={"communication_window": 5}, latency=0.25) == 10 + 2 * 0.5
-    assert seconds(DOWNPOUR, latency=0.5) == 1 + 2 * (5 + 3)
+    assert seconds(DOWNPOUR, latency=0.5) == 1 + 2 * (5 + 2)
     assert seconds(DOWNPOUR, bandwidth=46) == 4 * 10 + 8 * 20, "the server is never idle"
     assert seconds(DOWNPOUR, bandwidth=46, servers=2) < 0.6 * 200
 

@@ -2,9 +2,12 @@
 
 import re
 import threading
+import time
 
+import psutil
 import pytest
 import redis
+from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 from benchmarks.standalone import SECURITY
@@ -19,6 +22,7 @@ from tests.faults import (
     counting,
     counting_data,
     events,
+    is_executor,
     kill_executor,
     sensitive,
     sensitive_data,
@@ -84,6 +88,18 @@ def test_asynchronous_workers_on_three_hosts_with_a_redis_on_a_fourth_and_with_a
     assert_accounted(trainer, 51, EPOCHS)
 
 
+def test_workers_that_cannot_reach_each_other_keep_their_rows(spark, tmp_path):
+    def slow_worker_one(columns):
+        time.sleep(0.1 if TaskContext.get() and TaskContext.get().partitionId() == 1 else 0)
+        return columns
+
+    nobodys = {"worker_host": "10.77.0.99"}  # on the hosts' own network
+    trainer = counting(DOWNPOUR, tmp_path, nobodys, num_epoch=8, preprocess=slow_worker_one, on_invalid="skip")
+    assert_counted(trainer, trainer.train(**counting_data(spark)), 8)
+    assert events(trainer) == ["no_sharing"]
+    assert trainer.history.workers["rows"].tolist() == [192, 192]
+
+
 def test_an_interface_that_is_not_there(spark, tmp_path):
     with pytest.raises(DistKerasError, match=r"no IPv4 address on an interface 'ib0'.*fast0"):
         sensitive(AllReduce, tmp_path, cluster=ClusterOptions(interface="ib0")).train(**sensitive_data(spark))
@@ -98,6 +114,44 @@ def test_a_speculative_twin_changes_nothing(spark, tmp_path):
     trainer = counting(DOWNPOUR, tmp_path, num_workers=1, max_failures=0)
     with striking(tmp_path, "step", await_the_twin, rank=0, passes=9):
         assert_counted(trainer, trainer.train(**counting_data(spark)))
+
+
+@pytest.mark.parametrize("kind", [AllReduce, DOWNPOUR])
+def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_path, kind):
+    def allow(executors):
+        jvm = spark.sparkContext._jvm
+        assert spark.sparkContext._jsc.sc().requestTotalExecutors(executors, 0, jvm.PythonUtils.toScalaMap({}))
+
+    def take_two(process):
+        allow(1)
+        executors = [each for each in psutil.Process().children(recursive=True) if is_executor(each)]
+        spared = next(each for each in executors if each not in process.parents())
+        for each in executors:
+            if each != spared:
+                each.kill()
+
+    def give_them_back(process):
+        allow(3)
+        tracker = spark.sparkContext.statusTracker()
+        eventually(lambda: sum(tracker.getStageInfo(s).numActiveTasks for s in tracker.getActiveStageIds()) == 3, 60)
+        threading.Event().wait(8)  # for the spare tasks to call in
+
+    options = {"num_workers": 3, "min_workers": 1, "max_failures": 1}
+    if kind is DOWNPOUR:
+        trainer, data = counting(kind, tmp_path, on_invalid="skip", **options), counting_data(spark)
+    else:
+        trainer, data = sensitive(kind, tmp_path, **options), sensitive_data(spark)
+    try:
+        with striking(tmp_path, "step", take_two, passes=1), striking(tmp_path, "validation", give_them_back, rank=0):
+            trained = trainer.train(**data)
+    finally:
+        allow(3)
+    resizes = trainer.history.events.query("kind == 'resize'")["detail"]
+    assert [text.split(" task")[0] for text in resizes] == ["The run has shrunk to 1", "The run has grown to 3"]
+    if kind is DOWNPOUR:
+        assert_counted(trainer, trained)
+    else:
+        assert_same_weights(trained, trainer.simulate(blobs(51), validation=blobs(16, seed=1)))
 
 
 def run_with_fault(spark, undisturbed, folder, kind, action, **cluster):

@@ -126,7 +126,7 @@ def test_a_second_attempt_stands_by_and_takes_over_only_when_the_first_is_lost(o
     attempts = TaskAttempts(driver, [Welcome()])
     links, routes = zip(*(called_in(opened, driver) for _ in range(3)), strict=True)
     for task, route in enumerate(routes):
-        attempts.enrol(Attempt(route, 0, task, "here"))
+        attempts.enrol(Attempt(route, 0, task, "here", 0))
     assert links[0].receive() == Welcome()
     assert [attempts.holder_at(route) is not None for route in routes] == [True, False, False]
     assert links[1].poll() is None

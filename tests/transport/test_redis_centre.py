@@ -11,22 +11,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.errors import LostError, RunError
-from distkeras.protocol.centre import CentreState, Stored
+from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import Window, cut
-from distkeras.transport.redis_centre import RedisAddress, RedisCentre, hosted
-from distkeras.workers.commits import Committer
+from distkeras.transport.centre import Window, cut, fitted
+from distkeras.transport.redis_address import RedisAddress, Server
+from distkeras.transport.redis_centre import RedisCentre, hosted
+from distkeras.workers.commits import Committer, Trained
 from tests.support import eventually
 from tests.transport.proxy import faulty_proxy
 
 WEIGHTS = np.zeros(1000, np.float32)
-SHARDS = cut("trainable", WEIGHTS, 1, 1500)
+SHARDS = cut(Shard("trainable", 0, 1000, 1, "float32"), 1500)
 PATTERN = np.arange(1000, dtype=np.float32) % 7 + 1
 
 
 @pytest.fixture
 def address(redis_url):
-    return RedisAddress([redis_url], "test", workers=8, timeout=30)
+    return RedisAddress([Server(redis_url)], "test", workers=8, timeout=30)
 
 
 def host(address):
@@ -41,19 +42,35 @@ def add(amount):
     return lambda stored: (stored.values + amount, stored.commits)
 
 
+def moved(view, window, change):
+    return Trained(window, view, {"trainable": view.start["trainable"] + change})
+
+
 def make_commits(address, rank):
     with connect(address) as centre:
-        committer = Committer(centre, {"trainable": WEIGHTS}, Downpour(), rank, 8, 1)
-        committer.pull()
-        receipts = [
-            committer.commit({"trainable": committer.start["trainable"] + PATTERN * (rank + 1)}, 3) for _ in range(200)
-        ]
-        return [receipt.number for receipt in receipts], centre.bytes_in, centre.bytes_out
+        committer, numbers = Committer(centre, Downpour(), rank, 8, 1), []
+        view = committer.first_view({"trainable": WEIGHTS}, {})
+        for window in range(1, 201):
+            view, receipt = committer.commit(view, moved(view, Window(rank, window, 3), PATTERN * (rank + 1)))
+            numbers.append(receipt.number)
+        return numbers, centre.bytes_in, centre.bytes_out
+
+
+@given(st.integers(1, 3000), st.integers(1, 3), st.booleans(), st.integers(64, 9000))
+def test_shards_that_are_fitted_to_a_limit_keep_their_contents_through_their_bytes(size, arrays, coarse, limit):
+    whole = Shard("trainable", 0, size, arrays, "float32", coarse)
+    values = (np.arange(arrays * size, dtype=np.float32) % 251).reshape(arrays, size)
+    state = fitted(CentreState([whole], [Stored(values, 7, 9, {1: 7})]), limit)
+    data = [b"".join(shard.encoded(each.values)) for shard, each in zip(state.shards, state.stored, strict=True)]
+    assert list(map(len, data)) == [shard.nbytes for shard in state.shards]
+    assert max(map(len, data)) < limit + 4 * arrays
+    assert np.array_equal(np.hstack(list(map(Shard.decoded, state.shards, data))), values)
+    assert all((each.commits, each.rows, each.windows) == (7, 9, {1: 7}) for each in state.stored)
 
 
 @given(st.integers(0, 3000), st.integers(1, 3), st.integers(64, 9000), st.integers(1, 4))
 def test_shards_cover_the_weights_once_within_their_size(size, arrays, shard_bytes, servers):
-    shards = cut("trainable", np.zeros(size, np.float32), arrays, shard_bytes, servers)
+    shards = cut(Shard("trainable", 0, size, arrays, "float32"), shard_bytes, servers)
     assert [index for shard in shards for index in range(shard.start, shard.stop)] == list(range(size))
     assert all(0 < shard.nbytes < shard_bytes + 4 * arrays for shard in shards)
     assert len(shards) >= min(size, servers)
@@ -62,10 +79,12 @@ def test_shards_cover_the_weights_once_within_their_size(size, arrays, shard_byt
 @pytest.mark.slow
 @pytest.mark.parametrize("faulty", [False, True], ids=["direct", "through a faulty proxy"])
 def test_eight_processes_leave_exactly_the_expected_sum(address, server, faulty):
-    proxy = faulty_proxy(address.urls[0], 0.01) if faulty else nullcontext((address.urls[0], None))
+    proxy = faulty_proxy(address.servers[0].url, 0.01) if faulty else nullcontext((address.servers[0].url, None))
     pool = ProcessPoolExecutor(8, multiprocessing.get_context("spawn"))
     with host(address) as centre, proxy as (url, fired), pool:
-        numbers, read, written = zip(*pool.map(make_commits, [replace(address, urls=[url])] * 8, range(8)), strict=True)
+        numbers, read, written = zip(
+            *pool.map(make_commits, [replace(address, servers=[Server(url)])] * 8, range(8)), strict=True
+        )
         stored = [centre.read(index) for index in range(len(SHARDS))]
     assert len(stored) == 3
     assert np.array_equal(np.concatenate([each.values[0] for each in stored]), PATTERN * 200 * sum(range(9)))
@@ -93,10 +112,10 @@ def test_the_lease_goes_round_in_order_of_arrival(address, server):
 
     with host(address), ThreadPoolExecutor(5) as pool:
         futures = [pool.submit(commit, 0, lambda stored: release.wait(60) and add(1)(stored))]
-        eventually(lambda: server.hget("test:0:meta", "holder"))
+        eventually(lambda: server.hget(address.key(0, "meta"), "holder"))
         for worker in (4, 2, 3, 1):
             futures.append(pool.submit(commit, worker, add(1)))
-            eventually(lambda: server.llen("test:0:queue") == len(futures) - 1)
+            eventually(lambda: server.llen(address.key(0, "queue")) == len(futures) - 1)
         release.set()
         assert [future.result() for future in futures] == [0, 1, 2, 3, 4]
 
@@ -120,9 +139,9 @@ def test_a_holder_that_stalls_loses_its_lease_and_cannot_overwrite_the_next_comm
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda server: server.delete("test:1:value"), "shard 1 of the central variable is gone"),
-        (lambda server: server.delete("test:1:meta"), "shard 1 of the central variable is gone"),
-        (lambda server: server.set("test:1:value", b"1234"), "has 4 bytes instead of 1332"),
+        (lambda server: server.delete("test:{test1}:1:value"), "shard 1 of the central variable is gone"),
+        (lambda server: server.delete("test:{test1}:1:meta"), "shard 1 of the central variable is gone"),
+        (lambda server: server.set("test:{test1}:1:value", b"1234"), "has 4 bytes instead of 1332"),
     ],
 )
 def test_a_lost_or_cut_shard_is_an_error(address, server, damage, message):
@@ -167,7 +186,7 @@ def test_a_fenced_worker_can_do_nothing_and_holds_nobody_up(address):
         for action in (lambda: zombie.commit(0, Window(0, 1, 1), replaced_meanwhile), lambda: zombie.tick(0, 3)):
             with pytest.raises(LostError, match="has been replaced"):
                 action()
-        assert driver.tick(1, 9) == 9
+        assert driver.tick(1, 9).slowest == 9
         successor.token = 1
         assert successor.commit(0, Window(0, 1, 1), add(100)) == 1
         assert set(driver.read(0).values[0]) == {110}
@@ -178,10 +197,11 @@ def test_a_window_that_reached_some_shards_is_made_good_for_the_others(address):
         assert centre.commit(0, Window(0, 1, 3, b"first try"), add(PATTERN[SHARDS[0].span])) == 0
         centre.token = 1
         assert centre.fence(0, 1) == 0
-        committer = Committer(centre, {"trainable": WEIGHTS}, Downpour(), 0, 8, 1)
-        committer.pull()
-        assert committer.commit({"trainable": committer.start["trainable"] + PATTERN}, 3, b"second try") is None
-        assert np.array_equal(committer.last_seen(whole=False).weights("trainable"), PATTERN)
+        committer = Committer(centre, Downpour(), 0, 8, 1)
+        view = committer.first_view({"trainable": WEIGHTS}, {})
+        view, receipt = committer.commit(view, moved(view, Window(0, 1, 3, b"second try"), PATTERN))
+        assert receipt is None
+        assert np.array_equal(view.start["trainable"], PATTERN)
         assert (centre.fence(0, 2), centre.summaries(0)) == (1, {0: b"first try"})
         centre.forget(1)
         assert centre.summaries(0) == {}
@@ -194,13 +214,25 @@ def test_a_server_that_has_lost_commits_takes_no_later_ones(address):
 
 def test_clocks(address):
     with host(address) as centre:
-        assert [centre.tick(0, None), centre.tick(0, 7), centre.tick(1, None), centre.tick(0, 9)] == [0, 7, 7, 7]
+        assert [centre.tick(*each).slowest for each in [(0, None), (0, 7), (1, None), (0, 9)]] == [0, 7, 7, 7]
         centre.leave(1)
-        assert centre.tick(0, 9) == 9
+        assert centre.tick(0, 9).slowest == 9
 
 
 def test_a_full_server(address, server):
     server.config_set("maxmemory", 1)
-    with pytest.raises(RunError, match=r"The driver could not write to Redis at .* full"), host(address):
+    with (
+        pytest.raises(RunError, match=r"The driver could not write to Redis at .* full"),
+        host(replace(address, timeout=1)),
+    ):
         pass
     assert server.keys() == []
+
+
+def test_a_revision_tells_how_far_a_worker_is_and_reaches_it_with_its_next_commit(address):
+    with host(address) as centre:
+        centre.commit(1, Window(3, 1, 1), add(1))
+        assert centre.revise(3, 5) == [0, 1, 0]
+        centre.revise(3, 4)  # which was held up on its way
+        centre.commit(0, Window(3, 1, 1, clock=1), add(1))
+        assert centre.standing == (1, 5)

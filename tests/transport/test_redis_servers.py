@@ -1,11 +1,10 @@
 """The private server, and the kinds of server that a user may bring."""
 
 import shutil
-import socket
 import subprocess
 import sys
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,12 +13,14 @@ import pytest
 import redis
 
 from distkeras.errors import RunError
-from distkeras.protocol.centre import CentreState, Stored
-from distkeras.transport.centre import Window, cut
-from distkeras.transport.redis_centre import RedisAddress, hosted
+from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.transport.centre import Window
+from distkeras.transport.redis_address import RedisAddress, servers_behind
+from distkeras.transport.redis_centre import hosted
 from distkeras.transport.redis_client import address_of
-from distkeras.transport.redis_server import PrivateRedis, find_program
+from distkeras.transport.redis_server import PrivateRedis
 from tests.support import ROOT, eventually, has_ended, loopback, redis_children
+from tests.transport.servers import UsersServer, free_port
 
 
 def test_the_private_server_is_closed_to_others_and_leaves_nothing():
@@ -57,27 +58,9 @@ def test_valkey_is_found_too_and_a_program_that_fails_is_quoted(tmp_path, monkey
         PrivateRedis(loopback())
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def users_server(folder, *options):
-    log = folder / "log"
-    command = [find_program(), "--bind", "127.0.0.1", "--save", "", "--logfile", str(log), *map(str, options)]
-    with subprocess.Popen(command, cwd=folder) as process:
-        try:
-            eventually(lambda: log.exists() and "ready to accept" in log.read_text().lower())
-            yield
-        finally:
-            process.kill()
-
-
 def commit_through(url):
-    address, values = RedisAddress([url], "test", 1, 10), np.zeros((1, 4), np.float32)
-    address.probe()
-    with hosted(address, CentreState(cut("trainable", values[0], 1, 99), [Stored(values, 0, 0)])) as centre:
+    address, values = RedisAddress(servers_behind(url, 10), "test", 1, 10), np.zeros((1, 4), np.float32)
+    with hosted(address, CentreState([Shard("trainable", 0, 4, 1, "float32")], [Stored(values, 0, 0)])) as centre:
         centre.commit(0, Window(0, 1, 1), lambda stored: (stored.values + 2, None))
         return centre.read(0).values.tolist()
 
@@ -87,19 +70,13 @@ def test_unix_sockets_and_tls(tmp_path_factory):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
-    tls = ["--tls-port", port, "--tls-cert-file", "cert", "--tls-key-file", "key", "--tls-auth-clients", "no"]
-    with users_server(folder, "--port", 0, "--unixsocket", folder / "s", *tls):
+    tls = ["--tls-port", port, "--tls-cert-file", "../cert", "--tls-key-file", "../key", "--tls-auth-clients", "no"]
+    with ExitStack() as stack:
+        UsersServer(stack, folder, "--unixsocket", folder / "s", *tls)
         assert commit_through(f"unix://{folder / 's'}") == [[2] * 4]
         assert commit_through(f"rediss://127.0.0.1:{port}/1?ssl_ca_certs={folder / 'cert'}") == [[2] * 4]
         with pytest.raises(RunError, match="certificate verify failed"):
             commit_through(f"rediss://127.0.0.1:{port}")
-
-
-def test_a_redis_cluster_is_refused(tmp_path):
-    port = free_port()
-    cluster = users_server(tmp_path, "--port", port, "--cluster-enabled", "yes", "--cluster-port", free_port())
-    with cluster, pytest.raises(RunError, match="part of a Redis Cluster"):
-        commit_through(f"redis://127.0.0.1:{port}")
 
 
 def test_a_wrong_password_is_named_but_not_shown(redis_url):

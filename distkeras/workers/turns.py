@@ -1,11 +1,14 @@
-"""One compiled replica for all simulated workers. Each worker's own state is swapped in when it calls."""
+"""One compiled replica for all the workers in a process. Each worker's own state is swapped in when it calls.
+
+That is how the simulator runs its workers, and how a task of a run that has shrunk runs several.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import keras
 import numpy as np
@@ -25,11 +28,16 @@ from distkeras.backends.protocols import (
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
 from distkeras.model.step import OwnStep
-from distkeras.simulation.environment import SimulatedEnvironment
-from distkeras.simulation.fabric import Moment
-from distkeras.simulation.pausing import in_own_thread
+from distkeras.workers.pausing import in_own_thread
 
 R = TypeVar("R", bound=Replica)
+
+
+class Occupant(Protocol):
+    """One of those workers. The simulator lets its time pass."""
+
+    def spend(self, steps: float) -> None: ...
+    def validates(self) -> None: ...
 
 
 class _Turns:
@@ -63,10 +71,10 @@ class SharedReplicas:
 
 @dataclass(frozen=True)
 class ReplicaViews:
-    """`Replicas` for one process, whose training takes virtual time."""
+    """`Replicas` for one worker. Only one may be in a call at any time."""
 
     shared: SharedReplicas
-    process: SimulatedEnvironment
+    process: Occupant
     batch_size: int
 
     def local(self) -> LocalReplica:
@@ -86,7 +94,7 @@ class _View(Generic[R]):
         self.warnings, self.metrics_size = shared.replica.warnings, shared.replica.metrics_size
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
-        self._process.passing(Moment.VALIDATION)
+        self._process.validates()
         return self._with_model().evaluate(weights, moving, chunks)
 
     def reseed(self, seed: int, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""Lets a simulated worker wait for its peers in the middle of a step.
+"""Lets a worker that takes turns with others wait for its peers in the middle of a step.
 
 Keras and the backends keep a step's tapes and scopes by thread, and greenlets share one. So the step has a thread of
 its own, and hands each exchange to the worker's greenlet. Only one of the two runs at any time.
@@ -47,13 +47,13 @@ class _Relay:
 def in_own_thread(step: Callable[[Peers], T], peers: Peers) -> T:
     relay, outcome = _Relay(peers, SimpleQueue()), Future[T]()
     outcome.add_done_callback(lambda _: relay.requests.put(None))
-    threading.Thread(target=_settle, args=(partial(step, relay), outcome), daemon=True).start()
+    threading.Thread(target=settle, args=(partial(step, relay), outcome), daemon=True).start()
     while request := relay.requests.get():
-        _settle(*request)
+        settle(*request)
     return outcome.result()
 
 
-def _settle(call: Callable[[], Any], future: Future[Any]) -> None:
+def settle(call: Callable[[], Any], future: Future[Any]) -> None:
     try:
         future.set_result(call())
     except BaseException as error:  # also the end of a greenlet, which the step's thread raises back

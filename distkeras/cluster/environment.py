@@ -1,0 +1,67 @@
+"""The place where a worker on Spark finds itself."""
+
+from __future__ import annotations
+
+import resource
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from distkeras.cluster.background import Background, Running
+from distkeras.protocol.centre import Shard
+from distkeras.transport.centre import Centre
+from distkeras.transport.control import WorkerLink
+from distkeras.transport.exchange import Exchange, SocketExchange
+from distkeras.transport.lending import Lending, Serve, SocketLending
+from distkeras.transport.network import Network
+from distkeras.transport.redis_address import RedisAddress
+from distkeras.transport.redis_centre import RedisCentre
+
+T = TypeVar("T")
+
+
+class TaskEnvironment:
+    """`WorkerEnvironment` for a real process. What it opens is closed by `stack`."""
+
+    def __init__(
+        self, stack: ExitStack, link: WorkerLink, network: Network, redis: RedisAddress | None, rank: int
+    ) -> None:
+        self._stack, self.link, self._network, self._redis, self._rank = stack, link, network, redis, rank
+        self.host, self._background = socket.gethostname(), stack.enter_context(closing(Background()))
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # forget the peak of an earlier run
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def peak_memory(self) -> float:
+        with suppress(OSError, IndexError):
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def open_exchange(self, workers: int) -> Exchange:
+        exchange = SocketExchange(self._rank, workers, self._network, self._check)
+        self.link.while_idle = lambda: None if self._background.is_busy else exchange.check_peers()
+        return self._stack.enter_context(closing(exchange))
+
+    def open_centre(self, shards: Sequence[Shard]) -> Centre:
+        assert self._redis is not None
+        who = f"Worker {self._rank} on {self.host}"
+        return self._stack.enter_context(closing(RedisCentre(self._redis, shards, who, self._check)))
+
+    def open_lending(self, workers: int, serve: Serve) -> Lending:
+        return self._stack.enter_context(closing(SocketLending(self._network, workers, serve, self._check)))
+
+    def start(self, call: Callable[[], T]) -> Running[T]:
+        return self._background.start(call)
+
+    def _check(self) -> None:
+        self._background.check()
+        self.link.check()

@@ -1,0 +1,121 @@
+"""Decides when an asynchronous worker takes windows over from another, and how many.
+
+The run is cut into *rounds* of whole epochs. A worker that nears the end of one takes from whoever would end it last,
+so that all shares go through their epochs together. If it waited for the end of the run instead, that would be spent on
+a slow worker's rows alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from distkeras.driver.ledger import Ledger
+from distkeras.protocol.centre import CommitRecord
+from distkeras.protocol.routes import Stint, length, split
+from distkeras.workers.worker import REPORT_SECONDS
+
+_ROUND_WINDOWS = 32  # at least
+_TOLERATED = 0.5  # of a round, by which a worker may lag before the last one
+_MEMORY = 10  # commits over which a pace is averaged
+
+
+@dataclass
+class _Pace:
+    """A running worker, as its reports show it."""
+
+    position: int
+    heard: float  # when it was there
+    step_seconds: float | None = None
+    commits: int = 0
+
+
+@dataclass(frozen=True)
+class Move:
+    giver: int
+    taker: int
+    windows: int
+    epoch: int  # they are the giver's last ones before this
+
+
+class Balance:
+    """Wrong guesses cost only time. `ahead`: the windows that a worker may have begun beyond its commits."""
+
+    def __init__(self, ledger: Ledger, window: int, ahead: int, last_epoch: int) -> None:
+        self._ledger, self._window, self._ahead, self._last_epoch = ledger, window, ahead, last_epoch
+        self.running: dict[int, _Pace] = {}
+
+    def start(self, rank: int, position: int, now: float) -> None:
+        pace = self.running.setdefault(rank, _Pace(position, now))
+        pace.position, pace.heard = position, now
+
+    def hear(self, commit: CommitRecord) -> None:
+        if pace := self.running.get(commit.worker):
+            if not (commit.pulled and pace.commits):  # else it has waited
+                steps = self._ledger.windows[commit.owner].steps(commit.owners_window, commit.owners_window + 1)
+                pace.commits, before = pace.commits + 1, pace.step_seconds or 0.0
+                seconds = max((commit.seconds - pace.heard) / len(steps), 1e-9)
+                pace.step_seconds = before + (seconds - before) / min(pace.commits, _MEMORY)
+            pace.position, pace.heard = commit.window, commit.seconds
+
+    def move_to(self, taker: int, now: float, may_lend: Callable[[int], bool]) -> Move | None:
+        if not (own := self.running[taker].step_seconds):
+            return None
+        epoch, round_steps = self._round_of(taker)
+        ends, window = self._end(taker, epoch, now, own)[0], own * self._window
+        if ends > now + 2 * REPORT_SECONDS + (self._ahead + 1) * window:
+            return None
+        usual = median(pace.step_seconds for pace in self.running.values() if pace.step_seconds)
+        outlook = {rank: self._end(rank, epoch, now, usual) for rank in self.running}
+        fair = sum(end / pace for end, pace in outlook.values()) / sum(1 / pace for _, pace in outlook.values())
+        margin = window if epoch == self._last_epoch else max(_TOLERATED * round_steps * own, 2 * REPORT_SECONDS)
+        for giver, (end, pace) in sorted(outlook.items(), key=lambda item: -item[1][0]):
+            if end < ends + margin:
+                break
+            free = self._ledger.rest(giver, self.running[giver].position + self._ahead)
+            offered = self.offered(free, epoch, lambda owner: owner == taker or may_lend(owner))
+            if giver != taker and offered:
+                steps = self._ledger.steps(offered) / length(offered)
+                share = max(1, min(math.ceil((end - fair) / (steps * pace)), int((fair - ends) / (steps * own))))
+                gainful = int((end - ends - window + steps * pace) / (steps * (own + pace)))
+                if count := min(share, gainful, length(offered)):
+                    return Move(giver, taker, count, epoch)
+        return None
+
+    def offered(self, stints: Sequence[Stint], epoch: int, can_go: Callable[[int], bool]) -> list[Stint]:
+        return [stint for stint in self.parted(stints, epoch)[0] if can_go(stint.owner)]
+
+    def parted(self, stints: Sequence[Stint], epoch: int) -> tuple[list[Stint], list[Stint]]:
+        """The windows that begin before an epoch, and the others."""
+        before, after = [], []
+        for stint in stints:
+            windows = self._ledger.windows[stint.owner]
+            head, tail = split([stint], windows.number_at(epoch * windows.epoch_steps) - stint.first)
+            before += head
+            after += tail
+        return before, after
+
+    def stop(self, ranks: Collection[int]) -> None:
+        for rank in ranks:
+            self.running.pop(rank, None)
+
+    def _round_of(self, rank: int) -> tuple[int, int]:
+        """The epoch at which the round that a worker is in ends, and a round's steps."""
+        epoch_steps = self._ledger.windows[rank].epoch_steps
+        epochs = -(-_ROUND_WINDOWS * self._window // epoch_steps)
+        for stint in self._ledger.rest(rank, self.running[rank].position)[:1]:
+            windows = self._ledger.windows[stint.owner]
+            epoch = windows.steps(stint.first, stint.stop).start // windows.epoch_steps
+            return min((epoch // epochs + 1) * epochs, self._last_epoch), epochs * epoch_steps
+        return self._last_epoch, epochs * epoch_steps
+
+    def _end(self, rank: int, epoch: int, now: float, usual: float) -> tuple[float, float]:
+        """When a worker will have trained on its windows before an epoch, and its seconds for a step."""
+        pace = self.running[rank]
+        steps = self._ledger.steps(self.parted(self._ledger.rest(rank, pace.position), epoch)[0])
+        seconds, silence = pace.step_seconds or usual, now - pace.heard - REPORT_SECONDS
+        if steps and silence > (self._ahead + 1) * self._window * seconds:  # it has stalled
+            return now + steps * silence / self._window, silence / self._window
+        return max(pace.heard + steps * seconds, now), seconds

@@ -1,0 +1,103 @@
+"""Where a run's central variable is: the servers behind its URLs, and the names of its keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+from redis.crc import key_slot
+
+from distkeras.errors import LostError, RunError
+from distkeras.transport.redis_client import Node, RedisClient
+from distkeras.transport.redis_wire import Refusal
+
+_SMALLEST_VALUE = 2**14
+_COMMAND_BYTES = 2**13  # that come with a shard, and count towards a limit on what a client sends at once
+
+
+@dataclass(frozen=True)
+class Server:
+    """A stand-alone server, a proxy, or one primary of a Redis Cluster."""
+
+    url: str = field(repr=False)
+    tag: str = ""  # in a cluster: one whose slot that primary has
+    nodes: Sequence[Node] = ()  # all of that cluster's
+
+
+@dataclass(frozen=True)
+class RedisAddress:
+    servers: Sequence[Server]  # they take the shards in turn
+    prefix: str  # of every key of the run
+    workers: int
+    timeout: float
+    lease: float = 5.0  # seconds for which a worker that dies during a commit holds the others up
+    lifetime: int = 600  # seconds for which keys outlive a driver that was killed
+    certificate: str = field(default="", repr=False)
+
+    def connect(self, who: str, check: Callable[[], None] = lambda: None) -> list[RedisClient]:
+        return [RedisClient(each.url, who, self.timeout, check, self.certificate, each.nodes) for each in self.servers]
+
+    def key(self, index: int, name: str) -> str:
+        """A shard's keys share a hash tag. Behind a proxy each shard has its own, so that they spread."""
+        tag = self.servers[index % len(self.servers)].tag or f"{self.prefix[-4:]}{index}"
+        return f"{self.prefix}:{{{tag}}}:{index}:{name}"
+
+    def value_limit(self, wanted: int) -> int:
+        """The size of a value that all the servers take, up to `wanted`. It is tried: few allow `CONFIG`."""
+        for index, client in enumerate(self.connect("The driver")):
+            with closing(client):
+                while not _takes(client, self.key(index, "staged"), wanted):
+                    if (wanted := wanted // 2) < _SMALLEST_VALUE:
+                        raise RunError(
+                            f"Redis at {client.address} takes no value of {_SMALLEST_VALUE} bytes. Raise its "
+                            "`proto-max-bulk-len` and `client-query-buffer-limit`."
+                        )
+        return wanted
+
+
+def servers_behind(url: str, timeout: float, certificate: str = "") -> list[Server]:
+    """Raises now, before any work is done, if the driver cannot use that URL."""
+    with closing(RedisClient(url, "The driver", timeout, lambda: None, certificate)) as client:
+
+        def slots() -> list[list]:
+            try:
+                return client.ask(["CLUSTER", "SLOTS"])[0]
+            except Refusal as refusal:
+                if str(refusal).startswith(("ERR", "NOPERM")):  # not a cluster, or it does not say; `MOVED` then will
+                    return []
+                raise
+            except ConnectionError:  # which is how some proxies refuse a command
+                client.ask(["PING"])
+                return []
+
+        stretches = sorted(client.attempt(slots))
+        nodes = sorted({client.node(*node[:2]) for stretch in stretches for node in stretch[2:]})
+        slots_of: dict[Node, set[int]] = {}
+        for first, last, primary, *_ in stretches:
+            slots_of.setdefault(client.node(*primary[:2]), set()).update(range(first, last + 1))
+    tags = [next(f"s{n}" for n in count() if key_slot(b"s%d" % n) in own) for own in slots_of.values()]
+    return [Server(url, tag, nodes) for tag in tags] or [Server(url)]
+
+
+def _takes(client: RedisClient, key: str, size: int) -> bool:
+    """A server ends the connection of one who sends too much. Unlike one that is away, it then answers again."""
+
+    def tried() -> bool:
+        client.ask(["DEL", key])
+        try:
+            client.ask(["SET", key, [bytes(size + _COMMAND_BYTES)], "PX", 1000], ["DEL", key])
+        except Refusal as refusal:
+            if not str(refusal).startswith("ERR"):
+                raise
+        except ConnectionError:
+            pass
+        else:
+            return True
+        client.close()
+        return False
+
+    with suppress(LostError):
+        return client.attempt(tried) or client.attempt(tried)
+    return True  # it is away, which making the centre will find

@@ -1,0 +1,112 @@
+"""Real Redis servers on loopback, as a user may run them: alone, with a replica, or as a cluster."""
+
+import socket
+import subprocess
+from contextlib import suppress
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from distkeras.transport.redis_server import find_program
+from tests.support import eventually
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class UsersServer:
+    """It ends with `stack`."""
+
+    def __init__(self, stack, folder, *options):
+        self._stack, self.port = stack, free_port()
+        self.url, self.folder = f"redis://127.0.0.1:{self.port}", folder / str(self.port)
+        self._options = ["--bind", "127.0.0.1", "--port", self.port, "--save", "", "--logfile", "log"]
+        self._options += ["--repl-diskless-sync-delay", 0, *options]
+        self.client = stack.enter_context(redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0), protocol=2))
+        self.folder.mkdir()
+        self.start()
+
+    def start(self, *options, until="ready to accept"):
+        (log := self.folder / "log").write_text("")
+        command = [find_program(), *map(str, [*self._options, *options])]
+        self.process = self._stack.enter_context(subprocess.Popen(command, cwd=self.folder))
+        self._stack.callback(self.process.kill)
+        eventually(lambda: until in log.read_text().lower())
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __call__(self, *words):
+        return self.client.execute_command(*words)
+
+    def refusals(self, code):
+        return self.client.info("errorstats").get(f"errorstat_{code}", {"count": 0})["count"]
+
+    def has_caught_up(self):
+        return self.client.info("replication").get("master_link_status") == "up"
+
+
+def with_replica(stack, folder):
+    primary = UsersServer(stack, folder)
+    replica = UsersServer(stack, folder, "--replicaof", "127.0.0.1", primary.port)
+    eventually(replica.has_caught_up)
+    return primary, replica
+
+
+class RedisCluster:
+    """Three primaries, each with a replica if that is asked for. One that is silent for a second counts as failed."""
+
+    def __init__(self, stack, folder, *, replicas=False):
+        buses = [free_port() for _ in range(3 + 3 * replicas)]
+        options = "--cluster-enabled", "yes", "--cluster-node-timeout", 1000, "--cluster-replica-validity-factor", 0
+        self.nodes = [UsersServer(stack, folder, *options, "--cluster-port", bus) for bus in buses]
+        self.url, self.ids = self.nodes[0].url, {node: node("CLUSTER", "MYID") for node in self.nodes}
+        for number, (node, bus) in enumerate(zip(self.nodes, buses, strict=True)):
+            node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            if number < 3:
+                node("CLUSTER", "ADDSLOTS", *range(16384 * number // 3, 16384 * (number + 1) // 3))
+            for other in self.nodes[:number]:
+                other("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+        for primary, replica in zip(self.nodes, self.nodes[3:], strict=False):
+            eventually(lambda p=primary, r=replica: self.ids[p] in r("CLUSTER", "NODES"))
+            replica("CLUSTER", "REPLICATE", self.ids[primary])
+        self.await_health()
+
+    def await_health(self):
+        def is_healthy(node):
+            with suppress(redis.RedisError):
+                stretches = node("CLUSTER", "NODES").splitlines()
+                return (
+                    b"cluster_state:ok" in node("CLUSTER", "INFO")
+                    and sum(b"slave" in line for line in stretches) == len(self.nodes) - 3
+                    and not any(b"fail" in line or b"handshake" in line for line in stretches)
+                    and (node("ROLE")[0] == b"master" or node.has_caught_up())
+                )
+
+        eventually(lambda: all(map(is_healthy, self.nodes)), 60)
+
+    def primaries(self):
+        return [node for node in self.nodes if node.process.poll() is None and node("ROLE")[0] == b"master"]
+
+    def keys(self):
+        return [key for node in self.primaries() for key in node.client.scan_iter()]
+
+    def heal(self):
+        for node in self.nodes:
+            if node.process.poll() is not None:
+                node.start()
+        self.await_health()
+
+    def move(self, slot, source, target, meanwhile):
+        """Key by key, as `redis-cli --cluster reshard` does."""
+        target("CLUSTER", "SETSLOT", slot, "IMPORTING", self.ids[source])
+        source("CLUSTER", "SETSLOT", slot, "MIGRATING", self.ids[target])
+        while keys := source("CLUSTER", "GETKEYSINSLOT", slot, 3):
+            source("MIGRATE", "127.0.0.1", target.port, "", 0, 5000, "REPLACE", "KEYS", *keys)
+            meanwhile()
+        for node in (target, *self.primaries()):
+            node("CLUSTER", "SETSLOT", slot, "NODE", self.ids[target])
