@@ -125,20 +125,25 @@ class ProgressWorker(AveragingWorker):
         return self.weights if self._ahead is None else self._ahead
 
     def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
-        progress = weights - self._start()
+        start = self._start()
+        progress = weights - start
         self._take_in()
         mean = partial(self._sum, progress * (rows[self.rank] / sum(rows)))
         if self._scheme.overlap:
             self._pending = self.environment.start(mean)
-            self._ahead = aligned_copy(self._foreseen(progress))
+            self._ahead = aligned_copy(self._foreseen(progress, start - self.weights))
         else:
             self._arrived = mean()
             self._take_in()
         self.lap("communication")
 
-    def _foreseen(self, progress: np.ndarray) -> np.ndarray:
-        """Where the centre would go if every worker had made this one's progress."""
-        return self._moved(progress)[0]
+    def _foreseen(self, progress: np.ndarray, miss: np.ndarray) -> np.ndarray:
+        """Where the centre would go if every worker had made this one's progress, and a part of the last guess's miss.
+
+        A window works against the miss that it began with. Without that part, each guess would overshoot the other way.
+        """
+        momentum = self._scheme.outer.momentum if self._scheme.outer else 0.0
+        return self._moved(progress)[0] + (1 + momentum) / 2 * miss
 
     def _sum(self, part: np.ndarray) -> np.ndarray:
         if self.compressed:

@@ -41,7 +41,7 @@ def test_an_exchange_that_takes_as_long_as_a_window_is_hidden(kind, latency):
     plain, overlapped = run(False), run(True)
     assert plain.epochs["seconds"][0] / overlapped.epochs["seconds"][0] > 1.9
     if kind is Forecast:
-        assert (plain.mean_staleness, overlapped.mean_staleness) == pytest.approx((3, 7), abs=0.1)
+        assert (plain.mean_staleness, overlapped.mean_staleness) == pytest.approx((3, 6), abs=0.1)
 
 
 @pytest.mark.parametrize("options", [{"overlap": True}, {"compression": "int8"}, {"compression": "bfloat16"}], ids=str)
