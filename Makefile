@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: demo test test-all test-cluster test-oldest test-oldest-all test-middle test-jax test-torch environments soak lint bench bench-backends bench-costs notebooks setup system-packages
+.PHONY: demo test test-all test-cluster test-oldest test-oldest-all test-middle test-jax test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup system-packages
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -35,6 +35,13 @@ test-oldest-all: .venvs/oldest/.installed
 test-jax test-torch: test-%: .venvs/others/.installed
 	KERAS_BACKEND=$* $(call pytest_in,others)
 
+# The tests of Redis against Valkey, whose package from conda-forge also has a `redis-server`.
+test-valkey: setup .venvs/valkey
+	PATH=$(CURDIR)/.venvs/valkey/bin:$$PATH $(PYTEST) -m "not slow" tests/transport/test_redis_*.py $(ARGS)
+
+.venvs/valkey:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge valkey-server
+
 environments: setup .venvs/oldest/.installed .venvs/others/.installed
 
 .venvs/middle/.installed: PYTHON = python3.13
@@ -64,6 +71,10 @@ bench-backends: .venvs/others/.installed
 
 bench-costs: setup
 	for name in costs memory transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
+
+# Slow workers and slow links. The part `equal` also draws the README's plot.
+bench-waiting: setup
+	for part in spark simulated equal; do $(VENV)/bin/python -m benchmarks.stragglers $$part || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.slow_links
 
 # Runs the notebooks at full size, and stores their outputs.

@@ -17,10 +17,10 @@ T = TypeVar("T")
 WORKERS = 2
 
 
-def local_session(**settings: str) -> SparkSession:
+def local_session(slots: int = WORKERS, /, **settings: str) -> SparkSession:
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     quiet: dict[str, Any] = {"spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false", **settings}
-    return SparkSession.builder.master(f"local[{WORKERS}]").config(map=quiet).getOrCreate()
+    return SparkSession.builder.master(f"local[{slots}]").config(map=quiet).getOrCreate()
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:

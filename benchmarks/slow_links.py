@@ -4,48 +4,112 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+import time
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from pyspark.sql import SparkSession
+import keras
+from pyspark.sql import DataFrame, SparkSession
 
 from benchmarks.models import BATCH, REFERENCE
-from benchmarks.ratios import heading, line
+from benchmarks.ratios import Repeat, Table, heading, line, record
 from benchmarks.session import WORKERS, step_seconds
 from benchmarks.standalone import SECURITY, Standalone
 from distkeras import ClusterOptions, datasets
-from distkeras.cluster import versions
-from distkeras.data.columns import from_numpy
-from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo
+from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, Forecast
 
 LINKS = {"unshaped": None, "1 Gbit/s": 1e9, "0.1 Gbit/s": 1e8}
 EPOCHS = {AllReduce: 1, DiLoCo: 3, DOWNPOUR: 3, AveragingTrainer: 8}  # of 50 steps
 
 
+@dataclass(frozen=True)
+class Remedy:
+    kind: Any
+    option: dict[str, Any]
+    bits: float
+    sleep: float = 0.0  # in each step, to make a window as long as an exchange
+
+
+REMEDIES = {
+    "DiLoCo, `overlap`": Remedy(DiLoCo, {"overlap": True}, 2e8, 0.006),
+    "Forecast, `overlap`": Remedy(Forecast, {"overlap": True}, 5e8, 0.008),
+    "DiLoCo, `int8`": Remedy(DiLoCo, {"compression": "int8"}, 1e8),
+}
+
+
+def sleeping(seconds: float, columns: Any) -> Any:
+    time.sleep(seconds)
+    return columns
+
+
+def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0, **options: Any) -> Any:
+    """The links are shaped once the rows have crossed them."""
+
+    def shape(rate: float | None) -> None:
+        for host in (cluster.redis_host, *cluster.workers):
+            host.limit(rate)
+
+    shape(None)
+    options["callbacks"] = [keras.callbacks.LambdaCallback(on_train_begin=lambda logs: shape(bits))]
+    options |= {"redis_url": cluster.redis_url} if hasattr(kind, "redis_url") else {}
+    options |= {"num_workers": WORKERS, "batch_size": BATCH, "seed": seed, "verbose": 0}
+    keras.utils.set_random_seed(seed)
+    return kind(REFERENCE["mlp"](), cluster=ClusterOptions(encrypt=False), **options)
+
+
+def steps(cluster: Standalone, rows: DataFrame) -> None:
+    heading("ms a step", *LINKS)
+    for kind, epochs in EPOCHS.items():
+        cells = []
+        for bits in LINKS.values():
+            (trainer := trainer_on(cluster, bits, kind, num_epoch=epochs)).train(rows)
+            cells.append(f"{1000 * step_seconds(trainer):.1f}")
+        line(f"{kind.__name__}, window {trainer._scheme(WORKERS).window}", *cells)
+
+
+def with_and_without(cluster: Standalone, rows: DataFrame, name: str, seed: int) -> Repeat:
+    found: Repeat = {}
+    remedy, test = REMEDIES[name], datasets.fashion_mnist_arrays()[1]
+    augment = partial(sleeping, remedy.sleep) if remedy.sleep else None
+    for which, option in (("without", {}), ("with", remedy.option)):
+        options = {"num_epoch": 2, "communication_window": 5, "augment": augment, **option}
+        trainer = trainer_on(cluster, remedy.bits, remedy.kind, seed, **options)
+        accuracy = trainer.train(rows).evaluate(*test, batch_size=len(test[1]), verbose=0)[1]
+        spent = trainer.history.workers.sum()
+        found |= {
+            f"{which} seconds": trainer.history.epochs["seconds"].iloc[-1],
+            f"{which} accuracy": accuracy,
+            f"{which} exchange": spent["communication_seconds"] + spent["waiting_seconds"],
+            f"{which} window": spent["compute_seconds"] + spent["data_seconds"],
+        }
+    return record("slow_links", name, found)
+
+
+def remedies(cluster: Standalone, rows: DataFrame, names: list[str], repeats: int) -> None:
+    table = Table({name: [with_and_without(cluster, rows, name, seed) for seed in range(repeats)] for name in names})
+    line("Gbit/s", *(REMEDIES[name].bits / 1e9 for name in names))
+    table.ratio("without it, an exchange's time over a window's", "without exchange", "without window")
+    table.ratio("with it over without", "without seconds", "with seconds")
+    for which in ("without", "with"):
+        table.plain(f"test accuracy {which}", f"{which} accuracy", ".1%")
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the names of the remedies to measure, and nothing else")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
     with ExitStack() as stack:
         cluster = Standalone(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), WORKERS)
         settings: dict[str, Any] = {**SECURITY, "spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false"}
         spark = stack.enter_context(SparkSession.builder.master(cluster.master_url).config(map=settings).getOrCreate())
-        x, y = (array[: 50 * WORKERS * BATCH] for array in datasets.fashion_mnist_arrays()[0])
-        rows = versions.from_arrow(
-            spark, pa.table({"features": from_numpy(x).cast(pa.list_(pa.float32())), "label": y})
-        )
-        rows.cache().count()
-        heading("ms a step", *LINKS)
-        for kind, epochs in EPOCHS.items():
-            options: dict[str, Any] = {"num_workers": WORKERS, "batch_size": BATCH, "num_epoch": epochs, "verbose": 0}
-            options |= {"redis_url": cluster.redis_url} if kind is DOWNPOUR else {}
-            trainer, cells = kind(REFERENCE["mlp"](), cluster=ClusterOptions(encrypt=False), **options), []
-            for bits in LINKS.values():
-                for host in (cluster.redis_host, *cluster.workers):
-                    host.limit(bits)
-                trainer.train(rows)
-                cells.append(f"{1000 * step_seconds(trainer):.1f}")
-            line(f"{kind.__name__}, window {trainer._scheme(WORKERS).window}", *cells)
+        rows = datasets.fashion_mnist(spark)[0]
+        if not options.only:
+            steps(cluster, rows.limit(50 * WORKERS * BATCH).cache())
+        remedies(cluster, rows, [name for name in REMEDIES if options.only in name], options.repeats)
 
 
 if __name__ == "__main__":

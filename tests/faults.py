@@ -14,7 +14,7 @@ from pyspark import TaskContext
 
 from distkeras import ClusterOptions
 from distkeras.staleness.downpour import Downpour
-from tests.support import blobs, classifier, frame, redis_children
+from tests.support import blobs, classifier, eventually, frame, redis_children
 
 ROWS, EPOCHS, SHARDS = 48, 3, 4
 
@@ -74,6 +74,17 @@ def is_executor(process):
 
 def kill_executor(worker):
     next(filter(is_executor, worker.parents())).kill()
+
+
+def allow_executors(spark, count):
+    context = spark.sparkContext
+    assert context._jsc.sc().requestTotalExecutors(count, 0, context._jvm.PythonUtils.toScalaMap({}))
+
+
+def await_tasks(spark, count):
+    tracker = spark.sparkContext.statusTracker()
+    eventually(lambda: sum(tracker.getStageInfo(s).numActiveTasks for s in tracker.getActiveStageIds()) >= count, 60)
+    time.sleep(8)  # for them to call in
 
 
 def at_each_run(action):

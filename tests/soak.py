@@ -5,20 +5,24 @@ import os
 import random
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 from distkeras import ClusterOptions, trainers
 from tests import faults
-from tests.support import WARM_WORKERS, blobs, classifier, eventually, frame, redis_children
+from tests.support import WARM_WORKERS, assert_same_weights, blobs, classifier, eventually, frame, redis_children
+from tests.transport.servers import RedisCluster
 
-PORTS, FAULTS = range(29150, 29170), 100
+PORTS, FAULTS, SEED = range(29150, 29170), 100, int(os.environ.get("SOAK_SEED", 0))
 SYNCHRONOUS = ["AllReduce", "AveragingTrainer", "DiLoCo", "SingleTrainer", "EnsembleTrainer"]
 ASYNCHRONOUS = ["Asynchronous", "DOWNPOUR", "AGN", "ADAG", "DynSGD", "AEASGD", "EAMSGD", "Forecast"]
+OWN_OPTIONS = {"SingleTrainer": {"num_workers": 1}, "DiLoCo": {"overlap": True, "compression": "int8"}}
 pytestmark = pytest.mark.timeout(3600)
 
 
@@ -52,13 +56,72 @@ def test_a_long_session_does_not_grow(spark):
     assert max(size - measured[10].get(pid, size) for pid, size in measured[50].items()) < 200
 
 
+@pytest.fixture
+def redis_cluster(tmp_path):
+    with ExitStack() as stack:
+        yield RedisCluster(stack, tmp_path, replicas=True)
+
+
+def slow_worker_one(columns):
+    time.sleep(0.05 if TaskContext.get() and TaskContext.get().partitionId() == 1 else 0)
+    return columns
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shared_rows_while_a_redis_cluster_loses_a_primary_and_a_worker_dies(spark, tmp_path, redis_cluster, seed):
+    def kill_a_primary(worker):
+        chance.choice(redis_cluster.primaries()).kill()
+
+    chance = random.Random(SEED + seed)
+    options = {"redis_url": redis_cluster.url, "overlap": bool(seed % 2), "preprocess": slow_worker_one}
+    trainer = faults.counting(trainers.DOWNPOUR, tmp_path, num_epoch=10, on_invalid="skip", **options)
+    with (
+        faults.striking(tmp_path, "step", kill_a_primary, rank=0, passes=chance.randrange(100)),
+        faults.striking(tmp_path, "step", psutil.Process.kill, passes=chance.randrange(10)),
+    ):
+        trained = trainer.train(**faults.counting_data(spark))
+    faults.assert_counted(trainer, trained, 10)
+    assert trainer.history.workers["rows_taken"][0] > 0
+    assert redis_cluster.keys() == []
+
+
+@pytest.mark.parametrize("name", ["AllReduce", "DiLoCo", "DOWNPOUR"])
+def test_three_workers_on_two_executors_then_on_one_and_on_two_again(spark, tmp_path, name):
+    def take_one(worker):
+        faults.allow_executors(spark, 1)
+        faults.kill_executor(worker)
+
+    def give_it_back(worker):
+        faults.allow_executors(spark, 2)
+        faults.await_tasks(spark, 2)
+
+    options = {"num_workers": 3, "min_workers": 1, "on_invalid": "skip"}
+    options |= {} if name == "AllReduce" else {"overlap": True}
+    if name == "DOWNPOUR":
+        trainer = faults.counting(trainers.DOWNPOUR, tmp_path, num_epoch=300, **options)
+    else:
+        trainer = faults.sensitive(getattr(trainers, name), tmp_path, num_epoch=300, callbacks=[], **options)
+    data = (faults.counting_data if name == "DOWNPOUR" else faults.sensitive_data)(spark)
+    with (
+        faults.striking(tmp_path, "step", take_one, passes=1),
+        faults.striking(tmp_path, "validation", give_it_back, rank=0, passes=20),
+    ):
+        trained = trainer.train(**data)
+    resizes = trainer.history.events.query("kind == 'resize'")["detail"]
+    assert list(resizes.str.extract(r"(\d) task")[0]) == ["2", "1", "2"]
+    if name == "DOWNPOUR":
+        faults.assert_counted(trainer, trained, 300)
+    else:
+        assert_same_weights(trained, trainer.simulate(blobs(51), validation=blobs(16, seed=1)), 1e-4)
+
+
 def test_random_faults(spark, tmp_path, redis_url, server):
     def build(name, folder, cluster, **options):
         kind, common = getattr(trainers, name), {"spill_dir": str(spill), "memory_budget": 0, "ports": PORTS}
         if name in ("Asynchronous", "DOWNPOUR"):
             options |= {"rule": faults.TrippingRule(folder)} if name == "Asynchronous" else {}
             return faults.counting(kind, folder, common | cluster, **options), faults.counting_data(spark)
-        options |= {"num_workers": 1} if name == "SingleTrainer" else {}
+        options |= OWN_OPTIONS.get(name, {})
         cluster = ClusterOptions(shard_bytes=256, **common, **cluster)
         return faults.sensitive(kind, folder, cluster=cluster, **options), faults.sensitive_data(spark)
 
@@ -76,7 +139,7 @@ def test_random_faults(spark, tmp_path, redis_url, server):
     def kill_redis(worker):
         faults.kill_redis(worker, spared=own)
 
-    chance, fired, calm = random.Random(int(os.environ.get("SOAK_SEED", 0))), Counter(), {}
+    chance, fired, calm = random.Random(SEED), Counter(), {}
     spill, own = tmp_path / "spill", redis_children()
     spill.mkdir()
     for name in SYNCHRONOUS:
@@ -88,6 +151,8 @@ def test_random_faults(spark, tmp_path, redis_url, server):
         actions, options = [psutil.Process.kill] * 6 + [psutil.Process.suspend, faults.kill_executor], {}
         if name in ASYNCHRONOUS:
             options = chance.choice([{}, {"redis_url": redis_url}]) | chance.choice([{}, {"max_staleness": 1}])
+            options |= chance.choice([{}, {"overlap": True}]) if name != "Asynchronous" else {}
+            options |= {"share_rows": False}  # else a worker may never come to the moment of its fault
             actions += [empty_redis if "redis_url" in options else kill_redis] * 4
         cluster = {"timeout": 6, "snapshot_seconds": chance.choice([None, 0, 0.05]), "encrypt": False}
         trainer, data = build(name, tmp_path, cluster, max_failures=9, **options)

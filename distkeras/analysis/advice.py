@@ -39,8 +39,8 @@ class Costs:
         """S: a shuffle and a broadcast or, `through_centre`, a commit and its wait in the server's queue."""
         if not through_centre:
             return 2 * (self.latency + self.weight_bytes * (workers - 1) / workers / self.bandwidth)
-        transfer = 4 * self.weight_bytes / self.bandwidth  # Forecast's weights and velocity, both ways
-        return max(6 * self.latency + transfer, workers * transfer - window * self.step_seconds)
+        transfer = 3 * self.weight_bytes / self.bandwidth  # Forecast's weights and its 16-bit velocity, both ways
+        return max(4 * self.latency + transfer, workers * transfer - window * self.step_seconds)
 
 
 @dataclass(frozen=True, repr=False)

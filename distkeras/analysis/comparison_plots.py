@@ -41,7 +41,10 @@ def convergence(
         target = axes.axhline(level, color="grey", linewidth=0.8, linestyle=(0, (1, 3)))
         axes.set(xlabel=label, ylabel=plain(metric), ylim=_interesting_range(runs))
     by_rows.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.legend([*lines, target], [*labels, "target"], loc="outside lower center", ncols=4, frameon=False)
+    legend = figure.legend([*lines, target], ["target"] * (len(lines) + 1), loc="outside lower center", ncols=4)
+    legend.set_frame_on(False)
+    for text, label in zip(legend.get_texts(), labels, strict=False):  # before 3.10, `legend` drops those like "_a"
+        text.set_text(label)
     return figure
 
 

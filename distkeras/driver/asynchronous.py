@@ -27,6 +27,7 @@ from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Strea
 from distkeras.transport.centre import cut, fitted
 from distkeras.workers.asynchronous import AsynchronousScheme
 
+_SMALL_SHARD_BYTES = 2**18
 _DROPPED = (
     "So many marks were passed while a worker was absent that the driver had no room for their models. Those marks "
     "are not validated, and callbacks see the last model that it kept."
@@ -247,7 +248,9 @@ class AsynchronousCoordinator(Coordinator):
         values: dict[Part, np.ndarray] = {"trainable": trainable, "moving": model.moving[None]}
         coarse = bool(scheme.rule.coarse_state) and arrays > 1 and trainable.dtype == np.float32
         whole = Shard("trainable", 0, len(model.trainable), arrays, trainable.dtype.name, coarse)
-        shards = cut(whole, self.spec.shard_bytes, self.launcher.servers)
+        # With overlap, the workers commit all the time. They can do so at once only if each has a shard to be at.
+        each = max(whole.nbytes // (2 * self.group.size), _SMALL_SHARD_BYTES) if scheme.overlap else whole.nbytes
+        shards = cut(whole, min(self.spec.shard_bytes, each), self.launcher.servers)
         shards += cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), self.spec.shard_bytes)
         contents = [Stored(values[shard.part][:, shard.span].copy(), commits, position.rows) for shard in shards]
         return AsynchronousSnapshot(

@@ -34,3 +34,12 @@ class Forecast(Rule):
 
     def pull(self, centre: np.ndarray, state: Arrays, workers: int) -> np.ndarray:
         return centre + (workers - 1) / workers * state["velocity"]
+
+    def foresee(self, commit: Commit) -> np.ndarray:
+        """s' = w + (c - s) / 2 + 5/4 * (n - 1) / n * m
+
+        The next commit is two rounds away. Looking ahead by `m` alone, from a centre that old, oscillates: so the
+        worker goes on from its own weights, half-way drawn back. Then no direction of a quadratic loss grows.
+        """
+        n = commit.workers
+        return commit.end + (commit.centre - commit.start) / 2 + 1.25 * (n - 1) / n * commit.centre_state["velocity"]

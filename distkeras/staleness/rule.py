@@ -59,3 +59,13 @@ class Rule(ABC):
     def pull(self, centre: np.ndarray, state: Arrays, workers: int) -> np.ndarray:
         """Where a worker that has just read the centre begins its next window."""
         return centre
+
+    def foresee(self, commit: Commit) -> np.ndarray:
+        """With `overlap`: where the next window begins while `commit` is under way. Its centre is the last one seen.
+
+        By default, where it would if nobody else committed meanwhile.
+        """
+        update = self.apply(commit)
+        if update.start is not None:
+            return update.start
+        return self.pull(update.centre, {**commit.centre_state, **update.centre_state}, commit.workers)

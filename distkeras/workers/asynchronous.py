@@ -247,8 +247,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if not (outgoing := self._outgoing):
             return self._view
         outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
-        with self._finite():
-            view = self._committer.foresee(self._view, outgoing.trained)
+        view = self._committer.foresee(self._view, outgoing.trained)
         self.lap("communication")
         return view
 
@@ -262,10 +261,11 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if not (outgoing := self._outgoing):
             return
         assert self._view is not None
-        with self._finite():
-            view, receipt = (
-                outgoing.pending.result() if outgoing.pending else self._commit(self._view, outgoing.trained)
-            )
+        try:
+            pending = outgoing.pending
+            view, receipt = pending.result() if pending else self._commit(self._view, outgoing.trained)
+        except NotFinite:
+            raise self.diverged("The weights stopped being finite") from None
         self._outgoing, self._view, self._rule_state = None, view, dict(view.state)
         self._book_communication()
         if receipt:  # else the first shard had this window from an earlier attempt, and the driver knows of it
@@ -307,13 +307,6 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if steps != self.steps_taken:
             self.replica.skip_steps(steps - self.steps_taken)
         self.steps_taken, self.rows_trained = steps, rows
-
-    @contextmanager
-    def _finite(self) -> Iterator[None]:
-        try:
-            yield
-        except NotFinite:
-            raise self.diverged("The weights stopped being finite") from None
 
     def _elapsed(self) -> float:
         return self.environment.now() - self._origin

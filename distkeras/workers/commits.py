@@ -108,12 +108,13 @@ class Committer:
         return self._viewed(view, outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
-        """What `commit` would return if nobody else had committed since `view`, for a window that begins meanwhile.
-
-        That window arrives two rounds after `view` was taken, so a rule that looks ahead does so twice.
-        """
-        outcomes = [self._change(index, view, trained, stored)[1] for index, stored in enumerate(view.stored)]
-        return self._viewed(view, outcomes, rounds=2)
+        """For a window that begins while `trained` is being committed."""
+        start = _like(view.start)
+        for index, (shard, stored) in enumerate(zip(self._centre.shards, view.stored, strict=True)):
+            rule, commit = self._posed(index, view, trained, stored)
+            with np.errstate(all="ignore"):  # the commit itself is checked
+                start[shard.part][shard.span] = rule.foresee(commit)
+        return View([replace(stored, commits=stored.commits + 1) for stored in view.stored], start, view.state)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
         """Unless `whole`, without the rule's state."""
@@ -126,10 +127,10 @@ class Committer:
         results = dict(pair for pairs in self._together(calls) for pair in pairs)
         return [results[index] for index in range(len(results))]
 
-    def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
-        shard, window = self._centre.shards[index], trained.window
+    def _posed(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
+        shard = self._centre.shards[index]
         rule, names = Overwrite() if trained.alone else self._rules[shard.part], self._rules[shard.part].centre_state
-        commit = Commit(
+        return rule, Commit(
             centre=stored.values[0],
             start=_read_only(trained.began.start[shard.part][shard.span]),
             end=_read_only(trained.end[shard.part][shard.span]),
@@ -140,6 +141,11 @@ class Committer:
             centre_state=dict(zip(names, stored.values[1:], strict=True)),
             worker_state={name: _read_only(view.state[name][shard.span]) for name in rule.worker_state},
         )
+
+    def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
+        shard, window = self._centre.shards[index], trained.window
+        rule, commit = self._posed(index, view, trained, stored)
+        names = list(commit.centre_state)
         with np.errstate(all="ignore"):  # the result is checked instead
             update = _checked(rule, rule.apply(commit), commit)
             arrays = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
@@ -152,15 +158,13 @@ class Committer:
         after = Stored(_read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
         return after.values, _Outcome(after, stored, update, commit.staleness)
 
-    def _viewed(self, view: View, outcomes: Sequence[_Outcome], rounds: int = 1) -> View:
-        start = {part: aligned_empty(weights.shape, weights.dtype) for part, weights in view.start.items()}
+    def _viewed(self, view: View, outcomes: Sequence[_Outcome]) -> View:
+        start = _like(view.start)
         state = {name: values.copy() for name, values in view.state.items()}
         for shard, outcome in zip(self._centre.shards, outcomes, strict=True):
             rule, values = self._rules[shard.part], outcome.after.values
             if (weights := outcome.update.start) is None:
-                weights = values[0]
-                for _ in range(rounds):
-                    weights = rule.pull(weights, dict(zip(rule.centre_state, values[1:], strict=True)), self._workers)
+                weights = rule.pull(values[0], dict(zip(rule.centre_state, values[1:], strict=True)), self._workers)
             start[shard.part][shard.span] = weights
             for name, own in outcome.update.worker_state.items():
                 state[name][shard.span] = own
@@ -178,6 +182,10 @@ class Committer:
                     squared_distance += measures.squared_distance(outcome.before.values[0], pulled.values[0])
         measured = math.sqrt(squared_distance), scale / len(trained.end["trainable"])
         return Receipt(first.commits, first.rows, outcomes[0].staleness, *measured)
+
+
+def _like(weights: Weights) -> dict[str, np.ndarray]:
+    return {part: aligned_empty(array.shape, array.dtype) for part, array in weights.items()}
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

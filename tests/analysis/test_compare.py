@@ -145,8 +145,8 @@ def test_the_speed_up_formula_by_hand():
     assert speed_up(serial_steps=1000, rounds=20, window=10, step=2, exchange=5) == 4
     costs = Costs(step_seconds=2, weight_bytes=800, bandwidth=100, latency=0.5)
     assert costs.exchange_seconds(4, through_centre=False, window=10) == 2 * (0.5 + 6)
-    assert costs.exchange_seconds(4, through_centre=True, window=10) == 4 * 32 - 20
-    assert costs.exchange_seconds(4, through_centre=True, window=100) == 3 + 32
+    assert costs.exchange_seconds(4, through_centre=True, window=10) == 4 * 24 - 20
+    assert costs.exchange_seconds(4, through_centre=True, window=100) == 2 + 24
 
 
 @pytest.mark.slow

@@ -36,13 +36,22 @@ def test_a_saved_history_loads_whole(history, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
 
+def test_format_version_2_opens():
+    path = FIXTURE.with_name("history-v2.json")
+    history, stored = History.load(path), json.loads(path.read_text())
+    assert history.commits.to_dict("list") == stored["commits"]["columns"]
+    assert history.workers["rows_taken"].sum() == history.commits.query("worker != owner")["rows"].sum() > 0
+
+
 def test_format_version_1_still_opens():
     history = History.load(FIXTURE)
     stored = json.loads(FIXTURE.read_text())
     assert (history.trainer, history.seed, history.simulated, history.num_commits) == ("ADAG", 0, True, 4)
     assert [len(getattr(history, table)) for table in TABLES] == [2, 2, 4, 2, 1]
     assert history.epochs.to_dict("records") == stored["tables"]["epochs"]
-    assert history.commits.to_dict("list") == stored["commits"]["columns"]
+    columns = stored["commits"]["columns"]
+    assert history.commits[list(columns)].to_dict("list") == columns
+    assert list(history.commits["owner"]) == columns["worker"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +60,7 @@ def test_format_version_1_still_opens():
         (lambda text: text[:200], "not a whole file"),
         (lambda text: "[1]", "not a whole file"),
         (lambda text: text.replace('"scale"', '"other"'), "not a whole file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade distkeras"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade distkeras"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, damage, message):

@@ -23,6 +23,12 @@ RUNS = {  # the trainer, its options, and the number of rows
     "diloco": (DiLoCo, {"communication_window": 2}, 48),
     "forecast": (Forecast, {"communication_window": 2}, 48),
     "single": (SingleTrainer, {"num_workers": 1, "batch_size": 1}, 200),  # more steps than one compiled call takes
+    "overlapped": (DiLoCo, {"communication_window": 1, "overlap": True, "compression": "int8"}, 48),
+}
+STORED = {
+    1: ["allreduce", "diloco", "forecast", "single", "counting"],
+    2: ["allreduce", "diloco", "forecast", "single", "counting"],
+    3: ["overlapped", "forecast", "counting"],
 }
 
 
@@ -46,8 +52,7 @@ def uninterrupted(name):
     return stored_run(name, None)
 
 
-@pytest.mark.parametrize("name", [*RUNS, "counting"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in STORED for name in STORED[version]])
 def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
     shutil.copytree(ROOT / f"tests/fixtures/checkpoint-v{version}" / name, tmp_path / name)
     trainer, trained = stored_run(name, tmp_path / name, resume=True)

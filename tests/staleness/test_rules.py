@@ -156,3 +156,18 @@ def test_a_mean_of_moving_statistics_is_exact_where_workers_agree_and_never_nega
     mean = moving_mean(list(arrays), rows)
     assert np.array_equal(mean[:4], arrays[0, :4])
     assert (mean >= 0).all()
+
+
+@pytest.mark.parametrize("mu", [0.5, 1.0])
+@pytest.mark.parametrize("workers", [2, 3, 8, 64])
+def test_with_overlap_forecast_lets_no_direction_of_a_quadratic_loss_grow(workers, mu):
+    """A window goes that part of the way to the minimum, which is 0."""
+    rule, part = Forecast(mu), np.array([0.01, 0.1, 0.5, 1.0])
+    starts = np.random.default_rng(0).normal(size=(workers, len(part)))
+    now = {"centre": np.zeros_like(part), "centre_state": {"velocity": np.zeros_like(part)}}
+    seen = [now] * workers
+    for worker in [*range(workers)] * 300:
+        window = {"start": starts[worker].copy(), "end": starts[worker] * (1 - part), "workers": workers}
+        starts[worker], update = rule.foresee(Commit(**seen[worker], **window)), rule.apply(Commit(**now, **window))
+        seen[worker] = now = {"centre": update.centre, "centre_state": update.centre_state}
+    assert abs(starts).max() < 0.2

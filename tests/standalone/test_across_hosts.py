@@ -16,9 +16,11 @@ from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, Forecast
 from tests.faults import (
     EPOCHS,
+    allow_executors,
     assert_accounted,
     assert_counted,
     assert_identical,
+    await_tasks,
     counting,
     counting_data,
     events,
@@ -28,7 +30,7 @@ from tests.faults import (
     sensitive_data,
     striking,
 )
-from tests.support import WARM_WORKERS, assert_same_weights, blobs, eventually
+from tests.support import WARM_WORKERS, assert_same_weights, blobs, eventually, slow_except
 
 PORTS = range(40000, 40010)
 SETTINGS = {
@@ -56,7 +58,7 @@ def spark(standalone):
     session.stop()
 
 
-@pytest.mark.parametrize("kind", [AllReduce, AveragingTrainer])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer], AllReduce))
 def test_synchronous_workers_on_three_hosts_use_the_chosen_network_and_ports(spark, standalone, tmp_path, kind):
     def look(process):
         listening.extend(re.findall(r"(\S+):4000\d ", standalone.host_of(process.pid).run("ss", "-ltn")))
@@ -116,14 +118,10 @@ def test_a_speculative_twin_changes_nothing(spark, tmp_path):
         assert_counted(trainer, trainer.train(**counting_data(spark)))
 
 
-@pytest.mark.parametrize("kind", [AllReduce, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, DOWNPOUR], AllReduce))
 def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_path, kind):
-    def allow(executors):
-        jvm = spark.sparkContext._jvm
-        assert spark.sparkContext._jsc.sc().requestTotalExecutors(executors, 0, jvm.PythonUtils.toScalaMap({}))
-
     def take_two(process):
-        allow(1)
+        allow_executors(spark, 1)
         executors = [each for each in psutil.Process().children(recursive=True) if is_executor(each)]
         spared = next(each for each in executors if each not in process.parents())
         for each in executors:
@@ -131,10 +129,8 @@ def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_
                 each.kill()
 
     def give_them_back(process):
-        allow(3)
-        tracker = spark.sparkContext.statusTracker()
-        eventually(lambda: sum(tracker.getStageInfo(s).numActiveTasks for s in tracker.getActiveStageIds()) == 3, 60)
-        threading.Event().wait(8)  # for the spare tasks to call in
+        allow_executors(spark, 3)
+        await_tasks(spark, 3)
 
     options = {"num_workers": 3, "min_workers": 1, "max_failures": 1}
     if kind is DOWNPOUR:
@@ -145,7 +141,7 @@ def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_
         with striking(tmp_path, "step", take_two, passes=1), striking(tmp_path, "validation", give_them_back, rank=0):
             trained = trainer.train(**data)
     finally:
-        allow(3)
+        allow_executors(spark, 3)
     resizes = trainer.history.events.query("kind == 'resize'")["detail"]
     assert [text.split(" task")[0] for text in resizes] == ["The run has shrunk to 1", "The run has grown to 3"]
     if kind is DOWNPOUR:
@@ -169,7 +165,7 @@ def run_with_fault(spark, undisturbed, folder, kind, action, **cluster):
         assert_identical(trainer, trained, *undisturbed(kind))
 
 
-@pytest.mark.parametrize("kind", [AllReduce, AveragingTrainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, DOWNPOUR], DOWNPOUR))
 def test_a_host_is_cut_off(spark, standalone, undisturbed, tmp_path, kind):
     def cut_off(process, trainer):
         def heal():
@@ -183,11 +179,12 @@ def test_a_host_is_cut_off(spark, standalone, undisturbed, tmp_path, kind):
     run_with_fault(spark, undisturbed, tmp_path, kind, cut_off, timeout=5)
 
 
-@pytest.mark.parametrize("kind", [AllReduce, AveragingTrainer, DOWNPOUR])
+@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, DOWNPOUR], AllReduce))
 def test_an_executor_is_killed(spark, undisturbed, tmp_path, kind):
     run_with_fault(spark, undisturbed, tmp_path, kind, lambda process, trainer: kill_executor(process))
 
 
+@pytest.mark.slow
 def test_a_host_never_comes_back(spark, standalone, undisturbed, tmp_path):
     try:
         run_with_fault(
