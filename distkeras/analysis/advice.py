@@ -15,7 +15,7 @@ from distkeras.data.schema import check_frame
 from distkeras.errors import DistKerasError
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
-from distkeras.trainers.base import BaseTrainer
+from distkeras.trainers.base import BaseTrainer, sized
 
 _PROBE_STEPS, _PROBE_WINDOW = 200, 5
 _SERIAL_GAIN = 0.95  # of one worker's gain, for the default target
@@ -96,8 +96,8 @@ def advise(
     checks.integer("num_workers", num_workers, 2)
     checks.number("bandwidth", bandwidth, "(0, inf]", optional=True)
     checks.number("latency", latency, "[0, inf)")
-    shared = {f.name: getattr(trainer, f.name) for f in fields(BaseTrainer) if f.init} | {"num_workers": num_workers}
-    for_the_advised: dict[str, Any] = {name: shared.pop(name) for name in ("checkpoint_dir", "resume")}
+    shared = {f.name: getattr(trainer, f.name) for f in fields(BaseTrainer) if f.init} | sized(trainer, num_workers)
+    for_the_advised: dict[str, Any] = {name: shared.pop(name) for name in ("checkpoint_dir", "resume", "min_workers")}
     candidates = _candidates(shared, windows)
     costs = _measure(shared, dataframe, bandwidth, latency)
 
@@ -124,7 +124,10 @@ def advise(
         gain = speed_up(serial_steps, rounds, window, costs.step_seconds, exchange)
         rows[name] = {"window": window, "rounds": rounds, "exchange_seconds": exchange, "speed_up": gain}
     table = pd.DataFrame.from_dict(rows, orient="index").sort_values("speed_up", ascending=False)
-    return Advice(replace(candidates[table.index[0]], **for_the_advised), table, costs, runs.metric, target)
+    best = candidates[table.index[0]]
+    if isinstance(best, SingleTrainer):
+        del for_the_advised["min_workers"]
+    return Advice(replace(best, **for_the_advised), table, costs, runs.metric, target)
 
 
 def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, BaseTrainer]:

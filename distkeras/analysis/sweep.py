@@ -13,7 +13,7 @@ from distkeras import checks
 from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
 from distkeras.simulation.cluster import SimulatedCluster
-from distkeras.trainers.base import BaseTrainer
+from distkeras.trainers.base import BaseTrainer, sized
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,6 +70,8 @@ def sweep(
         checks.instance(name, values, Iterable, "a list of integers")
     cells = list(product(dict.fromkeys(workers), dict.fromkeys(windows)))
     windowed: Any = trainer
-    trainers = {f"{n} workers, window {k}": replace(windowed, num_workers=n, communication_window=k) for n, k in cells}
+    trainers = {
+        f"{n} workers, window {k}": replace(windowed, **sized(windowed, n), communication_window=k) for n, k in cells
+    }
     options: dict[str, Any] = {"simulate": simulate, "seeds": seeds, "metric": metric, "target": target}
     return Sweep(compare(trainers, data, validation=validation, **options), cells)

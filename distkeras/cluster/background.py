@@ -20,23 +20,33 @@ class Running(Generic[T]):
 
     future: Future[T]
     cancelled: threading.Event
+    untaken: set[Future]
 
     def result(self) -> T:
-        return self.future.result()
+        try:
+            return self.future.result()
+        finally:
+            self.untaken.discard(self.future)
 
     def cancel(self) -> None:
         self.cancelled.set()
         wait([self.future])
+        self.untaken.discard(self.future)
 
 
 class Background:
     def __init__(self) -> None:
         self._pool, self._own = ThreadPoolExecutor(_THREADS, "exchange"), threading.local()
-        self._unfinished: set[Future] = set()
+        self._untaken: set[Future] = set()
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._unfinished)
+    def is_at_rest(self) -> bool:
+        """Raises what a call has failed with, since an idle worker may never ask for its result."""
+        futures = list(self._untaken)
+        for future in (finished := [future for future in futures if future.done()]):
+            if error := future.exception():
+                self._untaken.discard(future)
+                raise error
+        return len(finished) == len(futures)
 
     def start(self, call: Callable[[], T]) -> Running[T]:
         """It is cancelled with the call that starts it."""
@@ -47,9 +57,8 @@ class Background:
             self._own.flags = flags
             return call()
 
-        self._unfinished.add(future := self._pool.submit(run))
-        future.add_done_callback(self._unfinished.discard)
-        return Running(future, cancelled)
+        self._untaken.add(future := self._pool.submit(run))
+        return Running(future, cancelled, self._untaken)
 
     def check(self) -> None:
         """Raises in the thread of a call that has been cancelled."""

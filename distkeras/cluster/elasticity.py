@@ -20,6 +20,7 @@ class Elasticity:
         self.workers, self.least, self.tasks = workers, least or workers, tasks
         self._patience, self._not_before, self._pause = patience(start_timeout), -math.inf, patience(start_timeout)
         self._seen, self._since = 0, 0.0
+        self.shares_rows = False  # if not, the busiest task sets the pace
 
     def observe(self, slots: int, now: float) -> None:
         """Those that the run holds, spare ones included."""
@@ -31,7 +32,7 @@ class Elasticity:
         slots, is_settled = self._seen, now >= self._since + self._patience
         if slots < self.tasks:
             return slots if is_settled and slots >= self.least else self.tasks
-        helps = -(-self.workers // slots) < -(-self.workers // self.tasks)  # the busiest task sets the pace
+        helps = slots > self.tasks if self.shares_rows else -(-self.workers // slots) < -(-self.workers // self.tasks)
         return slots if helps and now >= self._not_before and (is_settled or slots == self.workers) else self.tasks
 
     def resize(self, tasks: int, now: float) -> str:

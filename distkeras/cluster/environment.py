@@ -48,7 +48,7 @@ class TaskEnvironment:
 
     def open_exchange(self, workers: int) -> Exchange:
         exchange = SocketExchange(self._rank, workers, self._network, self._check)
-        self.link.while_idle = lambda: None if self._background.is_busy else exchange.check_peers()
+        self.link.while_idle = lambda: exchange.check_peers() if self._background.is_at_rest() else None
         return self._stack.enter_context(closing(exchange))
 
     def open_centre(self, shards: Sequence[Shard]) -> Centre:

@@ -97,6 +97,7 @@ class SparkLauncher:
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
+        self._size.shares_rows = getattr(plan.scheme, "share_rows", False)
         self._start_job()
         self._stack.push(self._close)
         if self._size.tasks < self.workers:

@@ -19,7 +19,8 @@ class Spares:
     def __init__(self, cluster: Cluster, link: DriverLink, network: Network, launch: int) -> None:
         self._cluster, self._link, self._launch = cluster, link, launch
         self._task = partial(_hold_a_slot, network, link.endpoint, launch)
-        self._job: Job | None = None
+        self._jobs: list[Job] = []
+        self._unspent = 0  # tasks that hold a slot or wait for one
         self._routes: list[bytes] = []
         self._are_wanted = False
 
@@ -29,25 +30,28 @@ class Spares:
 
     def keep(self, wanted: int) -> None:
         self._are_wanted, self._routes = True, [route for route in self._routes if self._link.send(route, Ping())]
-        if wanted and (self._job is None or self._job.ended):
-            self._job = self._cluster.launch(self._cluster.empty_partitions(wanted), self._task)
+        self._jobs = [job for job in self._jobs if not job.ended]
+        if (missing := wanted - (self._unspent if self._jobs else 0)) > 0:
+            self._jobs.append(self._cluster.launch(self._cluster.empty_partitions(missing), self._task))
+            self._unspent = wanted
 
     def enrol(self, route: bytes, spare: Spare) -> None:
         if self._are_wanted and spare.launch == self._launch:
             self._routes.append(route)
         else:
+            self._unspent -= spare.launch == self._launch
             self._link.send(route, Abort())
 
     def release(self) -> None:
         """A worker needs their slots."""
-        self._are_wanted = False
+        self._are_wanted, self._unspent = False, self._unspent - self.count
         while self._routes:
             self._link.send(self._routes.pop(), Abort())
 
     def end(self) -> None:
         """This cancels the workers' job too."""
-        if self._job:
-            self._job.end(0)
+        for job in self._jobs:
+            job.end(0)
 
 
 def _hold_a_slot(network: Network, endpoint: str, launch: int, batches: Batches) -> None:

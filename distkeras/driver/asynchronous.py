@@ -56,14 +56,7 @@ class AsynchronousCoordinator(Coordinator):
         self.marks, self._model, self._first_model = marks, model, model
         self._last_row = recorder.position.began + marks.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
-        borrows = earlier and any(stint.owner != rank for rank, route in enumerate(earlier.routes) for stint in route)
-        if (
-            resumed
-            and resumed.exact
-            and earlier
-            and earlier.epochs[-1] <= epochs
-            and (scheme.share_rows or not borrows)
-        ):
+        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs:
             snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
         else:
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)

@@ -19,7 +19,7 @@ from distkeras.model import internals, optimizers
 from distkeras.model.layout import ModelLayout
 from distkeras.protocol.position import RunPosition
 from distkeras.protocol.reports import Ready
-from distkeras.protocol.snapshots import ModelState, Snapshot
+from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Snapshot
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
 
@@ -55,6 +55,7 @@ class Checkpointing:
             "window": spec.scheme.window,
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
+        self._shares_rows = getattr(spec.scheme, "share_rows", False)
         self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
             for name, value in self._identity.items():
@@ -81,9 +82,11 @@ class Checkpointing:
             optimizers.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         position, exact = found.position, found.geometry == self._geometry
+        exact = exact and (self._shares_rows or not _has_loans(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
         if not exact:
-            detail += " The workers or their batches differ, so that epoch begins again." * bool(position.into_epoch)
+            detail += " The workers, their batches or their exchanges differ, so the workers start afresh"
+            detail += ", and that epoch begins again." if position.into_epoch else "."
             position = position.same_epoch_anew(self._layout.metrics.size)
         return Resumed(position, found.seconds, found.snapshot, exact, detail)
 
@@ -114,6 +117,11 @@ class Checkpointing:
             f"The checkpoint in {self._folder.name} is another run's: {how}. It was left as it is. "
             "Use that run's settings, or name another `checkpoint_dir`."
         )
+
+
+def _has_loans(snapshot: Snapshot) -> bool:
+    routes = snapshot.routes if isinstance(snapshot, AsynchronousSnapshot) else []
+    return any(stint.owner != rank for rank, route in enumerate(routes) for stint in route)
 
 
 def _exchange(scheme: Scheme) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter
 from distkeras.ml.storage import StageReader, StageWriter
-from distkeras.trainers.base import BaseTrainer, compiled_with, signature_of
+from distkeras.trainers.base import BaseTrainer, compiled_with, signature_of, sized
 
 _OPTIONS = {
     "featuresCol": "features_col",
@@ -106,6 +106,8 @@ class KerasEstimator(
             raise ValueError(f"`communicationWindow` is set, but {type(self.trainer).__name__} has no window.")
         if self.isSet("learningRate"):
             options["worker_optimizer"] = self._optimizer_at(self.getLearningRate())
+        if options.get("num_workers"):
+            options |= sized(self.trainer, options["num_workers"])
         trainer = replace(self.trainer, **options)
         if trainer.checkpoint_dir is not None:
             trainer.checkpoint_dir = within(trainer.checkpoint_dir, self._name_of_fit(trainer, dataset))

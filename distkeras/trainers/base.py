@@ -318,6 +318,11 @@ def given_by(trainer: BaseTrainer) -> dict[str, Any]:
     return given_arguments(trainer.keras_model, trainer.worker_optimizer, **given)
 
 
+def sized(trainer: BaseTrainer, workers: int) -> dict[str, Any]:
+    """The options that give a copy of `trainer` that many workers."""
+    return {"num_workers": workers, "min_workers": trainer.min_workers and min(trainer.min_workers, workers)}
+
+
 def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:
     from distkeras.model.internals import compile_arguments
 

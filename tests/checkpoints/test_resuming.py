@@ -88,6 +88,19 @@ def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash
         assert_counted(resumed, resumed.simulate(counting_arrays(), cluster=uneven), epochs)
 
 
+def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_epoch_begins_again(tmp_path, crash_after):
+    def trainer(**more):
+        options = {"checkpoint_dir": tmp_path / "kept", "num_epoch": 6, "seed": 0}
+        return counting(DOWNPOUR, tmp_path, {"snapshot_seconds": 0}, **options, **more)
+
+    uneven = SimulatedCluster(speeds=[1, 0.2], step_seconds=0.05)
+    with crash_after(100):
+        trainer().simulate(counting_arrays(), cluster=uneven)
+    (resumed := trainer(resume=True, share_rows=False)).simulate(counting_arrays(), cluster=uneven)
+    assert "that epoch begins again" in resumed.history.events.set_index("kind")["detail"]["resume"]
+    assert resumed.history.epochs["rows"].tolist() == [48] * 6
+
+
 @pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, Forecast], Forecast))
 def test_with_another_number_of_workers_the_epoch_under_way_begins_again(kind, tmp_path, crash_after):
     options = {"checkpoint_dir": tmp_path / "kept", "cluster": OFTEN, "callbacks": None}

@@ -1,14 +1,19 @@
 """`min_workers` on one machine. standalone/test_across_hosts.py takes executors away and gives them back."""
 
+from contextlib import closing
+
 import pytest
 
-from distkeras import ClusterOptions, DistKerasError
+from distkeras import ClusterOptions, DistKerasError, sweep
 from distkeras.cluster.elasticity import Elasticity
+from distkeras.cluster.session import cluster_of
+from distkeras.cluster.spares import Spares
 from distkeras.simulation.faults import DRIVER, Fault, Harm
 from distkeras.trainers import DOWNPOUR, AllReduce, DiLoCo
+from distkeras.transport.control import DriverLink
 from tests.faults import assert_counted, counting, counting_data, events, sensitive, sensitive_data
 from tests.simulation.faulty import FAMILIES, Case, check
-from tests.support import assert_same_weights, blobs, classifier, slow_except
+from tests.support import assert_same_weights, blobs, classifier, eventually, slow_except
 
 
 @pytest.mark.parametrize("family", slow_except([*FAMILIES], "DiLoCo", "DOWNPOUR"))
@@ -53,3 +58,37 @@ def test_when_it_resizes(tasks, slots, at_once, later):
     size = Elasticity(8, 2, tasks, start_timeout=120)
     size.observe(slots, now=100)
     assert (size.wanted(101), size.wanted(111)) == (at_once, later)
+
+
+def test_workers_that_share_rows_take_every_further_slot():
+    size = Elasticity(8, 2, 4, start_timeout=120)
+    size.shares_rows = True
+    size.observe(5, now=100)
+    assert size.wanted(111) == 5
+
+
+def test_a_sweep_may_have_fewer_workers_than_min_workers():
+    trainer = DOWNPOUR(classifier(), num_workers=8, min_workers=4, verbose=0)
+    result = sweep(trainer, blobs(64), workers=[2], windows=[2], validation=0.25, simulate=True)
+    assert len(result.comparison.curves["2 workers, window 2"]) == 1
+
+
+def test_spare_tasks_that_gave_up_their_slots_are_replaced(spark):
+    """Three of four spares get a slot, so their job never ends by itself."""
+    cluster = cluster_of(spark)
+    network = cluster.network(ClusterOptions())
+    with cluster.own_jobs(), closing(DriverLink(network)) as link:
+        spares = Spares(cluster, link, network, launch=1)
+
+        def has(count):
+            spares.keep(4)
+            if received := link.receive(50):
+                spares.enrol(received[0], received[1].report)
+            return spares.count == count
+
+        try:
+            for _ in range(2):
+                eventually(lambda: has(3))
+                spares.release()
+        finally:
+            spares.end()

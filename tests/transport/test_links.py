@@ -1,7 +1,7 @@
 """The control link and the slice exchange, over real sockets."""
 
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from distkeras.arrays import slices
 from distkeras.cluster.attempts import Attempt, TaskAttempts
+from distkeras.cluster.background import Background
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.commands import Ask, Finish, GiveModel, Ping, Regroup, SetRates, Welcome
 from distkeras.protocol.framing import FRAME_BYTES
@@ -166,3 +167,14 @@ def test_a_port_range_with_no_free_port():
         port = taken.getsockname()[1]
         with pytest.raises(RunError, match=f"Cannot listen on 127.0.0.1, ports {port} to {port}"):
             DriverLink(loopback(ports=range(port, port + 1)))
+
+
+def test_an_idle_worker_hears_that_its_exchange_in_the_background_has_failed(opened):
+    def fail():
+        raise LostError("cut")
+
+    background = opened(Background())
+    wait([background.start(fail).future])
+    with pytest.raises(LostError, match="cut"):
+        background.is_at_rest()
+    assert background.is_at_rest()
