@@ -172,6 +172,11 @@ def counting(kind, folder, cluster=None, **options):
     return kind(model, cluster=ClusterOptions(shard_bytes=4 * ROWS, **cluster or {}), **defaults | options)
 
 
+def counting_own_rows(*arguments, **options):
+    """For a fault that comes late in one worker's share, which the other could else take over before then."""
+    return counting(*arguments, share_rows=False, **options)
+
+
 def counting_arrays():
     return np.eye(ROWS, dtype="float32"), np.zeros(ROWS)
 

@@ -109,7 +109,7 @@ def test_a_whole_script(spark):
     assert [step["history"][0] for step in trainer.get_executor_history(1)] == pytest.approx(
         list(own["loss"]), rel=1e-5
     )
-    assert np.shape(trainer.get_averaged_history()) == (20, 2)
+    assert np.shape(trainer.get_averaged_history()) == (trainer.history.commits["worker"].value_counts().max(), 2)
 
 
 def test_the_averaged_history_of_allreduce_is_that_of_keras_step_by_step():

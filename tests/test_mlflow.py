@@ -54,7 +54,7 @@ def test_a_run_logs_its_metrics_its_settings_and_the_model(mlflow, spark, redis_
     assert (run.info.status, mlflow.active_run()) == ("FINISHED", None)
     for name in ("loss", "val_accuracy"):
         assert logged(mlflow, run, name) == pytest.approx(dict(enumerate(trainer.history.epochs[name])))
-    wanted = {"trainer": "DOWNPOUR", "num_workers": "2", "seed": str(trainer.history.seed), "optimizer_name": "adam"}
+    wanted = {"trainer": "DOWNPOUR", "num_workers": "2", "seed": str(trainer.history.seed), "optimizer_beta_1": "0.9"}
     assert run.data.params.items() >= (wanted | {"communication_window": "5"}).items()
     assert "redis" not in str(run.data.params)
     assert distance(mlflow.keras.load_model(f"runs:/{run.info.run_id}/model"), trained) == 0

@@ -54,7 +54,8 @@ def _asynchronous(run: Fields) -> Fields:
 
 
 def _commit(old: Fields) -> Fields:
-    return {name: old[name] for name in CommitRecord.__struct_fields__ if name != "window" and name in old}
+    """Its "window" and "pulled" meant other things."""
+    return {name: old[name] for name in CommitRecord.__struct_fields__ if name in old.keys() - {"window", "pulled"}}
 
 
 def _history(old: Fields) -> Fields:

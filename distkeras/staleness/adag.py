@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from distkeras.staleness.rule import Commit, Rule, Update
 
 
@@ -14,7 +16,10 @@ class Agn(Rule):
     """c += d / k"""
 
     def apply(self, commit: Commit) -> Update:
-        return Update(commit.centre + commit.delta / commit.window)
+        centre = commit.delta
+        centre /= commit.window
+        centre += commit.centre
+        return Update(centre)
 
 
 @dataclass
@@ -28,5 +33,11 @@ class Adag(Rule):
     gamma: float
 
     def apply(self, commit: Commit) -> Update:
-        rate = self.gamma / ((commit.centre - commit.start) ** 2 + self.gamma)
-        return Update(commit.centre + commit.delta / commit.window * rate, scale=float(rate.mean()))
+        rate = commit.centre - commit.start
+        rate *= rate
+        rate += self.gamma
+        np.divide(self.gamma / commit.window, rate, out=rate)
+        centre = commit.delta
+        centre *= rate
+        centre += commit.centre
+        return Update(centre, scale=commit.window * float(rate.mean()))

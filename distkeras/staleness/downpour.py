@@ -13,7 +13,9 @@ class Downpour(Rule):
     """c += d"""
 
     def apply(self, commit: Commit) -> Update:
-        return Update(commit.centre + commit.delta)
+        centre = commit.delta
+        centre += commit.centre
+        return Update(centre)
 
 
 @dataclass

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from distkeras.arrays import aligned_empty
+
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -27,8 +29,9 @@ class Commit:
 
     @property
     def delta(self) -> np.ndarray:
-        """d = w - s"""
-        return self.end - self.start
+        """d = w - s, in a new array each time. A rule that goes on in that array saves a copy of the shard."""
+        delta = aligned_empty(self.end.shape, np.result_type(self.end, self.start))
+        return np.subtract(self.end, self.start, out=delta)
 
 
 @dataclass(frozen=True)

@@ -93,8 +93,8 @@ def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_epoch_begins
         options = {"checkpoint_dir": tmp_path / "kept", "num_epoch": 6, "seed": 0}
         return counting(DOWNPOUR, tmp_path, {"snapshot_seconds": 0}, **options, **more)
 
-    uneven = SimulatedCluster(speeds=[1, 0.2], step_seconds=0.05)
-    with crash_after(100):
+    uneven = SimulatedCluster(speeds=[1, 0.2], step_seconds=0.5)
+    with crash_after(210):
         trainer().simulate(counting_arrays(), cluster=uneven)
     (resumed := trainer(resume=True, share_rows=False)).simulate(counting_arrays(), cluster=uneven)
     assert "that epoch begins again" in resumed.history.events.set_index("kind")["detail"]["resume"]

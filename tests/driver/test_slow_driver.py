@@ -77,7 +77,7 @@ def test_nobody_waits_for_a_late_worker_and_every_mark_is_still_validated_on_its
     trainer, trained = train(LATE)
     commits = trainer.history.commits
     assert max(held) == 2
-    assert commits["seconds"][commits["worker"] < 2].max() < 2
+    assert commits["seconds"][commits["owner"] < 2].max() < 2
     assert trainer.history.epochs.equals(roomy.history.epochs)
     assert (np.diff(trainer.history.epochs["val_loss"]) != 0).all()
     assert distance(trained, expected) == 0

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from distkeras.checkpoints.contents import Checkpoint
 from distkeras.errors import RunError
 from distkeras.protocol import codec, framing
-from distkeras.protocol.centre import from_summary, summary
+from distkeras.protocol.centre import CommitRecord, from_summary, summary
 from distkeras.protocol.commands import Command, ToWorker
 from distkeras.protocol.reports import FromWorker, Report
 from distkeras.transport.control import DriverLink
@@ -78,9 +78,14 @@ def test_a_report_is_checked_on_arrival(report, message):
             driver.receive(5000)
 
 
-@given(st.lists(st.integers(0, 2**50), min_size=5, max_size=5), st.floats(allow_nan=False), st.integers(0, 9))
-def test_a_summary_gives_the_record_of_its_commit(counts, loss, metrics):
-    worker, _, rows, lead, pulled_at = counts
-    record = from_summary(pulled_at + 3, summary(*counts, loss, 1.5, np.arange(metrics)))
-    assert (record.worker, record.rows, record.lead, record.loss, record.seconds) == (worker, rows, lead, loss, 1.5)
-    assert (record.staleness_steps, list(record.metrics)) == (3, list(range(metrics)))
+@given(
+    st.lists(st.integers(0, 2**50), min_size=7, max_size=7),
+    st.booleans(),
+    st.floats(allow_nan=False),
+    st.integers(0, 9),
+)
+def test_a_summary_gives_the_record_of_its_commit(counts, pulled, loss, metrics):
+    worker, window, rows, lead, owner, owners_window, pulled_at = counts
+    known = pulled_at + 3, worker, rows, loss, np.arange(float(metrics)), 1.5, lead, 3
+    record = CommitRecord(*known, window=window, owner=owner, owners_window=owners_window, pulled=pulled)
+    assert repr(from_summary(pulled_at + 3, summary(record, pulled_at))) == repr(record)

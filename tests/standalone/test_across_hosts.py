@@ -23,6 +23,7 @@ from tests.faults import (
     await_tasks,
     counting,
     counting_data,
+    counting_own_rows,
     events,
     is_executor,
     kill_executor,
@@ -153,7 +154,7 @@ def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_
 def run_with_fault(spark, undisturbed, folder, kind, action, **cluster):
     eventually(lambda: spark.sparkContext.defaultParallelism == 3, 120)
     if kind is DOWNPOUR:
-        trainer, data = counting(kind, folder, cluster), counting_data(spark)
+        trainer, data = counting_own_rows(kind, folder, cluster), counting_data(spark)
     else:
         trainer, data = sensitive(kind, folder, cluster=ClusterOptions(**cluster)), sensitive_data(spark)
     with striking(folder, "step", lambda process: action(process, trainer), passes=9):

@@ -52,7 +52,12 @@ def test_a_rule_from_a_notebook_runs_with_its_state_on_several_shards_and_server
 
     model = classifier()
     with closing(PrivateRedis(loopback())) as second, redis.Redis.from_url(second.url) as other:
-        options = {"redis_url": [redis_url, second.url], "cluster": SMALL_SHARDS, "communication_window": 2}
+        options = {
+            "redis_url": [redis_url, second.url],
+            "cluster": SMALL_SHARDS,
+            "communication_window": 2,
+            "share_rows": False,
+        }
         trained = Asynchronous(model, rule=Counting(), num_workers=2, batch_size=4, **options).train(
             frame(spark, *blobs(48))
         )
@@ -175,7 +180,7 @@ def test_the_window_of_forecast_grows_unless_it_is_given():
     def windows(**options):
         trainer = Forecast(classifier(), num_workers=2, batch_size=1, **options)
         trainer.simulate(blobs(2 * 260))
-        return list(trainer.history.commits.query("worker == 1")["rows"])
+        return list(trainer.history.commits.query("owner == 1").sort_values("owners_window")["rows"])
 
     assert windows() == [1] * 16 + [2] * 16 + [3] * 16 + [4] * 16 + [5] * 20
     assert windows(communication_window=5) == [5] * 52

@@ -23,8 +23,8 @@ from tests.faults import (
     assert_accounted,
     assert_counted,
     assert_identical,
-    counting,
     counting_data,
+    counting_own_rows,
     events,
     kill_redis,
     sensitive,
@@ -119,7 +119,7 @@ def test_a_snapshot_inside_a_long_window_and_after_a_callback_that_sets_weights(
 @pytest.mark.contract
 def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spark, tmp_path, fault):
     phase, passes, action, options = (FAULTS | MORE_FAULTS)[fault]
-    trainer = counting(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)
+    trainer = counting_own_rows(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)
     with striking(tmp_path, phase, action, passes=passes):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
@@ -136,7 +136,7 @@ def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, 
         stack.enter_context(striking(tmp_path, "start", await_the_other))
         process.kill()
 
-    trainer = counting(DOWNPOUR, tmp_path, redis_url=redis_url, max_staleness=1, on_invalid="skip")
+    trainer = counting_own_rows(DOWNPOUR, tmp_path, redis_url=redis_url, max_staleness=1, on_invalid="skip")
     with ExitStack() as stack, striking(tmp_path, "step", kill, passes=4):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
@@ -147,7 +147,7 @@ def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, 
 @pytest.mark.parametrize("phase", slow_except(["step", "commit"], "commit"))
 def test_the_private_redis_is_killed(spark, tmp_path, phase, snapshot_seconds):
     options = {"rule": TrippingRule(tmp_path), "max_failures": 1}
-    trainer = counting(Asynchronous, tmp_path, {"snapshot_seconds": snapshot_seconds}, **options)
+    trainer = counting_own_rows(Asynchronous, tmp_path, {"snapshot_seconds": snapshot_seconds}, **options)
     with striking(tmp_path, phase, kill_redis, passes=30):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
@@ -181,7 +181,7 @@ def test_a_users_redis_fails(spark, tmp_path, redis_url, server, fault):
         "paused": lambda worker: server.client_pause(2000),
         "connections dropped": lambda worker: server.client_kill_filter(_type="normal", skipme=True),
     }[fault]
-    dump, trainer = {}, counting(Asynchronous, tmp_path, rule=TrippingRule(tmp_path), redis_url=redis_url)
+    dump, trainer = {}, counting_own_rows(Asynchronous, tmp_path, rule=TrippingRule(tmp_path), redis_url=redis_url)
     with striking(tmp_path, "commit", take_dump, passes=8), striking(tmp_path, "step", action, passes=20):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
@@ -194,7 +194,7 @@ def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, s
     def shut_down(worker):
         psutil.Process(server.info()["process_id"]).kill()
 
-    trainer = counting(DOWNPOUR, tmp_path, {"timeout": 3}, redis_url=redis_url, max_failures=1)
+    trainer = counting_own_rows(DOWNPOUR, tmp_path, {"timeout": 3}, redis_url=redis_url, max_failures=1)
     with striking(tmp_path, "step", shut_down, passes=5), pytest.raises(DistKerasError, match="could not reach Redis"):
         trainer.train(**counting_data(spark))
     with pytest.raises(redis.ConnectionError):
@@ -204,7 +204,9 @@ def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, s
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [(Forecast, {}), (EAMSGD, {}), (ADAG, {"warmup_steps": 6})])
 def test_rules_with_state_survive_a_worker_and_redis(spark, tmp_path, kind, options):
-    trainer = sensitive(kind, tmp_path, cluster=ClusterOptions(shard_bytes=256, snapshot_seconds=0), **options)
+    trainer = sensitive(
+        kind, tmp_path, cluster=ClusterOptions(shard_bytes=256, snapshot_seconds=0), share_rows=False, **options
+    )
     with striking(tmp_path, "step", KILL, rank=0, passes=5), striking(tmp_path, "step", kill_redis, passes=14):
         trained = trainer.train(**sensitive_data(spark))
     assert_accounted(trainer, 51, EPOCHS)
