@@ -43,6 +43,11 @@ class TaskAttempts:
     def tasks(self) -> int:
         return len({attempt.partition for attempt in self.holders.values()})
 
+    @property
+    def twins(self) -> int:
+        """The slots that are held by attempts that stand by."""
+        return len({attempt.task for attempt in self._standing_by if self._answers(attempt)})
+
     def holder_at(self, route: bytes) -> Attempt | None:
         return self._by_route.get(route)
 

@@ -209,7 +209,8 @@ class SparkLauncher:
                 self._check_the_wait(now)
             else:
                 self._spares.keep(self.workers - self._size.tasks)
-                self._size.observe(self._size.tasks + self._spares.count, now)
+                slots = self._size.tasks + self._spares.count + self._attempts.twins
+                self._size.observe(min(slots, self.workers), now)
 
     def _wanted(self) -> int:
         return self._size.wanted(time.monotonic())
