@@ -34,7 +34,7 @@ class Remedy:
 
 
 REMEDIES = {
-    "DiLoCo, `overlap`": Remedy(DiLoCo, {"overlap": True}, 2e8, 0.006),
+    "DiLoCo, `overlap`": Remedy(DiLoCo, {"overlap": True}, 2e8, 0.004),
     "Forecast, `overlap`": Remedy(Forecast, {"overlap": True}, 5e8, 0.008),
     "DiLoCo, `int8`": Remedy(DiLoCo, {"compression": "int8"}, 1e8),
 }

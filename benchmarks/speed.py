@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -55,12 +56,39 @@ def report(times: dict[str, list[Repeat]]) -> None:
         table.plain(f"{name}, training accuracy", f"{name} accuracy", ".1%")
 
 
+def beside_the_ceiling(name: str, rows: DataFrame, longer: DataFrame, kinds: Iterable[Any]) -> Repeat:
+    """The ceiling is two replicas side by side. Only the time inside their compiled steps counts."""
+    found = {"ceiling": train(AveragingTrainer, name, rows, communication_window="epoch")["compute"]}
+    for kind in kinds:
+        data = rows if WINDOWED[kind] < STEPS[name] else longer  # a window of AveragingTrainer ends with its epoch
+        found |= flat({kind.__name__: train(kind, name, data, communication_window=WINDOWED[kind])})
+    return found
+
+
+def flat(runs: dict[str, Repeat]) -> Repeat:
+    return {f"{who} {what}": value for who, run in runs.items() for what, value in run.items()}
+
+
+def asynchronous_alone(frame: DataFrame, models: list[str], repeats: int) -> None:
+    kinds, times = (DOWNPOUR, AGN, ADAG), {}
+    for name in models:
+        rows = frame.limit(STEPS[name] * WORKERS * BATCH).repartition(WORKERS).cache()
+        times[name] = [record("ceiling", name, beside_the_ceiling(name, rows, rows, kinds)) for _ in range(repeats)]
+    table = Table(times)
+    for name in (kind.__name__ for kind in kinds):
+        table.ratio(f"{name}, share of the ceiling", "ceiling", f"{name} seconds", ".0%")
+    table.row("the ceiling, ms a step", lambda repeat: 1000 * repeat["ceiling"], ".1f")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=REFERENCE, default=list(REFERENCE))
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--asynchronous", action="store_true", help="only those trainers, and the ceiling")
     options = parser.parse_args()
     frame, (x, y) = datasets.fashion_mnist(local_session())[0], datasets.fashion_mnist_arrays()[0]
+    if options.asynchronous:
+        return asynchronous_alone(frame, options.models, options.repeats)
     times: dict[str, list[Repeat]] = {name: [] for name in options.models}
     with peer("torch") as ddp:
         for name, repeats in times.items():
@@ -72,13 +100,7 @@ def main() -> None:
                 runs = {"DDP": ddp(model=name, steps=STEPS[name], epochs=EPOCHS)}
                 runs["AllReduce"] = train(AllReduce, name, rows)
                 runs["fit"], runs["tuned fit"] = (fit(name, x[:size], y[:size], tuned=tuned) for tuned in (False, True))
-                # Two replicas side by side. Only the time inside their compiled steps counts.
-                ceiling = train(AveragingTrainer, name, rows, communication_window="epoch")["compute"]
-                for kind, window in WINDOWED.items():
-                    data = rows if window < STEPS[name] else longer  # a window of AveragingTrainer ends with its epoch
-                    runs[kind.__name__] = train(kind, name, data, communication_window=window)
-                flat = {f"{who} {what}": value for who, run in runs.items() for what, value in run.items()}
-                repeats.append(record("speed", name, {"ceiling": ceiling, **flat}))
+                repeats.append(record("speed", name, flat(runs) | beside_the_ceiling(name, rows, longer, WINDOWED)))
     report(times)
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
 from distkeras.staleness import Rule
-from distkeras.trainers.base import BaseTrainer, options
+from distkeras.trainers.base import BaseTrainer, Start, options
 from distkeras.transport.redis_client import address_of
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
+
+if TYPE_CHECKING:
+    from distkeras.driver.spec import RunSpec
 
 
 @options
@@ -82,6 +85,13 @@ class AsynchronousTrainer(BaseTrainer):
             bool(self.share_rows),
             bool(self.overlap),
         )
+
+    def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
+        """A run that is resumed keeps the pace at which its windows grow."""
+        spec, found = super()._spec(workers, shuffle, start), start.checkpoints and start.checkpoints.found
+        assert isinstance(spec.scheme, AsynchronousScheme)
+        ramp = found.geometry.get("ramp") if found and spec.scheme.ramp else None
+        return replace(spec, scheme=replace(spec.scheme, ramp=ramp)) if ramp else spec
 
     def _identity(self, workers: int) -> list[str]:
         rule = self._rule(workers)

@@ -18,7 +18,8 @@ class Forecast(AsynchronousTrainer):
     """Workers start where the centre is expected to be when they commit, and correct by the miss.
 
     See `distkeras.staleness.forecast` for the rule. Unless `communication_window` is given, each worker's window
-    grows from 1 step to 5 over its first 64 commits: early on, the centre turns too fast to forecast far ahead.
+    grows from 1 step to 5 over its first 64 commits, or 32 with over 32 workers: early on, the centre turns too fast
+    to forecast far ahead.
 
     Args:
         worker_momentum: Keep the first moment of the workers' optimizer. By default it is switched off
@@ -36,7 +37,10 @@ class Forecast(AsynchronousTrainer):
         return forecast.Forecast(mu=1.0 if self.worker_momentum else 0.5)
 
     def _ramp(self, workers: int) -> int:
-        return 16 if self.communication_window is None and workers > 1 else 0
+        """Short windows of very many workers would queue at the centre, so they grow sooner."""
+        if self.communication_window is not None or workers == 1:
+            return 0
+        return 16 if workers <= 32 else 8
 
     def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any] | None:
         from distkeras.model.momentum import without_momentum

@@ -116,6 +116,15 @@ def test_with_another_number_of_workers_the_epoch_under_way_begins_again(kind, t
     assert epochs["loss"][0] == first.history.epochs["loss"][0] > epochs["loss"][1]
 
 
+def test_forecast_goes_on_with_the_growth_of_windows_that_it_began_with(tmp_path, crash_after, monkeypatch):
+    options = {"num_workers": 2, "batch_size": 1, "checkpoint_dir": tmp_path, "cluster": OFTEN, "resume": True}
+    with crash_after(10):
+        Forecast(classifier(), **options).simulate(blobs(96), cluster=SimulatedCluster(step_seconds=0.1))
+    monkeypatch.setattr(Forecast, "_ramp", lambda self, workers: 8)
+    (trainer := Forecast(classifier(), **options)).simulate(blobs(96))
+    assert trainer.history.commits["rows"].value_counts().to_dict() == {1: 32, 2: 32}
+
+
 def test_allreduce_takes_its_optimizers_state_to_other_slices(tmp_path):
     model, data = classifier(), blobs(48)
     options = {"checkpoint_dir": tmp_path, "resume": True}
