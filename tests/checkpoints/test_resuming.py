@@ -88,7 +88,7 @@ def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash
         assert_counted(resumed, resumed.simulate(counting_arrays(), cluster=uneven), epochs)
 
 
-def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_epoch_begins_again(tmp_path, crash_after):
+def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_workers_start_afresh(tmp_path, crash_after):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "num_epoch": 6, "seed": 0}
         return counting(DOWNPOUR, tmp_path, {"snapshot_seconds": 0}, **options, **more)
@@ -97,7 +97,7 @@ def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_epoch_begins
     with crash_after(210):
         trainer().simulate(counting_arrays(), cluster=uneven)
     (resumed := trainer(resume=True, share_rows=False)).simulate(counting_arrays(), cluster=uneven)
-    assert "that epoch begins again" in resumed.history.events.set_index("kind")["detail"]["resume"]
+    assert "the workers start afresh" in resumed.history.events.set_index("kind")["detail"]["resume"]
     assert resumed.history.epochs["rows"].tolist() == [48] * 6
 
 
