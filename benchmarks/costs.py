@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -46,11 +47,8 @@ def slow_down(columns: Any) -> Any:
 
 def a_slow_worker(train: Any, test: Any) -> None:
     heading("mlp, 3 epochs, one slow worker", "seconds", "rows trained on", "test accuracy")
-    choices: list[tuple[Any, dict[str, float]]] = [
-        *((kind, share) for kind in (AllReduce, AveragingTrainer) for share in ({}, {"min_share": 0.1})),
-        *((kind, {}) for kind in (DOWNPOUR, Forecast)),
-    ]
-    for kind, share in choices:
+    shares: list[dict[str, Any]] = [{}, {"min_share": 0.1}]
+    for kind, share in product((AllReduce, AveragingTrainer), shares):
         trainer = kind(REFERENCE["mlp"](), num_epoch=3, augment=slow_down, **OPTIONS, **share)
         trainer.train(train, validation=test)
         epochs = trainer.history.epochs
