@@ -42,12 +42,17 @@ class Sweep:
         blank = self.table["status"].where(self.table["status"].str.contains("diverged"), "-")
         trainer = next(iter(comparison.histories.values()))[0].trainer
         return heat_map(
-            self.table[column].unstack(sort=False),
+            _grid(self.table[column]),
             f"{trainer}\n{comparison.caption}",
             f"{column} {comparison.metric}" if is_metric else column.replace("_", " "),
             higher,
-            blank.unstack(sort=False),
+            _grid(blank),
         )
+
+
+def _grid(cells: pd.Series) -> pd.DataFrame:
+    """Workers by windows, in the order in which they were given."""
+    return cells.unstack().loc[cells.index.unique(0), cells.index.unique(1)]
 
 
 def sweep(

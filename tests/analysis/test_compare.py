@@ -131,13 +131,13 @@ def test_measures_of_a_curve_by_hand():
 @pytest.mark.slow
 def test_a_sweep_is_a_grid():
     result = sweep(
-        AGN(classifier(), batch_size=2), DATA, validation=HELD_OUT, workers=[2, 8], windows=[1, 2, 4], metric="loss"
+        AGN(classifier(), batch_size=2), DATA, validation=HELD_OUT, workers=[8, 2], windows=[1, 2, 4], metric="loss"
     )
-    assert list(result.table.index) == [(n, k) for n in (2, 8) for k in (1, 2, 4)]
+    assert list(result.table.index) == [(n, k) for n in (8, 2) for k in (1, 2, 4)]
     assert result.table["mean_staleness"][2].max() < 1.1 < result.table["mean_staleness"][8].min()
     assert result.table["bytes_moved"][2, 1] > 3.5 * result.table["bytes_moved"][2, 4]
     axes = result.plot().axes[0]
-    assert axes.images[0].get_array()[1, 2] == result.table["final"][8, 4]
+    assert axes.images[0].get_array()[0, 2] == result.table["final"][8, 4]
     assert "simulated" in axes.figure.get_suptitle()
 
 
