@@ -111,6 +111,9 @@ class Committer:
         """For a window that begins while `trained` is being committed."""
         start = _like(view.start)
         for index, (shard, stored) in enumerate(zip(self._centre.shards, view.stored, strict=True)):
+            if stored.windows.get(self._rank, 0) >= trained.window.number:  # from an earlier attempt, so it stays
+                start[shard.part][shard.span] = view.start[shard.part][shard.span]
+                continue
             rule, commit = self._posed(index, view, trained, stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
                 start[shard.part][shard.span] = rule.foresee(commit)

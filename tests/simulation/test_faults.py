@@ -108,13 +108,16 @@ def test_random_faults_with_the_centre_in_redis(tmp_path, real_redis, runs):
     assert random_runs(range(runs), tmp_path, "DOWNPOUR", host=real_redis)[0].total() > runs
 
 
-@pytest.mark.parametrize(
-    ("method", "result"), slow_except([("check_token", None), ("is_unchanged", True)], ("check_token", None))
-)
-def test_they_fail_without_fencing(tmp_path, monkeypatch, method, result):
-    monkeypatch.setattr(MemoryCentre, method, lambda *arguments: result)
+def test_they_fail_without_fencing(tmp_path, monkeypatch):
+    monkeypatch.setattr(MemoryCentre, "check_token", lambda *arguments: None)
     with pytest.raises((AssertionError, DistKerasError, TimeoutError)):
         random_runs(range(40), tmp_path, "DOWNPOUR")
+
+
+def test_and_if_a_lease_that_ran_out_still_writes(monkeypatch):
+    monkeypatch.setattr(MemoryCentre, "is_unchanged", lambda *arguments: True)
+    with pytest.raises((AssertionError, DistKerasError, TimeoutError)):
+        check(Case("DOWNPOUR", [AT_THE_CENTRE["frozen with the lease"][0]]))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +146,12 @@ def test_an_old_dump_is_noticed_although_other_workers_have_made_up_the_count_of
 def test_what_was_meant_for_a_lost_worker_does_not_reach_its_successor(tmp_path):
     """The job is lost behind the last answer to one question, and the driver asks the next before it knows."""
     assert random_runs([543], tmp_path)[0][Harm.KILL_JOB] == 2
+
+
+@pytest.mark.parametrize("shards_written", [1, 2, 3])
+def test_an_overlapped_warm_up_does_not_count_a_half_written_window_twice(shards_written):
+    kill = Fault(Harm.KILL, 0, Moment.COMMITTED, shards_written - 1)
+    assert check(Case("DOWNPOUR", [kill], {"warmup_steps": 3, "overlap": True}))[1] == [kill]
 
 
 @pytest.mark.slow
