@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -27,7 +29,9 @@ class _Unpickler(pickle.Unpickler):
         self._variables = variables
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pyspark.cloudpickle."):  # Spark 3.5 spreads it over two modules
+        if module.startswith("pyspark.cloudpickle."):  # Spark 3.5 spreads it over two modules, and lacks this function
+            if name == "_get_dataclass_field_type_sentinel":
+                return partial(getattr, dataclasses)
             homes = import_module("pyspark.cloudpickle.cloudpickle"), sys.modules[cloudpickle.Pickler.__module__]
             module = next((home.__name__ for home in homes if hasattr(home, name)), module)
         elif module.startswith("numpy._core.") and np.__version__.startswith("1."):
