@@ -216,7 +216,7 @@ def test_a_non_finite_update_never_reaches_the_centre(spark, redis_url, server):
         Asynchronous(classifier(), rule=Exploding(), num_workers=2, batch_size=1, redis_url=redis_url).train(
             frame(spark, *blobs())
         )
-    assert server.info("commandstats")["cmdstat_rename"]["calls"] == 3
+    assert server.info("commandstats")["cmdstat_set"]["calls"] == 2 + 3  # a probe, the first centre, three commits
     assert server.keys() == []
 
 

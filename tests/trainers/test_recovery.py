@@ -217,7 +217,8 @@ def test_rules_with_state_survive_a_worker_and_redis(spark, tmp_path, kind, opti
 def test_a_worker_that_gets_other_rows_when_it_is_run_again_says_so(spark, tmp_path):
     def drifting(batches):
         for batch in batches:
-            yield batch.set_column(1, "label", pa.array([int((tmp_path / "later").exists())] * len(batch)))
+            labels = pa.array([int((tmp_path / "later").exists())] * len(batch))
+            yield pa.record_batch([batch["features"], labels], ["features", "label"])
 
     def kill(process):
         (tmp_path / "later").touch()

@@ -102,10 +102,11 @@ def test_on_spark_every_row_is_used_once_an_epoch(spark, tmp_path, encrypt):
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1], ids=["the borrower", "the lender"])
 def test_also_if_one_of_them_dies(spark, tmp_path, rank):
-    trainer = counting(DOWNPOUR, tmp_path, num_epoch=12, preprocess=slow_worker_one, on_invalid="skip")
+    """The run is long, or a lender that is late by a second would have no ten steps left to take."""
+    trainer = counting(DOWNPOUR, tmp_path, num_epoch=60, preprocess=slow_worker_one, on_invalid="skip")
     with striking(tmp_path, "step", psutil.Process.kill, rank=rank, passes=10 if rank else 160):
         trained = trainer.train(**counting_data(spark))
-    assert_counted(trainer, trained, 12)
+    assert_counted(trainer, trained, 60)
     assert {"lost_worker", "recovery"} <= set(events(trainer))
     assert trainer.history.workers["rows_taken"][0] > 0
 
