@@ -118,11 +118,12 @@ def state_variables(optimizer: keras.Optimizer, weights: Sequence[keras.Variable
     """
     owners = defaultdict(list)
     for index, weight in enumerate(weights):
-        owners[weight.path.replace("/", "_")].append(index)
+        owners[_prefix(weight)].append(index)
     occurrences: Counter[str] = Counter()
-    state = {}
+    state, names = {}, _accumulator_names(optimizer)
     for variable in optimizer.variables:
-        name = re.sub(r"^variable_\d+$", "variable", variable.name)  # Keras numbers unnamed ones per process
+        name = names.get(id(variable), variable.name)
+        name = re.sub(r"^variable_\d+$", "variable", name)  # Keras numbers unnamed ones per process
         if name == "learning_rate":
             continue
         prefix = name
@@ -135,3 +136,18 @@ def state_variables(optimizer: keras.Optimizer, weights: Sequence[keras.Variable
         else:
             state[f"{name}#{nth}"] = variable
     return state
+
+
+def _accumulator_names(optimizer: keras.Optimizer) -> dict[int, str]:
+    """By `id`, those of Adagrad and Ftrl, which Keras 3.9 does not name after their weights as later releases do."""
+    names = {}
+    for leaf in leaf_optimizers(optimizer):
+        if stock_name(leaf) in ("Adagrad", "Ftrl"):
+            bare = [variable for variable in leaf.variables if variable.name == "accumulator"]
+            for variable, weight in zip(bare, internals.built_for(leaf), strict=False):
+                names[id(variable)] = f"{_prefix(weight)}_accumulator"
+    return names
+
+
+def _prefix(weight: keras.Variable) -> str:
+    return str(weight.path).replace("/", "_")

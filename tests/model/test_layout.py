@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
@@ -59,3 +60,12 @@ def test_optimizer_state_is_keyed_by_weight_even_where_names_collide():
     shapes = {key: variable.shape for key, variable in state_variables(optimizer, weights).items()}
     slots = {f"{slot}/{i}": (i + 1,) for slot in ("momentum", "velocity", "velocity_hat") for i in range(3)}
     assert shapes == {"iteration#0": (), **slots}
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("kind", [keras.optimizers.Adagrad, keras.optimizers.Ftrl])
+def test_accumulators_have_the_same_keys_in_every_release_of_keras(kind):
+    weights, optimizer = [keras.Variable(np.ones(size, "float32")) for size in (2, 3, 4)], kind()
+    optimizer.build(weights[1:])
+    shapes = {key: each.shape for key, each in state_variables(optimizer, weights).items() if "accumulator" in key}
+    assert shapes == {"accumulator/1": (3,), "accumulator/2": (4,)}
