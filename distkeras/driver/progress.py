@@ -56,6 +56,8 @@ class Progress:
             self._bar.update(rows - self._bar.n)
 
     def end_epoch(self, epoch: int, rows: int, when: str, logs: Mapping[str, Any]) -> None:
+        if self._bar is not None:
+            self._bar.ncols = None  # the line that stays may wrap, and so keeps the validation metrics at its end
         self.show(rows, logs)
         self.close()
         line = f"Epoch {epoch + 1}/{self._epochs} at {when}: {describe(logs)}"

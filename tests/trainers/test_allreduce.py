@@ -1,8 +1,11 @@
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 from pyspark.sql import functions as F
+from tqdm import tqdm
 
 from distkeras import Trainer
 from distkeras.trainers import AllReduce
@@ -95,7 +98,8 @@ def test_workers_default_to_the_slots_and_the_settings_are_logged(spark, capsys)
     assert [line[:9] for line in epochs] == ["Epoch 1/2", "Epoch 2/2"], "a log gets plain lines"
 
 
-def test_the_progress_bar_and_silence(capsys):
+def test_the_progress_bar_and_silence(capsys, monkeypatch):
+    monkeypatch.setattr("distkeras.driver.progress.tqdm", partial(tqdm, ncols=80))  # a narrow terminal
     Trainer(classifier(), num_workers=2, verbose=1).simulate(blobs(), validation=0.2)
     assert "\rEpoch 1/1: 100%" in (printed := capsys.readouterr().out)
     assert "val_accuracy" in printed
