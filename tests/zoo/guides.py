@@ -56,8 +56,10 @@ def subclass_without_a_configuration():
 
 @pattern
 def a_model_that_is_not_built():
-    model = compiled(keras.Sequential([layers.Dense(4, "tanh"), layers.Dense(3, "softmax")]))
-    return Pattern(model)
+    seed = 1 if keras.__version__.startswith("3.9.") else None  # which does not record that it has been seeded
+    kinds = [(4, "tanh"), (3, "softmax")]
+    dense = [layers.Dense(*kind, kernel_initializer=keras.initializers.GlorotUniform(seed)) for kind in kinds]
+    return Pattern(compiled(keras.Sequential(dense)))
 
 
 @pattern
