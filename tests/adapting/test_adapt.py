@@ -21,6 +21,7 @@ TAGS, IDS = WORDS[RANDOM.zipf(1.3, (ROWS, 3)) % len(WORDS)], RANDOM.zipf(1.5, RO
 TEXTS = np.array([" ".join(row) for row in TAGS], object)
 
 
+@pytest.mark.slow
 def test_moments_and_bins(spark):
     data = frame(spark, X, a=X[:, 1], b=X[:, 2], grid=X.reshape(-1, 2, 2))
     data = data.withColumns({"vector": array_to_vector("features"), "text": F.col("a").cast("string")})

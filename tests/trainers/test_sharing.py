@@ -143,6 +143,7 @@ def test_text_nulls_and_rows_of_any_length_are_lent_as_they_are(spark, tmp_path)
     assert trainer.history.workers["rows_taken"][0] > 0
 
 
+@pytest.mark.slow
 def test_workers_that_have_no_port_to_lend_on_keep_their_rows(spark, tmp_path, redis_url):
     ports = {"ports": range(port := free_port(), port + 1)}  # which the driver takes
     trainer = counting(DOWNPOUR, tmp_path, ports, num_epoch=6, preprocess=slow_worker_one, redis_url=redis_url)
