@@ -1,5 +1,7 @@
 """Real Redis servers on loopback, as a user may run them: alone, with a replica, or as a cluster."""
 
+import itertools
+import os
 import socket
 import subprocess
 from contextlib import suppress
@@ -12,9 +14,16 @@ from distkeras.transport.redis_server import find_program
 from tests.support import eventually
 
 
+_FIRST_PORT = 20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """From below the range that the kernel picks from: there, any connection may take a port before its server does."""
+    for port in itertools.islice(_PORTS, 1000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 class UsersServer:
@@ -34,7 +43,8 @@ class UsersServer:
         command = [find_program(), *map(str, [*self._options, *options])]
         self.process = self._stack.enter_context(subprocess.Popen(command, cwd=self.folder))
         self._stack.callback(self.process.kill)
-        eventually(lambda: until in log.read_text().lower())
+        eventually(lambda: until in log.read_text().lower() or self.process.poll() is not None)
+        assert until in log.read_text().lower(), log.read_text()
 
     def kill(self):
         self.process.kill()
