@@ -1,4 +1,4 @@
-"""The models that the benchmarks train. All but the last take Fashion-MNIST as 784 floats."""
+"""The models that the benchmarks train. All but the recommenders take Fashion-MNIST as 784 floats."""
 
 from __future__ import annotations
 
@@ -34,6 +34,19 @@ def normalized_cnn() -> keras.Model:
     for width in (8, 16):
         hidden += [layers.Conv2D(width, 3, strides=2), layers.BatchNormalization(momentum=0.9), layers.ReLU()]
     return classifier([*hidden, layers.Flatten(), layers.Dense(32, "relu")])
+
+
+NCF_WIDTH, NCF_BATCH = 24, 256
+
+
+def ncf(ids: int, optimizer: str = "adagrad") -> keras.Model:
+    """Neural collaborative filtering (He et al., 2017). Half of the `ids` are users, and half are items."""
+    inputs = {name: keras.Input((), dtype="int32", name=name) for name in ("user", "item")}
+    user, item = (layers.Embedding(ids // 2, NCF_WIDTH)(each) for each in inputs.values())
+    hidden = layers.Dense(32, "relu")(layers.Dense(64, "relu")(layers.Concatenate()([user, item])))
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([user * item, hidden])))
+    model.compile(optimizer, "binary_crossentropy", metrics=["accuracy"])
+    return model
 
 
 def recommender(users: int, films: int) -> keras.Model:

@@ -130,12 +130,24 @@ def jitter(columns):
     return {**columns, "features": columns["features"] + np.random.normal(0, 0.1, 4).astype("float32")}
 
 
+class Bucketed(keras.layers.Layer):
+    """Adds an embedding of each feature's rough value."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = keras.layers.Embedding(40, 4)
+
+    def call(self, x):
+        return x + keras.ops.sum(self.table(keras.ops.clip(4 * x + 20, 0, 39)), axis=1)
+
+
 def sensitive(kind, folder, synchronized=False, **options):
     """A trainer whose result depends on every kind of state: Adam's, the dropout masks, moving statistics, augment."""
     layers = keras.layers
     model = classifier(
         keras.optimizers.Adam(0.01),
         lambda: [
+            *([Bucketed()] if options.get("sparse_updates") else []),
             Tripwire(folder),
             layers.Dense(24, "tanh"),
             layers.BatchNormalization(synchronized=synchronized),
@@ -166,6 +178,9 @@ def counting(kind, folder, cluster=None, **options):
     rows = keras.Input((ROWS,))
     passed = Tripwire(folder)(rows)
     counters = [keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")(passed) for _ in range(SHARDS)]
+    if options.get("sparse_updates"):  # half of the weights are in tables
+        ids = keras.ops.argmax(rows, axis=1)
+        counters[::2] = [keras.layers.Embedding(ROWS, 1, "zeros")(ids) for _ in counters[::2]]
     model = keras.Model(rows, keras.layers.Add()(counters))
     model.compile(keras.optimizers.SGD(2.0), lambda wanted, found: -found[:, 0])
     defaults = {"num_workers": 2, "batch_size": 2, "num_epoch": EPOCHS, "communication_window": 2, "verbose": 0}

@@ -44,6 +44,31 @@ def train(x: Any, y: Any, model: str, steps: int, epochs: int) -> dict[str, floa
     return {"seconds": (ends[-1] - ends[first]) / (len(ends) - 1 - first), "accuracy": right / (steps * BATCH)}
 
 
+class Ncf(nn.Module):
+    def __init__(self, ids: int, width: int) -> None:
+        super().__init__()
+        self.users, self.items = (nn.Embedding(ids // 2, width, sparse=True) for _ in range(2))
+        self.hidden = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
+        self.head = nn.Linear(width + 32, 1)
+
+    def forward(self, pairs: Any) -> Any:
+        user, item = self.users(pairs[:, 0]), self.items(pairs[:, 1])
+        return self.head(torch.cat([user * item, self.hidden(torch.cat([user, item], 1))], 1))[:, 0]
+
+
+def train_ncf(ids: int, width: int, batch: int, steps: int) -> dict[str, float]:
+    """With sparse gradients, which Gloo gathers, and Adagrad's sparse form."""
+    net = nn.parallel.DistributedDataParallel(Ncf(ids, width), gradient_as_bucket_view=True)
+    optimizer, ends = torch.optim.Adagrad(net.parameters(), 1e-3), []
+    chance = torch.Generator().manual_seed(distributed.get_rank())
+    for pairs in torch.randint(ids // 2, (steps, batch, 2), generator=chance):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(net(pairs), (pairs.sum(1) % 2).float()).backward()
+        optimizer.step()
+        ends.append(time.perf_counter())
+    return {"seconds": (ends[-1] - ends[steps // 10]) / (steps - 1 - steps // 10)}
+
+
 def serve(rank: int, requests: Any) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
@@ -53,7 +78,8 @@ def serve(rank: int, requests: Any) -> None:
     for line in iter(requests.get, "") if rank else sys.stdin:
         if not rank:
             requests.put(line)
-        answer = train(x, y, **json.loads(line))
+        request = json.loads(line)
+        answer = train_ncf(**request) if "ids" in request else train(x, y, **request)
         if not rank:
             print("answer", json.dumps(answer), flush=True)
 

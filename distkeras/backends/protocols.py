@@ -8,19 +8,25 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from distkeras.arrays import Merge
+from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
+from distkeras.selection import Selection
 
 if TYPE_CHECKING:
     import keras
 
     from distkeras.model.step import OwnStep
 
-# All dense gradients as one flat vector; then, for each embedding, the rows looked up and their flat gradients.
-# Those stay as they are because Keras's optimizers treat two look-ups of one row differently from their sum.
-Gradient = list[np.ndarray]
+LookUps = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
 Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if the model returns a dict, by key too
+
+
+@dataclass(frozen=True)
+class Gradient:
+    dense: np.ndarray  # flat
+    embeddings: Sequence[LookUps] = ()  # of those that the optimizer steps whole
+    tables: Sequence[LookUps] = ()  # of those that it steps a row at a time
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,13 @@ class Replica(Protocol):
     @property
     def metrics_size(self) -> int: ...
 
+    @property
+    def no_rows(self) -> Selection:
+        """Of the embeddings that it takes a row at a time."""
+
+    def select(self, batches: Iterable[Batch]) -> Selection:
+        """The rows of those that training on the batches will touch."""
+
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         """The state of the metrics after `test_step` on each batch."""
 
@@ -80,7 +93,8 @@ class Replica(Protocol):
 class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
-    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps: ...
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
+        """The weights go in and come out as compact vectors of `rows`."""
 
     def skip_steps(self, steps: int) -> None:
         """Move the optimizer's count of steps, which its schedule follows."""
@@ -97,16 +111,29 @@ class GradientReplica(Replica, Protocol):
     def measures(self) -> bool:
         """Whether what the loss is divided by depends on the values in a batch."""
 
+    @property
+    def moment(self) -> Moment | None:
+        """What its optimizer takes of an embedding's look-ups."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """The rows of each of `Gradient.embeddings`."""
+
     def divisors(self, batch: Batch | None) -> np.ndarray: ...
 
-    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+    def gradient(
+        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+    ) -> tuple[Gradient, np.ndarray, float]:
         """This replica's part of the combined gradient, the state of its metrics, and its loss."""
 
     def no_gradient(self) -> Gradient:
         """The part of a replica that has no rows in this step."""
 
-    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
-        """The weights after one step of the optimizer: a slice of them, of full length, if `sliced`; else all."""
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> None:
+        """Unless `sliced`: one step of the optimizer, in place."""
+
+    def apply_slice(self, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """If `sliced`: a slice of the weights, of full length, after one step."""
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
         """The sliced optimizer's state. Per-weight arrays are flat, under keys such as "momentum/"."""

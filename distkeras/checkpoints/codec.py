@@ -1,9 +1,9 @@
 """A checkpoint, or a part of its history, as bytes.
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
-In versions 1 to 3, what lies between is the frames of one message (see `protocol.framing`), each after its length in
-8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds; version 2 lacks some fields that
-have defaults.
+In versions 1 to 4, what lies between is the frames of one message (see `protocol.framing`), each after its length in
+8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds; versions 2 and 3 lack some fields
+that have defaults.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
 from distkeras.protocol import codec, framing
 
-MAGIC, VERSION = b"distkeras checkpoint\n", 3
+MAGIC, VERSION = b"distkeras checkpoint\n", 4
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

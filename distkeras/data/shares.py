@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class Chunk:
 
     arrays: Batch
     bounds: np.ndarray
+
+    def batches(self) -> Iterator[Batch]:
+        for start, stop in pairwise(self.bounds.tolist()):
+            yield [array[start:stop] for array in self.arrays]
 
 
 def chunked(batches: Iterable[Batch]) -> Iterator[Chunk]:

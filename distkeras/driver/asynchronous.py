@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
 from distkeras.driver.backlog import Backlog, Missing
@@ -14,20 +13,20 @@ from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.horizon import Horizon
 from distkeras.driver.ledger import Ledger
 from distkeras.driver.queueing import Queueing
+from distkeras.driver.sharding import first_values, shards_for
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
 from distkeras.model.optimizers import learning_rates
-from distkeras.protocol.centre import CentreState, CommitRecord, Part, Shard, Stored
+from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.events import Event, Tick
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Given, Ready, ShareDone, Validated
 from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
-from distkeras.transport.centre import cut, fitted
+from distkeras.transport.centre import fitted
 from distkeras.workers.asynchronous import AsynchronousScheme
 
-_SMALL_SHARD_BYTES = 2**18
 _DROPPED = (
     "So many marks were passed while a worker was absent that the driver had no room for their models. Those marks "
     "are not validated, and callbacks see the last model that it kept."
@@ -61,7 +60,7 @@ class AsynchronousCoordinator(Coordinator):
         else:
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
             snapshot = self._first_snapshot(scheme, earlier)
-        limit = self.launcher.value_limit(max(shard.nbytes for shard in snapshot.centre.shards))
+        limit = self.launcher.value_limit(max(shard.value_bytes for shard in snapshot.centre.shards))
         snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
@@ -202,8 +201,11 @@ class AsynchronousCoordinator(Coordinator):
         """Called between commits, when all that have been followed are counted."""
         supervisor = self._supervisor
         if self._unwritten is None and self.timer.due:
-            self._gather_states()  # no worker waits, so this has no cost to time
+            if not self.tables:
+                self._gather_states()  # no worker waits, so this has no cost to time
             with self.timer.timing():
+                if self.tables:  # whose state takes a worker as long to send as many windows do
+                    self._gather_states()
                 supervisor.take_snapshot()
                 self._unwritten = supervisor.snapshot.centre if self.spec.checkpoints else None
                 self._write_if_caught_up()
@@ -232,20 +234,10 @@ class AsynchronousCoordinator(Coordinator):
     def _first_snapshot(self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None) -> AsynchronousSnapshot:
         """Its centre has had no window of this run's workers. It takes a rule's state from `earlier`."""
         model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
-        arrays = 1 + len(scheme.rule.centre_state)
-        trainable = np.zeros((arrays, len(model.trainable)), model.trainable.dtype)
-        for shard, stored in zip(earlier.centre.shards, earlier.centre.stored, strict=True) if earlier else ():
-            if shard.part == "trainable":
-                trainable[:, shard.span] = stored.values
-        trainable[0] = model.trainable
-        values: dict[Part, np.ndarray] = {"trainable": trainable, "moving": model.moving[None]}
-        coarse = bool(scheme.rule.coarse_state) and arrays > 1 and trainable.dtype == np.float32
-        whole = Shard("trainable", 0, len(model.trainable), arrays, trainable.dtype.name, coarse)
-        # With overlap, the workers commit all the time. They can do so at once only if each has a shard to be at.
-        each = max(whole.nbytes // (2 * self.group.size), _SMALL_SHARD_BYTES) if scheme.overlap else whole.nbytes
-        shards = cut(whole, min(self.spec.shard_bytes, each), self.launcher.servers)
-        shards += cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), self.spec.shard_bytes)
-        contents = [Stored(values[shard.part][:, shard.span].copy(), commits, position.rows) for shard in shards]
+        shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
+        shards = shards_for(model, () if scheme.dense_because else self.tables, scheme, shard_bytes, *sizes)
+        values = first_values(shards, model, earlier.centre if earlier else None)
+        contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(
             workers=[None] * self.group.size,
             centre=CentreState(shards, contents),

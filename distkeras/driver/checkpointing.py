@@ -55,6 +55,7 @@ class Checkpointing:
             "window": spec.scheme.window,
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
+        self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
         self._shares_rows = getattr(spec.scheme, "share_rows", False)
         self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
@@ -81,7 +82,9 @@ class Checkpointing:
         if found.first_rates == self._first_rates:  # else the user has asked for others since
             optimizers.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
-        position, exact = found.position, found.geometry == self._geometry
+        geometry = dict(found.geometry)
+        fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
+        position, exact = found.position, fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_loans(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
         if not exact:
@@ -98,7 +101,7 @@ class Checkpointing:
             checkpoint = Checkpoint(
                 identity=self._identity,
                 content=self._content,
-                geometry=self._geometry,
+                geometry=self._geometry | {"tables": self._by_rows},
                 first_rates=self._first_rates,
                 rates=optimizers.learning_rates(*self._layout.optimizers),
                 model=model,

@@ -46,6 +46,7 @@ class Coordinator(ABC):
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
         self.assignment, self.layout = prepared.plan.assignment, prepared.layout
+        self.tables = self.layout.trainable.selection(prepared.plan.tables).tables
         self.phase = Phase.STARTING
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
         self.mirror = Mirror(prepared, spec.callbacks)

@@ -30,6 +30,7 @@ class EpochLoop:
     def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
+        self._dense = prepared.dense
         self._has_batch_hooks = any(map(wants_batches, spec.callbacks))
         steps = -(-self._assignment.training_rows // self._assignment.step_rows)
         self._callbacks = keras.callbacks.CallbackList(
@@ -42,6 +43,8 @@ class EpochLoop:
         recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
         takes_average = self._takes_average()
         resumed = recorder.resume(self._coordinator.group.await_everyone()) if spec.checkpoints else None
+        for text in self._dense:
+            recorder.event("dense", text)
         model.stop_training = False
         self._callbacks.on_train_begin()
         backed_up = internals.initial_epoch(model)

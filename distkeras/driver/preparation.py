@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import keras
 
 from distkeras.data.assignment import RowAssignment
+from distkeras.driver import embeddings
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
@@ -29,6 +31,7 @@ class Prepared:
     archive: bytes
     copy: Copy  # the driver's: callbacks see it, and the user gets it
     layout: ModelLayout  # of that
+    dense: Sequence[str]  # what to say of large embeddings that are taken whole
 
 
 def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
@@ -55,6 +58,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
         checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)
         continue_optimizers(built, spec.given)
+        choice = embeddings.choose(spec, checked, built.match.binding)
     if workers > 1 and not combines:
         _warn_of_separate_steps(built.layout)
     if combines and checked.own_step and getattr(spec.scheme, "compression", None):
@@ -64,8 +68,10 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
             stacklevel=2,
         )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
-    plan = Plan(spec.scheme, assignment, built.match.binding, *readers, checked.sent.recipe, checked.own_step)
-    return Prepared(plan, checked.sent.archive, built.copy, checked.layout)
+    plan = Plan(
+        spec.scheme, assignment, built.match.binding, *readers, checked.sent.recipe, checked.own_step, choice.tables
+    )
+    return Prepared(plan, checked.sent.archive, built.copy, checked.layout, choice.notes)
 
 
 def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:

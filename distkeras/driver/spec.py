@@ -22,6 +22,7 @@ class RunSpec:
     settings: Sequence[str]  # of this kind of trainer, for the line logged at the start
     scheme: Scheme
     min_share: float
+    sparse_updates: bool
 
     model: keras.Model
     given: Mapping[str, Any]  # arguments of `compile` that take the place of the model's own

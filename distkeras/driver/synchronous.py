@@ -165,7 +165,7 @@ class SynchronousCoordinator(Coordinator):
         self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
 
     def _merged(self, answers: list[Given]) -> ModelState:
-        """The first worker's model, with the optimizer's state put together from every worker's slice."""
+        """The first worker's model, with what each worker has only a slice or some rows of put together."""
         model = answers[0].model
         assert model is not None
         optimizer = dict(model.optimizer)
@@ -175,4 +175,12 @@ class SynchronousCoordinator(Coordinator):
                 optimizer |= {f"{key}{i}": array for i, array in enumerate(self.layout.trainable.split(whole))}
             else:
                 optimizer[key] = value
-        return replace(model, optimizer=optimizer)
+        trainable = model.trainable.copy() if answers[0].rows else model.trainable
+        tables = {f"/{place}": table for place, table in enumerate(self.layout.trainable.split(trainable))}
+        for key, first in answers[0].rows.items():
+            whole = tables[key[key.index("/") :]]
+            if key not in tables:
+                whole = optimizer[key] = np.empty_like(whole, first.dtype)
+            for rank, answer in enumerate(answers):
+                whole[rank :: len(answers)] = answer.rows[key]
+        return replace(model, trainable=trainable, optimizer=optimizer)

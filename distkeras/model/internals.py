@@ -6,7 +6,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -343,6 +343,18 @@ def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Vari
 def wrap_update(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
     """After clipping and decay, it calls `update(its usual one, gradients, variables, learning rate)`."""
     vars(optimizer)["_backend_update_step"] = partial(update, partial(type(optimizer)._backend_update_step, optimizer))
+
+
+def spare_from_decay(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
+    """Unlike `exclude_from_weight_decay`, this adds to what is excluded, and works on a built optimizer."""
+    decay, spared = optimizer._apply_weight_decay, set(map(id, weights))
+    vars(optimizer)["_apply_weight_decay"] = lambda each: decay([one for one in each if id(one) not in spared])
+
+
+def fixed_index(optimizer: keras.Optimizer, variable: keras.Variable) -> AbstractContextManager[None]:
+    """Inside, it takes any variable for that one. It cannot look one up in a stateless scope."""
+    index = optimizer._get_variable_index(variable)
+    return patched(optimizer, "_get_variable_index", lambda _: index)
 
 
 def rate_schedule(optimizer: keras.Optimizer) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from distkeras.arrays import Moment
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras, patched
 
@@ -99,10 +100,26 @@ def set_decay_exclusions(
             leaf.exclude_from_weight_decay([weights[index] for index in indices], [pattern] if pattern else None)
 
 
+def is_stock_element_wise(optimizer: keras.Optimizer) -> bool:
+    """Of its class, whatever its options."""
+    return stock_name(optimizer) in _ELEMENT_WISE
+
+
+def moment_of(optimizer: keras.Optimizer) -> Moment | None:
+    """What it takes of several look-ups of an embedding's row, beside their sum. None if that is not known."""
+    leaf, *others = leaf_optimizers(optimizer)
+    name = stock_name(leaf)
+    if others or leaf.clipvalue or not stock_name(optimizer) or name not in {*_ELEMENT_WISE, "Lamb", "Adafactor"}:
+        return None
+    if leaf.clipnorm or leaf.global_clipnorm:
+        return None if name == "Adamax" and leaf.global_clipnorm else "square"
+    return "sum" if name in ("SGD", "Lion") else "absolute" if name == "Adamax" else "square"
+
+
 def is_element_wise(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> bool:
     """Whether updating any slice of the flat weights alone gives what updating the model would."""
     return (
-        stock_name(optimizer) in _ELEMENT_WISE
+        is_stock_element_wise(optimizer)
         and not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.loss_scale_factor)
         and not internals.decay_exclusions(optimizer, weights)
         and not any(weight.constraint or weight.overwrite_with_gradient for weight in weights)

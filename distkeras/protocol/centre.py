@@ -23,6 +23,8 @@ class Shard(Record, frozen=True):
     arrays: int
     dtype: str
     coarse: bool = False  # the state is float32 whose lower 16 bits are zero, and those are not stored
+    width: int = 0  # of a row, if it is a stretch of a table: workers then read and commit just some rows
+    page: int = 0  # and then, how many rows a stored value holds
 
     @property
     def span(self) -> slice:
@@ -37,13 +39,30 @@ class Shard(Record, frozen=True):
         size = np.dtype(self.dtype).itemsize
         return (self.stop - self.start) * (size + (self.arrays - 1) * (2 if self.coarse else size))
 
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.arrays * np.dtype(self.dtype).itemsize
+
+    @property
+    def value_bytes(self) -> int:
+        """Of the largest value that it is stored in."""
+        return min(self.page * self.row_bytes, self.nbytes) if self.width else self.nbytes
+
+    def bytes_of(self, rows: np.ndarray | None) -> int:
+        return self.nbytes if rows is None else len(rows) * self.row_bytes
+
     def encoded(self, values: np.ndarray) -> list[memoryview]:
-        """The bytes of an array of this `shape`, in pieces."""
+        """The bytes of an array of this `shape`, or of some rows, in pieces. A row's state follows its weights."""
+        if self.width:
+            return [raw(values.reshape(self.arrays, -1, self.width).swapaxes(0, 1))]
         return [raw(values[0]), raw(upper_halves(values[1:]))] if self.coarse else [raw(values)]
 
     def decoded(self, data: Any) -> np.ndarray:
         """Read-only."""
-        if self.coarse:
+        if self.width:
+            rows = np.frombuffer(data, self.dtype).reshape(-1, self.arrays, self.width)
+            values = rows.swapaxes(0, 1).reshape(self.arrays, len(rows) * self.width)
+        elif self.coarse:
             values, length = np.empty(self.shape, np.float32), self.stop - self.start
             values[0] = np.frombuffer(data, np.float32, length)
             from_upper_halves(np.frombuffer(data, np.uint16, offset=4 * length), values[1:].reshape(-1))
@@ -74,7 +93,8 @@ class CentreState(Record, frozen=True):
         return self.stored[0].commits
 
     def weights(self, part: Part) -> np.ndarray:
-        pieces = [each.values[0] for shard, each in zip(self.shards, self.stored, strict=True) if shard.part == part]
+        in_order = sorted(zip(self.shards, self.stored, strict=True), key=lambda pair: pair[0].start)
+        pieces = [each.values[0] for shard, each in in_order if shard.part == part]
         return np.concatenate(pieces) if pieces else np.zeros(0, np.float32)
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
 from distkeras.protocol.centre import Stored
 from distkeras.simulation.fabric import Fabric, Moment, Passing
-from distkeras.transport.centre import Centre, Standing, Window
+from distkeras.transport.centre import Centre, Change, Standing, Window
 
 T = TypeVar("T")
 
@@ -25,31 +24,34 @@ class SimulatedCentre(Centre):
         self._link_free_at = 0.0
         self._inner, self._fabric, self._rank, self._passing = inner, fabric, rank, passing
 
-    def read(self, index: int) -> Stored:
+    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
+        size = self.shards[index].bytes_of(rows)
         if self._rank is not None:
-            self._travel(index, round_trips=1, transfers=1)
+            self._travel(index, round_trips=1, size=size)
             if self._fabric.replay and index == 0:
                 self._fabric.replay.await_pull(self._rank, self._fabric.scheduler)
-        self.note_traffic(self.shards[index].nbytes)
-        return self._reached().read(index)
+        self.note_traffic(size)
+        return self._reached().read(index, rows)
 
-    def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
+    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
+        size = self.shards[index].bytes_of(rows)
+
         def holding(stored: Stored) -> tuple[np.ndarray, T]:
             changed = change(stored)
-            self.note_traffic(self.shards[index].nbytes, self.shards[index].nbytes)
+            self.note_traffic(size, size)
             self._passing(Moment.COMMIT)
             return changed
 
-        self._travel(index, round_trips=2, transfers=2)  # as with Redis: lease and read, then write
+        self._travel(index, round_trips=2, size=2 * size)  # as with Redis: lease and read, then write
         if self._fabric.replay and index == 0:
             self._fabric.replay.await_commit(window.worker, self._fabric.scheduler)
         self._inner.standing = None
-        result = self._reached().commit(index, window, holding)
+        result = self._reached().commit(index, window, holding, rows)
         standing = self._inner.standing if index == 0 else None
         try:
             self._passing(Moment.COMMITTED)
         except TimeoutError:  # the reply was lost, so the commit is sent again
-            result = self._inner.commit(index, window, holding) or result
+            result = self._inner.commit(index, window, holding, rows) or result
         else:
             self.standing = standing or self.standing
         return result
@@ -79,12 +81,12 @@ class SimulatedCentre(Centre):
         self._inner.token, self._inner.gives_windows = self.token, self.gives_windows
         return self._inner
 
-    def _travel(self, index: int, round_trips: int, transfers: int) -> None:
+    def _travel(self, index: int, round_trips: int, size: int) -> None:
         fabric, server = self._fabric, index % self._fabric.cluster.servers
         fabric.scheduler.sleep(2 * round_trips * fabric.cluster.latency)
         now = fabric.scheduler.now
         served = max(now, fabric.servers_free_at[server])
-        seconds = transfers * self.shards[index].nbytes / fabric.cluster.bandwidth
+        seconds = size / fabric.cluster.bandwidth
         fabric.servers_free_at[server], self._link_free_at = served + seconds, max(now, self._link_free_at) + seconds
         self.note_queueing(served - now)
         fabric.scheduler.sleep(max(fabric.servers_free_at[server], self._link_free_at) - now)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport.centre import Centre, Standing, Window
+from distkeras.transport.centre import Centre, Change, Standing, Window
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ class CentreHost(Protocol):
 
 @dataclass
 class _Contents:
+    """Shards of rows are changed in place. The others are read-only, and replaced."""
+
     stored: list[Stored] = field(default_factory=list)
     tokens: dict[int, int] = field(default_factory=dict)
     clocks: dict[int, int] = field(default_factory=dict)
@@ -38,9 +41,10 @@ class _Contents:
     revisions: dict[int, int] = field(default_factory=dict)
 
     def copy(self) -> _Contents:
-        return _Contents(
-            list(self.stored), dict(self.tokens), dict(self.clocks), dict(self.summaries), dict(self.revisions)
-        )
+        stored = [
+            replace(each, values=each.values.copy()) if each.values.flags.writeable else each for each in self.stored
+        ]
+        return _Contents(stored, dict(self.tokens), dict(self.clocks), dict(self.summaries), dict(self.revisions))
 
 
 class MemoryHost:
@@ -50,7 +54,10 @@ class MemoryHost:
     def create_centre(self, state: CentreState) -> Centre:
         for each in state.stored:
             each.values.flags.writeable = False
-        self.contents = _Contents(list(state.stored))
+        pairs = zip(state.shards, state.stored, strict=True)
+        self.contents = _Contents(
+            [replace(each, values=each.values.copy()) if shard.width else each for shard, each in pairs]
+        )
         return self.connect(state.shards)
 
     def connect(self, shards: Sequence[Shard]) -> Centre:
@@ -71,21 +78,30 @@ class MemoryCentre(Centre):
         super().__init__(shards)
         self._host = host
 
-    def read(self, index: int) -> Stored:
-        return self._contents().stored[index]
+    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
+        stored, shard = self._contents().stored[index], self.shards[index]
+        if not shard.width:
+            return stored
+        values = stored.values.copy() if rows is None else _by_row(shard, stored.values)[:, rows]
+        values = values.reshape(shard.arrays, values.size // shard.arrays)
+        values.flags.writeable = False
+        return replace(stored, values=values)
 
-    def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
+    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
         while True:
             self.check_token(window.worker)
-            before = self.read(index)
+            before = self._contents().stored[index]
             if window.number <= (last := before.windows.get(window.worker, 0)):
                 return None
             if window.number > last + 1:
                 raise LostError(f"Shard {index} of the central variable has lost commits.")
-            values, result = change(before)
+            values, result = change(self.read(index, rows))
             self.check_token(window.worker)
             if self.is_unchanged(index, before):
                 break
+        if rows is not None:
+            _by_row(self.shards[index], before.values)[:, rows] = _by_row(self.shards[index], values)
+            values = before.values
         windows = before.windows | {window.worker: window.number}
         self._host.contents.stored[index] = Stored(values, before.commits + 1, before.rows + window.rows, windows)
         if index == 0:
@@ -123,9 +139,13 @@ class MemoryCentre(Centre):
             raise LostError(f"Worker {worker} has been replaced, and may commit no more.")
 
     def is_unchanged(self, index: int, before: Stored) -> bool:
-        return self.read(index) is before
+        return self._contents().stored[index] is before
 
     def _contents(self) -> _Contents:
         if not self._host.contents.stored:
             raise LostError("The central variable is gone.")
         return self._host.contents
+
+
+def _by_row(shard: Shard, values: np.ndarray) -> np.ndarray:
+    return values.reshape(shard.arrays, -1, shard.width)

@@ -43,3 +43,14 @@ class Forecast(Rule):
         """
         n = commit.workers
         return commit.end + (commit.centre - commit.start) / 2 + 1.25 * (n - 1) / n * commit.centre_state["velocity"]
+
+
+class LazyForecast(Rule):
+    """c += d / sqrt(n)
+
+    For rows that most commits do not reach. That is what a `d` adds to the centre in the end under `Forecast`, through
+    the velocity, and here it is added at once. A velocity that decayed only when its row is looked up would grow.
+    """
+
+    def apply(self, commit: Commit) -> Update:
+        return Update(commit.centre + commit.delta / math.sqrt(commit.workers))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
 from distkeras.staleness import Rule
+from distkeras.staleness.rows import rule_for_rows
 from distkeras.trainers.base import BaseTrainer, Start, options
 from distkeras.transport.redis_client import address_of
 from distkeras.workers.asynchronous import AsynchronousScheme
@@ -84,6 +85,7 @@ class AsynchronousTrainer(BaseTrainer):
             self._adapt_optimizer(workers),
             bool(self.share_rows),
             bool(self.overlap),
+            rule_for_rows(self._rule(workers), lazy=bool(self.sparse_updates)),
         )
 
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:

@@ -73,6 +73,8 @@ class BaseTrainer:
             worker. `augment` runs after `preprocess`, in training only.
         preprocess_cols: The columns that `preprocess` is given, as they are: nulls, timestamps, any type.
             `features_col` and `label_col` then name what it returns.
+        sparse_updates: Update only the rows of embeddings that were looked up, also where the optimizer would move
+            the others, as Adam does. That is another algorithm, whose steps cost the same for any size of table.
         validation_every: Rows between validations. There is one at the end of each epoch in any case.
         on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length, and
             those on which `preprocess` raises.
@@ -107,6 +109,7 @@ class BaseTrainer:
     preprocess: Transform | None = None
     preprocess_cols: Sequence[str] | None = None
     augment: Transform | None = None
+    sparse_updates: bool = False
     validation_every: int | None = None
     on_invalid: Literal["error", "skip"] = "error"
     callbacks: Sequence[keras.callbacks.Callback] | None = None
@@ -152,7 +155,8 @@ class BaseTrainer:
             checks.instance("callbacks", callback, keras.callbacks.Callback, "a list of Keras callbacks")
         checks.integer("max_failures", self.max_failures, 0)
         checks.instance("checkpoint_dir", self.checkpoint_dir, str | os.PathLike, "a path or a URI", optional=True)
-        checks.choice("resume", self.resume, (True, False))
+        for name in ("resume", "sparse_updates"):
+            checks.choice(name, getattr(self, name), (True, False))
         if self.checkpoint_dir == "" or (self.resume and self.checkpoint_dir is None):
             raise ValueError("`checkpoint_dir` names no folder. Give a path or a URI, or leave it and `resume` out.")
         checks.instance("cluster", self.cluster, ClusterOptions, "a `ClusterOptions`")
@@ -250,9 +254,10 @@ class BaseTrainer:
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
         return RunSpec(
             identity=tuple(self._identity(workers)),
-            settings=tuple(self._settings(workers)),
+            settings=(*self._settings(workers), *["sparse updates"] * bool(self.sparse_updates)),
             scheme=self._scheme(workers),
             min_share=float(getattr(self, "min_share", 1)),
+            sparse_updates=bool(self.sparse_updates),
             model=self.keras_model,
             given=given_by(self),
             custom_objects=self.custom_objects,

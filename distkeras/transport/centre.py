@@ -15,6 +15,8 @@ from msgspec.structs import replace
 from distkeras.protocol.centre import CentreState, Shard, Stored
 
 T = TypeVar("T")
+Change = Callable[[Stored], tuple[np.ndarray, T]]
+_PAGES = 128  # in a shard of rows, which is read whole in one transaction
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,14 @@ class Standing(NamedTuple):
 
 
 def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
-    """Nearly equal shards of at most about `shard_bytes`, and as many for each server."""
-    length = whole.stop - whole.start
+    """Nearly equal shards, as many for each server. Each, or each of its pages, has at most about `shard_bytes`."""
+    if whole.width:
+        whole = replace(whole, page=max(shard_bytes // whole.row_bytes, 1))
+        shard_bytes = _PAGES * whole.page * whole.row_bytes
+    grain = whole.width or 1
+    length = (whole.stop - whole.start) // grain
     count = min(length, servers * -(-whole.nbytes // (shard_bytes * servers)))
-    ends = [whole.start + length * i // max(count, 1) for i in range(count + 1)]
+    ends = [whole.start + length * i // max(count, 1) * grain for i in range(count + 1)]
     return [replace(whole, start=start, stop=stop) for start, stop in pairwise(ends)]
 
 
@@ -48,7 +54,7 @@ def fitted(state: CentreState, shard_bytes: int) -> CentreState:
     pieces = [
         (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
         for shard, stored in zip(state.shards, state.stored, strict=True)
-        for piece in cut(shard, shard_bytes)
+        for piece in (cut(shard, shard_bytes) if shard.value_bytes > shard_bytes else [shard])
     ]
     return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])
 
@@ -78,11 +84,12 @@ class Centre(ABC):
             self.queued_seconds += seconds / min(self.servers, len(self.shards))
 
     @abstractmethod
-    def read(self, index: int) -> Stored: ...
+    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
+        """Of a shard that has a `width`, just those `rows`, if they are given. They count from its start."""
 
     @abstractmethod
-    def commit(self, index: int, window: Window, change: Callable[[Stored], tuple[np.ndarray, T]]) -> T | None:
-        """Replace a shard's values by those that `change` makes of them, and return its other result.
+    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
+        """Replace a shard's values, or its `rows`, by those that `change` makes of them, and return its other result.
 
         A window that the shard already had before this call changes nothing, and gives None. `change` must be
         pure: it is called again if its result could not be stored.

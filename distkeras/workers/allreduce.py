@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -18,6 +19,7 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.single import SingleWorker
 from distkeras.workers.stepping import SteppingWorker
 from distkeras.workers.synchronous import SynchronousWorker
+from distkeras.workers.tables import OwnedRows, to_everyone
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class AllReduceScheme:
     window = 1
     adapt_optimizer = None
     combines = True
+    dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:
         return True
@@ -47,6 +50,11 @@ class _LoneWorker(SingleWorker):
 
 
 class AllReduceWorker(SynchronousWorker[GradientReplica]):
+    def __init__(self, context: WorkerContext, replica: GradientReplica, compression: Compression | None) -> None:
+        super().__init__(context, replica, compression)
+        self.owned = OwnedRows(self.exchange, replica.no_rows.tables)
+        self._of_tables = tuple(f"/{table.place}" for table in self.owned.tables)  # how the keys of their state end
+
     def restore_weights(self, weights: np.ndarray) -> None:
         """The optimizer takes slices of one length. Zeros after the weights give the last one that without a copy."""
         workers, length = self.assignment.workers, slices(len(weights), self.assignment.workers)[0].stop
@@ -59,20 +67,25 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
 
     def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
         for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
-            self._step(*self._gradient(batch, combined_rows))
+            self._step(self._gradient(batch, combined_rows))
 
-    def _step(self, dense: np.ndarray, *sparse: np.ndarray) -> None:
+    def _step(self, gradient: Gradient) -> None:
         self.exchanges += 1
-        if self.replica.sliced and self.compressed:
+        replica, dense = self.replica, gradient.dense
+        if replica.sliced and self.compressed:
             self.weights += self.compressed.summed(dense, self._change)
             self.lap("communication")
-        elif self.replica.sliced:  # each owner steps its slice, and broadcasts the new weights
-            self.combine(dense, _sum, lambda total: self.replica.apply(self._slice, [total]))
-        else:  # each owner broadcasts its slice of the gradient, and all step the whole model
-            total = self.compressed.summed(dense) if self.compressed else self.combine(dense, _sum)
-            gradient = [total, *map(self.exchange.broadcast, sparse)]
+        elif replica.sliced:  # each owner steps its slice, and broadcasts the new weights
+            self.combine(dense, _sum, partial(replica.apply_slice, self._slice))
+        else:  # each owner broadcasts its slice of the gradient, and all step the whole model, less others' rows
+            summed = partial(self.combine, merge=_sum)
+            total = Gradient(
+                self.compressed.summed(dense) if self.compressed else summed(dense),
+                to_everyone(self.exchange, gradient.embeddings, replica.lengths, replica.moment, summed),
+                self.owned.hand_in(gradient.tables, replica.moment or "square"),
+            )
             self.lap("communication")
-            self.weights[:] = self.replica.apply(self.weights, gradient)
+            replica.apply(self.weights, total)
             self.lap("compute")
 
     def _change(self, total: np.ndarray) -> np.ndarray:
@@ -80,7 +93,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         gradient = aligned_zeros(len(self._slice), total.dtype)
         gradient[: len(total)] = total
         self.lap("communication")
-        change = (self.replica.apply(self._slice, [gradient]) - self._slice)[: len(total)]
+        change = (self.replica.apply_slice(self._slice, gradient) - self._slice)[: len(total)]
         self.lap("compute")
         return change
 
@@ -88,7 +101,13 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         return self.replica.slice_state(self.rank) if self.replica.sliced else {}
 
     def optimizer_state(self) -> Arrays:
-        return {} if self.replica.sliced else super().optimizer_state()
+        state = {} if self.replica.sliced else super().optimizer_state()
+        return {key: value for key, value in state.items() if not key.endswith(self._of_tables)}
+
+    def owned_rows(self) -> Arrays:
+        state = self.replica.optimizer_state() if self._of_tables else {}
+        own = {key: self.owned.of(value) for key, value in state.items() if key.endswith(self._of_tables)}
+        return super().owned_rows() | own
 
     def restore_optimizer(self, state: Arrays) -> None:
         if self.replica.sliced:
@@ -104,11 +123,16 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.lap("compute")
             total = self.exchange.broadcast(own).reshape(self.assignment.workers, -1).sum(axis=0)
             self.lap("waiting")
+        if (rows := self.replica.no_rows).tables:
+            rows = self.replica.select([batch] if batch else [])
+            self.lap("data")
+            self.owned.fetch(self.weights, rows)
+            self.lap("communication")
         if not batch:
             self.count_steps(1, 0, 0.0, np.zeros(self.replica.metrics_size))
             return self.replica.no_gradient()
         portion = Portion(len(batch[0]) / combined_rows, own, total)
-        gradient, metrics, loss = self.replica.gradient(self.weights, batch, portion)
+        gradient, metrics, loss = self.replica.gradient(self.weights, rows, batch, portion)
         self.lap("compute")
         self.count_steps(1, len(batch[0]), loss, metrics)
         self.add_progress(metrics)

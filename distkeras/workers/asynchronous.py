@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,9 @@ from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
 from distkeras.protocol.reports import AtMark, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
 from distkeras.protocol.snapshots import Arrays, WorkerState
+from distkeras.selection import Selection
 from distkeras.staleness import Commit, Rule
+from distkeras.staleness.rows import rule_for_rows
 from distkeras.transport.centre import Centre, Window
 from distkeras.workers.commits import Committer, NotFinite, Receipt, Trained, View
 from distkeras.workers.context import Pending, WorkerContext, together
@@ -40,7 +42,15 @@ class AsynchronousScheme:
     adapt_optimizer: Callable[[Any], Any] | None = None
     share_rows: bool = False
     overlap: bool = False
+    row_rule: Rule | None = None  # see `staleness.rows`
     combines = False
+
+    @property
+    def dense_because(self) -> str | None:
+        if self.row_rule:
+            return None
+        remedy = " (`sparse_updates=True` leaves those alone)" * bool(rule_for_rows(self.rule, lazy=True))
+        return f"the rule {type(self.rule).__name__} may also move the rows that were not looked up{remedy}"
 
     def windows(self, owner: int, rows: int, batch_size: int, epochs: Sequence[int], warmup_steps: int) -> Windows:
         return Windows(rows, batch_size, epochs, warmup_steps * (owner == 0), self.window, self.ramp)
@@ -76,6 +86,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
     )
     _committer: Committer
     _orders: Start
+    _by_rows: bool  # whether the centre has tables
 
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
@@ -139,7 +150,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
         centre.token, centre.gives_windows = orders.token, orders.checkpoints
         self._count_from(*orders.counts)
         scheme, at_once = self._scheme, partial(together, self.environment)
-        self._committer = Committer(centre, scheme.rule, self.rank, self.assignment.workers, scheme.window, at_once)
+        sizes = self.assignment.workers, scheme.window
+        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule)
+        self._by_rows = any(shard.width for shard in orders.shards)
         self._itinerary = Itinerary(self.rank, self._own_rows, self._lending, self._windows_of, orders.route)
         return centre, self._itinerary
 
@@ -205,9 +218,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
         began = self.environment.now()
         chunks = itinerary.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
         self.lap("data")
+        rows, ready = self.looked_up(chunks) if self._by_rows else (None, chunks)
         pulls = pulls or itinerary.position in self._orders.pulls
-        view = self._pull() if pulls else self._go_on()
-        weights, metrics, loss = self._steps(task, view.start["trainable"], chunks)
+        view = self._pull(rows) if pulls else self._go_on(rows)
+        weights, metrics, loss = self._steps(task, view, ready)
         end = {"trainable": weights, "moving": self.replica.moving()}
         self._settle()
         itinerary.advance()
@@ -220,34 +234,34 @@ class AsynchronousWorker(Worker[LocalReplica]):
             self._settle()
         self._window_seconds = self.environment.now() - began
 
-    def _steps(self, task: Task, start: np.ndarray, chunks: Iterator[Chunk]) -> tuple[np.ndarray, Any, float]:
+    def _steps(self, task: Task, view: View, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Any, float]:
         """A schedule gives a window the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
-                return self.train_on(start, chunks)
+                return self.train_on(view.start["trainable"], chunks, view.rows or self.replica.no_rows.everything())
         except OutOfReach:
             self._count_from(*counts)
             raise
 
-    def _pull(self) -> View:
+    def _pull(self, rows: Selection | None) -> View:
         self._settle()
         if self._view is None:
             like = {"trainable": self.weights, "moving": self.replica.moving()}
-            self._view = self._committer.first_view(like, self._rule_state)
+            self._view = self._committer.first_view(like, self._rule_state, rows)
             self.replica.set_moving(self._view.start["moving"])
         else:
-            self._view = self._committer.pull(self._view)
+            self._view = self._committer.pull(self._view, rows)
         self._book_communication()
         return self._view
 
-    def _go_on(self) -> View:
+    def _go_on(self, rows: Selection | None) -> View:
         """From the last commit. One that has yet to be made goes to the background, and its result is foreseen."""
         assert self._view is not None
-        if not (outgoing := self._outgoing):
-            return self._view
-        outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
-        view = self._committer.foresee(self._view, outgoing.trained)
+        view = self._committer.turn_to(self._view, rows)
+        if outgoing := self._outgoing:
+            outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
+            view = self._committer.foresee(view, outgoing.trained)
         self.lap("communication")
         return view
 

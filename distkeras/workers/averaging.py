@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -12,11 +12,15 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
+from distkeras.data.shares import Chunk
 from distkeras.protocol.snapshots import OpenWindow, WorkerState
+from distkeras.selection import Selection
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
 from distkeras.workers.compression import Compression
 from distkeras.workers.context import Pending, WorkerContext
+from distkeras.workers.look_ups import folded
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
+from distkeras.workers.tables import OwnedRows
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,26 @@ class AveragingScheme:
     compression: Compression | None = None
     combines = False
 
+    @property
+    def dense_because(self) -> str | None:
+        if self.outer:
+            return "the outer momentum moves every row (AveragingTrainer has none)"
+        return "`overlap` and `compression` take the weights whole" if self.overlap or self.compression else None
+
     def steps_the_model(self, workers: int) -> bool:
         return workers == 1 and self.outer in (None, OuterNesterov(rate=1, momentum=0))
 
     def worker(self, context: WorkerContext) -> AveragingWorker:
+        replica = context.replicas.local()
+        if replica.no_rows.tables and not self.dense_because:
+            return RowWorker(context, replica, self)
         is_plain = context.assignment.workers == 1 or not (self.overlap or self.compression)
-        return AveragingWorker(context, self) if is_plain else ProgressWorker(context, self)
+        return (AveragingWorker if is_plain else ProgressWorker)(context, replica, self)
 
 
 class AveragingWorker(SynchronousWorker[LocalReplica]):
-    def __init__(self, context: WorkerContext, scheme: AveragingScheme) -> None:
-        super().__init__(context, context.replicas.local(), scheme.compression)
+    def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
+        super().__init__(context, replica, scheme.compression)
         self._scheme = scheme
         self._velocity: np.ndarray | None = None  # of this worker's slice
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
@@ -50,9 +63,10 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             window_end = min(first - first % length + length, self.epoch_steps)
             last = min(first + STEPS_AT_ONCE, window_end)
             part, first = slice(first - steps.start, last - steps.start), last
-            weights = self._start() if self._local is None else self._local
-            if own := [batch for batch in batches[part] if len(batch)]:
-                weights, metrics, _ = self.train_locally(weights, own)
+            own = [batch for batch in batches[part] if len(batch)]
+            weights, chunks, touched = self._prepared(self.chunks(own))
+            if own:
+                weights, metrics, _ = self.train_on(weights, chunks, touched)
                 self.add_progress(metrics)
             self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
@@ -74,6 +88,10 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         assert own.window is not None
         self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
+    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], Selection]:
+        """The arguments of `train_on`."""
+        return self._start() if self._local is None else self._local, chunks, self.replica.no_rows.everything()
+
     def _start(self) -> np.ndarray:
         """Of the window under way."""
         return self.weights
@@ -90,14 +108,56 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         return centre
 
 
+class RowWorker(AveragingWorker):
+    """For a model with tables. In a window it has a compact vector of the rows that it has touched so far."""
+
+    def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
+        super().__init__(context, replica, scheme)
+        self.owned, self._touched = OwnedRows(self.exchange, replica.no_rows.tables), replica.no_rows
+
+    def own_state(self) -> WorkerState:
+        return replace(super().own_state(), carried={f"ids/{i}": ids for i, ids in enumerate(self._touched.ids)})
+
+    def restore_own(self, own: WorkerState) -> None:
+        """A worker that averaged whole tables has no ids."""
+        super().restore_own(own)
+        no_rows = self.replica.no_rows
+        unnamed = no_rows if self._local is None else no_rows.everything()
+        self._touched = no_rows.with_ids(list(own.carried.values())) if own.carried else unnamed
+
+    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], Selection]:
+        (wanted, chunks), before = self.looked_up(chunks), self._touched
+        self.owned.fetch(self.weights, wanted - before)
+        self._touched = before | wanted
+        weights = self._touched.take(self.weights)
+        if self._local is not None:
+            self._touched.adopt(weights, before, self._local)
+        self.lap("communication")
+        return weights, chunks, self._touched
+
+    def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
+        touched, no_rows, share = self._touched, self.replica.no_rows, rows[self.rank] / sum(rows)
+        tables = [table.within(self.weights) for table in touched.tables]
+        parts = zip(tables, touched.ids, touched.rows(weights), strict=True)
+        progress = [(ids, (end - table[ids]) * share) for table, ids, end in parts]
+        for table, arrived in zip(tables, self.owned.hand_in(progress, "sum"), strict=True):
+            ids, total = folded(*arrived, "sum")
+            table[ids] += total
+        others = no_rows.take(self.weights)
+        no_rows.adopt(others, touched, weights)
+        self.lap("communication")
+        no_rows.put(self.weights, self.combine(others, partial(weighted_mean, rows=rows)))
+        self._touched = no_rows
+
+
 class ProgressWorker(AveragingWorker):
     """Exchanges a window's progress, `d`, which bears rounding and delay. Every worker then moves the whole centre.
 
     With overlap, a window's mean is taken in at the end of the next, whenever it has arrived, so a seed repeats.
     """
 
-    def __init__(self, context: WorkerContext, scheme: AveragingScheme) -> None:
-        super().__init__(context, scheme)
+    def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
+        super().__init__(context, replica, scheme)
         self._ahead: np.ndarray | None = None  # where the window under way began, if not at the centre
         self._pending: Pending[np.ndarray] | None = None
         self._arrived: np.ndarray | None = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.errors import DistKerasError
-from distkeras.protocol.centre import CentreState, Stored
+from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.selection import Selection, in_common
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
 from distkeras.transport.centre import Centre, Window
@@ -35,6 +37,25 @@ class View:
     start: Weights  # where a window begins that follows on it
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
+    rows: Selection | None = None  # if the centre has tables: the rows of which `start` is the compact vector
+
+    def span(self, shard: Shard) -> slice:
+        """Where that shard is in `start`."""
+        return self.rows.span(shard.start, shard.stop) if self.rows and shard.part == "trainable" else shard.span
+
+    def start_at(self, shard: Shard) -> np.ndarray:
+        return self.start[shard.part][self.span(shard)]
+
+    def ids(self, shard: Shard) -> np.ndarray | None:
+        return self.rows.ids_in(shard.start, shard.stop) if self.rows and shard.width else None
+
+    def over(self, rows: Selection | None) -> View:
+        """With room for those rows in a new `start`, which has yet to be filled."""
+        lengths = {part: len(array) for part, array in self.start.items()} | (
+            {"trainable": rows.length} if rows else {}
+        )
+        start = {part: aligned_empty((lengths[part],), array.dtype) for part, array in self.start.items()}
+        return View(self.stored, start, self.state, self.own_starts, rows)
 
 
 @dataclass(frozen=True)
@@ -70,29 +91,40 @@ class _Outcome:
 
 class Committer:
     def __init__(
-        self, centre: Centre, rule: Rule, rank: int, workers: int, window: int, together: Together | None = None
+        self,
+        centre: Centre,
+        rule: Rule,
+        rank: int,
+        workers: int,
+        window: int,
+        together: Together | None = None,
+        row_rule: Rule | None = None,
     ) -> None:
+        """`row_rule`: for the shards of tables."""
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
-        self._rules = {"trainable": rule, "moving": RunningMean()}
+        by_part = {"trainable": rule, "moving": RunningMean()}
+        self._rule, self._rules = (
+            rule,
+            [(row_rule or rule) if shard.width else by_part[shard.part] for shard in centre.shards],
+        )
         self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
         order = [(rank * count // workers + i) % count for i in range(count)]
         servers = dict.fromkeys(index % centre.servers for index in order)
         self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
 
-    def first_view(self, like: Weights, state: Mapping[str, np.ndarray]) -> View:
+    def first_view(self, like: Weights, state: Mapping[str, np.ndarray], rows: Selection | None = None) -> View:
         """`state`: the rule's, from a worker before this one."""
-        zeros = {name: np.zeros_like(like["trainable"]) for name in self._rules["trainable"].worker_state}
-        return self.pull(View([], like, zeros | dict(state)))
+        zeros = {name: np.zeros_like(like["trainable"]) for name in self._rule.worker_state}
+        return self.pull(View([], like, zeros | dict(state)), rows)
 
-    def pull(self, view: View) -> View:
-        def read(index: int) -> _Outcome:
-            if index in view.own_starts:
-                start = view.start[self._centre.shards[index].part][self._centre.shards[index].span]
-                return _Outcome(view.stored[index], update=Update(np.empty(0), start=start))
-            return _Outcome(self._centre.read(index))
+    def pull(self, view: View, rows: Selection | None = None) -> View:
+        return self._read(view, rows, view.own_starts)
 
-        return self._viewed(view, self._at_each_shard(read))
+    def turn_to(self, view: View, rows: Selection | None) -> View:
+        """For the next window: its rows of the tables as they are now, and all else as it was."""
+        others = {index for index, shard in enumerate(self._centre.shards) if not shard.width}
+        return self._read(view, rows, others) if rows else view
 
     def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
         """It is also the next pull. A shard that has the window from an earlier attempt is only read.
@@ -101,28 +133,49 @@ class Committer:
         """
 
         def commit(index: int) -> _Outcome:
-            outcome = self._centre.commit(index, trained.window, partial(self._change, index, view, trained))
-            return outcome or _Outcome(self._centre.read(index))
+            ids, change = trained.began.ids(self._centre.shards[index]), partial(self._change, index, view, trained)
+            return self._centre.commit(index, trained.window, change, ids) or _Outcome(self._centre.read(index, ids))
 
         outcomes = self._at_each_shard(commit)
-        return self._viewed(view, outcomes), self._receipt(trained, outcomes)
+        return self._viewed(view.over(trained.began.rows), outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
-        """For a window that begins while `trained` is being committed."""
-        start = _like(view.start)
+        """For a window that begins while `trained` is being committed. `view` has that window's rows."""
+        ahead, shards, began = view.over(view.rows), list(view.stored), trained.began
         for index, (shard, stored) in enumerate(zip(self._centre.shards, view.stored, strict=True)):
-            if stored.windows.get(self._rank, 0) >= trained.window.number:  # from an earlier attempt, so it stays
-                start[shard.part][shard.span] = view.start[shard.part][shard.span]
+            has_it = stored.windows.get(self._rank, 0) >= trained.window.number  # from an earlier attempt
+            if has_it or shard.width:
+                ahead.start_at(shard)[:] = view.start_at(shard)
+            if has_it:
                 continue
-            rule, commit = self._posed(index, view, trained, stored)
+            shards[index] = replace(stored, commits=stored.commits + 1)
+            rule, commit = self._posed(index, view, trained, began.stored[index] if shard.width else stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
-                start[shard.part][shard.span] = rule.foresee(commit)
-        return View([replace(stored, commits=stored.commits + 1) for stored in view.stored], start, view.state)
+                if (ids := view.ids(shard)) is not None and (earlier := began.ids(shard)) is not None:
+                    here, there = in_common(ids, earlier)
+                    progress = (rule.foresee(dataclasses.replace(commit, centre=commit.start)) - commit.start).reshape(
+                        -1, shard.width
+                    )
+                    ahead.start_at(shard).reshape(-1, shard.width)[here] += progress[there]
+                else:
+                    ahead.start_at(shard)[:] = rule.foresee(commit)
+        return View(shards, ahead.start, view.state, rows=view.rows)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
-        """Unless `whole`, without the rule's state."""
-        stored = [each if whole else replace(each, values=each.values[:1]) for each in view.stored]
-        return CentreState(self._centre.shards, stored)
+        """Unless `whole`, without the rule's state. Tables are read now, so they may have had later commits."""
+        shards = self._centre.shards
+        stored = [self._centre.read(index) if shards[index].width else each for index, each in enumerate(view.stored)]
+        return CentreState(shards, [each if whole else replace(each, values=each.values[:1]) for each in stored])
+
+    def _read(self, view: View, rows: Selection | None, kept: Container[int]) -> View:
+        def read(index: int) -> _Outcome:
+            shard = self._centre.shards[index]
+            if index in kept:
+                return _Outcome(view.stored[index], update=Update(np.empty(0), start=view.start_at(shard)))
+            return _Outcome(self._centre.read(index, blank.ids(shard)))
+
+        blank = view.over(rows)
+        return self._viewed(blank, self._at_each_shard(read))
 
     def _at_each_shard(self, action: Callable[[int], T]) -> list[T]:
         """One server's in turn, and all the servers at once."""
@@ -132,16 +185,16 @@ class Committer:
 
     def _posed(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
         shard = self._centre.shards[index]
-        rule, names = Overwrite() if trained.alone else self._rules[shard.part], self._rules[shard.part].centre_state
+        rule = Overwrite() if trained.alone or not stored.values.size else self._rules[index]
         return rule, Commit(
             centre=stored.values[0],
-            start=_read_only(trained.began.start[shard.part][shard.span]),
-            end=_read_only(trained.end[shard.part][shard.span]),
+            start=_read_only(trained.began.start_at(shard)),
+            end=_read_only(trained.end[shard.part][trained.began.span(shard)]),
             staleness=measures.steps(stored.commits, trained.began.stored[index].commits),
             number=stored.commits,
             workers=self._workers,
             window=self._window,
-            centre_state=dict(zip(names, stored.values[1:], strict=True)),
+            centre_state=dict(zip(self._rules[index].centre_state, stored.values[1:], strict=True)),
             worker_state={name: _read_only(view.state[name][shard.span]) for name in rule.worker_state},
         )
 
@@ -162,17 +215,17 @@ class Committer:
         return after.values, _Outcome(after, stored, update, commit.staleness)
 
     def _viewed(self, view: View, outcomes: Sequence[_Outcome]) -> View:
-        start = _like(view.start)
+        """Fills the `start` of a view that `over` has made."""
         state = {name: values.copy() for name, values in view.state.items()}
-        for shard, outcome in zip(self._centre.shards, outcomes, strict=True):
-            rule, values = self._rules[shard.part], outcome.after.values
+        for shard, rule, outcome in zip(self._centre.shards, self._rules, outcomes, strict=True):
+            values = outcome.after.values
             if (weights := outcome.update.start) is None:
                 weights = rule.pull(values[0], dict(zip(rule.centre_state, values[1:], strict=True)), self._workers)
-            start[shard.part][shard.span] = weights
+            view.start_at(shard)[:] = weights
             for name, own in outcome.update.worker_state.items():
                 state[name][shard.span] = own
         own_starts = frozenset(index for index, outcome in enumerate(outcomes) if outcome.update.start is not None)
-        return View([outcome.after for outcome in outcomes], start, state, own_starts)
+        return View([outcome.after for outcome in outcomes], view.start, state, own_starts, view.rows)
 
     def _receipt(self, trained: Trained, outcomes: Sequence[_Outcome]) -> Receipt | None:
         if (first := outcomes[0].before) is None:
@@ -180,15 +233,11 @@ class Committer:
         squared_distance = scale = 0.0
         for shard, pulled, outcome in zip(self._centre.shards, trained.began.stored, outcomes, strict=True):
             if outcome.before and shard.part == "trainable":
-                scale += float(outcome.update.scale) * shard.shape[1]
+                scale += float(outcome.update.scale) * outcome.before.values.shape[1]
                 if outcome.staleness:
                     squared_distance += measures.squared_distance(outcome.before.values[0], pulled.values[0])
-        measured = math.sqrt(squared_distance), scale / len(trained.end["trainable"])
+        measured = math.sqrt(squared_distance), scale / max(len(trained.end["trainable"]), 1)
         return Receipt(first.commits, first.rows, outcomes[0].staleness, *measured)
-
-
-def _like(weights: Weights) -> dict[str, np.ndarray]:
-    return {part: aligned_empty(array.shape, array.dtype) for part, array in weights.items()}
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

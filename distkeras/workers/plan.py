@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -35,6 +35,10 @@ class Scheme(Protocol):
     def combines(self) -> bool:
         """Whether each step is that of the workers' combined batch."""
 
+    @property
+    def dense_because(self) -> str | None:
+        """Why its exchanges move whole tables, and not just the rows that were looked up."""
+
     def steps_the_model(self, workers: int) -> bool:
         """Whether the run's weights are those that one optimizer has stepped, so that its average is theirs."""
 
@@ -52,6 +56,7 @@ class Plan:
     validation_reader: Reader
     recipe: bytes
     own_step: OwnStep | None = None
+    tables: tuple[int, ...] = ()  # see `StepParts`
 
     def share_builders(
         self, training: np.ndarray, validation: np.ndarray, space: Space
@@ -71,4 +76,4 @@ class Plan:
         from distkeras.sending.replicas import SentModel, receive
 
         model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
-        return ModelReplicas(backends.load().engine, model, parts, self.binding)
+        return ModelReplicas(backends.load().engine, model, replace(parts, tables=self.tables), self.binding)

@@ -17,6 +17,7 @@ class SingleScheme:
     window = 1  # there is nobody to agree with
     adapt_optimizer = None
     combines = False
+    dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:
         return True
@@ -28,6 +29,8 @@ class SingleScheme:
 class SingleWorker(SynchronousWorker[LocalReplica]):
     def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
-            self.weights, metrics, _ = self.train_locally(self.weights, batches[first : first + STEPS_AT_ONCE])
+            touched, chunks = self.looked_up(self.chunks(batches[first : first + STEPS_AT_ONCE]))
+            weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
+            touched.put(self.weights, weights)
             self.add_progress(metrics)
         self.exchanges += steps.stop == self.epoch_steps

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import slices
 from distkeras.data.binding import Batch
-from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train
+from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train, Validate
 from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
 from distkeras.transport.exchange import Merge
 from distkeras.workers.compression import CompressedExchange, Compression
 from distkeras.workers.context import WorkerContext
+from distkeras.workers.tables import OwnedRows
 from distkeras.workers.worker import R, Worker
 
 STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause
@@ -31,6 +31,7 @@ class SynchronousWorker(Worker[R]):
         self.exchange = self.environment.open_exchange(self.assignment.workers)
         compresses = compression is not None and self.assignment.workers > 1
         self.compressed = CompressedExchange(self.exchange, compression) if compression and compresses else None
+        self.owned = OwnedRows(self.exchange, ())  # a subclass may name tables
         self.epoch_steps = 0
         self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
         self._shares = self._unmarked_rows = np.zeros(self.assignment.workers, int)
@@ -59,9 +60,11 @@ class SynchronousWorker(Worker[R]):
             case Train():
                 return self._train_stretch(question)
             case GiveModel():
-                return Given(self._model(), self.optimizer_slice())
+                return Given(self._model(), self.optimizer_slice(), rows=self.owned_rows())
             case GiveState():
-                return Given(self._model(), self.optimizer_slice(), self.own_state())
+                return Given(self._model(), self.optimizer_slice(), self.own_state(), self.owned_rows())
+            case Validate():
+                self.owned.share(self.weights)
         return super().answer(question)
 
     @abstractmethod
@@ -83,6 +86,10 @@ class SynchronousWorker(Worker[R]):
 
     def optimizer_slice(self) -> Arrays:
         return {}
+
+    def owned_rows(self) -> Arrays:
+        """See `Given.rows`."""
+        return {f"/{table.place}": self.owned.of(table.within(self.weights)) for table in self.owned.tables}
 
     def own_state(self) -> WorkerState:
         carried = self.compressed.left_out if self.compressed else {}
@@ -118,10 +125,9 @@ class SynchronousWorker(Worker[R]):
         return result
 
     def fetch(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        for chunk in self.training.chunks(batches, self.rank, self.steps_taken):
+        for chunk in self.chunks(batches):
             self.lap("data")
-            for start, stop in pairwise(chunk.bounds.tolist()):
-                yield [array[start:stop] for array in chunk.arrays]
+            yield from chunk.batches()
 
     def add_progress(self, metrics: np.ndarray) -> None:
         self._metrics = metrics if self._metrics is None else self._metrics + metrics

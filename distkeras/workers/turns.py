@@ -14,6 +14,7 @@ import keras
 import numpy as np
 
 from distkeras import backends
+from distkeras.arrays import Moment
 from distkeras.backends.protocols import (
     Gradient,
     GradientReplica,
@@ -28,6 +29,7 @@ from distkeras.backends.protocols import (
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
 from distkeras.model.step import OwnStep
+from distkeras.selection import Selection
 from distkeras.workers.pausing import in_own_thread
 
 R = TypeVar("R", bound=Replica)
@@ -92,6 +94,10 @@ class _View(Generic[R]):
     def __init__(self, shared: _Shared[R], owner: ReplicaViews) -> None:
         self._shared, self._process, self._batch_size = shared, owner.process, owner.batch_size
         self.warnings, self.metrics_size = shared.replica.warnings, shared.replica.metrics_size
+        self.no_rows = shared.replica.no_rows
+
+    def select(self, batches: Iterable[Batch]) -> Selection:
+        return self._shared.replica.select(batches)
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         self._process.validates()
@@ -143,8 +149,8 @@ class _View(Generic[R]):
 
 
 class _LocalView(_View[LocalReplica]):
-    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps:
-        steps = self._with_all().train(weights, chunk)
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
+        steps = self._with_all().train(weights, chunk, rows)
         self._process.spend(steps.count)
         return steps
 
@@ -168,20 +174,33 @@ class _GradientView(_View[GradientReplica]):
     def measures(self) -> bool:
         return self._shared.replica.measures
 
+    @property
+    def moment(self) -> Moment | None:
+        return self._shared.replica.moment
+
+    @property
+    def lengths(self) -> list[int]:
+        return self._shared.replica.lengths
+
     def divisors(self, batch: Batch | None) -> np.ndarray:
         return self._with_model().divisors(batch)
 
-    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+    def gradient(
+        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+    ) -> tuple[Gradient, np.ndarray, float]:
         # Of the optimizer, this reads only the loss scale, and only one that is not sliced can have one.
-        result = (self._with_model() if self.sliced else self._with_all()).gradient(weights, batch, portion)
+        result = (self._with_model() if self.sliced else self._with_all()).gradient(weights, rows, batch, portion)
         self._process.spend(len(batch[0]) / self._batch_size)
         return result
 
     def no_gradient(self) -> Gradient:
         return self._shared.replica.no_gradient()
 
-    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
-        return self._with_all().apply(weights, gradient)
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> None:
+        self._with_all().apply(weights, gradient)
+
+    def apply_slice(self, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return self._with_all().apply_slice(weights, gradient)
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
         return self._with_all().slice_state(rank)

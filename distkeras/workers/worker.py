@@ -17,6 +17,7 @@ from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated, Work
 from distkeras.protocol.snapshots import Arrays, WorkerState
+from distkeras.selection import Selection
 from distkeras.transport.inbox import Interrupted
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.step_log import StepLog
@@ -149,25 +150,33 @@ class Worker(ABC, Generic[R]):
         self._reported = self._lap_began
         return True
 
-    def train_locally(
-        self: Worker[LocalReplica], weights: np.ndarray, batches: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, Any, float]:
-        """Local steps from `weights`: the weights at the end, the state of the metrics, and the mean loss."""
-        return self.train_on(weights, self.training.chunks(batches, self.rank, self.steps_taken))
+    def chunks(self, batches: Sequence[np.ndarray]) -> Iterator[Chunk]:
+        """Of its own rows, for its next steps."""
+        return self.training.chunks(batches, self.rank, self.steps_taken)
+
+    def looked_up(self, chunks: Iterable[Chunk]) -> tuple[Selection, Iterable[Chunk]]:
+        """The rows of the tables that training on `chunks` will touch, and the chunks again."""
+        if not self.replica.no_rows.tables:
+            return self.replica.no_rows, chunks
+        chunks = list(chunks)
+        rows = self.replica.select(batch for chunk in chunks for batch in chunk.batches())
+        self.lap("data")
+        return rows, chunks
 
     def train_on(
-        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk]
+        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: Selection
     ) -> tuple[np.ndarray, Any, float]:
+        """Local steps from a compact vector of `rows`: that at the end, the state of the metrics, and the mean loss."""
         metrics: Any = 0.0
-        loss_sum, rows = 0.0, 0
+        loss_sum, count = 0.0, 0
         for chunk in chunks:
             self.lap("data")
-            steps = self.replica.train(weights, chunk)
+            steps = self.replica.train(weights, chunk, rows)
             self.lap("compute")
             self.count_steps(steps.count, int(chunk.bounds[-1]), steps.loss, steps.metrics)
             weights, metrics = steps.weights, metrics + steps.metrics
-            loss_sum, rows = loss_sum + steps.loss * int(chunk.bounds[-1]), rows + int(chunk.bounds[-1])
-        return weights, metrics, loss_sum / max(rows, 1)
+            loss_sum, count = loss_sum + steps.loss * int(chunk.bounds[-1]), count + int(chunk.bounds[-1])
+        return weights, metrics, loss_sum / max(count, 1)
 
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray) -> None:
         self.steps_taken += steps

@@ -79,8 +79,9 @@ class Case:
 
 
 @cache
-def template(family):
+def template(family, tables):
     kind, options = getattr(trainers, family), {"num_workers": FAMILIES[family], "seed": 5, "validation_every": 30}
+    options["sparse_updates"] = tables
     if family == "DOWNPOUR":
         return faults.counting(kind, "", **options), dict.fromkeys(["data", "validation"], faults.counting_arrays())
     return faults.sensitive(kind, "", **options), {"data": blobs(51), "validation": blobs(16, seed=1)}
@@ -90,15 +91,18 @@ def simulate(case):
     """A family's replica is compiled once, which is most of the time of a small run."""
 
     def compiled(plan, archive):
-        return _compiled.get(case.family) or _compiled.setdefault(case.family, compile_anew(plan, archive))
+        return _compiled.get(key) or _compiled.setdefault(key, compile_anew(plan, archive))
 
     def write(folder, checkpoint):
         assert_agrees(checkpoint)
         return write_checkpoint(folder, checkpoint)
 
-    first, data = template(case.family)
+    key = case.family, case.options.get("sparse_updates", False)
+    first, data = template(*key)
     limits = {"timeout": TIMEOUT, "stall_timeout": STALL_TIMEOUT, "snapshot_seconds": case.snapshot_seconds}
-    options = ClusterOptions(shard_bytes=4 * faults.ROWS if case.family == "DOWNPOUR" else 512, **limits)
+    options = ClusterOptions(
+        shard_bytes=(128 if key[1] else 4 * faults.ROWS) if case.family == "DOWNPOUR" else 512, **limits
+    )
     trainer = replace(first, **{"cluster": options, "max_failures": 20, **case.options})
     cluster = FaultyCluster(faults=case.faults, **{"step_seconds": 0.1, **case.cluster})
     compile_anew, write_checkpoint = launcher.compiled, Folder.write
@@ -117,7 +121,9 @@ def check(case):
     trainer, trained, cluster = simulate(case)
     assert trained.history.epoch == list(range(faults.EPOCHS)), "callbacks see each epoch once"
     if case.family in SYNCHRONOUS:
-        algorithm = {name: value for name, value in case.options.items() if name in ("overlap", "compression")}
+        algorithm = {
+            name: value for name, value in case.options.items() if name in ("overlap", "compression", "sparse_updates")
+        }
         faults.assert_identical(trainer, trained, *undisturbed(case.family, **algorithm))
     else:
         rows = faults.ROWS if case.family == "DOWNPOUR" else 51

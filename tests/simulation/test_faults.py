@@ -74,11 +74,12 @@ def test_a_worker_that_keeps_dying_ends_the_run(family):
         simulate(Case(family, deaths, {"max_failures": 2}))
 
 
-def random_runs(seeds, folder, family=None, **cluster):
+def random_runs(seeds, folder, family=None, tables=False, **cluster):
     fired, kinds = Counter(), Counter()
     for seed in seeds:
         case = random_case(seed, folder, family)
         case.cluster |= cluster
+        case.options |= {"sparse_updates": True} if tables else {}
         try:
             trainer, struck = check(case)
         except Exception as error:
@@ -101,6 +102,22 @@ def test_a_thousand_runs_with_random_faults(tmp_path, first):
     fired, _ = random_runs(range(first, first + 100), tmp_path)
     assert fired.keys() == set(Harm)
     assert fired.total() > 150
+
+
+@pytest.mark.parametrize(
+    ("family", "runs"),
+    slow_except(
+        [*((family, 40) for family in ("AllReduce", "AveragingTrainer", "DOWNPOUR", "Forecast")), ("DOWNPOUR", 5)],
+        ("DOWNPOUR", 5),
+    ),
+)
+def test_random_faults_with_tables(tmp_path, family, runs):
+    assert random_runs(range(runs), tmp_path, family, tables=True)[0].total() > runs
+
+
+@pytest.mark.parametrize("runs", [3, pytest.param(30, marks=pytest.mark.slow)])
+def test_random_faults_with_tables_in_redis(tmp_path, real_redis, runs):
+    assert random_runs(range(runs), tmp_path, "DOWNPOUR", tables=True, host=real_redis)[0].total() > runs
 
 
 @pytest.mark.parametrize("runs", [4, pytest.param(60, marks=pytest.mark.slow)])

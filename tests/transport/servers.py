@@ -13,7 +13,6 @@ from redis.retry import Retry
 from distkeras.transport.redis_server import find_program
 from tests.support import eventually
 
-
 _FIRST_PORT = 20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
 

@@ -43,6 +43,17 @@ class Compiled(Protocol):
         """See to it that the function's Python has run once. That may write its variables."""
 
 
+class RowWise(Protocol):
+    """A replica's tables. `read` and `write` are for use inside a compiled function."""
+
+    @property
+    def look_ups(self) -> Callable[[Batch], list[np.ndarray]]:
+        """The ids that a training step on a batch would look up in each."""
+
+    def read(self, variable: keras.Variable, ids: Any) -> Any: ...
+    def write(self, variable: keras.Variable, ids: Any, rows: Any) -> None: ...
+
+
 def batch_specs(binding: Binding) -> list[Spec]:
     return [((None, *slot.shape), slot.dtype) for slot in binding.slots]
 
@@ -132,7 +143,7 @@ class Engine(ABC):
         """What `jit_compile=True` does to one step."""
         return step
 
-    def warm_up(self, loop: Compiled, weights: np.ndarray, binding: Binding) -> None:  # noqa: B027
+    def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:  # noqa: B027
         """Do what a loop's first call would, if that can be done without a step."""
 
     def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:  # noqa: B027
@@ -150,6 +161,16 @@ class Engine(ABC):
         """The reverse, into the variables."""
         for variable, value in zip(layout.variables, flat.split(layout, values), strict=True):
             self.assign(variable, value)
+
+    def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
+        """For each of those embeddings, what in the model's step keeps it from being `row_wise`."""
+        return [f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"] * len(
+            layers
+        )
+
+    def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
+        """From now on, a step reads and writes only the rows that those layers look up."""
+        raise NotImplementedError
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         """The rows that an embedding looked up, and their gradients, if it is such a gradient."""

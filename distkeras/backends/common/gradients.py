@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,13 +16,14 @@ from distkeras.backends.common import flat
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
 from distkeras.backends.common.losses import LossTerms
 from distkeras.backends.common.replica import BaseReplica, refuse_write
-from distkeras.backends.protocols import Gradient, Portion
+from distkeras.backends.protocols import Gradient, LookUps, Portion
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
-from distkeras.model.optimizers import intercepted, is_element_wise, state_variables
+from distkeras.model.optimizers import intercepted, is_element_wise, moment_of, state_variables
 from distkeras.model.step import StepParts
+from distkeras.selection import Selection
 
 _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time
 
@@ -42,15 +44,19 @@ class SplitReplica(BaseReplica):
             self._measure = compiled(self._divisors, self._batch_specs, self._touched(applies=False), xla=False)
             self._rehearse(self._measure)
         weights = model.trainable_weights
-        self.sliced = is_element_wise(self.optimizer, weights)
+        self.sliced, self.moment = (
+            is_element_wise(self.optimizer, weights) and not parts.tables,
+            moment_of(self.optimizer),
+        )
         if not self.sliced:
             self.optimizer.build(weights)  # before tracing, which reads its loss scale
         self._dense: FlatLayout | None = None  # the first step sorts the weights by the kind of their gradient
-        self._sparse: list[keras.Variable] = []
+        self._sparse: list[keras.Variable] = []  # the tables first
         self._optional: list[keras.Variable] = []
-        specs = [self._weights_spec, ((None,), self._wide), *self._batch_specs]
+        specs = [*self._weights.specs, ((None,), self._wide), *self._batch_specs]
         self._gradient = compiled(self._gradient_of, specs, self._touched(applies=False), xla=model.jit_compile)
-        self._rehearse(self._gradient, self.layout.trainable.read(), np.ones(len(self.terms.divisors) + 1, self._wide))
+        self._rehearse(self._gradient, *self._first_weights(), np.ones(len(self.terms.divisors) + 1, self._wide))
+        self.lengths = [weight.shape[0] for weight in self._sparse[len(parts.tables) :]]
         self.measures = self.terms.need_measuring
         self.warnings = self.terms.warnings() if workers > 1 else []
         if self.sliced and (self._optional or len(self._dense_layout.variables) < len(weights)):
@@ -64,18 +70,24 @@ class SplitReplica(BaseReplica):
     def divisors(self, batch: Batch | None) -> np.ndarray:
         return self._measure(*batch)[0].astype(np.float64) if batch else np.zeros(len(self.terms.divisors))
 
-    def gradient(self, weights: np.ndarray, batch: Batch, portion: Portion) -> tuple[Gradient, np.ndarray, float]:
+    def gradient(
+        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+    ) -> tuple[Gradient, np.ndarray, float]:
         factors = self.terms.factors(portion.rows, portion.divisors, portion.all_divisors)
-        metrics, loss, *gradient = self._gradient(weights, np.array([*factors, portion.rows], self._wide), *batch)
-        gradient[0] = gradient[0].astype(self.layout.trainable.dtype, copy=False)
-        return gradient, metrics.astype(np.float64, copy=False), float(loss)
+        scales = np.array([*factors, portion.rows], self._wide)
+        metrics, loss, *gradient = self._gradient(rows.take(weights), *rows.ids, scales, *batch)
+        return self._unpacked(*gradient), metrics.astype(np.float64, copy=False), float(loss)
 
     def no_gradient(self) -> Gradient:
-        return [np.zeros([length or 0 for length in shape], dtype) for shape, dtype in self._gradient_specs()]
+        return self._unpacked(*(np.zeros(shape[0] or 0, dtype) for shape, dtype in self._gradient_specs()))
 
-    def apply(self, weights: np.ndarray, gradient: Gradient) -> np.ndarray:
-        stepped = (self._apply_slice if self.sliced else self._apply_whole)(weights, *gradient)[0]
-        return stepped.astype(weights.dtype, copy=False)
+    def apply(self, weights: np.ndarray, gradient: Gradient) -> None:
+        rows = self.no_rows.with_ids([ids for ids, _ in gradient.tables])
+        sparse = (array.reshape(-1) for pair in (*gradient.tables, *gradient.embeddings) for array in pair)
+        rows.put(weights, self._apply_whole(rows.take(weights), *rows.ids, gradient.dense, *sparse)[0])
+
+    def apply_slice(self, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return self._apply_slice(weights, gradient)[0].astype(weights.dtype, copy=False)
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
         own = slices(self.layout.trainable.size, self._workers)[rank]
@@ -109,10 +121,10 @@ class SplitReplica(BaseReplica):
         with internals.as_global_generator(self._generator):
             return [self.terms.measure(self.engine.nested(self.binding, batch))]
 
-    def _gradient_of(self, weights: Any, factors: Any, *batch: Any) -> list[Any]:
+    def _gradient_of(self, *arguments: Any) -> list[Any]:
         variables, scale_loss = self.layout.trainable.variables, self.optimizer.scale_loss
         gradients: dict[int, Any] = {}
-        self._begin(weights)
+        factors, *batch = self._begin(arguments)[1]
         with (
             self.terms.scaled(factors, factors[-1]),
             internals.noticing_assignments(variables, refuse_write),
@@ -126,7 +138,8 @@ class SplitReplica(BaseReplica):
 
     def _sort(self, gradients: Mapping[int, Any]) -> None:
         weights = self.layout.trainable.variables
-        self._sparse = [weight for weight in weights if self.engine.sparse_parts(gradients[id(weight)])]
+        sparse = [weight for weight in weights if self.engine.sparse_parts(gradients[id(weight)])]
+        self._sparse = list({id(each): each for each in (*self._weights.tables, *sparse)}.values())
         without = [weight for weight in weights if gradients[id(weight)] is None]
         self._optional = without if self.engine.branches_freely else []
         left_out = set(map(id, (*self._sparse, *without))) - set(map(id, self._optional))
@@ -141,10 +154,14 @@ class SplitReplica(BaseReplica):
         flags = [ops.convert_to_tensor(gradients[id(weight)] is not None) for weight in self._optional]
         packed = [self.engine.join(layout, [*dense, *flags])]
         for weight in self._sparse:
-            sparse = self.engine.sparse_parts(gradients[id(weight)])
-            assert sparse is not None
+            sparse = self.engine.sparse_parts(gradients[id(weight)]) or [ops.zeros([0])] * 2
             packed += [ops.cast(sparse[0], "int64"), self.engine.join(layout, [sparse[1]])]
         return packed
+
+    def _unpacked(self, dense: np.ndarray, *sparse: np.ndarray) -> Gradient:
+        pairs, tables = zip(self._sparse, sparse[::2], sparse[1::2], strict=True), len(self._weights.tables)
+        look_ups: Sequence[LookUps] = [(ids, rows.reshape(-1, math.prod(each.shape[1:]))) for each, ids, rows in pairs]
+        return Gradient(dense.astype(self.layout.trainable.dtype, copy=False), look_ups[tables:], look_ups[:tables])
 
     def _gradient_specs(self) -> list[Spec]:
         dtype = self.layout.trainable.dtype
@@ -155,8 +172,8 @@ class SplitReplica(BaseReplica):
     def _apply_whole(self) -> Compiled:
         layout, dense_layout = self.layout.trainable, self._dense_layout
 
-        def apply(weights: Any, dense: Any, *sparse: Any) -> list[Any]:
-            self._assign(weights)
+        def apply(*arguments: Any) -> list[Any]:
+            ids, (dense, *sparse) = self._load(arguments)
             gradients = dict(zip(map(id, dense_layout.variables), flat.split(dense_layout, dense), strict=True))
             for place, weight in enumerate(self._optional, dense_layout.size):
                 if not dense[place]:
@@ -164,9 +181,9 @@ class SplitReplica(BaseReplica):
             for weight, indices, values in zip(self._sparse, sparse[::2], sparse[1::2], strict=True):
                 gradients[id(weight)] = self.engine.sparse(weight, indices, flat.as_rows(values, weight))
             self.engine.apply(self.optimizer, [gradients.get(id(each)) for each in layout.variables], layout.variables)
-            return [self.engine.join(layout)]
+            return [self._weights.dump(ids)]
 
-        specs = [self._weights_spec, *self._gradient_specs()]
+        specs = [*self._weights.specs, *self._gradient_specs()]
         return self.engine.compiled(apply, specs, self._touched(applies=True), xla=False, eager=False)
 
     @cached_property

@@ -12,10 +12,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
+from distkeras.backends.common.compact import CompactWeights
+from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
 from distkeras.backends.protocols import Steps
 from distkeras.data.assignment import derive_seed
-from distkeras.data.binding import Binding
+from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
@@ -23,6 +24,7 @@ from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
+from distkeras.selection import Selection
 
 
 class BaseReplica:
@@ -41,11 +43,15 @@ class BaseReplica:
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
-        self._weights_spec: Spec = (self.layout.trainable.size,), self.layout.trainable.dtype
+        self._weights = CompactWeights(engine, self.layout, binding)
+        self.no_rows = self._weights.nothing
         self._batch_specs = batch_specs(binding)
 
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
         return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
+
+    def select(self, batches: Iterable[Batch]) -> Selection:
+        return self._weights.select(batches)
 
     def own_values(self) -> list[np.ndarray]:
         return list(map(as_array, self._own))
@@ -86,9 +92,11 @@ class BaseReplica:
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         own, totals = self.moving(), np.zeros(self.layout.metrics.size)
         self.set_moving(moving)
+        loaded, others = [weights, *self.no_rows.everything().ids], [self.no_rows.take(weights), *self.no_rows.ids]
         for chunk in chunks:
             for _, piece in self.engine.pieces(self.model, chunk):
-                totals += self._evaluate(weights, *piece)[0]
+                totals += self._evaluate(*loaded, *piece)[0]
+                loaded = others  # the tables stay
         self.set_moving(own)
         return totals
 
@@ -108,13 +116,13 @@ class BaseReplica:
         plain, touched = partial(self._step, method), self._touched(applies=training)
         step = self.engine.jitted(plain) if self.model.jit_compile else plain
 
-        def loop(weights: Any, *piece: Any) -> list[Any]:
-            self._begin(weights)
+        def loop(*arguments: Any) -> list[Any]:
+            ids, piece = self._begin(arguments)
             count, loss = self.engine.loop(step, piece, touched, stops=training)
             metrics = self.engine.join(self._metrics)
-            return [self.engine.join(self.layout.trainable), metrics, loss, count] if training else [metrics]
+            return [self._weights.dump(ids), metrics, loss, count] if training else [metrics]
 
-        specs = [self._weights_spec, ((None,), "int32"), *self._batch_specs]
+        specs = [*self._weights.specs, ((None,), "int32"), *self._batch_specs]
         return self.engine.compiled(loop, specs, touched, xla=False, eager=self._eager)
 
     def _step(self, method: str, *batch: Any) -> Any:
@@ -149,15 +157,21 @@ class BaseReplica:
             return nullcontext()
         return patched(model, "get_metrics_result", lambda: {"loss": tracker.result()})
 
-    def _begin(self, weights: Any) -> None:
-        """Open a compiled call."""
-        self._assign(weights)
+    def _begin(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Open a compiled call. See `_load`."""
         self.model.reset_metrics()
         for mean in self.layout.parts.logged:
             mean.reset_state()
+        return self._load(arguments)
 
-    def _assign(self, weights: Any) -> None:
-        self.engine.load(self.layout.trainable, weights)
+    def _load(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The first are the weights and their ids. Returns those ids, and the other arguments."""
+        count = len(self._weights.specs)
+        self._weights.load(*arguments[:count])
+        return arguments[1:count], arguments[count:]
+
+    def _first_weights(self) -> list[np.ndarray]:
+        return [self.no_rows.take(self.layout.trainable.read()), *self.no_rows.ids]
 
     def _rehearse(self, compiled: Compiled, *arguments: np.ndarray) -> None:
         """On the example's rows, which follow the `arguments`."""
@@ -178,14 +192,14 @@ class LoopingReplica(BaseReplica):
         super().__init__(engine, model, parts, binding)
         parts.build_optimizers()
         self._train = self._loop("train_step", training=True)
-        engine.warm_up(self._train, self.layout.trainable.read(), binding)  # before the clock starts
+        engine.warm_up(self._train, self._first_weights(), binding)  # before the clock starts
 
-    def train(self, weights: np.ndarray, chunk: Chunk) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
         """As many steps in one compiled call as can be."""
         done: list[tuple[Steps, float]] = []
-        for rows, piece in self.engine.pieces(self.model, chunk):
-            steps = self._steps(*self._train(weights, *piece))
-            done.append((steps, rows / int(chunk.bounds[-1])))
+        for count, piece in self.engine.pieces(self.model, chunk):
+            steps = self._steps(*self._train(weights, *rows.ids, *piece))
+            done.append((steps, count / int(chunk.bounds[-1])))
             weights = steps.weights
             if not math.isfinite(steps.loss):
                 break

@@ -57,13 +57,13 @@ class InterceptingReplica(BaseReplica):
 
         def run(weights: Any, share: Any, *batch: Any) -> list[Any]:
             engine.assign(self._share, share[0])
-            self._begin(weights)
+            self._begin([weights])
             with self._exchanging():
                 loss = self._step("train_step", *batch)
             return [self.engine.join(self.layout.trainable), self.engine.join(self._metrics), loss]
 
         specs, touched = (
-            [self._weights_spec, ((1,), self._wide), *self._batch_specs],
+            [*self._weights.specs, ((1,), self._wide), *self._batch_specs],
             self._touched(self._share, applies=True),
         )
         self._run = engine.compiled(run, specs, touched, xla=False, eager=eager or self._eager)

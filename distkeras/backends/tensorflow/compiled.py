@@ -42,10 +42,14 @@ class Compiled:
             self.on_tensors = flat_caller(graph)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        return [to_numpy(tensor) for tensor in self.on_tensors([_to_tensor(array) for array in arrays])]
+        return called(self.on_tensors, arrays)
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         """It was traced when it was made."""
+
+
+def called(function: Callable[[list[tf.Tensor]], list[tf.Tensor]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [to_numpy(tensor) for tensor in function([_to_tensor(array) for array in arrays])]
 
 
 @contextmanager

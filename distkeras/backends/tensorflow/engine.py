@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Total, Touched
+from distkeras.backends.common.engine import Compiled, Engine, RowWise, Spec, Step, Total, Touched
 from distkeras.backends.protocols import Swap
-from distkeras.backends.tensorflow import compiled
+from distkeras.backends.tensorflow import compiled, tables
 from distkeras.backends.tensorflow.fusing import fuse
 from distkeras.backends.tensorflow.statistics import Moments
 from distkeras.data.binding import Binding
@@ -69,10 +69,10 @@ class GraphEngine(Engine):
     def jitted(self, step: Step) -> Step:
         return tf.function(lambda *batch: step(*batch), autograph=False, jit_compile=True)
 
-    def warm_up(self, loop: Compiled, weights: np.ndarray, binding: Binding) -> None:
+    def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:
         """TensorFlow optimises a graph at its first call."""
         nothing = [np.zeros((0, *(n or 1 for n in slot.shape)), slot.numpy_dtype) for slot in binding.slots]
-        loop(weights, np.zeros(1, np.int32), *nothing)
+        loop(*weights, np.zeros(1, np.int32), *nothing)
 
     def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:
         for layer in synchronized_layers(model):
@@ -80,6 +80,12 @@ class GraphEngine(Engine):
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         variable.value.assign(value, read_value=False)
+
+    def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
+        return list(map(tables.LookUps(model, layers, binding).obstacle, range(len(layers))))
+
+    def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
+        return tables.RowWise(model, layers, binding)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None

@@ -1,0 +1,49 @@
+"""Cuts a model into the shards of a new centre."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.protocol.centre import CentreState, Shard
+from distkeras.protocol.snapshots import ModelState
+from distkeras.selection import Table, between
+from distkeras.transport.centre import cut
+from distkeras.workers.asynchronous import AsynchronousScheme
+
+_SMALL_SHARD_BYTES = 2**18
+
+
+def shards_for(
+    model: ModelState, tables: Sequence[Table], scheme: AsynchronousScheme, shard_bytes: int, workers: int, servers: int
+) -> list[Shard]:
+    """The first, which numbers the commits, is never a table's: it is empty if there is nothing else to train."""
+    arrays, dtype = 1 + len(scheme.rule.centre_state), model.trainable.dtype.name
+    like = Shard("trainable", 0, 0, arrays, dtype, bool(scheme.rule.coarse_state) and arrays > 1 and dtype == "float32")
+    others = [replace(like, start=start, stop=stop) for start, stop in between(len(model.trainable), tables)]
+    # With overlap, the workers commit all the time. They can do so at once only if each has a shard to be at.
+    each = max(sum(part.nbytes for part in others) // (2 * workers), _SMALL_SHARD_BYTES)
+    limit = min(shard_bytes, each) if scheme.overlap else shard_bytes
+    shards = [shard for part in others for shard in cut(part, limit, servers)] or [replace(like, coarse=False)]
+    row_arrays = 1 + len((scheme.row_rule or scheme.rule).centre_state)
+    for table in tables:
+        whole = Shard("trainable", table.start, table.stop, row_arrays, dtype, width=table.width)
+        shards += cut(whole, shard_bytes, servers)
+    return shards + cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), shard_bytes)
+
+
+def first_values(shards: Sequence[Shard], model: ModelState, earlier: CentreState | None) -> list[np.ndarray]:
+    """The model's weights. A rule's state is that of the `earlier` centre, however that was cut, or else zeros."""
+    before = list(zip(earlier.shards, earlier.stored, strict=True)) if earlier else []
+    contents = []
+    for shard in shards:
+        contents.append(values := np.zeros(shard.shape, shard.dtype))
+        values[0] = getattr(model, shard.part)[shard.span]
+        for other, stored in before:
+            start, stop = max(shard.start, other.start), min(shard.stop, other.stop)
+            if start < stop and (other.part, other.arrays) == (shard.part, shard.arrays):
+                kept = stored.values[1:, start - other.start : stop - other.start]
+                values[1:, start - shard.start : stop - shard.start] = kept
+    return contents

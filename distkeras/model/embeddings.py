@@ -1,0 +1,56 @@
+"""Which embeddings can be trained a row at a time, as far as the layer and the optimizer tell."""
+
+from __future__ import annotations
+
+import keras
+
+from distkeras.model import internals
+from distkeras.model.layout import ModelLayout
+from distkeras.model.optimizers import is_stock_element_wise, stock_name
+
+_WHOLE_TABLE_OPTIONS = (
+    "clipnorm",
+    "global_clipnorm",
+    "clipvalue",
+    "use_ema",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+)
+
+
+def embedding_layers(layout: ModelLayout) -> dict[int, keras.layers.Embedding]:
+    """By the place of their weights among the trainable ones."""
+    places = {id(variable): place for place, variable in enumerate(layout.trainable.variables)}
+    layers = (layer for layer in internals.all_layers(layout.model) if isinstance(layer, keras.layers.Embedding))
+    found = {
+        places[id(weight)]: layer
+        for layer in layers
+        for weight in internals.own_weights(layer)
+        if id(weight) in places and tuple(weight.shape) == (layer.input_dim, layer.output_dim)
+    }
+    return dict(sorted(found.items()))
+
+
+def layer_obstacle(layer: keras.layers.Embedding, dtype: str) -> str | None:
+    """`dtype`: of the flat weights."""
+    if type(layer).call is not keras.layers.Embedding.call or layer.lora_enabled:
+        return "the layer has a `call` of its own"
+    if layer.embeddings.regularizer:
+        return "its regularizer moves every row (an `activity_regularizer` does not)"
+    if layer.embeddings.constraint:
+        return "its constraint is applied to every row"
+    return None if layer.embeddings.dtype == dtype else f"it is {layer.embeddings.dtype} among weights of {dtype}"
+
+
+def optimizer_obstacle(optimizer: keras.Optimizer, table: keras.Variable, *, lazy: bool) -> str | None:
+    """`lazy`: rows that were not looked up may be left as they are."""
+    if not is_stock_element_wise(optimizer):
+        return f"{type(optimizer).__name__} has no form for single rows"
+    for option in _WHOLE_TABLE_OPTIONS:
+        if getattr(optimizer, option):
+            return f"the optimizer's `{option}` takes the whole table"
+    is_still = stock_name(optimizer) == "Adagrad" or (stock_name(optimizer) == "SGD" and not optimizer.momentum)
+    if lazy or (is_still and not (optimizer.weight_decay and not internals.decay_exclusions(optimizer, [table]))):
+        return None
+    mover = "weight decay" if is_still else "momentum" if stock_name(optimizer) == "SGD" else stock_name(optimizer)
+    return f"{mover} also moves the rows that were not looked up (`sparse_updates=True` leaves those alone)"

@@ -1,0 +1,136 @@
+"""Some rows of a model's embedding tables, with all its other weights: what a step touches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from distkeras.arrays import aligned_empty
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where an embedding lies in the flat trainable weights."""
+
+    place: int  # among the trainable variables
+    start: int
+    rows: int
+    width: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.width
+
+    def within(self, weights: np.ndarray) -> np.ndarray:
+        return weights[self.start : self.stop].reshape(self.rows, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A *compact* vector is the flat weights less the rows that are not selected. With all rows, it is the whole."""
+
+    size: int  # of the whole
+    tables: Sequence[Table] = ()
+    ids: Sequence[np.ndarray] = ()  # of each table: int64, ascending, each once
+
+    def with_ids(self, ids: Sequence[np.ndarray]) -> Selection:
+        """Those may be in any order, and repeat."""
+        return Selection(self.size, self.tables, [distinct(each) for each in ids])
+
+    def everything(self) -> Selection:
+        return Selection(self.size, self.tables, [np.arange(table.rows) for table in self.tables])
+
+    def __or__(self, other: Selection) -> Selection:
+        return self.with_ids(list(map(np.concatenate, zip(self.ids, other.ids, strict=True))))
+
+    def __sub__(self, other: Selection) -> Selection:
+        ids = [np.setdiff1d(own, others, assume_unique=True) for own, others in zip(self.ids, other.ids, strict=True)]
+        return Selection(self.size, self.tables, ids)
+
+    @cached_property
+    def length(self) -> int:
+        """Of a compact vector."""
+        return self._at(self.size)
+
+    def span(self, start: int, stop: int) -> slice:
+        """Where that stretch of the whole is in a compact vector. It must not cut a row."""
+        return slice(self._at(start), self._at(stop))
+
+    def ids_in(self, start: int, stop: int) -> np.ndarray:
+        """For a stretch of one table: the selected rows, counted from its start."""
+        table, ids = next(pair for pair in zip(self.tables, self.ids, strict=True) if start < pair[0].stop)
+        first, last = (start - table.start) // table.width, (stop - table.start) // table.width
+        return ids[slice(*np.searchsorted(ids, [first, last]))] - first
+
+    def rows(self, compact: np.ndarray) -> list[np.ndarray]:
+        """Of each table, as views."""
+        return [compact[span].reshape(-1, table.width) for table, span in zip(self.tables, self._spans, strict=True)]
+
+    def take(self, weights: np.ndarray) -> np.ndarray:
+        """Without tables, `weights` itself."""
+        if not self.tables:
+            return weights
+        compact = aligned_empty((self.length,), weights.dtype)
+        for whole, own in self._others():
+            compact[own] = weights[whole]
+        for table, ids, rows in zip(self.tables, self.ids, self.rows(compact), strict=True):
+            table.within(weights).take(ids, 0, rows, "clip")
+        return compact
+
+    def put(self, weights: np.ndarray, compact: np.ndarray) -> None:
+        for whole, own in self._others():
+            weights[whole] = compact[own]
+        for table, ids, rows in zip(self.tables, self.ids, self.rows(compact), strict=True):
+            table.within(weights)[ids] = rows
+
+    def adopt(self, compact: np.ndarray, other: Selection, values: np.ndarray) -> None:
+        """Write into this one's `compact` all that the two have in common, from the other's `values`."""
+        for (_, own), (_, others) in zip(self._others(), other._others(), strict=True):
+            compact[own] = values[others]
+        for ids, rows, other_ids, given in zip(
+            self.ids, self.rows(compact), other.ids, other.rows(values), strict=True
+        ):
+            here, there = in_common(ids, other_ids)
+            rows[here] = given[there]
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        spans, left_out = [], 0
+        for table, ids in zip(self.tables, self.ids, strict=True):
+            spans.append(slice(table.start - left_out, table.start - left_out + len(ids) * table.width))
+            left_out += (table.rows - len(ids)) * table.width
+        return spans
+
+    def _at(self, offset: int) -> int:
+        for table, ids, span in zip(self.tables[::-1], self.ids[::-1], self._spans[::-1], strict=True):
+            if offset >= table.stop:
+                return span.stop + offset - table.stop
+            if offset >= table.start:
+                return span.start + int(np.searchsorted(ids, (offset - table.start) // table.width)) * table.width
+        return offset
+
+    def _others(self) -> Iterator[tuple[slice, slice]]:
+        """Each stretch that is no table: in the whole, and in a compact vector."""
+        for start, stop in between(self.size, self.tables):
+            first = self._at(start)
+            yield slice(start, stop), slice(first, first + stop - start)
+
+
+def between(size: int, tables: Sequence[Table]) -> list[tuple[int, int]]:
+    """The stretches of the flat weights that are in none of the `tables`."""
+    starts, stops = [0, *(table.stop for table in tables)], [*(table.start for table in tables), size]
+    return [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
+
+def in_common(ids: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places in each of the ids that both have."""
+    return np.intersect1d(ids, others, assume_unique=True, return_indices=True)[1:]
+
+
+def distinct(ids: np.ndarray) -> np.ndarray:
+    """`np.unique`, which from NumPy 2.3 hashes first, and is many times slower for that."""
+    ordered = np.sort(ids).astype(np.int64, copy=False)
+    return ordered[np.flatnonzero(np.diff(ordered, prepend=-1))]
