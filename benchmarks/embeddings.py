@@ -44,7 +44,7 @@ def train(kind: Any, ids: int, rows: DataFrame) -> Repeat:
 
 def fit(ids: int) -> float:
     x, ends = np.random.default_rng(0).integers(0, ids // 2, (2, 40 * WORKERS * NCF_BATCH)), []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **logs: ends.append(time.perf_counter()))
     ncf(ids).fit({"user": x[0], "item": x[1]}, x.sum(axis=0) % 2, WORKERS * NCF_BATCH, callbacks=[clock], verbose=0)
     return (ends[-1] - ends[9]) / (len(ends) - 10)
 
