@@ -37,6 +37,11 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def raw(array: np.ndarray) -> memoryview:
+    """An array's bytes. A view of wider items would be sent with its length in items, and cut."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def slices(size: int, workers: int) -> list[slice]:
     """The part of a flat vector that each worker owns. The last ones may be shorter, or empty."""
     length = -(-size // (workers * _GRAIN)) * _GRAIN

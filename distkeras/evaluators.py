@@ -16,7 +16,7 @@ from pyspark.sql import types as T
 
 from distkeras.cluster.job_errors import failure_of
 from distkeras.cluster.session import cluster_of
-from distkeras.data import dataframes
+from distkeras.data import projection
 from distkeras.data.options import ColumnNames, check_label_options
 from distkeras.data.schema import check_frame, has_column, resolve
 from distkeras.errors import DataError, ModelError, error_from
@@ -63,11 +63,11 @@ class ModelEvaluator(Scorer):
         cluster, model, table = cluster_of(dataframe.sparkSession), self.keras_model, "evaluation"
         check_stateless(model)
         signature = Signature.of(model, self, model.loss).for_table(partial(has_column, dataframe))
-        rows = dataframes.project(dataframe, signature.columns, table, raw=signature.is_raw)
+        rows = projection.project(dataframe, signature.columns, table, raw=signature.is_raw)
         check_schema(signature, rows.schema, table)
         skip = self.on_invalid == "skip"
         with cluster.own_jobs():
-            built = build(signature, {}, {table: dataframes.Projection(rows)}, ["test_step"], skip_invalid=skip)
+            built = build(signature, {}, {table: projection.Projection(rows)}, ["test_step"], skip_invalid=skip)
             sent, matched = send(built.copy.model, built.layout.parts), built.match
             warn_unless_additive(built.copy.model, matched.binding, matched.example)
             broadcast = BroadcastModels.of(cluster, [sent])

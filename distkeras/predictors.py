@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 
 from distkeras import checks
 from distkeras.cluster.session import cluster_of
-from distkeras.data.dataframes import aliased
 from distkeras.data.options import check_columns
+from distkeras.data.projection import aliased
 from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels

@@ -65,6 +65,10 @@ def frame(spark, features=None, label=None, **more):
     return versions.partitioned(rows, 5, partition).sortWithinPartitions("_row").drop("_row")
 
 
+def places_of(assignment, worker, training=True):
+    return np.concatenate([np.zeros(0, int), *assignment.places(worker, training=training)])
+
+
 def assert_same_weights(model, expected, tolerance=1e-5):
     for weight, wanted in zip(model.weights, expected.weights, strict=True):
         np.testing.assert_allclose(weight.numpy(), wanted.numpy(), atol=tolerance, rtol=tolerance, err_msg=weight.path)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from distkeras import DistKerasError, datasets
-from distkeras.data import dataframes
+from distkeras.data import projection
 
 
 def test_fashion_mnist(fashion):
@@ -17,7 +17,7 @@ def test_fashion_mnist(fashion):
 
 @pytest.mark.slow
 def test_the_simulator_can_collect_it_through_a_default_jvm(fashion):
-    features, labels = dataframes.collect(fashion[0].coalesce(1)).columns
+    features, labels = projection.collect(fashion[0].coalesce(1)).columns
     x, y = datasets.fashion_mnist_arrays()[0]
     assert np.array_equal(features.combine_chunks().flatten(), x.ravel())
     assert np.array_equal(labels, y)

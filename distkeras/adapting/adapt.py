@@ -25,9 +25,9 @@ from distkeras.adapting.values import TABLE, Source
 from distkeras.cluster.base import Cluster
 from distkeras.cluster.job_errors import failure_of
 from distkeras.cluster.session import cluster_of
-from distkeras.data.dataframes import Projection
 from distkeras.data.internals import to_arrow
 from distkeras.data.options import check_columns, listed
+from distkeras.data.projection import Projection
 from distkeras.data.schema import check_frame
 from distkeras.data.shapes import row_shape
 from distkeras.errors import DataError, ModelError

@@ -11,6 +11,7 @@ from distkeras import checks
 from distkeras.analysis.comparison import Comparison, Run, choose_metric
 from distkeras.checkpoints.locations import within
 from distkeras.data.local import LocalData
+from distkeras.data.numbering import keeping
 from distkeras.driver.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.simulation.cluster import SimulatedCluster
@@ -20,6 +21,7 @@ from distkeras.trainers.base import BaseTrainer
 _VALIDATIONS_AN_EPOCH = 4
 
 
+@keeping()
 def compare(
     trainers: Mapping[str, BaseTrainer],
     data: Any,

@@ -94,6 +94,10 @@ class Cluster(ABC):
         """What Spark writes there inside, if this kind of session can remove files."""
         return nullcontext()
 
+    def parallelism(self) -> int:
+        """Into how many partitions Spark now cuts a source that does not say."""
+        return max(self._spark.range(2**16).selectExpr("spark_partition_id()").distinct().count(), 1)
+
     def setting(self, name: str) -> str:
         """See `slots.Settings`."""
         return setting(self._spark, f"spark.{name}")

@@ -83,6 +83,9 @@ class ClassicCluster(Cluster):
         is_own_environment = self.is_local and os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
         return [os.path.abspath(entry) for entry in sys.path] if is_own_environment else []
 
+    def parallelism(self) -> int:
+        return self._context.defaultParallelism
+
     def slots_now(self) -> int:
         return internals.task_slots(self._context)
 

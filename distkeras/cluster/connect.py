@@ -66,8 +66,7 @@ class ConnectCluster(Cluster):
         return own, own
 
     def slots_now(self) -> int:
-        cores = self._spark.range(2**16).selectExpr("spark_partition_id()").distinct().count()
-        return cores // slots.task_cpus(self.setting)
+        return self.parallelism() // slots.task_cpus(self.setting)
 
     def await_slots(self, needed: int | None, seconds: float) -> None:
         return None

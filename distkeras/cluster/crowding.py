@@ -24,17 +24,20 @@ _END_SECONDS = 10.0  # for the others to end, once one has failed
 
 
 def run_in_turns(
-    plan: Plan, archive: bytes, places: Mapping[int, TaskEnvironment], training: Share, validation: Share
+    plan: Plan,
+    archive: bytes,
+    places: Mapping[int, TaskEnvironment],
+    training: Mapping[int, Share],
+    validation: Mapping[int, Share],
 ) -> None:
-    """The shares hold the rows of them all. If one is dismissed, all are."""
+    """If one is dismissed, all are."""
     assignment, lock, shared = plan.assignment, threading.Lock(), SharedReplicas(partial(plan.replicas, archive))
 
     def work(rank: int, place: TaskEnvironment) -> None:
         place.link.progress_with(None)
         turn = _Turn(lock, place.link)
         replicas: Any = _Calls(ReplicaViews(shared, turn, assignment.batch_size), turn.make)
-        own = replace(training.part(assignment.training_places(rank)), turn=turn)
-        held_out = validation.part(assignment.validation_places(rank))  # which is read inside a call of the replica
+        own, held_out = replace(training[rank], lock=turn), validation[rank]  # that is read inside a replica's call
         plan.scheme.worker(WorkerContext(rank, assignment, place, replicas, own, held_out, plan.own_step)).run()
 
     ends: list[Future[None]] = [Future() for _ in places]

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from py4j.protocol import Py4JError
+from pyspark.sql import SparkSession
+
+from distkeras.data.widths import heap_setting
 from distkeras.errors import RunError
 from distkeras.transport.inbox import Dismissed
 
@@ -20,3 +26,30 @@ def lost_a_process(error: Exception) -> bool:
     worker = "exited unexpectedly|failed to connect back|Connection reset|Broken pipe"
     dismissed = f"{Dismissed.__module__}.{Dismissed.__name__}"
     return bool(re.search(f"{worker}|{dismissed}|ExecutorLostFailure|FetchFailed", str(error)))
+
+
+@contextmanager
+def naming_the_heap(spark: SparkSession) -> Iterator[None]:
+    """Spark tells of a JVM that has run out of memory by a refused connection, or deep in a Java trace."""
+    setting = heap_setting(spark)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ConnectionError | Py4JError) and not _answers(spark):
+            raise RunError(
+                "Spark's JVM has ended, most likely because it ran out of memory; its log says. Start a new session "
+                "(in a notebook, restart the kernel) with a higher `spark.driver.memory`, or fewer task slots."
+            ) from error
+        if "java.lang.OutOfMemoryError" in f"{error}":
+            raise RunError(
+                f"A JVM of Spark's ran out of memory. Raise `{setting}`, or run fewer tasks in each. Large or "
+                f"unequal rows take the least if they are read straight from Parquet.\n{failure_of(error, 'the run')}"
+            ) from error
+        raise
+
+
+def _answers(spark: SparkSession) -> bool:
+    try:
+        return bool(spark.version)
+    except (ConnectionError, Py4JError):
+        return False

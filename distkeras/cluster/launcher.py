@@ -21,7 +21,8 @@ from distkeras.cluster.options import ClusterOptions, stall_seconds
 from distkeras.cluster.pulses import Pulses
 from distkeras.cluster.spares import Spares
 from distkeras.cluster.task import WorkerTask
-from distkeras.data import dataframes
+from distkeras.data import routing
+from distkeras.data.numbering import NumberedFrame
 from distkeras.errors import MissingRowsError, RunError
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
@@ -91,9 +92,9 @@ class SparkLauncher:
 
     def launch(self, plan: Plan, archive: bytes) -> None:
         training, validation, ports = self.tables.training, self.tables.validation, self._ports
-        assert isinstance(training, dataframes.NumberedFrame)
-        held_out = validation if isinstance(validation, dataframes.NumberedFrame) else None
-        self._rows = dataframes.route(training, held_out, plan.assignment)
+        assert isinstance(training, NumberedFrame)
+        held_out = validation if isinstance(validation, NumberedFrame) else None
+        self._rows = routing.route(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])

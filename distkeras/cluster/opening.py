@@ -12,13 +12,15 @@ from pyspark.sql import DataFrame
 
 from distkeras import checks
 from distkeras.cluster.elasticity import Elasticity
+from distkeras.cluster.job_errors import naming_the_heap
 from distkeras.cluster.launcher import SparkLauncher, open_ports
 from distkeras.cluster.options import ClusterOptions
 from distkeras.cluster.session import cluster_of
-from distkeras.data import dataframes
+from distkeras.data import projection
 from distkeras.data.internals import spark_types
+from distkeras.data.numbering import Source, numbered
 from distkeras.data.schema import check_frame, has_column, is_frame
-from distkeras.model.sampling import Tables, check_schema, fraction
+from distkeras.model.sampling import Tables, check_schema, fraction, row_bytes
 from distkeras.model.signature import Signature
 
 
@@ -45,21 +47,22 @@ def on_spark(
         validation = fraction(validation)
     signature = signature.for_table(partial(has_column, dataframe))
     columns, raw = signature.columns, signature.is_raw
-    projections = {name: dataframes.project(source, columns, name, raw=raw) for name, source in sources.items()}
-    for name, projection in projections.items():
-        check_schema(signature, projection.schema, name)
+    projected = {name: projection.project(source, columns, name, raw=raw) for name, source in sources.items()}
+    for name, frame in projected.items():
+        check_schema(signature, frame.schema, name)
 
     if least is None:
         workers = tasks = cluster.workers(workers, options.start_timeout)
     else:
         workers, tasks = cluster.elastic(workers, least, options.start_timeout)
     with ExitStack() as stack:
+        stack.enter_context(naming_the_heap(dataframe.sparkSession))
         stack.enter_context(cluster.own_jobs())
         ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
-        frames = {
-            name: stack.enter_context(dataframes.numbered(projections[name], cached=dataframes.is_cached(source)))
-            for name, source in sources.items()
-        }
+        frames = {}
+        for name, frame in projected.items():
+            source = Source(sources[name], frame, (raw, *columns), name, row_bytes(signature, frame.schema))
+            frames[name] = numbered(source, stack, cluster.parallelism)
         tables = Tables(signature, frames["training"], frames.get("validation", validation))
         yield SparkLauncher(
             stack, cluster, options, ports, Elasticity(workers, least, tasks, options.start_timeout), tables

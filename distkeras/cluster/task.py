@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pyspark import TaskContext
 
@@ -14,12 +16,13 @@ from distkeras import backends
 from distkeras.cluster.environment import TaskEnvironment
 from distkeras.cluster.options import ClusterOptions, stall_seconds
 from distkeras.cluster.resources import configure_backend
-from distkeras.data import dataframes
+from distkeras.data import routing
+from distkeras.data.ahead import Ahead
 from distkeras.data.assignment import derive_seed
-from distkeras.data.stores import Space
+from distkeras.data.space import Space
 from distkeras.errors import report_of
 from distkeras.protocol.commands import Model
-from distkeras.protocol.reports import Failed, Hello
+from distkeras.protocol.reports import Failed, Hello, Loading
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.inbox import Aborted, Dismissed
 from distkeras.transport.network import Network
@@ -28,6 +31,7 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
 
 _PULSES = 4  # in the time after which a worker counts as stalled
+_REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class WorkerTask:
                 configure_backend(options.threads)
                 from distkeras.sending.pickling import loads
 
-                space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir)))
+                space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir, first.progressed)))
                 _work(loads(self.plan), _from_executor(batches, first), space, places)
             except (Aborted, Dismissed):
                 raise
@@ -78,9 +82,14 @@ class WorkerTask:
 
 
 def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Iterator[pa.RecordBatch]:
+    rows, reported = 0, time.monotonic()
     try:
         for batch in batches:
             link.progressed()
+            rows += len(batch)
+            if time.monotonic() > reported + _REPORT_SECONDS:
+                link.send(Loading(rows))
+                reported = time.monotonic()
             yield batch
     except Exception as error:
         raise Dismissed("The executor stopped sending this worker's rows.") from error
@@ -88,12 +97,8 @@ def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Itera
 
 def _work(plan: Plan, batches: Iterator[pa.RecordBatch], space: Space, places: dict[int, TaskEnvironment]) -> None:
     assignment, ranks = plan.assignment, list(places)
-    held = [
-        np.sort(np.concatenate(list(map(of, ranks))))
-        for of in (assignment.training_places, assignment.validation_places)
-    ]
-    builders = plan.share_builders(held[0], held[1], space)
-    dataframes.receive(batches, *builders)
+    builders = plan.share_builders(ranks, space)
+    routing.receive(batches, *builders)
     training, validation = (builder.finish() for builder in builders)
     backends.load().engine.seed_process(derive_seed(assignment.seed, ranks[0]))
     archive, *_ = (_archive(place.link) for place in places.values())
@@ -103,9 +108,12 @@ def _work(plan: Plan, batches: Iterator[pa.RecordBatch], space: Space, places: d
         return run_in_turns(plan, archive, places, training, validation)
     replicas, environment = plan.replicas(archive), places[ranks[0]]
     del archive
-    plan.scheme.worker(
-        WorkerContext(ranks[0], assignment, environment, replicas, training, validation, plan.own_step)
-    ).run()
+    with closing(Ahead[Any, Any]()) as of_training, closing(Ahead[Any, Any]()) as of_validation:
+        pairs, lock = ((training, of_training), (validation, of_validation)), threading.Lock()
+        own, held_out = (replace(shares[ranks[0]], lock=lock, ahead=ahead) for shares, ahead in pairs)
+        plan.scheme.worker(
+            WorkerContext(ranks[0], assignment, environment, replicas, own, held_out, plan.own_step)
+        ).run()
 
 
 def _archive(link: WorkerLink) -> bytes:

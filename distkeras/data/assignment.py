@@ -6,6 +6,7 @@ Spark, which routes the rows, and NumPy, in the workers and the simulator, canno
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ _PRIMES = [
     for prime in (0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5)
 ]
 _SPARK_HASH_SEED = 42
+_AT_ONCE = 2**14  # values whose hashing stays in the processor's cache
 _SPLIT, _WORKER, _TURN = range(3)  # independent uses of one seed
 
 
@@ -119,25 +121,25 @@ class RowAssignment:
         """Whole batches go to one worker: they are then the batches that `model.evaluate` makes."""
         return ops.divide(places, self._validation_batch) % self.workers
 
-    def training_places(self, worker: int) -> np.ndarray:
-        """The places of one worker's training rows, ascending."""
-        rounds = np.arange(-(-self.training_rows // self.workers))
-        places = rounds * self.workers + (worker - self._first_worker(rounds, NUMPY)) % self.workers
-        return places[places < self.training_rows]
+    def places(self, worker: int, *, training: bool) -> Iterator[np.ndarray]:
+        """Of one worker's training or validation rows, ascending, some thousands at a time."""
+        size, rows = (1, self.training_rows) if training else (self._validation_batch, self.validation_rows)
+        count, at_once = -(-rows // (self.workers * size)), max(_AT_ONCE // size, 1)
+        for first in range(0, count, at_once):
+            rounds = np.arange(first, min(first + at_once, count))
+            own = (worker - self._first_worker(rounds, NUMPY)) % self.workers if training else worker
+            places = (((rounds * self.workers + own) * size)[:, None] + np.arange(size)).ravel()
+            yield places[places < rows]
 
-    def validation_places(self, worker: int) -> np.ndarray:
-        """The places of one worker's validation rows, ascending."""
-        size = self._validation_batch
-        places = (
-            np.arange(worker * size, self.validation_rows, self.workers * size)[:, None] + np.arange(size)
-        ).ravel()
-        return places[places < self.validation_rows]
-
-    def order(self, places: np.ndarray, epoch: int) -> np.ndarray:
-        """The permutation in which a worker goes through `places` in an epoch."""
-        if not self.shuffle:
-            return np.arange(len(places))
-        return np.argsort(xxhash64(self.seed, _TURN, epoch, places))
+    def keys(self, places: np.ndarray, epoch: int, *, training: bool) -> np.ndarray:
+        """A worker goes through its rows in the order of these, which are spread evenly over all of int64."""
+        if not (training and self.shuffle):
+            rows = self.training_rows if training else self.validation_rows
+            return (places - rows // 2) * (2**64 // (rows + 2))
+        keys = np.empty(len(places), np.int64)
+        for first in range(0, len(places), _AT_ONCE):
+            keys[first : first + _AT_ONCE] = xxhash64(self.seed, _TURN, epoch, places[first : first + _AT_ONCE])
+        return keys
 
     @property
     def _validation_batch(self) -> int:

@@ -148,7 +148,13 @@ class Binding:
         return [self, *[fixed] * (slots != self.slots), *[replace(fixed, rows=rows)] * bool(rows)]
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
-        columns = transform({name: expanded(values) for name, values in rows.items()}, self.preprocess, "preprocess")
+        return self.filled(self.preprocessed({name: expanded(each) for name, each in rows.items()}), training=training)
+
+    def preprocessed(self, columns: Columns) -> Columns:
+        return transform(columns, self.preprocess, "preprocess")
+
+    def filled(self, columns: Columns, *, training: bool) -> Batch:
+        """The rest of `bind`."""
         if training:
             columns = transform(columns, self.augment, "augment")
         columns = transform(columns, self.preprocessor, "preprocessor")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -51,12 +52,17 @@ def without_culprits(
     return columns if kept.all() else {name: values[kept] for name, values in columns.items()}, good
 
 
-def bound(
-    binding: Binding, columns: Mapping[str, Values], name: Callable[[int], str], *, training: bool = False
-) -> Batch:
-    """`binding.bind`. If one row is at fault, the error has what `name` calls it."""
+def bound(binding: Binding, columns: Mapping[str, Values], any_row: str) -> Batch:
+    """For inference, whose rows have no places."""
+    with blaming(binding, columns, lambda _: any_row):
+        return binding.bind(columns, training=False)
+
+
+@contextmanager
+def blaming(binding: Binding, columns: Mapping[str, Values], name: Callable[[int], str]) -> Iterator[None]:
+    """Around the binding of `columns`. If one row is at fault, the error has what `name` calls it."""
     try:
-        return binding.bind(columns, training=training)
+        yield
     except Exception:
         rows = np.arange(row_count(columns))
         for row, error in culprits(partial(binding.bind, training=False), columns, rows):

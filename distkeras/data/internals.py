@@ -25,3 +25,10 @@ def spark_types(name: str) -> tuple[type, ...]:
     """`DataFrame` or `SparkSession`. Spark Connect has classes of its own, which need not derive from those."""
     connect = sys.modules.get("pyspark.sql.connect.session")
     return tuple(getattr(module, name) for module in (sql, connect) if module)
+
+
+def physical_plan(frame: Any) -> str:
+    """What `explain` prints."""
+    if hasattr(type(frame), "_explain_string"):
+        return frame._explain_string()
+    return frame._sc._jvm.PythonSQLUtils.explainString(frame._jdf.queryExecution(), "simple")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distkeras.data import dataframes
+from distkeras.data import projection
 from distkeras.data.columns import from_numpy
 from distkeras.data.schema import has_column, is_frame
 from distkeras.data.shapes import OpenShape, extent
@@ -67,8 +67,8 @@ class LocalData:
     def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str, *, raw: bool) -> LocalTable:
         if is_frame(self._data):
             if (key := (raw, *columns)) not in self._collected:
-                projected = dataframes.project(self._data, columns, name, raw=raw)
-                self._collected[key] = LocalTable(dataframes.collect(projected))
+                projected = projection.project(self._data, columns, name, raw=raw)
+                self._collected[key] = LocalTable(projection.collect(projected))
             return self._collected[key]
         if raw:
             raise ValueError(f"`preprocess_cols` names columns, so the {name} data must be a DataFrame.")

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count, pairwise, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from distkeras.data import culprits, loans
-from distkeras.data.assignment import RowAssignment, derive_seed, xxhash64
-from distkeras.data.binding import Batch, Binding
-from distkeras.data.digests import row_hashes, total
-from distkeras.data.reader import Reader
-from distkeras.data.stores import Space, Store, store_for
-from distkeras.errors import DataError, MissingRowsError
+from distkeras.data.ahead import Ahead
+from distkeras.data.assignment import RowAssignment, derive_seed
+from distkeras.data.binding import Batch, Binding, Columns
+from distkeras.data.blocks import Block, joined
+from distkeras.data.packed import Packed, expanded, of_array
+from distkeras.data.stores import Store
 from distkeras.seeding import seeded
 
 _CHUNK_BYTES = 32 * 2**20
@@ -56,149 +57,141 @@ def _joined(group: list[Batch]) -> Chunk:
     return Chunk(arrays, _bounds([batch[0] for batch in group]))
 
 
-def _bounds(batches: Sequence[np.ndarray]) -> np.ndarray:
+def _bounds(batches: Sequence[Sized]) -> np.ndarray:
     return np.array([0, *map(len, batches)], np.int32).cumsum(dtype=np.int32)
 
 
 @dataclass(frozen=True)
 class Share:
-    """Stored as the model takes them where that is possible; else as columns, and bound a batch at a time."""
+    """Stored as the model takes them where that is possible; else as columns, and bound a batch at a time.
+
+    A batch is a range of *turns*, which count the share's rows through all epochs, in the order in which they are used.
+    """
 
     binding: Binding
     assignment: RowAssignment
     training: bool
-    columns: tuple[str, ...] | None  # what the stores hold; None if they hold the binding's slots
-    stores: list[Store]
-    places: np.ndarray  # of the usable rows, ascending
-    positions: np.ndarray  # where each of them is in the stores
-    skipped: int
-    hashes: np.ndarray  # of the values of each row in the stores
+    columns: tuple[str, ...] | None  # what the store holds; None if it holds the binding's slots
     name_row: Callable[[int], str]  # given its place
-    turn: AbstractContextManager[Any] = field(default_factory=nullcontext)  # in which the user's functions are called
+    store: Store | None  # None without a usable row
+    usable: int
+    skipped: int
+    digests: tuple[int, int]  # of its rows, and of its rows in their places. The first adds up to the table's
+    lock: AbstractContextManager[Any] = field(default_factory=nullcontext)  # under which the user's functions run
+    ahead: Ahead[tuple[range, int], _Decoded] | None = None
 
     def __len__(self) -> int:
-        return len(self.places)
+        return self.usable
 
-    def digests(self) -> tuple[int, int]:
-        """Of its rows, and of its rows in their places. The first of all shares adds up to the table's."""
-        hashes = self.hashes[self.positions]
-        return total(hashes), total(xxhash64(self.places, hashes))
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self.usable // self.assignment.batch_size)
 
-    def part(self, places: np.ndarray) -> Share:
-        """The share that holds just `places`, in the same stores."""
-        found = np.intersect1d(self.places, places, assume_unique=True, return_indices=True)[1]
-        skipped = len(places) - len(found)
-        return replace(self, places=self.places[found], positions=self.positions[found], skipped=skipped)
-
-    def batches(self, epoch: int = 0) -> list[np.ndarray]:
-        """The positions of the rows of each batch of an epoch."""
-        order = self.positions[self.assignment.order(self.places, epoch)] if self.training else self.positions
+    def batch(self, step: int) -> range:
+        """Steps count from the start of epoch 0."""
+        epoch, index = divmod(step, self.epoch_steps)
         size = self.assignment.batch_size
-        return [order[start : start + size] for start in range(0, len(order), size)]
+        return range(epoch * self.usable, (epoch + 1) * self.usable)[index * size : (index + 1) * size]
 
-    def chunks(self, batches: Sequence[np.ndarray], rank: int = 0, step: int = 0) -> Iterator[Chunk]:
+    def batches(self, epoch: int = 0, steps: range | None = None) -> list[range]:
+        """Of those steps of an epoch, as far as it has rows for them."""
+        own = range(epoch * self.epoch_steps, (epoch + 1) * self.epoch_steps)
+        return list(map(self.batch, own if steps is None else own[steps.start : steps.stop]))
+
+    def chunks(self, batches: Sequence[range], rank: int = 0, step: int = 0) -> Iterator[Chunk]:
         """The rows of `batches` in few pieces of bounded size. `rank` and the first `step` seed `augment`."""
-        if self.columns is not None:
-            yield from chunked(
-                self._bound(self._take(batch), self._places_at(batch), rank, step + i)
-                for i, batch in enumerate(batches)
-            )
+        if not batches:
             return
-        steps = (
-            min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.assignment.batch_size * self._row_bytes())))
-            if batches
-            else 1
-        )
+        if self.columns is not None:
+            yield from chunked(self._bound_batches(batches, rank, step))
+            return
+        steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.assignment.batch_size * self._row_bytes)))
         for first in range(0, len(batches), steps):
             group = batches[first : first + steps]
-            yield Chunk(self._take(np.concatenate(group)), _bounds(group))
+            yield Chunk(list(map(expanded, joined(list(map(self._rows, _merged(group)))).columns[1:])), _bounds(group))
 
-    def lend(self, batch: np.ndarray) -> tuple[np.ndarray, list[loans.Lent]]:
+    def lend(self, batch: range) -> tuple[np.ndarray, list[loans.Lent]]:
         """The places of a batch's rows, and its columns. Any thread may call it."""
-        return self._places_at(batch), [loans.lend(store.packed(batch)) for store in self.stores]
+        rows = self._rows(batch)
+        return rows.places, list(map(loans.lend, _packed(rows)))
 
     def borrowed(self, places: np.ndarray, columns: Sequence[loans.Lent], owner: int, step: int) -> Batch:
         """What another's `lend` gave, as that worker would have trained on it. This share must have a row."""
-        own = (store.packed(self.positions[:1]) for store in self.stores)
-        arrays = [loans.take_in(column, like) for column, like in zip(columns, own, strict=True)]
-        return arrays if self.columns is None else self._bound(arrays, places, owner, step)
+        arrays = [loans.take_in(column, like) for column, like in zip(columns, _packed(self._any_row), strict=True)]
+        if self.columns is None:
+            return arrays
+        decoded = self._preprocessed(Block([places, *arrays]), owner, step)
+        return self._bound(decoded, owner, step)
 
-    def _places_at(self, positions: np.ndarray) -> np.ndarray:
-        return self.places[np.searchsorted(self.positions, positions)]
+    def _rows(self, turns: range) -> Block:
+        assert self.store is not None
+        epoch, start = divmod(turns.start, self.usable)
+        stop = min(start + len(turns), self.usable)
+        rows = self.store.rows(epoch if self.assignment.shuffle else 0, start, stop)
+        return joined([rows, self._rows(turns[len(rows) :])]) if len(rows) < len(turns) else rows
 
+    @cached_property
+    def _any_row(self) -> Block:
+        return self._rows(range(1))
+
+    @cached_property
     def _row_bytes(self) -> int:
-        return sum(array.nbytes for array in self._take(self.positions[:1]))
+        return sum(strand.nbytes for strand in self._any_row.strands())
 
-    def _take(self, positions: np.ndarray) -> list[np.ndarray]:
-        return [store.take(positions) for store in self.stores]
+    def _bound_batches(self, batches: Sequence[range], rank: int, step: int) -> Iterator[Batch]:
+        def decode(which: tuple[range, int]) -> _Decoded:
+            return self._preprocessed(self._rows(which[0]), rank, which[1])
 
-    def _bound(self, arrays: list[np.ndarray], places: np.ndarray, rank: int, step: int) -> Batch:
-        columns = dict(zip(self.columns or (), arrays, strict=True))
+        wanted, depth = list(zip(batches, count(step))), 1
+        if self.ahead is None or not (
+            self.binding.preprocess or any(isinstance(c, Packed) for c in self._any_row.columns)
+        ):
+            decoded = map(decode, wanted)
+        else:
+            most, (epoch, start) = min(len(batches), _CHUNK_STEPS), divmod(batches[-1].start, self.usable)
+            following = start // self.assignment.batch_size + 1
+            likely = zip(self.batches(epoch, range(following, following + most)), count(step + len(batches)))
+            futures = self.ahead.results(decode, wanted, list(likely), lambda: min(depth, most))
+            decoded = map(Future.result, futures)
+        for own_step, each in enumerate(decoded, step):
+            yield (batch := self._bound(each, rank, own_step))
+            depth = max(_CHUNK_BYTES // max(sum(array.nbytes for array in batch), 1), 1)
+
+    def _preprocessed(self, rows: Block, rank: int, step: int) -> _Decoded:
+        columns = dict(zip(self.columns or (), map(expanded, rows.columns[1:]), strict=True))
+        with self._calling(rows.places, columns, rank, step, 1) if self.binding.preprocess else nullcontext():
+            return _Decoded(rows.places, columns, self.binding.preprocessed(columns))
+
+    def _bound(self, decoded: _Decoded, rank: int, step: int) -> Batch:
+        with self._calling(decoded.places, decoded.columns, rank, step):
+            return self.binding.filled(decoded.preprocessed, training=self.training)
+
+    @contextmanager
+    def _calling(self, places: np.ndarray, columns: Columns, *keys: int) -> Iterator[None]:
+        """Around the user's functions."""
         augments = self.training and self.binding.augment
-        with self.turn, seeded(derive_seed(self.assignment.seed, rank, step)) if augments else nullcontext():
-            return culprits.bound(
-                self.binding, columns, lambda i: self.name_row(int(places[i])), training=self.training
-            )
+        with (
+            self.lock,
+            seeded(derive_seed(self.assignment.seed, *keys)) if augments else nullcontext(),
+            culprits.blaming(self.binding, columns, lambda i: self.name_row(int(places[i]))),
+        ):
+            yield
 
 
-class ShareBuilder:
-    """Puts rows that arrive in any order in their places, and checks that they are the expected ones."""
+class _Decoded(NamedTuple):
+    places: np.ndarray
+    columns: Columns
+    preprocessed: Columns
 
-    def __init__(
-        self,
-        reader: Reader,
-        binding: Binding,
-        assignment: RowAssignment,
-        places: np.ndarray,
-        space: Space,
-        *,
-        training: bool,
-        is_split: bool = False,
-    ) -> None:
-        """`is_split`: the validation rows are held out of the training table."""
-        self._reader, self._binding, self._assignment, self._space = reader, binding, assignment, space
-        self._places, self._training, self._is_split = places, training, is_split
-        self._binds_now = reader.is_dense and not binding.transforms
-        self._stores: list[Store] = []
-        self._arrived = 0
-        self._seen = np.zeros(len(places), bool)
-        self._usable = np.zeros(len(places), bool)
-        self._hashes = np.zeros(len(places), np.int64)
 
-    def add(self, places: np.ndarray, arrays: Sequence[pa.Array]) -> None:
-        if not len(places):
-            return
-        positions = np.searchsorted(self._places, places)
-        if positions.max() >= len(self._places) or (self._places[positions] != places).any():
-            raise self._changed(DataError)
-        columns, good = self._reader.read(arrays)
-        if self._reader.skip_invalid:
-            columns, good = culprits.without_culprits(self._binding, columns, good, self._assignment.batch_size)
-        self._arrived += len(places)
-        self._seen[positions], self._usable[positions] = True, good
-        if good.any():
-            self._hashes[positions[good]] = row_hashes(columns.values())
-            stored = self._binding.bind(columns, training=self._training) if self._binds_now else list(columns.values())
-            self._stores = self._stores or [store_for(values, len(self._places), self._space) for values in stored]
-            for store, values in zip(self._stores, stored, strict=True):
-                store.put(positions[good], values)
+def _merged(batches: Sequence[range]) -> Iterator[range]:
+    """Those that follow each other, as one."""
+    start = batches[0].start
+    for batch, following in zip_longest(batches, batches[1:]):
+        if following is None or following.start != batch.stop:
+            yield range(start, batch.stop)
+            start = following.start if following else start
 
-    def finish(self) -> Share:
-        if self._arrived != len(self._places) or not self._seen.all():
-            raise self._changed(MissingRowsError if self._arrived < len(self._places) else DataError)
-        positions, columns = np.flatnonzero(self._usable), None if self._binds_now else tuple(self._reader.formats)
-        places, skipped = self._places[positions], len(self._places) - len(positions)
-        stored = self._stores, places, positions, skipped, self._hashes, self._name_row
-        return Share(self._binding, self._assignment, self._training, columns, *stored)
 
-    def _name_row(self, row: int) -> str:
-        if self._is_split:
-            row = self._assignment.id_before_split(row, held_out=not self._training)
-        return f"row {row} (from 0) of the {self._reader.table} data"
-
-    def _changed(self, kind: type[DataError]) -> DataError:
-        return kind(
-            f"The {self._reader.table} DataFrame gave other rows when it was read than when it was counted: "
-            "its source is not deterministic, or its cache was cleared during the run. Write it to a table or "
-            "checkpoint it, and train on that."
-        )
+def _packed(rows: Block) -> list[Packed]:
+    return [each if isinstance(each, Packed) else of_array(each) for each in rows.columns[1:]]

@@ -1,126 +1,168 @@
-"""Where a worker keeps the rows of one column: in memory or, past its budget, on local disk."""
+"""Where a worker keeps its rows: in memory or, past its budget, on local disk. Both give them in an epoch's order.
+
+That order is a sort by a key. On disk, one pass an epoch deals the rows into buckets by the top bits of their keys, and
+a bucket at a time is read and sorted. So nothing in memory grows with the number of rows.
+"""
 
 from __future__ import annotations
 
-import math
-import os
-import tempfile
-from contextlib import suppress
-from typing import IO, Any, Protocol
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import lru_cache, partial
+from typing import IO, Protocol
 
 import numpy as np
 
-from distkeras.arrays import aligned_empty
-from distkeras.data import packed
-from distkeras.data.packed import Packed, Values
-from distkeras.errors import RunError
+from distkeras.data.blocks import Block, Pile, joined
+from distkeras.data.packed import Packed
+from distkeras.data.space import Space
 
-
-class Space:
-    """The memory that one worker's rows may take, and the folder for those that do not fit."""
-
-    def __init__(self, budget: float = math.inf, folder: str | None = None) -> None:
-        self.free = budget
-        self.folder = folder or os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or tempfile.gettempdir()
-        self._files: list[IO[bytes]] = []
-
-    def reserve(self, size: int) -> bool:
-        fits = size <= self.free
-        self.free -= size * fits
-        return fits
-
-    def write(self, file: IO[bytes] | None, data: Any) -> IO[bytes]:
-        """Append to a spill file, or to a new one. It has no name, so it goes when the process does."""
-        try:
-            if file is None:
-                file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
-                self._files.append(file)
-            file.write(data)
-            file.flush()
-        except OSError as error:
-            raise RunError(
-                f"A worker's rows exceed its memory budget, and cannot be spilled to {self.folder}: {error.strerror}. "
-                "Free disk space, use more workers, or set `ClusterOptions(memory_budget=..., spill_dir=...)`."
-            ) from error
-        return file
-
-    def close(self) -> None:
-        for file in self._files:
-            with suppress(OSError):  # a write that failed is tried again here
-                file.close()
+Keys = Callable[[np.ndarray, int], np.ndarray]  # of rows' places, in an epoch; spread evenly over all of int64
+_PIECE_BYTES = 2**20, 2**25  # of a bucket, and of what is dealt at once: at least, and at most
+_PIECES_A_BUDGET = 8
+_BUCKETS_HELD = 4  # the one in use and the next, of the worker and of one who borrows from it
 
 
 class Store(Protocol):
-    def put(self, positions: np.ndarray, values: Any) -> None: ...
-    def take(self, positions: np.ndarray) -> np.ndarray: ...
+    """Any thread may read it."""
 
-    def packed(self, positions: np.ndarray) -> Packed:
-        """The same rows, before they become one array."""
-
-
-def store_for(first: Values, rows: int, space: Space) -> Store:
-    """Room for `rows` rows like those of `first`."""
-    if isinstance(first, np.ndarray) and space.reserve(rows * first[0].nbytes):
-        return _ArrayStore(np.empty((rows, *first.shape[1:]), first.dtype))
-    return _HeapStore(rows, space, on_disk=isinstance(first, np.ndarray))
+    def rows(self, epoch: int, start: int, stop: int) -> Block:
+        """Those that have these turns in that epoch."""
 
 
-class _ArrayStore:
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
+class StoreBuilder:
+    """For up to `rows` rows, in any order. `sharing`: how many workers have the `space`."""
 
-    def put(self, positions: np.ndarray, values: np.ndarray) -> None:
-        self._array[positions] = values
+    def __init__(self, like: Block, rows: int, keys: Keys, space: Space, sharing: int = 1) -> None:
+        self._rows, self._keys, self._space = rows, keys, space
+        self._piece = int(min(max(space.budget / (_PIECES_A_BUDGET * sharing), _PIECE_BYTES[0]), _PIECE_BYTES[1]))
+        self._pile, self._reserved = Pile(like), 0
+        self._file: _Buckets | None = None
+        is_even = not any(isinstance(column, Packed) for column in like.columns)
+        self._whole = like.memory // len(like) * rows if is_even else 0  # known at once, so memory need not fill first
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        out = aligned_empty((len(positions), *self._array.shape[1:]), self._array.dtype)
-        return self._array.take(positions, 0, out, "clip")
+    def add(self, block: Block) -> None:
+        self._pile.add(block)
+        more = max(self._pile.memory, self._whole) - self._reserved
+        if self._file is None and self._space.reserve(more):
+            self._reserved += more
+        elif self._file is None or self._pile.memory >= self._piece:
+            self._spill()
 
-    def packed(self, positions: np.ndarray) -> Packed:
-        return packed.of_array(self.take(positions))
-
-
-class _HeapStore:
-    """Rows in their order of arrival, with an index. Any can be read back alone, so spilling changes no shuffle.
-
-    The file is read, not mapped: mapped pages would count towards the limit of the executor's container.
-    """
-
-    def __init__(self, rows: int, space: Space, *, on_disk: bool) -> None:
-        self._space = space
-        self._starts, self._lengths = np.zeros(rows, np.int64), np.zeros(rows, np.int64)  # in items
-        self._end = 0
-        self._memory = bytearray()
-        self._file = space.write(None, b"") if on_disk else None
-
-    def put(self, positions: np.ndarray, values: Values) -> None:
-        if isinstance(values, np.ndarray):
-            values = packed.of_array(values)
-        self._dtype, self._expand = values.items.dtype, values.expand
-        self._starts[positions] = self._end + np.cumsum(values.lengths) - values.lengths
-        self._lengths[positions] = values.lengths
-        self._end += len(values.items)
-        data = np.ascontiguousarray(values.items).view(np.uint8).data
-        if self._file is None and self._space.reserve(len(data)):
-            self._memory += data
-            return
+    def finish(self) -> Store:
         if self._file is None:
-            self._file = self._space.write(None, self._memory)
-            self._space.free += len(self._memory)
-            self._memory = bytearray()
-        self._space.write(self._file, data)
+            return _InMemory(self._pile.block(), self._keys)
+        self._spill()
+        return _OnDisk(self._file, self._keys, self._space)
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        return self._expand(self.packed(positions))
+    def _spill(self) -> None:
+        block, memory = self._pile.block(), self._pile.memory
+        if not len(block):
+            return
+        self._pile, self._space.free, self._reserved = Pile(block), self._space.free + self._reserved, 0
+        count = -(-memory * self._rows // (len(block) * self._piece))
+        self._file = self._file or _Buckets(block, count, partial(_in_epoch, self._keys, 0), self._space)
+        pieces = max(memory // self._piece, 1)
+        for rows in np.array_split(np.arange(len(block)), min(pieces, len(block))):
+            self._file.deal(block if pieces == 1 else block[rows])
 
-    def packed(self, positions: np.ndarray) -> Packed:
-        lengths, size = self._lengths[positions], self._dtype.itemsize
-        items = aligned_empty((int(lengths.sum()),), self._dtype)
-        out, memory, filled = items.view(np.uint8).data, memoryview(self._memory), 0
-        for start, length in zip((self._starts[positions] * size).tolist(), (lengths * size).tolist(), strict=True):
-            row, filled = out[filled : filled + length], filled + length
-            if self._file is None:
-                row[:] = memory[start : start + length]
-            elif os.preadv(self._file.fileno(), [row], start) != length:
-                raise RunError(f"A worker's spill file in {self._space.folder} is shorter than what was written to it.")
-        return Packed(items, lengths, self._expand)
+
+class _InMemory:
+    def __init__(self, block: Block, keys: Keys) -> None:
+        self._block = block
+        self._order = lru_cache(3)(lambda epoch: np.argsort(keys(block.places, epoch)))
+
+    def rows(self, epoch: int, start: int, stop: int) -> Block:
+        return self._block[self._order(epoch)[start:stop]]
+
+
+class _Buckets:
+    """A file of pieces, each of which has its rows in the order of their buckets."""
+
+    def __init__(self, like: Block, count: int, keys: Callable[[np.ndarray], np.ndarray], space: Space) -> None:
+        self.like, self.count, self._keys, self._space = like[np.zeros(0, int)], count, keys, space
+        self.sizes = np.zeros(count, np.int64)  # in rows
+        self._pieces: list[np.ndarray] = []  # [strand, bucket]: where that begins in the file, and the last one ends
+        self._file: IO[bytes] | None = None
+
+    def deal(self, block: Block) -> None:
+        buckets = ((self._keys(block.places) >> 32) + 2**31) * self.count >> 32
+        sizes = np.bincount(buckets, minlength=self.count)
+        block = block[np.argsort(buckets.astype(np.min_scalar_type(self.count)), kind="stable")]
+        starts = []
+        for strand, offsets in zip(block.strands(), block.offsets(np.cumsum([0, *sizes])), strict=True):
+            starts.append((self._file.tell() if self._file else 0) + offsets * strand.itemsize)
+            self._file = self._space.write(self._file, strand)
+        self._pieces.append(np.array(starts))
+        self.sizes += sizes
+
+    def bucket(self, index: int) -> Block:
+        return self._read(np.array([piece[:, index : index + 2] for piece in self._pieces]))
+
+    def pieces(self) -> Iterator[Block]:
+        return (self._read(piece[None, :, [0, -1]]) for piece in self._pieces)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _read(self, spans: np.ndarray) -> Block:
+        """`spans`: [piece, strand, start or stop]."""
+        assert self._file is not None
+        strands = []
+        for like, own in zip(self.like.strands(), spans.swapaxes(0, 1), strict=True):
+            data, filled = np.empty(np.diff(own).sum(), np.uint8), 0
+            for start, stop in own.tolist():
+                self._space.read(self._file, start, data[filled : (filled := filled + stop - start)])
+            strands.append(data.view(like.dtype))
+        return self.like.of_strands(strands)
+
+
+class _OnDisk:
+    """The space's one reader does all that touches a file. It reads the next bucket while this one is in use."""
+
+    def __init__(self, first: _Buckets, keys: Keys, space: Space) -> None:
+        self._keys, self._space, self._files = keys, space, {0: first}
+        self._lock = threading.Lock()
+        self._starts = lru_cache(3)(lambda epoch: space.reader.submit(self._bucket_starts, epoch))
+        self._bucket = lru_cache(_BUCKETS_HELD)(lambda *which: space.reader.submit(self._sorted, *which))
+
+    def rows(self, epoch: int, start: int, stop: int) -> Block:
+        starts, parts = self._ask(self._starts, epoch).result(), []
+        while start < stop:
+            index = int(np.searchsorted(starts, start, "right")) - 1
+            wanted, end = self._ask(self._bucket, epoch, index), min(stop, int(starts[index + 1]))
+            if index + 2 < len(starts):
+                self._ask(self._bucket, epoch, index + 1)
+            block, order = wanted.result()
+            parts.append(block[order[start - starts[index] : end - starts[index]]])
+            start = end
+        return joined(parts)
+
+    def _ask(self, cache: Callable[..., Future], *which: int) -> Future:
+        with self._lock:
+            return cache(*which)
+
+    def _bucket_starts(self, epoch: int) -> np.ndarray:
+        return np.cumsum([0, *self._dealt(epoch).sizes])
+
+    def _sorted(self, epoch: int, index: int) -> tuple[Block, np.ndarray]:
+        block = self._dealt(epoch).bucket(index)
+        return block, np.argsort(self._keys(block.places, epoch))
+
+    def _dealt(self, epoch: int) -> _Buckets:
+        """The first epoch's file stays, for the others to be dealt from. So does the last other, for a borrower."""
+        if epoch not in self._files:
+            for old in list(self._files)[1:-1]:
+                self._files.pop(old).close()
+            first = self._files[0]
+            file = _Buckets(first.like, first.count, partial(_in_epoch, self._keys, epoch), self._space)
+            for piece in first.pieces():
+                file.deal(piece)
+            self._files[epoch] = file
+        return self._files[epoch]
+
+
+def _in_epoch(keys: Keys, epoch: int, places: np.ndarray) -> np.ndarray:
+    return keys(places, epoch)

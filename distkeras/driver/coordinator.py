@@ -17,9 +17,9 @@ from distkeras.driver.recorder import Recorder
 from distkeras.driver.snapshot_timer import SnapshotTimer
 from distkeras.driver.spec import RunSpec
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
-from distkeras.protocol.events import Event
+from distkeras.protocol.events import Event, Tick
 from distkeras.protocol.marks import Marks
-from distkeras.protocol.reports import FromWorker, Ready, Validated
+from distkeras.protocol.reports import FromWorker, Loading, Ready, Validated
 from distkeras.protocol.snapshots import ModelState
 
 
@@ -96,8 +96,13 @@ class Coordinator(ABC):
             self.tell(change)
 
     def _take(self, event: Event) -> None:
-        if isinstance(event, FromWorker) and isinstance(event.report, Ready) and not self.recorder.is_timing:
-            self.recorder.start_timing()
-            for text in event.report.warnings:
-                warnings.warn(text, stacklevel=2)
+        match None if self.recorder.is_timing else event:
+            case FromWorker(report=Ready() as ready):
+                self.recorder.start_timing()
+                for text in ready.warnings:
+                    warnings.warn(text, stacklevel=2)
+            case FromWorker(rank=rank, report=Loading(rows=rows)):
+                self.recorder.progress.loading({rank: rows})
+            case Tick():
+                self.recorder.progress.loading({})
         self.handle(event)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from distkeras.data.assignment import RowAssignment
 from distkeras.history.history import History
 
+_LINE_SECONDS = 10.0
 logger = logging.getLogger("distkeras")
 logger.addHandler(logging.NullHandler())  # or Python would print warnings despite `verbose=0`
 
@@ -19,11 +21,13 @@ logger.addHandler(logging.NullHandler())  # or Python would print warnings despi
 class Progress:
     """The bar is text in notebooks too: it needs no widgets, and is still there when one is saved."""
 
-    def __init__(self, verbose: int | str, epochs: int) -> None:
+    def __init__(self, verbose: int | str, epochs: int, rows: int = 0) -> None:
+        """`rows`: that the workers will load."""
         if verbose == "auto":
             verbose = 1 if _in_notebook() or (sys.stdout and sys.stdout.isatty()) else 2
         self._verbose, self._epochs = verbose, epochs
         self._bar: tqdm[Any] | None = None
+        self._rows, self._arrived, self._said = rows, dict[int, int](), time.monotonic()
 
     @property
     def is_live(self) -> bool:
@@ -38,6 +42,21 @@ class Progress:
         logger.log(logging.INFO if routine else logging.WARNING, text)
         if self._verbose and not routine:
             tqdm.write(text, sys.stdout)
+
+    def loading(self, rows: Mapping[int, int]) -> None:
+        """Given what some workers have so far. It shows in the epoch's bar, or else in a line now and then."""
+        self._arrived |= rows
+        count = sum(self._arrived.values())
+        text = f"loading rows: {count:,} of {self._rows:,}" if count else "Spark is reading and routing the rows"
+        if self._bar is not None:
+            self._bar.set_postfix_str(text)
+        elif time.monotonic() > self._said + _LINE_SECONDS:
+            self._said = time.monotonic()
+            self.say(text[0].upper() + text[1:])
+
+    def loaded(self) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str("")
 
     def begin_epoch(self, epoch: int, rows: int) -> None:
         if self._verbose == 1:

@@ -31,7 +31,8 @@ class Recorder:
         history: History,
         checkpoints: Checkpointing | None,
     ) -> None:
-        self.history, self.progress = history, Progress(spec.verbose, spec.epochs)
+        rows = prepared.plan.assignment.training_rows + prepared.plan.assignment.validation_rows
+        self.history, self.progress = history, Progress(spec.verbose, spec.epochs, rows)
         self.position = RunPosition(np.zeros(prepared.layout.metrics.size))
         self._now, self._layout, self._checkpoints = now, prepared.layout, checkpoints
         self._step_rows = prepared.plan.assignment.step_rows
@@ -44,6 +45,7 @@ class Recorder:
 
     def start_timing(self) -> None:
         self._origin = self._now()
+        self.progress.loaded()
 
     def elapsed(self) -> float:
         return 0.0 if self._origin is None else self._now() - self._origin

@@ -47,7 +47,7 @@ class Evaluation:
         count = int(good.sum())
         parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
         batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)
-        bound = (culprits.bound(binding, batch, lambda _: "a row of the evaluation data") for batch in batches)
+        bound = (culprits.bound(binding, batch, "a row of the evaluation data") for batch in batches)
         metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
         result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
         result["rows"] += count

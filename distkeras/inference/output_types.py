@@ -10,7 +10,7 @@ import keras
 from pyspark.sql import DataFrame
 
 from distkeras import backends
-from distkeras.data.dataframes import FirstRows
+from distkeras.data.projection import FirstRows
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
 from distkeras.model.sampling import match

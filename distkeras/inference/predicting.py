@@ -86,7 +86,7 @@ class Prediction:
         """The rows that are not skipped, and their batch."""
         batch = {name: _taken(values, rows) for name, values in columns.items()}
         try:
-            return rows, culprits.bound(binding, batch, lambda _: "a row of the input data")
+            return rows, culprits.bound(binding, batch, "a row of the input data")
         except DataError:
             batch, kept = culprits.without_culprits(binding, batch, np.ones(len(rows), bool), len(rows))
             if not self.skip_invalid or kept.all():

@@ -19,7 +19,7 @@ from distkeras import checks, trainers
 from distkeras.checkpoints.locations import within, without_secrets
 from distkeras.cluster import internals
 from distkeras.cluster.options import ClusterOptions
-from distkeras.data import dataframes
+from distkeras.data import projection
 from distkeras.data.schema import has_column, resolve
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
@@ -136,7 +136,7 @@ class KerasEstimator(
     def _name_of_fit(self, trainer: BaseTrainer, dataset: DataFrame) -> str:
         """Differs between the folds and the settings of a search, and is the same in another process."""
         signature = signature_of(trainer).for_table(partial(has_column, dataset))
-        rows = dataframes.project(dataset, signature.columns, "training", raw=signature.is_raw)
+        rows = projection.project(dataset, signature.columns, "training", raw=signature.is_raw)
         hashed = [F.to_json(F.struct("*"))] if signature.is_raw else rows.columns  # Spark does not hash a map
         content = rows.select(F.sum(F.xxhash64(*hashed).cast("decimal(38,0)"))).collect()[0][0]
         params = sorted((param.name, self.getOrDefault(param)) for param in self.params if self.isSet(param))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from distkeras.model.signature import Signature
 
 _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
+_BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4}
 
 
 class Table(Protocol):
@@ -86,6 +88,19 @@ def check_schema(signature: Signature, schema: T.StructType, table: str) -> None
                 f"{found} gives {len(own)} value{'s' * (len(own) > 1)} a row ({described}), but {port.role} expects "
                 f"shape {port.shape}. Name an array or a vector, or as many scalar columns as that takes."
             )
+
+
+def row_bytes(signature: Signature, schema: T.StructType) -> int | None:
+    """Of the projected columns, if their types and the model's inputs tell."""
+    ports = [] if signature.is_indirect else [port for port in signature.ports() if port.is_input]
+    shapes, size = {port.columns[0]: port.shape for port in ports}, 0
+    for name, field in zip(signature.columns, schema, strict=True):
+        element, depth = unnested(field.dataType)
+        shape = shapes.get(name) if depth else ()
+        if not isinstance(element, T.NumericType | T.BooleanType) or shape is None or None in shape:
+            return None
+        size += math.prod(filter(None, shape)) * _BYTES.get(type(element), 8)
+    return size
 
 
 def match(

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from distkeras.arrays import from_upper_halves, upper_halves
+from distkeras.arrays import from_upper_halves, raw, upper_halves
 from distkeras.protocol.codec import Record
-from distkeras.protocol.framing import raw
 
 Part = Literal["trainable", "moving"]
 

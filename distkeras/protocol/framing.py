@@ -14,14 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from distkeras.arrays import raw
+
 FRAME_BYTES = 2**24  # a longer array is sent in pieces, so that sockets can refuse any larger frame
 _ARRAY = "__array__"
 _NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d{1,3}(_[a-z0-9]{1,12})?")
-
-
-def raw(array: np.ndarray) -> memoryview:
-    """An array's bytes. A view of wider items would be sent with its length in items, and cut."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def pieces(array: np.ndarray) -> list[memoryview]:

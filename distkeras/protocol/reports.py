@@ -74,6 +74,10 @@ class Pulse(Message, frozen=True):
     where: str
 
 
+class Loading(Message, frozen=True):
+    rows: int  # that have reached its task so far
+
+
 class Rows(Record, frozen=True):
     """A worker's share of a table."""
 
@@ -151,6 +155,7 @@ Report = (
     | Hello
     | Spare
     | Pulse
+    | Loading
     | Ready
     | Progress
     | Commits

@@ -11,7 +11,7 @@ import numpy as np
 from distkeras.backends.protocols import Replicas
 from distkeras.data.local import LocalTable
 from distkeras.data.shares import Share
-from distkeras.data.stores import Space
+from distkeras.data.space import Space
 from distkeras.model import internals
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
@@ -108,7 +108,7 @@ class SimulatedLauncher:
 
     def _work(self, process: SimulatedEnvironment) -> None:
         rank, assignment, (training, validation) = process.rank, self._plan.assignment, self._shares
-        shares = training.part(assignment.training_places(rank)), validation.part(assignment.validation_places(rank))
+        shares = training[rank], validation[rank]
         replicas = ReplicaViews(self._replicas, process, assignment.batch_size)
         with suppress(Dismissed):
             process.passing(Moment.START)
@@ -125,15 +125,13 @@ def compiled(plan: Plan, archive: bytes) -> SharedReplicas:
     return SharedReplicas(replicas)
 
 
-def _load(plan: Plan, tables: Tables) -> tuple[Share, Share]:
-    """All the training rows and all the validation rows, of which each worker then takes its part."""
+def _load(plan: Plan, tables: Tables) -> tuple[dict[int, Share], dict[int, Share]]:
+    """Each worker's training rows, and its validation rows."""
     assignment, sources = (
         plan.assignment,
         [t for t in (tables.training, tables.validation) if isinstance(t, LocalTable)],
     )
-    kept, held = plan.share_builders(
-        np.arange(assignment.training_rows), np.arange(assignment.validation_rows), Space()
-    )
+    kept, held = plan.share_builders(range(assignment.workers), Space())
     for source, builder in zip(sources, (kept, held), strict=False):
         first = 0
         for batch in source.table.to_batches(_ROWS_AT_ONCE):

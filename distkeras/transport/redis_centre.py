@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.arrays import raw
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.protocol.framing import raw
 from distkeras.transport import redis_scripts as scripts
 from distkeras.transport.centre import Centre, Change, Standing, Window
 from distkeras.transport.redis_address import RedisAddress

@@ -44,7 +44,7 @@ class AllReduceScheme:
 class _LoneWorker(SingleWorker):
     """With nobody to exchange with, the model's own step needs no help."""
 
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         super().train(steps, batches, rows)
         self.exchanges = self.steps_taken
 
@@ -65,7 +65,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         if workers > 1:  # once the gradient is taken, another's slice only waits to be overwritten
             self.spare = parts[self.rank - 1]
 
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
             self._step(self._gradient(batch, combined_rows))
 

@@ -24,7 +24,7 @@ from distkeras.staleness.rows import rule_for_rows
 from distkeras.transport.centre import Centre, Window
 from distkeras.workers.commits import Committer, NotFinite, Receipt, Trained, View
 from distkeras.workers.context import Pending, WorkerContext, together
-from distkeras.workers.itinerary import Itinerary, OutOfReach, OwnRows, Task
+from distkeras.workers.itinerary import Itinerary, OutOfReach, Task, serve
 from distkeras.workers.windows import Windows
 from distkeras.workers.worker import Worker
 
@@ -90,9 +90,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
-        self._scheme, self._own_rows = scheme, OwnRows(self.training)
+        self._scheme, lend = scheme, partial(serve, self.training)
         lends = scheme.share_rows and self.assignment.workers > 1
-        self._lending = self.environment.open_lending(self.assignment.workers, self._own_rows.serve) if lends else None
+        self._lending = self.environment.open_lending(self.assignment.workers, lend) if lends else None
         self._centre: Centre | None = None
         self._itinerary: Itinerary | None = None  # from a `Start` until the work is dropped
         self._view: View | None = None
@@ -153,7 +153,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         sizes = self.assignment.workers, scheme.window
         self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule)
         self._by_rows = any(shard.width for shard in orders.shards)
-        self._itinerary = Itinerary(self.rank, self._own_rows, self._lending, self._windows_of, orders.route)
+        self._itinerary = Itinerary(self.rank, self.training, self._lending, self._windows_of, orders.route)
         return centre, self._itinerary
 
     def _windows_of(self, owner: int, rows: int) -> Windows:

@@ -57,7 +57,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
         self._window_rows = np.zeros(self.assignment.workers, int)
 
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         length, first = self._scheme.window or self.epoch_steps, steps.start
         while first < steps.stop:
             window_end = min(first - first % length + length, self.epoch_steps)

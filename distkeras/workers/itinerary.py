@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk, Share, chunked
 from distkeras.errors import LostError
@@ -35,35 +33,25 @@ class Task:
     endpoint: str  # of its owner; empty for the worker's own
 
 
-class OwnRows:
-    """A share's batches by their steps. The thread that lends uses it too."""
-
-    def __init__(self, share: Share) -> None:
-        self.share, self._epoch = share, lru_cache(3)(share.batches)
-        self._epoch_steps = -(-len(share) // share.assignment.batch_size)
-
-    def batch(self, step: int) -> np.ndarray:
-        epoch, index = divmod(step, self._epoch_steps)
-        return self._epoch(epoch)[index]
-
-    def serve(self, request: Borrow) -> Loan:
-        batches, size = [], 0
-        for step in range(request.first, request.stop):
-            batches.append(LentBatch(*self.share.lend(self.batch(step))))
-            if (size := size + sum(data.nbytes for data, _ in batches[-1].columns)) >= _LOAN_BYTES:
-                break
-        return Loan(request, batches)
+def serve(share: Share, request: Borrow) -> Loan:
+    """On the thread that lends."""
+    batches, size = [], 0
+    for step in range(request.first, request.stop):
+        batches.append(LentBatch(*share.lend(share.batch(step))))
+        if (size := size + sum(data.nbytes for data, _ in batches[-1].columns)) >= _LOAN_BYTES:
+            break
+    return Loan(request, batches)
 
 
 class Itinerary:
     """`windows_of` is given an owner and the rows of its share."""
 
     def __init__(
-        self, rank: int, own: OwnRows, lending: Lending | None, windows_of: Callable[[int, int], Windows], route: Route
+        self, rank: int, own: Share, lending: Lending | None, windows_of: Callable[[int, int], Windows], route: Route
     ) -> None:
         self._rank, self._own, self._lending, self._windows_of = rank, own, lending, lru_cache(None)(windows_of)
         self.revision, self.position, self._stints = route.revision, route.position, route.stints
-        self._lenders = {rank: Lender("", len(own.share))} | route.lenders
+        self._lenders = {rank: Lender("", len(own))} | route.lenders
 
     def reroute(self, route: Route) -> None:
         if route.position < self.position:
@@ -89,13 +77,13 @@ class Itinerary:
         """Of the next window. Borrowed rows begin to arrive before this returns, and those after them are asked for."""
         if task.owner == self._rank:
             self._ask_ahead()
-            return self._own.share.chunks(list(map(self._own.batch, task.steps)), task.owner, task.step)
+            return self._own.chunks(list(map(self._own.batch, task.steps)), task.owner, task.step)
         return chunked(self._borrowed(task, self._loan(task, task.steps.start, patience), patience))
 
     def _borrowed(self, task: Task, loan: Loan, patience: float) -> Iterator[Batch]:
         while True:
             for step, lent in enumerate(loan.batches, task.step + loan.request.first - task.steps.start):
-                yield self._own.share.borrowed(lent.places, lent.columns, task.owner, step)
+                yield self._own.borrowed(lent.places, lent.columns, task.owner, step)
             if (first := loan.request.first + len(loan.batches)) == task.steps.stop:
                 return
             loan = self._loan(task, first, patience)

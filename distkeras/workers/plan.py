@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
-
-import numpy as np
 
 from distkeras import backends
 from distkeras.backends.protocols import Replicas
 from distkeras.data.assignment import RowAssignment
 from distkeras.data.binding import Binding
+from distkeras.data.building import ShareBuilder
 from distkeras.data.reader import Reader
-from distkeras.data.shares import ShareBuilder
-from distkeras.data.stores import Space
+from distkeras.data.space import Space
 from distkeras.model.step import OwnStep
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import Worker
@@ -58,18 +56,13 @@ class Plan:
     own_step: OwnStep | None = None
     tables: tuple[int, ...] = ()  # see `StepParts`
 
-    def share_builders(
-        self, training: np.ndarray, validation: np.ndarray, space: Space
-    ) -> tuple[ShareBuilder, ShareBuilder]:
-        """For the rows at these places."""
+    def share_builders(self, ranks: Sequence[int], space: Space) -> tuple[ShareBuilder, ShareBuilder]:
+        """Of those workers' training rows, and of their validation rows."""
         is_split = bool(self.assignment.validation_rows) and self.validation_reader == self.training_reader
         builder = partial(
-            ShareBuilder, binding=self.binding, assignment=self.assignment, space=space, is_split=is_split
+            ShareBuilder, binding=self.binding, assignment=self.assignment, ranks=ranks, space=space, is_split=is_split
         )
-        return (
-            builder(self.training_reader, places=training, training=True),
-            builder(self.validation_reader, places=validation, training=False),
-        )
+        return builder(self.training_reader, training=True), builder(self.validation_reader, training=False)
 
     def replicas(self, archive: bytes) -> Replicas:
         from distkeras.backends.common.replicas import ModelReplicas

@@ -27,7 +27,7 @@ class SingleScheme:
 
 
 class SingleWorker(SynchronousWorker[LocalReplica]):
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
             touched, chunks = self.looked_up(self.chunks(batches[first : first + STEPS_AT_ONCE]))
             weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)

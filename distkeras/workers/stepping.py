@@ -21,7 +21,7 @@ class SteppingWorker(SynchronousWorker[SteppingReplica]):
 
     _rows: list[int]  # of each worker, in this step
 
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for step_rows, batch in zip_longest(rows.T.tolist(), self.fetch(batches)):
             self._rows = step_rows
             taken = self.replica.step(self.weights, batch, self)

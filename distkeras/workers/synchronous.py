@@ -35,8 +35,6 @@ class SynchronousWorker(Worker[R]):
         self.epoch_steps = 0
         self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
         self._shares = self._unmarked_rows = np.zeros(self.assignment.workers, int)
-        self._epoch = -1
-        self._batches: list[np.ndarray] = []
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
 
@@ -68,7 +66,7 @@ class SynchronousWorker(Worker[R]):
         return super().answer(question)
 
     @abstractmethod
-    def train(self, steps: range, batches: Sequence[np.ndarray], rows: np.ndarray) -> None:
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         """Take `steps`, in which the workers have `rows[worker, step]`.
 
         A worker whose share has run out has fewer `batches`, but joins every exchange.
@@ -124,7 +122,7 @@ class SynchronousWorker(Worker[R]):
         self.seconds["waiting"] += abs(shuffling - broadcasting)
         return result
 
-    def fetch(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+    def fetch(self, batches: Sequence[range]) -> Iterator[Batch]:
         for chunk in self.chunks(batches):
             self.lap("data")
             yield from chunk.batches()
@@ -135,13 +133,11 @@ class SynchronousWorker(Worker[R]):
             self._report_progress()
 
     def _train_stretch(self, command: Train) -> Trained:
-        if command.epoch != self._epoch:
-            self._epoch, self._batches = command.epoch, self.training.batches(command.epoch)
         self._metrics, self._rows_reported = None, self.rows_trained
         steps, size = range(command.first, command.stop), min(self.assignment.batch_size, int(self._shares.max()))
         held = np.clip(self._shares[:, None] - np.array(steps) * size, 0, size)
         rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
-        own = zip(self._batches[steps.start : steps.stop], rows[self.rank], strict=False)
+        own = zip(self.training.batches(command.epoch, steps), rows[self.rank], strict=False)
         self.train(steps, [batch[:count] for batch, count in own], rows)
         self._unmarked_rows = self._unmarked_rows + rows.sum(axis=1)
         if command.ends_at_mark:

@@ -150,7 +150,7 @@ class Worker(ABC, Generic[R]):
         self._reported = self._lap_began
         return True
 
-    def chunks(self, batches: Sequence[np.ndarray]) -> Iterator[Chunk]:
+    def chunks(self, batches: Sequence[range]) -> Iterator[Chunk]:
         """Of its own rows, for its next steps."""
         return self.training.chunks(batches, self.rank, self.steps_taken)
 
@@ -215,4 +215,4 @@ class Worker(ABC, Generic[R]):
 
 
 def _rows(share: Share) -> Rows:
-    return Rows(len(share), share.skipped, *share.digests())
+    return Rows(len(share), share.skipped, *share.digests)

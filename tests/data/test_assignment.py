@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
 from distkeras.data.assignment import RowAssignment
-from distkeras.data.dataframes import SparkArithmetic
+from distkeras.data.routing import SparkArithmetic
+from tests.support import places_of
 
 seeds = st.integers(0, 2**62)
 assignments = st.builds(
@@ -22,15 +23,15 @@ assignments = st.builds(
 
 @given(assignments)
 def test_every_row_has_one_worker_and_training_shares_are_even(assignment):
-    for rows, places_of, worker_of in (
-        (assignment.training_rows, assignment.training_places, assignment.training_worker),
-        (assignment.validation_rows, assignment.validation_places, assignment.validation_worker),
+    for rows, training, worker_of in (
+        (assignment.training_rows, True, assignment.training_worker),
+        (assignment.validation_rows, False, assignment.validation_worker),
     ):
         workers = worker_of(np.arange(rows))
         assert set(workers) <= set(range(assignment.workers))
         for worker in range(assignment.workers):
-            assert list(places_of(worker)) == list(np.flatnonzero(workers == worker))
-    assert np.ptp([len(assignment.training_places(worker)) for worker in range(assignment.workers)]) <= 1
+            assert list(places_of(assignment, worker, training)) == list(np.flatnonzero(workers == worker))
+    assert np.ptp([len(places_of(assignment, worker)) for worker in range(assignment.workers)]) <= 1
 
 
 @given(assignments)
@@ -42,7 +43,7 @@ def test_the_split_holds_out_exactly_as_many_rows_as_asked_and_numbers_both_part
 
 def test_periodic_data_does_not_sort_itself():
     assignment = RowAssignment(8000, 2000, 2, 1, True, 0, 0)
-    assert (assignment.training_places(0) % 2).mean() == pytest.approx(0.5, abs=0.05)
+    assert (places_of(assignment, 0) % 2).mean() == pytest.approx(0.5, abs=0.05)
     held_out = np.flatnonzero(assignment.split(np.arange(10000))[0])
     np.testing.assert_allclose(np.bincount(held_out % 5), 400, rtol=0.2)
 

@@ -14,10 +14,10 @@ from pyspark.sql import functions as F
 from distkeras import Trainer
 from distkeras.data.assignment import RowAssignment
 from distkeras.data.binding import Binding, Slot
+from distkeras.data.building import ShareBuilder
 from distkeras.data.columns import Format
 from distkeras.data.reader import Reader
-from distkeras.data.shares import ShareBuilder
-from distkeras.data.stores import Space
+from distkeras.data.space import Space
 from distkeras.errors import DataError
 from distkeras.trainers import DOWNPOUR
 from tests.support import assert_same_weights, blobs, classifier, frame, slow_except
@@ -167,7 +167,7 @@ def test_a_share_that_differs_from_the_count_says_so(arrived):
         Reader({"x": Format()}, False, "training"),
         binding,
         RowAssignment(5, 0, 2, 1, False, 0, 0),
-        np.array([0, 2, 4]),
+        [0],
         Space(),
         training=True,
     )

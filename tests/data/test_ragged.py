@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.data.assignment import RowAssignment
+from distkeras.data.blocks import Block
 from distkeras.data.columns import Format, Kind, decode
 from distkeras.data.packed import expanded
-from distkeras.data.stores import Space, store_for
+from distkeras.data.space import Space
+from distkeras.data.stores import StoreBuilder
 
 
 @pytest.mark.parametrize(
@@ -59,10 +61,10 @@ def test_faults_are_those_of_their_own_rows():
 )
 def test_a_raw_column_comes_back_as_it_was_from_memory_and_from_disk(rows, budget):
     values, faults = decode(pa.array(rows), Format(kind=Kind.RAW))
-    space = Space(budget)
-    store = store_for(values, len(rows), space)
-    store.put(np.arange(len(rows))[::-1], values)
-    assert store.take(np.arange(len(rows))).tolist() == rows[::-1]
+    space, block = Space(budget), Block([np.arange(len(rows)), values])
+    builder = StoreBuilder(block, len(rows), lambda places, epoch: -places, space)
+    builder.add(block)
+    assert expanded(builder.finish().rows(0, 0, len(rows)).columns[1]).tolist() == rows[::-1]
     assert not faults.bad.any()
     space.close()
 

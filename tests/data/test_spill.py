@@ -3,12 +3,15 @@ import resource
 import signal
 import subprocess
 import sys
+import tracemalloc
 from contextlib import closing
 from functools import partial
+from unittest.mock import patch
 
 import keras
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,8 +19,15 @@ from pyspark.ml.feature import HashingTF
 from pyspark.sql import functions as F
 
 from distkeras import ClusterOptions, Trainer
-from distkeras.data import packed
-from distkeras.data.stores import Space, store_for
+from distkeras.data import packed, stores
+from distkeras.data.assignment import RowAssignment, xxhash64
+from distkeras.data.binding import Binding, Slot
+from distkeras.data.blocks import Block
+from distkeras.data.building import ShareBuilder
+from distkeras.data.columns import Format
+from distkeras.data.reader import Reader
+from distkeras.data.space import Space
+from distkeras.data.stores import StoreBuilder
 from distkeras.errors import RunError
 from distkeras.trainers import DOWNPOUR
 from tests.support import ROOT, blobs, classifier, distance, frame, slow_except
@@ -30,18 +40,42 @@ def open_in(folder, process=None):
     return [link for link in links if link.startswith(str(folder)) and link.endswith("(deleted)")]
 
 
-@given(st.lists(st.binary(max_size=200), min_size=2, max_size=20), st.integers(0, 1500), st.randoms())
-def test_rows_come_back_from_memory_or_disk_in_any_order(rows, budget, chance):
-    whole = packed.Packed(
-        np.frombuffer(b"".join(rows), np.uint8), np.array([len(row) for row in rows]), packed.as_bytes
-    )
-    arriving, wanted = (np.array(chance.sample(range(len(rows)), len(rows))) for _ in range(2))
-    with closing(Space(budget)) as space:
-        store = store_for(whole, len(rows), space)
-        for part in np.array_split(arriving, 2):
-            store.put(part, whole[part])
-        assert list(store.take(wanted)) == [rows[row] for row in wanted]
+@given(st.lists(st.binary(max_size=200), min_size=2, max_size=40), st.integers(0, 6000), st.booleans(), st.randoms())
+def test_rows_come_in_each_epochs_order_from_memory_or_from_many_buckets(rows, budget, shuffle, chance):
+    count, assignment = len(rows), RowAssignment(len(rows), 0, 1, 1, shuffle, 7, 7)
+    places = np.arange(count)
+    whole = Block([places, packed.of_bytes(rows, packed.as_bytes), np.stack([places, -places], axis=1)])
+    with closing(Space(budget)) as space, patch.object(stores, "_PIECE_BYTES", (300, 600)):
+        builder = StoreBuilder(whole, count, partial(assignment.keys, training=True), space)
+        for part in np.array_split(chance.sample(range(count), count), min(count, 5)):
+            builder.add(whole[part])
+        store = builder.finish()
+        for epoch in chance.choices(range(6), k=8):
+            start, stop = sorted(chance.sample(range(count + 1), 2))
+            wanted = (np.argsort(xxhash64(7, 2, epoch, places)) if shuffle else places)[start:stop]
+            found, blobs_found, pairs = store.rows(epoch, start, stop).columns
+            assert list(found) == list(pairs[:, 0]) == list(-pairs[:, 1]) == list(wanted)
+            assert list(packed.expanded(blobs_found)) == [rows[row] for row in wanted]
         assert 0 <= space.free <= budget
+
+
+def test_memory_does_not_grow_with_the_rows(tmp_path):
+    def peak(rows):
+        assignment, binding = RowAssignment(rows, 0, 1, 999, True, 0, 0), Binding((Slot("x", ("x",), (), "int64"),), 0)
+        tracemalloc.start()
+        with closing(Space(2**20, str(tmp_path))) as space:
+            builder = ShareBuilder(Reader({"x": Format()}, False, ""), binding, assignment, [0], space, training=True)
+            for places in assignment.places(0, training=True):
+                builder.add(places, [pa.array(places)])
+            share = builder.finish()[0]
+            batches = map(share.batch, range(share.epoch_steps, 2 * share.epoch_steps))
+            total = sum(int(chunk.arrays[0].sum()) for batch in batches for chunk in share.chunks([batch]))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert total == rows * (rows - 1) // 2
+        return most
+
+    assert peak(1_000_000) < 1.25 * peak(100_000)
 
 
 @pytest.mark.parametrize(("kind", "workers"), slow_except([(Trainer, 2), (DOWNPOUR, 1)], (DOWNPOUR, 1)))
@@ -61,13 +95,14 @@ def test_spilling_goes_to_sparks_local_folder_and_changes_nothing(spark, tmp_pat
     assert (
         distance(train(cluster=spilling), in_memory) == distance(train(cluster=spilling, augment=note), in_memory) == 0
     )
-    assert [path.name for path in tmp_path.iterdir()] == ["4"], "two columns, of training and of validation"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3"], "for validation, and for each epoch"
     pythons = [child.pid for child in psutil.Process().children(recursive=True) if "python" in child.name()]
-    assert not any(open_in((tmp_path / "4").read_text(), pid) for pid in pythons)
+    assert not any(open_in((tmp_path / "3").read_text(), pid) for pid in pythons)
 
 
 def test_the_files_go_when_the_process_is_killed(tmp_path):
-    code = f"import distkeras.data.stores as s; f = s.Space(0, {str(tmp_path)!r}).write(None, b'1'); print(); input()"
+    code = f"import distkeras.data.space as s; f = s.Space(0, {str(tmp_path)!r}).write(None, s.np.ones(1))"
+    code += "; print(); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", code], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
@@ -83,7 +118,7 @@ def test_a_disk_that_takes_no_more_is_a_clear_error(tmp_path):
         closing(Space(0, str(tmp_path))) as space,
         pytest.raises(RunError, match=f"spilled to {tmp_path}.*Free disk space"),
     ):
-        put = partial(store_for(rows, 100, space).put, np.arange(100), rows)
+        put = partial(space.write, None, rows)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
             put()

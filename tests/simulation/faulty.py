@@ -17,7 +17,7 @@ from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.transport.redis_address import RedisAddress, Server
 from distkeras.transport.redis_centre import RedisCentre, hosted
 from tests import faults
-from tests.support import blobs
+from tests.support import blobs, places_of
 
 TIMEOUT, STALL_TIMEOUT = 2, 4
 SYNCHRONOUS = {"AllReduce": 3, "AveragingTrainer": 3, "DiLoCo": 2, "SingleTrainer": 1}  # with so many workers
@@ -149,7 +149,7 @@ def assert_windows_once(trainer, trained, rows, counts):
 
 def shares(trainer, rows):
     assignment = RowAssignment(rows, 0, trainer.num_workers, 1, True, trainer.seed, trainer.seed)
-    return [faults.EPOCHS * len(assignment.training_places(rank)) for rank in range(trainer.num_workers)]
+    return [faults.EPOCHS * len(places_of(assignment, rank)) for rank in range(trainer.num_workers)]
 
 
 def assert_agrees(checkpoint):

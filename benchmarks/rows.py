@@ -1,0 +1,115 @@
+"""Ten times the narrow rows at one budget, and the way from Parquet to the first step. Run nothing beside it."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from benchmarks.models import BATCH, REFERENCE
+from benchmarks.ratios import Repeat, Table, record
+from benchmarks.session import WORKERS, in_new_process, local_session, timed
+from distkeras import ClusterOptions, datasets
+from distkeras.trainers import AllReduce
+
+NUMBERS = [f"x{index}" for index in range(10)]
+BUDGET, FEW, MANY = 32 * 2**20, 5_000_000, 50_000_000
+
+
+def narrow_rows(spark: SparkSession, rows: int) -> DataFrame:
+    numbers = [F.rand(seed).cast("float").alias(name) for seed, name in enumerate(NUMBERS)]
+    return spark.range(0, rows, 1, 8).select(*numbers, (F.col("id") % 2).cast("int").alias("label"))
+
+
+def narrow_trainer(budget: int = ClusterOptions.memory_budget) -> AllReduce:
+    """Its steps cost next to nothing, so the rows' cost shows."""
+    model = keras.Sequential([keras.Input((len(NUMBERS),)), keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "binary_crossentropy")
+    cluster = ClusterOptions(memory_budget=budget)
+    return AllReduce(model, num_workers=WORKERS, batch_size=4096, features_col=NUMBERS, cluster=cluster, verbose=0)
+
+
+def whole_run(path: str, budget: int) -> tuple[float, float]:
+    """The seconds of two epochs, and the largest worker's bytes. It needs a process of its own."""
+    rows, trainer = local_session().read.parquet(path), narrow_trainer(budget)
+    trainer.train(rows.limit(100_000))  # starts the Python workers
+    trainer.num_epoch = 2
+    return timed(lambda: trainer.train(rows))[0], trainer.history.workers["peak_memory"].max()
+
+
+def many(folder: Path, repeats: int) -> None:
+    runs = {"few": (FEW, BUDGET), "many": (MANY, BUDGET), "unspilled": (MANY, 2**33)}
+    for rows in (FEW, MANY):
+        narrow_rows(local_session(), rows).write.parquet(f"{folder}/{rows}")
+    turns: list[Repeat] = [{} for _ in range(repeats)]
+    for turn in turns:
+        for name, (rows, budget) in runs.items():
+            turn[name], turn[f"{name} bytes"] = in_new_process(whole_run, f"{folder}/{rows}", budget)
+        record("rows", "many", turn)
+    table = Table({"50 million rows": turns})
+    table.ratio("a worker's memory, over that with 5 million", "many bytes", "few bytes")
+    table.ratio("time, over that with 5 million", "many", "few")
+    table.ratio("time, over that without spilling", "many", "unspilled")
+    table.plain("seconds", "many", ".0f")
+
+
+def drain(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    yield pa.RecordBatch.from_pydict({"rows": [sum(map(len, batches))]})
+
+
+def to_the_first_step(rows: DataFrame, trainer: AllReduce) -> Repeat:
+    """Until the driver has heard of that step, which also takes building, checking and tracing the model."""
+    ends = []
+
+    def stop(*_: object, **__: object) -> None:
+        ends.append(time.perf_counter())
+        callback.model.stop_training = True
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=stop)
+    trainer.callbacks, trainer.callback_steps = [callback], 1
+    passing, began = timed(rows.mapInArrow(drain, "rows long").collect)[0], time.perf_counter()
+    trainer.train(rows)
+    return {"pass": passing, "first step": ends[0] - began}
+
+
+def start(folder: Path, repeats: int) -> None:
+    spark, columns = local_session(), {}
+    images = datasets.fashion_mnist(spark)[0]
+    tables = {
+        "240,000 rows of 784": (
+            images.withColumn("copy", F.explode(F.sequence(F.lit(1), F.lit(4)))).drop("copy").repartition(8),
+            AllReduce(REFERENCE["mlp"](), num_workers=WORKERS, batch_size=BATCH, verbose=0),
+        ),
+        "8 million rows of 11": (narrow_rows(spark, 8_000_000), narrow_trainer()),
+    }
+    for place, (rows, _) in enumerate(tables.values()):
+        rows.write.parquet(f"{folder}/{place}")
+    images.unpersist()
+    for place, (name, (_, trainer)) in enumerate(tables.items()):
+        turns = [to_the_first_step(spark.read.parquet(f"{folder}/{place}"), trainer) for _ in range(1 + repeats)]
+        columns[name] = [record("rows", name, turn) for turn in turns[1:]]  # the first starts the Python workers
+    table = Table(columns)
+    table.ratio("Parquet to the first step, in Arrow passes", "first step", "pass")
+    table.plain("one pass, seconds", "pass", ".1f")
+
+
+def main() -> None:
+    parts = {"start": start, "many": many}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for part in options.parts:
+            parts[part](Path(folder), options.repeats)
+
+
+if __name__ == "__main__":
+    main()

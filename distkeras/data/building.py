@@ -1,0 +1,116 @@
+"""Takes in rows as they arrive, in any order, and makes the workers' shares of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from distkeras.data import culprits
+from distkeras.data.assignment import RowAssignment, xxhash64
+from distkeras.data.binding import Binding
+from distkeras.data.blocks import Block
+from distkeras.data.digests import row_hashes, total
+from distkeras.data.reader import Reader
+from distkeras.data.shares import Share
+from distkeras.data.space import Space
+from distkeras.data.stores import StoreBuilder
+from distkeras.errors import DataError, MissingRowsError
+
+_WRAP = 2**64
+
+
+@dataclass
+class _Arrivals:
+    """Of one worker."""
+
+    expected: int
+    usable: int = 0
+    content: int = 0
+    placed: int = 0
+    store: StoreBuilder | None = None
+
+
+class ShareBuilder:
+    """For the workers of some `ranks`. It checks that the rows are the expected ones, without a list of those."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        binding: Binding,
+        assignment: RowAssignment,
+        ranks: Sequence[int],
+        space: Space,
+        *,
+        training: bool,
+        is_split: bool = False,
+    ) -> None:
+        """`is_split`: the validation rows are held out of the training table."""
+        self._reader, self._binding, self._assignment, self._space = reader, binding, assignment, space
+        self._training, self._is_split = training, is_split
+        self._binds_now = reader.is_dense and not binding.transforms
+        self._workers = {rank: _Arrivals(0) for rank in ranks}
+        self._missing = self._digest = 0  # of the places that have yet to arrive
+        for rank, own in self._workers.items():
+            for places in assignment.places(rank, training=training):
+                own.expected += len(places)
+                self._missing, self._digest = self._missing + len(places), self._digest + total(xxhash64(places))
+
+    def add(self, places: np.ndarray, arrays: Sequence[pa.Array]) -> None:
+        if not len(places):
+            return
+        self._missing, self._digest = self._missing - len(places), self._digest - total(xxhash64(places))
+        if self._missing < 0:
+            raise self._changed(DataError)
+        columns, good = self._reader.read(arrays)
+        if self._reader.skip_invalid:
+            columns, good = culprits.without_culprits(self._binding, columns, good, self._assignment.batch_size)
+        if not good.any():
+            return
+        stored = self._binding.bind(columns, training=self._training) if self._binds_now else columns.values()
+        block, hashes = Block([places[good], *stored]), row_hashes(columns.values())
+        if len(self._workers) == 1:
+            return self._keep(next(iter(self._workers.values())), block, hashes)
+        worker_of = self._assignment.training_worker if self._training else self._assignment.validation_worker
+        owners = worker_of(block.places)
+        for rank, own in self._workers.items():
+            if len(rows := np.flatnonzero(owners == rank)):
+                self._keep(own, block[rows], hashes[rows])
+
+    def finish(self) -> dict[int, Share]:
+        if self._missing or self._digest % _WRAP:
+            raise self._changed(MissingRowsError if self._missing else DataError)
+        columns = None if self._binds_now else tuple(self._reader.formats)
+        share = partial(Share, self._binding, self._assignment, self._training, columns, self._name_row)
+        return {
+            rank: share(
+                own.store.finish() if own.store else None,
+                own.usable,
+                own.expected - own.usable,
+                (own.content % _WRAP, own.placed % _WRAP),
+            )
+            for rank, own in self._workers.items()
+        }
+
+    def _keep(self, own: _Arrivals, block: Block, hashes: np.ndarray) -> None:
+        keys = partial(self._assignment.keys, training=self._training)
+        own.store = own.store or StoreBuilder(block, own.expected, keys, self._space, len(self._workers))
+        own.store.add(block)
+        own.usable += len(block)
+        own.content += total(hashes)
+        own.placed += total(xxhash64(block.places, hashes))
+
+    def _name_row(self, row: int) -> str:
+        if self._is_split:
+            row = self._assignment.id_before_split(row, held_out=not self._training)
+        return f"row {row} (from 0) of the {self._reader.table} data"
+
+    def _changed(self, kind: type[DataError]) -> DataError:
+        return kind(
+            f"The {self._reader.table} DataFrame gave other rows when it was read than when it was counted: "
+            "its source is not deterministic, or its cache was cleared during the run. Write it to a table or "
+            "checkpoint it, and train on that."
+        )

@@ -1,0 +1,61 @@
+"""Routes the numbered rows of a DataFrame to the workers, and takes them in there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from distkeras.data.assignment import RowAssignment
+from distkeras.data.building import ShareBuilder
+from distkeras.data.numbering import NumberedFrame
+
+
+class SparkArithmetic:
+    """`assignment.Arithmetic` on Spark columns."""
+
+    def widen(self, value: Any) -> Column:
+        return value.cast("decimal(38,0)")
+
+    def divide(self, value: Any, by: int) -> Column:
+        return F.call_function("div", value, F.lit(by))
+
+    def draw(self, below: Any, *keys: Any) -> Column:
+        return F.pmod(F.xxhash64(*(F.lit(key).cast("long") for key in keys)), F.lit(below))
+
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Column:
+        return F.when(condition, then).otherwise(otherwise)
+
+
+def route(
+    training: NumberedFrame, validation: NumberedFrame | None, assignment: RowAssignment
+) -> tuple[DataFrame, Column]:
+    """The rows as `receive` reads them, and the worker that each goes to."""
+    ops, ids = SparkArithmetic(), F.col("id")
+    held_out, place = (
+        assignment.split(ids, ops) if assignment.validation_rows and not validation else (F.lit(False), ids)
+    )
+    frame = training.frame.select(held_out.alias("held_out"), place.alias("place"), *training.aliases)
+    if validation:
+        more = validation.frame.select(F.lit(True).alias("held_out"), ids.alias("place"), *validation.aliases)
+        frame = frame.unionByName(more, allowMissingColumns=True)
+    place = F.col("place")
+    worker = ops.where(
+        F.col("held_out"), assignment.validation_worker(place, ops), assignment.training_worker(place, ops)
+    )
+    return frame, worker.cast("int")
+
+
+def receive(batches: Iterable[pa.RecordBatch], training: ShareBuilder, validation: ShareBuilder) -> None:
+    """Fill a worker's shares from its partition of `route`."""
+    for batch in batches:
+        own = [name for name in batch.schema.names if name.startswith("training")]
+        other = [name for name in batch.schema.names if name.startswith("validation")] or own
+        held_out = batch["held_out"].to_numpy(zero_copy_only=False)
+        for builder, wanted, aliases in ((training, ~held_out, own), (validation, held_out, other)):
+            part = batch.select(["place", *aliases])
+            part = part if wanted.all() else part.filter(wanted)
+            builder.add(part["place"].to_numpy(), part.columns[1:])
