@@ -71,7 +71,7 @@ bench-backends: .venvs/others/.installed
 	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.backends $(ARGS) || exit; done
 
 bench-costs: setup
-	for name in costs memory transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
+	for name in costs memory rows transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 # Slow workers and slow links. The part `equal` also draws the README's plot.
 bench-waiting: setup

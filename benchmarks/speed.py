@@ -17,10 +17,25 @@ from benchmarks.ratios import Repeat, Table, record
 from benchmarks.session import WORKERS, local_session, step_seconds
 from distkeras import datasets
 from distkeras.trainers import ADAG, AGN, DOWNPOUR, AllReduce, AveragingTrainer
+from distkeras.workers.allreduce import AllReduceScheme
 
 STEPS = {"mlp": 300, "cnn": 50, "big": 25}  # in an epoch
 EPOCHS = 2
 WINDOWED = {DOWNPOUR: 5, AGN: 5, ADAG: 5, AveragingTrainer: 50}
+
+
+class _WithoutSharedMemory(AllReduceScheme):
+    def worker(self, context: Any) -> Any:
+        worker: Any = super().worker(context)
+        worker.exchange._neighbourhood.address = ""
+        return worker
+
+
+class OverTcp(AllReduce):
+    """As between hosts, and as DDP's Gloo does on one."""
+
+    def _scheme(self, workers: int) -> Any:
+        return _WithoutSharedMemory()
 
 
 def fit(name: str, x: Any, y: Any, *, tuned: bool) -> Repeat:
@@ -48,6 +63,7 @@ def report(times: dict[str, list[Repeat]]) -> None:
     table = Table(times)
     for name in ("DDP", "fit", "tuned fit"):
         table.ratio(f"AllReduce over {name}", f"{name} seconds", "AllReduce seconds")
+    table.ratio("AllReduce with TCP over DDP", "DDP seconds", "TCP seconds")
     ours = ["AllReduce", *(kind.__name__ for kind in WINDOWED)]
     for name in ours:
         table.ratio(f"{name}, share of the ceiling", "ceiling", f"{name} seconds", ".0%")
@@ -98,7 +114,7 @@ def main() -> None:
             )
             for _ in range(options.repeats):
                 runs = {"DDP": ddp(model=name, steps=STEPS[name], epochs=EPOCHS)}
-                runs["AllReduce"] = train(AllReduce, name, rows)
+                runs["TCP"], runs["AllReduce"] = train(OverTcp, name, rows), train(AllReduce, name, rows)
                 runs["fit"], runs["tuned fit"] = (fit(name, x[:size], y[:size], tuned=tuned) for tuned in (False, True))
                 repeats.append(record("speed", name, flat(runs) | beside_the_ceiling(name, rows, longer, WINDOWED)))
     report(times)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -42,7 +43,8 @@ def raw(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def slices(size: int, workers: int) -> list[slice]:
+@lru_cache(64)
+def slices(size: int, workers: int) -> Sequence[slice]:
     """The part of a flat vector that each worker owns. The last ones may be shorter, or empty."""
     length = -(-size // (workers * _GRAIN)) * _GRAIN
     return [slice(min(i * length, size), min((i + 1) * length, size)) for i in range(workers)]

@@ -19,6 +19,7 @@ from distkeras.cluster.session import cluster_of
 from distkeras.data import projection
 from distkeras.data.options import ColumnNames, check_label_options
 from distkeras.data.schema import check_frame, has_column, resolve
+from distkeras.data.widths import batches_for
 from distkeras.errors import DataError, ModelError, error_from
 from distkeras.inference import evaluating
 from distkeras.inference.broadcast import BroadcastModels
@@ -67,7 +68,8 @@ class ModelEvaluator(Scorer):
         check_schema(signature, rows.schema, table)
         skip = self.on_invalid == "skip"
         with cluster.own_jobs():
-            built = build(signature, {}, {table: projection.Projection(rows)}, ["test_step"], skip_invalid=skip)
+            sample = projection.Projection(rows)
+            built = build(signature, {}, {table: sample}, ["test_step"], skip_invalid=skip)
             sent, matched = send(built.copy.model, built.layout.parts), built.match
             warn_unless_additive(built.copy.model, matched.binding, matched.example)
             broadcast = BroadcastModels.of(cluster, [sent])
@@ -75,7 +77,8 @@ class ModelEvaluator(Scorer):
                 broadcast, dumps(matched.binding), matched.readers[table], int(self.batch_size)
             )
             try:
-                parts = cluster.map_partitions(rows, task, evaluating.SCHEMA).collect()
+                with batches_for(rows.sparkSession, sample.row_bytes):
+                    parts = cluster.map_partitions(rows, task, evaluating.SCHEMA).collect()
             except PySparkException as error:
                 raise failure_of(error, "the evaluation") from None
         for part in parts:

@@ -30,8 +30,8 @@ class ClusterOptions:
         snapshot_seconds: Seconds between the snapshots that a run goes back to after a fault. By default 20,
             or more where they would cost over 2 % of the time.
         threads: Threads in each worker. By default `spark.task.cpus`.
-        memory_budget: Bytes of rows that a worker keeps in memory. A column that does not fit goes to disk.
-        spill_dir: The folder on the executors for such columns. By default Spark's local one.
+        memory_budget: Bytes of rows that a worker keeps in memory. If they do not fit, they go to disk.
+        spill_dir: The folder on the executors for those rows. By default Spark's local one.
         shard_bytes: The largest size of a shard of the central variable.
     """
 

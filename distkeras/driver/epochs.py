@@ -24,6 +24,7 @@ from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers import uses_ema
 from distkeras.protocol.marks import Marks
+from distkeras.stowing import concatenated
 
 
 class EpochLoop:
@@ -91,6 +92,7 @@ class EpochLoop:
         spec, coordinator = self._spec, self._coordinator
         has_state = resumed or any(optimizer.iterations.numpy() for optimizer in self._layout.optimizers)
         model = self._layout.read(optimizer=bool(has_state))
+        model = replace(model, trainable=concatenated([model.trainable]))
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows = self._assignment.training_rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from distkeras.sending import pickling
 from distkeras.sending.building import build, continue_optimizers
 from distkeras.sending.checking import check
 from distkeras.sending.copying import Copy
+from distkeras.stowing import STOW_FROM
 from distkeras.workers.plan import Plan
 
 
@@ -57,6 +59,8 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
         checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)
+        if len(checked.sent.archive) >= STOW_FROM:
+            gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
         choice = embeddings.choose(spec, checked, built.match.binding)
     if workers > 1 and not combines:

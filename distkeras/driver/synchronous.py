@@ -31,6 +31,7 @@ from distkeras.protocol.events import Event, Lost
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import Connected, Cut, FromWorker, Given, Progress, Reply, Trained, Validated
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
+from distkeras.stowing import concatenated
 from distkeras.workers.synchronous import STEPS_AT_ONCE
 
 R = TypeVar("R", bound=Reply)
@@ -171,7 +172,7 @@ class SynchronousCoordinator(Coordinator):
         optimizer = dict(model.optimizer)
         for key, value in answers[0].optimizer_slice.items():
             if key.endswith("/"):
-                whole = np.concatenate([answer.optimizer_slice[key] for answer in answers])
+                whole = concatenated([answer.optimizer_slice[key] for answer in answers])
                 optimizer |= {f"{key}{i}": array for i, array in enumerate(self.layout.trainable.split(whole))}
             else:
                 optimizer[key] = value

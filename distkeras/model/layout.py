@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign
 from distkeras.protocol.snapshots import ModelState
 from distkeras.selection import Selection, Table
+from distkeras.stowing import let_go
 
 
 class FlatLayout:
@@ -30,7 +31,7 @@ class FlatLayout:
         self.spans = [slice(start, stop) for start, stop in pairwise(ends)]
         self.size = ends[-1]
 
-    def join(self, arrays: Sequence[Any]) -> np.ndarray:
+    def join(self, arrays: Iterable[Any]) -> np.ndarray:
         flat = aligned_empty((self.size,), self.dtype)
         for span, array in zip(self.spans, arrays, strict=True):
             flat[span] = np.reshape(array, -1)
@@ -45,11 +46,12 @@ class FlatLayout:
         return Selection(self.size, tables, [np.zeros(0, np.int64)] * len(tables))
 
     def read(self) -> np.ndarray:
-        return self.join([variable.numpy() for variable in self.variables])
+        return self.join(variable.numpy() for variable in self.variables)
 
     def write(self, flat: np.ndarray) -> None:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
             variable.assign(value.astype(variable.dtype))
+            let_go()
 
 
 class ModelLayout:
@@ -141,3 +143,4 @@ def write_variables(variables: Mapping[str, keras.Variable], values: Mapping[str
     """Set the variables that have a value. A worker's optimizer may keep other state than the user's."""
     for key in variables.keys() & values.keys():
         variables[key].assign(values[key])
+        let_go()

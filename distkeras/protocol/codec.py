@@ -26,9 +26,9 @@ def encode(message: Message) -> list[Any]:
     return framing.encode(message, _fields)
 
 
-def decode(frames: Sequence[Any], kind: type[M]) -> M:
+def decode(frames: Sequence[Any], kind: type[M], join: framing.Join = b"".join) -> M:
     """Raises ValueError unless the frames are those of a message of that kind."""
-    return checked(framing.decode(frames), kind)
+    return checked(framing.decode(frames, join), kind)
 
 
 def checked(fields: Any, kind: type[M]) -> M:

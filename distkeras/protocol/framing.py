@@ -17,6 +17,7 @@ import numpy as np
 from distkeras.arrays import raw
 
 FRAME_BYTES = 2**24  # a longer array is sent in pieces, so that sockets can refuse any larger frame
+Join = Callable[[Sequence[Any]], Any]  # makes one buffer of several
 _ARRAY = "__array__"
 _NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d{1,3}(_[a-z0-9]{1,12})?")
 
@@ -26,9 +27,9 @@ def pieces(array: np.ndarray) -> list[memoryview]:
     return [data[start : start + FRAME_BYTES] for start in range(0, len(data) or 1, FRAME_BYTES)]
 
 
-def joined(frames: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+def joined(frames: Sequence[Any], dtype: np.dtype, join: Join = b"".join) -> np.ndarray:
     """The flat array whose `pieces` these are."""
-    return np.frombuffer(frames[0] if len(frames) == 1 else b"".join(frames), dtype)
+    return np.frombuffer(frames[0] if len(frames) == 1 else join(frames), dtype)
 
 
 def encode(message: Any, fields_of: Callable[[Any], dict[str, Any]] = vars) -> list[Any]:
@@ -48,7 +49,7 @@ def encode(message: Any, fields_of: Callable[[Any], dict[str, Any]] = vars) -> l
     return [json.dumps(message, default=refer).encode(), *buffers]
 
 
-def decode(frames: Sequence[Any]) -> dict[str, Any]:
+def decode(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
     """The fields of what `encode` was given, of which one is its "kind". Raises ValueError for anything else."""
     rest = iter(frames[1:])
 
@@ -59,7 +60,7 @@ def decode(frames: Sequence[Any]) -> dict[str, Any]:
         if not _NUMERIC.fullmatch(name) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("Malformed array.")
         count = -(-math.prod(shape) * np.dtype(name).itemsize // FRAME_BYTES)
-        return joined([next(rest), *islice(rest, max(count - 1, 0))], np.dtype(name)).reshape(shape)
+        return joined([next(rest), *islice(rest, max(count - 1, 0))], np.dtype(name), join).reshape(shape)
 
     try:
         message = json.loads(bytes(frames[0]), object_hook=resolve)

@@ -76,7 +76,6 @@ def build(
         except Exception as error:  # the user's code may raise anything
             failures.append(error)
         else:
-            parts.build_optimizers()
             return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
     raise ModelError(
         f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}"
@@ -106,7 +105,8 @@ def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: 
 
 
 def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
-    """The model's own go on from their state, as in a second `fit`."""
+    """Build them. The model's own go on from their state, as in a second `fit`."""
+    built.layout.parts.build_optimizers()
     weights, optimizers = built.layout.trainable.variables, built.layout.optimizers
     for optimizer, original in zip(optimizers, built.copy.source_of(optimizers), strict=True):
         if original is not given.get("optimizer"):

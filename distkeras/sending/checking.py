@@ -25,6 +25,7 @@ from distkeras.sending.metrics import warn_unless_additive
 from distkeras.sending.observing import Observation, Subject
 from distkeras.sending.replicas import SentModel, receive, send
 from distkeras.sending.splitting import ROWS, Split, differ, split, values_of
+from distkeras.stowing import let_go, stowed
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     sent = send(
         layout.model, replace(layout.parts, example=[array[: rows if is_fixed else 2].copy() for array in batch])
     )
+    sent = replace(sent, archive=stowed([sent.archive]))
 
     own = ModelLayout(*receive(sent))
+    let_go()
     replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
     found = _attempt(replica, data)
     if isinstance(expected, Observation):

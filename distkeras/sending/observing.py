@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from distkeras.model.inspection import overrides, patched
 from distkeras.model.optimizers import intercepted
 from distkeras.model.variables import as_array, assign
 from distkeras.seeding import seeded
+
+_SAMPLE = 2**20  # values of a gradient that are kept
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Observation:
         outputs, arguments, gradients = values
         self.outputs = dict(zip(self.outputs, outputs, strict=True))
         self.losses = list(zip((loss for loss, _ in self.losses), arguments, strict=True))
-        self.gradients = list(zip(gradients, (variable for _, variable in self.gradients), strict=True))
+        self.gradients = list(zip(map(_sample, gradients), (variable for _, variable in self.gradients), strict=True))
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,13 @@ def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
 
 def is_identical(this: Any, that: Any) -> bool:
     return np.array_equal(this, that) or np.asarray(this).tobytes() == np.asarray(that).tobytes()  # NaN
+
+
+def _sample(gradient: Any) -> Any:
+    """The check holds several steps' gradients, and each would be as large as the model."""
+    if backends.load().engine.sparse_parts(gradient) or (size := math.prod(gradient.shape)) <= _SAMPLE:
+        return gradient
+    return as_array(gradient).reshape(-1)[np.random.default_rng(0).integers(size, size=_SAMPLE)]
 
 
 def _call(call: Callable[..., Any], seen: Observation, place: int, calmed: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,23 +16,33 @@ import zmq
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.commands import Command, Dismiss, ToWorker
-from distkeras.protocol.framing import FRAME_BYTES
+from distkeras.protocol.framing import FRAME_BYTES, Join
 from distkeras.protocol.reports import FromWorker, Pulse, Report
+from distkeras.stowing import let_go, stowed
 from distkeras.transport.inbox import Aborted, Dismissed, Inbox
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import POLL_MS, Sockets
 from distkeras.transport.whereabouts import whereabouts
 
 
-def _decoded(frames: Sequence[Any], kind: type[codec.M], sender: str) -> codec.M:
-    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over."""
+def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:
+    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over.
+
+    It empties `frames`.
+    """
     try:
-        return codec.decode(frames, kind)
+        message = codec.decode(frames, kind, join)
     except ValueError as error:
         raise RunError(
             f"{sender} sent a message that this release of distkeras does not understand: {error}. "
             "Install the same release on the driver and the executors, or none on the executors."
         ) from None
+    large = sum(map(len, frames)) > FRAME_BYTES
+    frames.clear()
+    if large:  # glibc would keep the frames' memory, a whole copy of the model, for ZeroMQ's thread alone
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+    return message
 
 
 class DriverLink:
@@ -60,23 +70,14 @@ class DriverLink:
 
     def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, FromWorker] | None:
         """The next report and its route; None if there is none yet."""
+        let_go()  # of what ZeroMQ has sent
         if not self._socket.poll(wait_ms):
             return None
         route, *body = self._socket.recv_multipart(copy=False)
-        return route.bytes, _decoded(body, FromWorker, "A worker")
+        return route.bytes, _decoded(body, FromWorker, "A worker", stowed)
 
     def close(self) -> None:
         self._sockets.close()
-
-
-def _next_command(socket: zmq.Socket) -> Command:
-    pieces = socket.recv_multipart(copy=False)
-    message, large = _decoded(pieces, ToWorker, "The driver"), sum(map(len, pieces)) > FRAME_BYTES
-    del pieces
-    if large:  # glibc would keep the pieces' memory, a whole copy of the model, for ZeroMQ's thread alone
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-    return message.command
 
 
 @dataclass
@@ -172,7 +173,7 @@ class WorkerLink:
             cut = self._connection.cut()
             while self._socket.poll(wait_ms):
                 wait_ms = 0
-                self._inbox.add(_next_command(self._socket))
+                self._inbox.add(_decoded(self._socket.recv_multipart(copy=False), ToWorker, "The driver").command)
             if cut:
                 raise Dismissed(f"The connection to the driver at {self._connection.endpoint} was lost.")
             self.progressed()

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -48,14 +49,21 @@ class Exchange(ABC):
     @abstractmethod
     def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
-    def shuffle(self, vector: np.ndarray, merge: Merge, out: np.ndarray | None = None) -> np.ndarray:
-        """Send each slice to its owner. Returns this worker's, merged, and with zeros to the length of the first."""
+    def shuffle(self, vector: np.ndarray, merge: Merge | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """Send each slice to its owner. Returns this worker's, merged, and with zeros to the length of the first.
+
+        By default they are added up, in the order of the workers, so that a seed repeats.
+        """
         parts = [vector[part] for part in slices(len(vector), self.workers)]
         merged = aligned_empty(parts[0].shape, vector.dtype) if out is None else out
         own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
         padding[:] = 0
         for span in rounds(len(merged)):
-            own[span] = merge(self.swap([part[span] for part in parts]))
+            arrived = self.swap([part[span] for part in parts])
+            if merge or len(arrived) == 1:
+                own[span] = merge(arrived) if merge else arrived[0]
+            else:
+                reduce(partial(np.add, out=own[span]), arrived)
         return merged
 
     def assemble(self, own: np.ndarray, vector: np.ndarray) -> None:

@@ -76,12 +76,11 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.weights += self.compressed.summed(dense, self._change)
             self.lap("communication")
         elif replica.sliced:  # each owner steps its slice, and broadcasts the new weights
-            self.combine(dense, _sum, partial(replica.apply_slice, self._slice))
+            self.combine(dense, update=partial(replica.apply_slice, self._slice))
         else:  # each owner broadcasts its slice of the gradient, and all step the whole model, less others' rows
-            summed = partial(self.combine, merge=_sum)
             total = Gradient(
-                self.compressed.summed(dense) if self.compressed else summed(dense),
-                to_everyone(self.exchange, gradient.embeddings, replica.lengths, replica.moment, summed),
+                self.compressed.summed(dense) if self.compressed else self.combine(dense),
+                to_everyone(self.exchange, gradient.embeddings, replica.lengths, replica.moment, self.combine),
                 self.owned.hand_in(gradient.tables, replica.moment or "square"),
             )
             self.lap("communication")
@@ -137,11 +136,3 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         self.count_steps(1, len(batch[0]), loss, metrics)
         self.add_progress(metrics)
         return gradient
-
-
-def _sum(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Always in the order of the workers, so that a seed repeats."""
-    total = parts[0] + parts[1] if len(parts) > 1 else parts[0]
-    for part in parts[2:]:
-        total += part
-    return total

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -209,7 +209,7 @@ class ProgressWorker(AveragingWorker):
         if self.compressed:
             return self.compressed.summed(part)
         total = np.empty_like(part)
-        self.exchange.assemble(self.exchange.shuffle(part, partial(reduce, np.add)), total)
+        self.exchange.assemble(self.exchange.shuffle(part), total)
         return total
 
     def _await(self) -> None:

@@ -105,9 +105,9 @@ class SynchronousWorker(Worker[R]):
         return slices(len(self.weights), self.assignment.workers)[self.rank]
 
     def combine(
-        self, vector: np.ndarray, merge: Merge, update: Callable[[np.ndarray], np.ndarray] | None = None
+        self, vector: np.ndarray, merge: Merge | None = None, update: Callable[[np.ndarray], np.ndarray] | None = None
     ) -> np.ndarray:
-        """Shuffle the slices of `vector` to their owners, who `merge` them and broadcast the result.
+        """Shuffle the slices of `vector` to their owners, who `merge` or add them and broadcast the result.
 
         With `update`, each owner makes its slice of the new weights from what it has merged, and broadcasts that.
         """

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from distkeras import ClusterOptions, SimulatedCluster
-from distkeras.trainers import DOWNPOUR, AllReduce, DiLoCo, Forecast, SingleTrainer
+from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
 from tests.faults import assert_accounted, assert_counted, counting, counting_arrays
 from tests.support import ROOT, classifier, distance
 
@@ -24,11 +24,14 @@ RUNS = {  # the trainer, its options, and the number of rows
     "forecast": (Forecast, {"communication_window": 2}, 48),
     "single": (SingleTrainer, {"num_workers": 1, "batch_size": 1}, 200),  # more steps than one compiled call takes
     "overlapped": (DiLoCo, {"communication_window": 1, "overlap": True, "compression": "int8"}, 48),
+    "tables": (AveragingTrainer, {"communication_window": 2, "sparse_updates": True}, 48),
+    "paged": (DOWNPOUR, {"communication_window": 2, "sparse_updates": True, "num_workers": 1}, 48),
 }
 STORED = {
     1: ["allreduce", "diloco", "forecast", "single", "counting"],
     2: ["allreduce", "diloco", "forecast", "single", "counting"],
     3: ["overlapped", "forecast", "counting"],
+    4: ["tables", "paged", "counting"],
 }
 
 
@@ -42,6 +45,8 @@ def stored_run(name, folder, snapshot_seconds=None, **options):
     x = (np.arange(rows * 4).reshape(rows, 4) * 37 % 17 / 8 - 1).astype("float32")
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(5, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
+    if "sparse_updates" in own:
+        x, hidden = x * 8 + 8, [keras.layers.Embedding(17, 2), keras.layers.Flatten()]
     options |= {"num_workers": 2, "batch_size": 4, "num_epoch": 2, "seed": 3, **own}
     trainer = kind(classifier(hidden=lambda: hidden), cluster=ClusterOptions(**cluster), **options)
     return trainer, trainer.simulate((x, x[:, :3].argmax(axis=1)), cluster=SimulatedCluster(step_seconds=0.1))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.trackable import data_structures
 
 _OF_TRACKING = tuple(
@@ -18,9 +19,14 @@ _TRACKED = "_distkeras_tracked"
 
 
 def flat_caller(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
-    """Matching arguments to a signature on every call costs as much as a small model's step. This does not."""
-    captured = graph.captured_inputs
-    return lambda tensors: graph._call_flat(tensors, captured)
+    """Matching arguments to a signature, and looking for tapes, costs as much as a small model's step. This does not."""
+    function, captured, count = graph._inference_function, graph.captured_inputs, len(graph.outputs)
+
+    def call(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        with InterpolateRuntimeError(function):  # which names the user's line
+            return function._bound_context.call_function(function.name, tensors + captured, count) or []
+
+    return call
 
 
 def to_numpy(tensor: tf.Tensor) -> np.ndarray:
