@@ -26,16 +26,25 @@ def xxhash64(*keys: Any) -> np.ndarray:
     p1, p2, p3, p4, p5 = _PRIMES
     state = np.array([_SPARK_HASH_SEED], np.uint64)
     for key in keys:
-        lane = _rotate(np.atleast_1d(np.asarray(key, np.int64)).view(np.uint64) * p2, 31) * p1
-        state = _rotate((state + p5 + 8) ^ lane, 27) * p1 + p4
-        state = (state ^ (state >> 33)) * p2
-        state = (state ^ (state >> 29)) * p3
-        state = state ^ (state >> 32)
+        lane = _rotated(np.atleast_1d(np.asarray(key, np.int64)).view(np.uint64) * p2, 31)
+        lane *= p1
+        state += p5 + np.uint64(8)
+        state = _rotated(state ^ lane, 27)
+        state *= p1
+        state += p4
+        for shift, prime in ((33, p2), (29, p3)):
+            state ^= state >> shift
+            state *= prime
+        state ^= state >> 32
     return state.view(np.int64)
 
 
-def _rotate(bits: np.ndarray, by: int) -> np.ndarray:
-    return (bits << by) | (bits >> (64 - by))
+def _rotated(bits: np.ndarray, by: int) -> np.ndarray:
+    """In place."""
+    top = bits >> (64 - by)
+    bits <<= by
+    bits |= top
+    return bits
 
 
 def derive_seed(*keys: int) -> int:

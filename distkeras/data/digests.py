@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -29,5 +30,9 @@ def _column_hashes(values: Values) -> np.ndarray:
         return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise([0, *ends])], np.int64)
     rows = np.ascontiguousarray(values).reshape(len(values), -1)
     words = rows.view(f"u{min(rows.itemsize, 4)}")
-    factors = xxhash64(np.arange(words.shape[1])).view(np.uint64) | np.uint64(1)
-    return np.einsum("ij,j->i", words, factors, dtype=np.uint64).view(np.int64)
+    return np.einsum("ij,j->i", words, _factors(words.shape[1]), dtype=np.uint64).view(np.int64)
+
+
+@lru_cache(16)
+def _factors(count: int) -> np.ndarray:
+    return xxhash64(np.arange(count)).view(np.uint64) | np.uint64(1)

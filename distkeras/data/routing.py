@@ -33,19 +33,20 @@ class SparkArithmetic:
 def route(
     training: NumberedFrame, validation: NumberedFrame | None, assignment: RowAssignment
 ) -> tuple[DataFrame, Column]:
-    """The rows as `receive` reads them, and the worker that each goes to."""
+    """The rows as `receive` reads them, and the worker that each goes to.
+
+    A validation row's place is counted down from -1: one more column would slow narrow rows down.
+    """
     ops, ids = SparkArithmetic(), F.col("id")
     held_out, place = (
         assignment.split(ids, ops) if assignment.validation_rows and not validation else (F.lit(False), ids)
     )
-    frame = training.frame.select(held_out.alias("held_out"), place.alias("place"), *training.aliases)
+    frame = training.frame.select(ops.where(held_out, -1 - place, place).alias("place"), *training.aliases)
     if validation:
-        more = validation.frame.select(F.lit(True).alias("held_out"), ids.alias("place"), *validation.aliases)
+        more = validation.frame.select((-1 - ids).alias("place"), *validation.aliases)
         frame = frame.unionByName(more, allowMissingColumns=True)
     place = F.col("place")
-    worker = ops.where(
-        F.col("held_out"), assignment.validation_worker(place, ops), assignment.training_worker(place, ops)
-    )
+    worker = ops.where(place < 0, assignment.validation_worker(-1 - place, ops), assignment.training_worker(place, ops))
     return frame, worker.cast("int")
 
 
@@ -54,8 +55,8 @@ def receive(batches: Iterable[pa.RecordBatch], training: ShareBuilder, validatio
     for batch in batches:
         own = [name for name in batch.schema.names if name.startswith("training")]
         other = [name for name in batch.schema.names if name.startswith("validation")] or own
-        held_out = batch["held_out"].to_numpy(zero_copy_only=False)
-        for builder, wanted, aliases in ((training, ~held_out, own), (validation, held_out, other)):
-            part = batch.select(["place", *aliases])
-            part = part if wanted.all() else part.filter(wanted)
-            builder.add(part["place"].to_numpy(), part.columns[1:])
+        places = batch["place"].to_numpy()
+        for builder, numbers, aliases in ((training, places, own), (validation, -1 - places, other)):
+            part, wanted = batch.select(aliases), numbers >= 0
+            if wanted.any():
+                builder.add(numbers[wanted], (part if wanted.all() else part.filter(wanted)).columns)

@@ -19,7 +19,7 @@ _TRACKED = "_distkeras_tracked"
 
 
 def flat_caller(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
-    """Matching arguments to a signature, and looking for tapes, costs as much as a small model's step. This does not."""
+    """Matching arguments to a signature and looking for tapes cost as much as a small step. This does neither."""
     function, captured, count = graph._inference_function, graph.captured_inputs, len(graph.outputs)
 
     def call(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
