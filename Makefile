@@ -73,10 +73,12 @@ bench-backends: .venvs/others/.installed
 bench-costs: setup
 	for name in costs memory rows transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
 
-# Slow workers and slow links. The part `equal` also draws the README's plot.
+# Slow workers, slow links, and the clocks of `compare`. The part `equal` also draws the README's plot.
 bench-waiting: setup
 	for part in spark simulated equal; do $(VENV)/bin/python -m benchmarks.stragglers $$part || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.slow_links
+	for part in same straggler; do $(VENV)/bin/python -m benchmarks.clocks $$part || exit; done
+	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.clocks link
 
 # Runs the notebooks at full size, and stores their outputs.
 notebooks: setup

@@ -1,4 +1,4 @@
-"""The models that the benchmarks train. All but the recommenders take Fashion-MNIST as 784 floats."""
+"""The models that the benchmarks train. The classifiers take Fashion-MNIST as 784 floats."""
 
 from __future__ import annotations
 
@@ -55,4 +55,20 @@ def recommender(users: int, films: int) -> keras.Model:
     vectors = [layers.Embedding(count, 8)(ids) for count, ids in zip((users, films), inputs, strict=True)]
     model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Dense(16, "relu")(layers.Concatenate()(vectors))))
     model.compile("adam", "binary_crossentropy", metrics=["accuracy"])
+    return model
+
+
+CHARACTERS, CONTEXT = 64, 16
+
+
+def transformer(width: int = 32) -> keras.Model:
+    """One causal block, which predicts each next character."""
+    codes = keras.Input((CONTEXT,), dtype="int32")
+    places = keras.ops.zeros_like(codes) + keras.ops.arange(CONTEXT, dtype="int32")
+    hidden = layers.Embedding(CHARACTERS, width)(codes) + layers.Embedding(CONTEXT, width)(places)
+    normed = layers.LayerNormalization()(hidden)
+    hidden += layers.MultiHeadAttention(2, width // 2)(normed, normed, use_causal_mask=True)
+    hidden += layers.Dense(width)(layers.Dense(2 * width, "relu")(layers.LayerNormalization()(hidden)))
+    model = keras.Model(codes, layers.Dense(CHARACTERS)(hidden))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model

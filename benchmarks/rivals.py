@@ -1,7 +1,7 @@
 """Published rules against staleness, to race Forecast with.
 
-Each paper states its rule for single SGD gradients. Here a window's `d` takes the gradient step's place, and
-the constants are the papers'. They are our reading of each method, not checked against the authors' code.
+Where a paper states its rule for single SGD gradients, a window's `d` takes the gradient step's place.
+They are our reading of each method, not checked against the authors' code.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distkeras.staleness import Commit, Rule, Update
+from distkeras.staleness.rule import Arrays
 
 _EPSILON = 1e-12
 
@@ -72,3 +73,56 @@ class DelayedNesterov(Rule):
         velocity = self.momentum * commit.centre_state["velocity"] + buffer / n
         state = {"velocity": velocity, "buffer": np.zeros_like(buffer)}
         return Update(centre + self.rate * self.momentum * velocity, centre_state=state)
+
+
+@dataclass
+class HeLoCo(Rule):
+    """Al Asif et al., 2026: start from a look-ahead, and correct each variable's `d` by its angle to the momentum.
+
+    cos = <d, m> / (|d| |m|);  trust = |d| / (|d| + kappa * |m|)
+    cos < 0:          a part min(shrink * -cos * trust, most) of d's component along m is taken out
+    0 <= cos < keep:  d is turned towards m by min(turn * (1 - cos) * trust, 1), and keeps its length
+    g = d / sqrt(n);  m = momentum * m + (1 - momentum) * g;  c += rate * (g + momentum * m)
+    s = c + rate * momentum * m
+
+    We had the cases from a summary of the paper. The outer step and the constants are our own choice.
+    """
+
+    rate: float = 0.7
+    momentum: float = 0.9
+    keep: float = 0.2
+    shrink: float = 0.5
+    most: float = 0.5
+    turn: float = 1.0
+    kappa: float = 3.0
+    centre_state = ("velocity",)
+    whole_variables = True
+
+    def apply(self, commit: Commit) -> Update:
+        velocity = commit.centre_state["velocity"]
+        step = self._corrected(commit.delta, velocity) / commit.workers**0.5
+        velocity = self.momentum * velocity + (1 - self.momentum) * step
+        centre = commit.centre + self.rate * (step + self.momentum * velocity)
+        return Update(centre, centre_state={"velocity": velocity})
+
+    def pull(self, centre: np.ndarray, state: Arrays, workers: int) -> np.ndarray:
+        return centre + self.rate * self.momentum * state["velocity"]
+
+    def _corrected(self, delta: np.ndarray, velocity: np.ndarray) -> np.ndarray:
+        length, speed = float(np.linalg.norm(delta)), float(np.linalg.norm(velocity))
+        if min(length, speed) < _EPSILON or (cosine := float(delta @ velocity) / (length * speed)) >= self.keep:
+            return delta
+        trust, along = length / (length + self.kappa * speed), velocity * (length / speed)
+        if cosine < 0:
+            return delta - min(self.shrink * -cosine * trust, self.most) * cosine * along
+        turned = delta + min(self.turn * (1 - cosine) * trust, 1) * (along - delta)
+        return turned * (length / float(np.linalg.norm(turned)))
+
+
+# The best of benchmarks/tuning.py: each rule, and the power of the number of workers by which its rate is scaled.
+TUNED: dict[str, tuple[Rule, float]] = {
+    "Gap-Aware": (GapAware(), 0),
+    "Gradient energy matching": (EnergyMatching(), 0),
+    "Delayed Nesterov": (DelayedNesterov(), 0),
+    "HeLoCo": (HeLoCo(), 0),
+}

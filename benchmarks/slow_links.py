@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,15 @@ def sleeping(seconds: float, columns: Any) -> Any:
     return columns
 
 
+@contextmanager
+def two_hosts() -> Iterator[tuple[Standalone, DataFrame]]:
+    with ExitStack() as stack:
+        cluster = Standalone(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), WORKERS)
+        settings: dict[str, Any] = {**SECURITY, "spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false"}
+        spark = stack.enter_context(SparkSession.builder.master(cluster.master_url).config(map=settings).getOrCreate())
+        yield cluster, datasets.fashion_mnist(spark)[0]
+
+
 def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0, **options: Any) -> Any:
     """The links are shaped once the rows have crossed them."""
 
@@ -52,8 +62,8 @@ def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0
         for host in (cluster.redis_host, *cluster.workers):
             host.limit(rate)
 
-    shape(None)
-    options["callbacks"] = [keras.callbacks.LambdaCallback(on_train_begin=lambda logs: shape(bits))]
+    shaping = {"on_train_begin": lambda logs: shape(bits), "on_train_end": lambda logs: shape(None)}
+    options["callbacks"] = [keras.callbacks.LambdaCallback(**shaping)]
     options |= {"redis_url": cluster.redis_url} if hasattr(kind, "redis_url") else {}
     options |= {"num_workers": WORKERS, "batch_size": BATCH, "seed": seed, "verbose": 0}
     keras.utils.set_random_seed(seed)
@@ -102,11 +112,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a part of the names of the remedies to measure, and nothing else")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    with ExitStack() as stack:
-        cluster = Standalone(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), WORKERS)
-        settings: dict[str, Any] = {**SECURITY, "spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false"}
-        spark = stack.enter_context(SparkSession.builder.master(cluster.master_url).config(map=settings).getOrCreate())
-        rows = datasets.fashion_mnist(spark)[0]
+    with two_hosts() as (cluster, rows):
         if not options.only:
             steps(cluster, rows.limit(50 * WORKERS * BATCH).cache())
         remedies(cluster, rows, [name for name in REMEDIES if options.only in name], options.repeats)

@@ -1,19 +1,23 @@
-"""How Forecast's constants were chosen: one change at a time, on rows held out of Fashion-MNIST's training set.
+"""How constants were chosen: one change at a time, on rows held out of two tasks' training sets.
 
-python -m benchmarks.tuning tuning --workers 64 --seeds 2
+python -m benchmarks.tuning dense-validation sgd-validation embedding-validation --workers 64 --seeds 1 --rows REGEX
 """
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from benchmarks.convergence import Row, main
+from benchmarks import rivals
+from benchmarks.convergence import Row, main, rival
+from distkeras.model.growth import Growth
 from distkeras.staleness import Commit, Rule, Update
 from distkeras.staleness.rule import Arrays
-from distkeras.trainers import AllReduce, Forecast
+from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast
 
 
 @dataclass
@@ -58,5 +62,33 @@ ROWS = {
     **{f"ramp {commits}": Row(partial(Varied, ramp=commits)) for commits in (4, 8, 16)},
 }
 
+_KINDS: dict[str, Any] = {
+    "AllReduce": AllReduce,
+    "Averaging": partial(AveragingTrainer, communication_window=5),
+    "DiLoCo": DiLoCo,
+    **{f"Forecast, window {k}": partial(Forecast, communication_window=k) for k in (5, 3, 2)},
+}
+_FIRST = Growth(adaptive=1 / 2, sgd=1 / 2, embeddings=3 / 4)
+_POWERS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 3 / 4, 5 / 6, 1)
+_CURVES = {"adaptive": _POWERS, "sgd": _POWERS, "embeddings": (1 / 2, 1), "cool_down": (0, 0.6), "warm_up": (0.1,)}
+ROWS |= {
+    f"{name}: {constant} {value:.2f}": Row(kind, growth=replace(_FIRST, **{constant: value}))
+    for name, kind in _KINDS.items()
+    for constant, values in _CURVES.items()
+    for value in values
+}
+
+_OWN_CONSTANTS: dict[Any, list[dict[str, float]]] = {
+    rivals.GapAware: [{"decay": 0.99}, {"decay": 0.9}],
+    rivals.EnergyMatching: [{"kappa": 2}, {"kappa": 0.5}, {"most": 1}, {"momentum": 0.97}],
+    rivals.DelayedNesterov: [{"rate": 1.4}, {"momentum": 0.7}, {"momentum": 0.5}, {"momentum": 0.5, "rate": 1.4}],
+    rivals.HeLoCo: [{"rate": 0.2}, {"momentum": 0.98}, {"momentum": 0.98, "rate": 0.2}, {"momentum": 0.995}],
+}
+ROWS |= {
+    f"{kind.__name__}: {own}, power {power:.2f}, window {window}": rival(kind(**own), power, window)
+    for kind, changes in _OWN_CONSTANTS.items()
+    for own, power, window in product(({}, *changes), (0, *_POWERS), (2, 5))
+}
+
 if __name__ == "__main__":
-    main(ROWS, ("tuning",))
+    main(ROWS)

@@ -5,6 +5,7 @@ import os
 from distkeras.adapting.adapt import adapt
 from distkeras.analysis.advice import advise
 from distkeras.analysis.compare import compare
+from distkeras.analysis.comparison import Comparison
 from distkeras.analysis.sweep import sweep
 from distkeras.cluster.options import ClusterOptions
 from distkeras.errors import DistKerasError
@@ -19,6 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 __version__ = "0.1.0"
 __all__ = [
     "ClusterOptions",
+    "Comparison",
     "DistKerasError",
     "History",
     "SimulatedCluster",

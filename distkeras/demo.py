@@ -48,9 +48,10 @@ def main() -> None:
     trainers = {kind.__name__: kind(model, batch_size=64, num_epoch=max(1, options.epochs // 2)) for kind in kinds}
     comparison = compare(trainers, train, validation=test)
     comparison.plot().savefig(folder / "comparison.png")
+    comparison.to_html(folder / "comparison.html")
     columns = ["final", "best", "seconds", "rows_per_second", "mean_staleness"]
     print(f"\n{comparison.caption}\n{comparison.table[columns].round(3).to_string(na_rep='-', index_names=False)}")
-    print(f"Saved {folder / 'comparison.png'}")
+    print(f"{comparison.verdict}\nSaved {folder / 'comparison.png'} and {folder / 'comparison.html'}")
 
 
 if __name__ == "__main__":

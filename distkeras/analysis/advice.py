@@ -1,29 +1,34 @@
-"""Suggests a trainer and a window for a cluster, by SparkNet's speed-up formula (Moritz et al., 2015)."""
+"""Suggests a trainer and its options for a cluster, by racing the candidates in a simulation of it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import pandas as pd
 
 from distkeras import checks
 from distkeras.analysis.compare import compare
+from distkeras.analysis.comparison import Comparison
+from distkeras.data.local import LocalData
 from distkeras.data.schema import check_frame
-from distkeras.errors import DistKerasError
+from distkeras.errors import DistKerasError, ModelError
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
-from distkeras.trainers.base import BaseTrainer, sized
+from distkeras.trainers.base import BaseTrainer, compiled_with, sized
 
 _PROBE_STEPS, _PROBE_WINDOW = 200, 5
 _SERIAL_GAIN = 0.95  # of one worker's gain, for the default target
-
-
-def speed_up(serial_steps: float, rounds: float, window: int, step: float, exchange: float) -> float:
-    """N * C / ((k * C + S) * M): one worker needs N steps of C seconds; many need M rounds of k steps and S seconds."""
-    return serial_steps * step / ((window * step + exchange) * rounds)
+_REFINEMENTS: dict[str, dict[str, Any]] = {
+    "scaled rate": {"scale_learning_rate": True},
+    "overlap": {"overlap": True},
+    "int8": {"compression": "int8"},
+    "bfloat16": {"compression": "bfloat16"},
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,6 @@ class Costs:
     bandwidth: float  # bytes a second
     latency: float  # seconds
 
-    def exchange_seconds(self, workers: int, *, through_centre: bool, window: int) -> float:
-        """S: a shuffle and a broadcast or, `through_centre`, a commit and its wait in the server's queue."""
-        if not through_centre:
-            return 2 * (self.latency + self.weight_bytes * (workers - 1) / workers / self.bandwidth)
-        transfer = 3 * self.weight_bytes / self.bandwidth  # Forecast's weights and its 16-bit velocity, both ways
-        return max(4 * self.latency + transfer, workers * transfer - window * self.step_seconds)
-
 
 @dataclass(frozen=True, repr=False)
 class Advice:
@@ -49,9 +47,10 @@ class Advice:
 
     Attributes:
         trainer: The one that is expected to reach the target first, ready to `train`.
-        table: A row a candidate, best first: its `window`, the `rounds` it needs, the `exchange_seconds` of each,
-            and its `speed_up` over one worker (NaN if it did not reach the target).
-        costs: The `step_seconds`, `weight_bytes`, `bandwidth` and `latency` that went into the formula.
+        table: A row a candidate, best first: its `window`, the `rounds` it needs, the `exchange_seconds` for which
+            each holds a worker up, its `seconds` to the target (NaN if never), and its `speed_up` over one worker.
+        costs: The `step_seconds`, `weight_bytes`, `bandwidth` and `latency` of the simulation.
+        cluster: All that it assumed.
     """
 
     trainer: BaseTrainer
@@ -59,12 +58,13 @@ class Advice:
     costs: Costs
     metric: str
     target: float
+    cluster: SimulatedCluster
 
     def __repr__(self) -> str:
         return (
             f"Use {self.table.index[0]}: about {self.table['speed_up'].iloc[0]:.1f}x one worker's speed to "
             f"{self.metric} {self.target:.4g}.\nA step takes {self.costs.step_seconds * 1e3:.3g} ms, and links carry "
-            f"{self.costs.bandwidth / 1e6:.4g} MB/s. Rounds are simulated.\n"
+            f"{self.costs.bandwidth / 1e6:.4g} MB/s. The runs are simulated.\n"
             + self.table.to_string(float_format="{:.3g}".format)
         )
 
@@ -80,8 +80,11 @@ def advise(
     latency: float = 0.0,
     metric: str | None = None,
     target: float | None = None,
+    cluster: SimulatedCluster | None = None,
 ) -> Advice:
-    """Time a short real run, simulate how many rounds each candidate needs, and rank them by their speed-up.
+    """Set the simulator to a short real run, and rank the candidates by their time to a target there.
+
+    The best window of each trainer is then tried with a scaled rate, with overlap and with compression, in turn.
 
     Args:
         trainer: Gives the model and the options that all trainers share. Each candidate has `num_epoch` passes.
@@ -91,43 +94,85 @@ def advise(
         bandwidth: Of that cluster's links, in bytes a second. By default what the real run measures.
         latency: Of one message, in seconds. A measured bandwidth already includes this cluster's.
         metric, target: As in `compare`. By default the target is 95 % of one worker's gain.
+        cluster: To simulate instead, with no real run: one with uneven speeds, or `SimulatedCluster.from_history`.
     """
     checks.instance("trainer", trainer, BaseTrainer, "a trainer")
     checks.integer("num_workers", num_workers, 2)
     checks.number("bandwidth", bandwidth, "(0, inf]", optional=True)
     checks.number("latency", latency, "[0, inf)")
+    checks.instance("cluster", cluster, SimulatedCluster, "a `SimulatedCluster`", optional=True)
+    if cluster and (bandwidth is not None or latency):
+        raise ValueError("`cluster` has a bandwidth and a latency of its own. Set them there.")
     shared = {f.name: getattr(trainer, f.name) for f in fields(BaseTrainer) if f.init} | sized(trainer, num_workers)
     for_the_advised: dict[str, Any] = {name: shared.pop(name) for name in ("checkpoint_dir", "resume", "min_workers")}
     candidates = _candidates(shared, windows)
-    costs = _measure(shared, dataframe, bandwidth, latency)
-
-    free = SimulatedCluster(latency=0, bandwidth=math.inf)
-    runs = compare(
-        candidates, dataframe, validation=validation, simulate=free, seeds=[trainer.seed or 0], metric=metric
+    cluster = cluster or _measured(shared, dataframe, bandwidth, latency)
+    data = LocalData.of(dataframe, "dataframe")
+    validation = validation if isinstance(validation, Real) else LocalData.of(validation, "validation")
+    race = partial(
+        compare, data=data, validation=validation, simulate=cluster, seeds=[trainer.seed or 0], metric=metric
     )
+
+    runs = race(candidates)
     (serial,) = runs.curves["SingleTrainer"]
     if target is None:
         target = float(serial.values[0] + _SERIAL_GAIN * (serial.best - serial.values[0]))
-    serial_steps = serial.reaches(target)[1] / trainer.batch_size
-    if not serial_steps > 0:
+    if not (serial_seconds := serial.reaches(target)[0]) > 0:
         raise DistKerasError(
             f"One worker takes {runs.metric} from {serial.values[0]:.4g} to {serial.best:.4g}, so there is no time "
             f"to a target of {target:.4g} to improve on. Choose a `target` between those, or raise `num_epoch`."
         )
-    rows = {}
-    for name, candidate in candidates.items():
-        workers, window = candidate.num_workers or 1, getattr(candidate, "communication_window", 1)
-        needed = min((curve.reaches(target)[1] for curve in runs.curves[name]), default=math.nan)
-        rounds = needed / (workers * window * trainer.batch_size)
-        exchange = costs.exchange_seconds(workers, through_centre=isinstance(candidate, Forecast), window=window)
-        exchange = exchange if workers > 1 else 0.0
-        gain = speed_up(serial_steps, rounds, window, costs.step_seconds, exchange)
-        rows[name] = {"window": window, "rounds": rounds, "exchange_seconds": exchange, "speed_up": gain}
-    table = pd.DataFrame.from_dict(rows, orient="index").sort_values("speed_up", ascending=False)
+    rows = _rows(runs, target)
+    for label, option in _REFINEMENTS.items():
+        leaders = {type(candidates[name]): name for name in _ranked(rows).index[::-1]}
+        more = {f"{name}, {label}": each for name in leaders.values() if (each := _with(candidates[name], option))}
+        if more:
+            candidates, rows = candidates | more, rows | _rows(race(more, metric=runs.metric), target)
+    table = _ranked(rows).drop(columns="shortfall")
+    table.insert(3, "speed_up", serial_seconds / table["seconds"])
     best = candidates[table.index[0]]
     if isinstance(best, SingleTrainer):
         del for_the_advised["min_workers"]
-    return Advice(replace(best, **for_the_advised), table, costs, runs.metric, target)
+    itemsize = 8 if any(weight.dtype == "float64" for weight in trainer.keras_model.trainable_weights) else 4
+    weight_bytes = itemsize * runs.histories["SingleTrainer"][0].settings["weights"]
+    costs = Costs(cluster.step_seconds, weight_bytes, cluster.bandwidth, cluster.latency)
+    return Advice(replace(best, **for_the_advised), table, costs, runs.metric, target, cluster)
+
+
+def _rows(runs: Comparison, target: float) -> dict[str, dict[str, float]]:
+    rows = {}
+    for name, (history,) in runs.histories.items():
+        settings, workers, curves = history.settings, history.workers, runs.curves[name]
+        seconds, needed = curves[0].reaches(target) if curves and len(workers) else (math.nan, math.nan)
+        held_up = workers["communication_seconds"].sum() / workers["steps"].sum() if len(workers) else math.nan
+        rows[name] = {
+            "window": settings["window"],
+            "rounds": needed / (settings["workers"] * settings["window"] * settings["batch_size"]),
+            "exchange_seconds": held_up * settings["window"],
+            "seconds": seconds,
+            "shortfall": abs(curves[0].best - target) if curves else math.inf,
+        }
+    return rows
+
+
+def _ranked(rows: dict[str, dict[str, float]]) -> pd.DataFrame:
+    return pd.DataFrame.from_dict(rows, orient="index").sort_values(["seconds", "shortfall"], kind="stable")
+
+
+def _with(trainer: BaseTrainer, options: dict[str, Any]) -> BaseTrainer | None:
+    """None if it has those set already, or cannot take them."""
+    import keras
+
+    from distkeras.model.scaling import check_scalable
+
+    if trainer.num_workers == 1 or any(getattr(trainer, name, True) for name in options):
+        return None
+    try:
+        if "scale_learning_rate" in options:
+            check_scalable(keras.optimizers.get(compiled_with(trainer).get("optimizer")))
+        return replace(trainer, **options)
+    except (ValueError, ModelError):
+        return None
 
 
 def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, BaseTrainer]:
@@ -143,11 +188,8 @@ def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, Bas
     return candidates
 
 
-def _measure(shared: dict[str, Any], dataframe: Any, bandwidth: float | None, latency: float) -> Costs:
+def _measured(shared: dict[str, Any], dataframe: Any, bandwidth: float | None, latency: float) -> SimulatedCluster:
     """From a few hundred steps of two workers on Spark; of one, if the bandwidth is given."""
-
-    from distkeras.model.layout import FlatLayout
-
     check_frame(dataframe)
     workers = 2 if bandwidth is None else 1
     wanted = _PROBE_STEPS * workers * shared["batch_size"]
@@ -156,7 +198,6 @@ def _measure(shared: dict[str, Any], dataframe: Any, bandwidth: float | None, la
     brief: dict[str, Any] = dict(shared, num_workers=workers, num_epoch=epochs, callbacks=None, validation_every=None)
     probe = AveragingTrainer(**brief, communication_window=_PROBE_WINDOW)
     probe.verbose = 0
-    weight_bytes = FlatLayout(probe.train(sample).trainable_weights).read().nbytes
-    totals = probe.history.workers.sum()
-    step = (totals["data_seconds"] + totals["compute_seconds"]) / totals["steps"]
-    return Costs(float(step), weight_bytes, bandwidth or totals["bytes_out"] / totals["communication_seconds"], latency)
+    probe.train(sample)
+    link = {"bandwidth": bandwidth} if bandwidth else {}
+    return replace(SimulatedCluster.from_history(probe.history, start_times=(0.0,), **link), latency=latency)

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import timedelta
+from itertools import product
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from distkeras import checks
-from distkeras.analysis.comparison import Comparison, Run, choose_metric
+from distkeras.analysis.comparison import Comparison, choose_metric
+from distkeras.analysis.results_folder import ResultsFolder
+from distkeras.analysis.runs import Run, conditions_of, options_of
 from distkeras.checkpoints.locations import within
 from distkeras.data.local import LocalData
 from distkeras.data.numbering import keeping
 from distkeras.driver.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
+from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import EnsembleTrainer
 from distkeras.trainers.base import BaseTrainer
@@ -31,6 +40,7 @@ def compare(
     seeds: Iterable[int] = (0,),
     metric: str | None = None,
     target: float | None = None,
+    results_dir: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Train with each trainer and each seed, from the first trainer's weights, and compare how they converge.
 
@@ -43,75 +53,96 @@ def compare(
         seeds: A run for each, in place of the trainers' own `seed`.
         metric: What to compare, such as "accuracy". By default the model's first metric, or else its loss.
         target: The level of the metric to time. By default 98 % of the first trainer's gain.
+        results_dir: A local folder that keeps each run as it ends. A later call takes from it the runs that it would
+            make, and the first weights.
 
     Returns:
-        A `Comparison`. Its `table` has `status`; the `final` and `best` metric, each with its standard deviation
-        over the seeds; `seconds_to_target` and `rows_to_target` (NaN unless every seed gets there);
-        `temporal_efficiency`; `seconds`; `rows_per_second`; `bytes_moved` in and out of all workers;
-        `mean_staleness` in steps; and whether the `clock` is real or simulated.
+        A `Comparison`. docs/comparing.md explains its `table`.
     """
     checks.instance("seeds", seeds, Iterable, "a list of integers")
     seeds = list(seeds)
     _check(trainers, validation, simulate, seeds)
     checks.instance("metric", metric, str, "a metric's name", optional=True)
     checks.number("target", target, "(-inf, inf)", optional=True)
+    checks.instance("results_dir", results_dir, str | os.PathLike, "a folder's path", optional=True)
     local = LocalData.of(data, "data")
     every = max(1, round(local.rows * (1 - validation if isinstance(validation, float) else 1) / _VALIDATIONS_AN_EPOCH))
-    if simulate:
-        data = local
-        validation = validation if isinstance(validation, Real) else LocalData.of(validation, "validation")
+    held_out = validation if isinstance(validation, Real) else LocalData.of(validation, "validation")
+    cluster = SimulatedCluster() if simulate is True else simulate or None
+    data, validation = (local, held_out) if cluster else (data, validation)
 
-    reference = next(iter(trainers.values())).keras_model
-    models = {name: _with_weights_of(reference, name, trainer) for name, trainer in trainers.items()}
+    reference, folder = next(iter(trainers.values())).keras_model, None
+    weights = reference.get_weights()
+    if results_dir is not None:
+        digest = f"{local.digest()} {held_out.digest() if isinstance(held_out, LocalData) else held_out}"
+        folder = ResultsFolder(results_dir, digest, weights, cluster)
+    first = folder.weights if folder else weights
+    models = {name: _with_weights(first, name, trainer) for name, trainer in trainers.items()}
     runs: dict[str, list[Run]] = {name: [] for name in trainers}
-    column = None
-    for name, trainer in trainers.items():
-        for seed in seeds:
-            copy = replace(
-                trainer,
-                keras_model=models[name],
-                seed=seed,
-                validation_every=trainer.validation_every or every,
-                checkpoint_dir=within(trainer.checkpoint_dir, name, f"seed-{seed}"),
-            )
-            runs[name].append(_run(name, copy, data, validation, simulate))
-            if len(copy.history.validations):  # a wrong `metric` shows after one run, not after all
-                column = choose_metric(copy.history, column or metric)
+    column, taken, total = None, [], len(trainers) * len(seeds)
+    for number, (seed, (name, trainer)) in enumerate(product(seeds, trainers.items()), 1):
+        copy = replace(
+            trainer,
+            keras_model=models[name],
+            seed=seed,
+            validation_every=trainer.validation_every or every,
+            checkpoint_dir=within(trainer.checkpoint_dir, name, f"seed-{seed}"),
+        )
+        began, kept = time.monotonic(), folder.find(copy) if folder else None
+        run = kept or Run(*_run(copy, data, validation, cluster), options_of(trainer))
+        runs[name].append(run)
+        if not kept:
+            taken.append(time.monotonic() - began)
+            if folder:
+                folder.keep(copy, run, "val_loss")
+        left = timedelta(seconds=round(sum(taken) / max(len(taken), 1) * (total - number)))
+        where = " (from `results_dir`)" if kept else " (simulated)" * bool(cluster)
+        Progress(trainer.verbose, trainer.num_epoch).say(
+            f"Run {number} of {total}: {name}, seed {seed}{where}: {_outcome(run)}"
+            + f"; about {left} left" * bool(left)
+        )
+        if len(run.history.validations):  # a wrong `metric` shows after one run, not after all
+            column = choose_metric(run.history, column or metric)
     if column is None:
-        raise DistKerasError(f"Every run diverged at once. The last said: {runs[name][-1].divergence}")
-    return Comparison(runs, column, target)
+        raise DistKerasError(f"Every run diverged at once. The last said: {run.divergence}")
+    return Comparison(runs, column, target, conditions_of(cluster))
 
 
-def _run(name: str, trainer: BaseTrainer, data: Any, validation: Any, simulate: bool | SimulatedCluster) -> Run:
-    progress = Progress(trainer.verbose, trainer.num_epoch)
+def _run(
+    trainer: BaseTrainer, data: Any, validation: Any, cluster: SimulatedCluster | None
+) -> tuple[History, str | None]:
+    """Its history, and why it diverged, if it did."""
     trainer.verbose = 0 if trainer.verbose == "auto" else trainer.verbose  # a line a run, unless asked for more
     trainer._validates_first = True  # noqa: SLF001
     try:
-        if simulate:
-            trainer.simulate(data, validation=validation, cluster=None if simulate is True else simulate)
+        if cluster:
+            trainer.simulate(data, validation=validation, cluster=cluster)
         else:
             trainer.train(data, validation=validation)
     except DivergedError as error:
-        progress.say(f"{name}, seed {trainer.seed}: diverged. {error}")
-        return Run(trainer.history, str(error))
-    last = trainer.history.validations.iloc[-1].filter(like="val_").to_dict()
-    progress.say(f"{name}, seed {trainer.seed}{' (simulated)' * bool(simulate)}: {describe(last)}")
-    return Run(trainer.history)
+        return trainer.history, str(error)
+    return trainer.history, None
 
 
-def _with_weights_of(reference: Any, name: str, trainer: BaseTrainer) -> Any:
-    """The trainer's model or, if that is another object, a copy of it with the reference's weights."""
+def _outcome(run: Run) -> str:
+    if run.divergence:
+        return f"diverged. {run.divergence}"
+    return describe(run.history.validations.iloc[-1].filter(regex="^val_").to_dict())
+
+
+def _with_weights(weights: list[np.ndarray], name: str, trainer: BaseTrainer) -> Any:
+    """The trainer's model or, if that has others, a copy of it with those weights."""
     from distkeras.sending.copying import copy_of
 
-    model = trainer.keras_model
-    if model is reference:
-        return model
-    if [weight.shape for weight in model.weights] != [weight.shape for weight in reference.weights]:
+    model, own = trainer.keras_model, trainer.keras_model.get_weights()
+    if list(map(np.shape, own)) != list(map(np.shape, weights)):
         raise ValueError(
             f"The model of {name!r} differs from the first trainer's, so they cannot start from the same weights."
         )
+    if all(map(np.array_equal, own, weights)):
+        return model
     copy = copy_of(model, {}).model
-    copy.set_weights(reference.get_weights())
+    copy.set_weights(weights)
     return copy
 
 

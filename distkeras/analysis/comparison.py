@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import math
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from distkeras.analysis.curves import Curve, temporal_efficiency
+from distkeras.analysis.runs import COMPARISON, Run, from_json, to_json
+from distkeras.analysis.summary import summary
+from distkeras.analysis.verdict import verdict
+from distkeras.history.file import write_atomically
 from distkeras.history.history import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _TARGET_GAIN = 0.98  # of the first trainer's gain, for the default target
-_COLLAPSED_GAIN = 0.1  # of the best gain: a run that ends below it has not learnt
-_MEASURES = ["seconds_to_target", "rows_to_target", "temporal_efficiency", "seconds", "rows_per_second", "bytes_moved"]
-
-
-@dataclass(frozen=True)
-class Run:
-    history: History
-    divergence: str | None = None  # the error's message, if the loss stopped being finite
+_LEAST_GAIN = 0.1  # of the best gain: a run that ends below it has not learnt
+_GAIN_TO_LOSE = 0.25  # the same: below it, a fall is noise
+_MEASURES = [
+    *("seconds_to_target", "rows_to_target", "temporal_efficiency", "seconds", "rows_per_second", "bytes_moved"),
+    *("start_up_seconds", "validation_seconds"),
+]
+_SETTINGS = ("workers", "batch_size", "optimizer", "learning_rate", "window")
 
 
 def choose_metric(history: History, metric: str | None) -> str:
@@ -49,24 +53,48 @@ class Comparison:
         histories: By trainer's name, a history for each seed.
     """
 
-    def __init__(self, runs: Mapping[str, Sequence[Run]], metric: str, target: float | None = None) -> None:
-        self._runs, self.metric, self._target = runs, metric, target
+    def __init__(
+        self,
+        runs: Mapping[str, Sequence[Run]],
+        metric: str,
+        target: float | None = None,
+        conditions: Mapping[str, str] | None = None,
+    ) -> None:
+        self._runs, self.metric, self._target, self._conditions = runs, metric, target, dict(conditions or {})
         self.histories = {name: [run.history for run in own] for name, own in runs.items()}
         self.simulated = any(history.simulated for own in self.histories.values() for history in own)
+        self._seeds = len(next(iter(runs.values())))
 
     def __repr__(self) -> str:
-        return f"{self.caption}\n{self.table.to_string(float_format='{:.4g}'.format)}"
+        lines = [f"{name}: {text}." for name, text in self.conditions.items()]
+        table = summary(self.table, self._seeds).to_string()
+        return "\n".join([self.caption, table, *(textwrap.fill(line, 120) for line in (*lines, self.verdict))])
 
     def _repr_html_(self) -> str:
-        from distkeras.analysis.report import table_html
-
-        return table_html(self.table, self.caption)
+        return f"<p>{escape(self.caption)}</p>\n{self._body_html()}"
 
     @property
     def caption(self) -> str:
-        seeds = len(next(iter(self._runs.values())))
         clock = "simulated time" if self.simulated else "real time"
-        return f"{self.metric}, {seeds} seed{'s' * (seeds > 1)}, {clock}; target {self.target:.4g}"
+        return f"{self.metric}, {self._seeds} seed{'s' * (self._seeds > 1)}, {clock}; target {self.target:.4g}"
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """What holds for all the runs: the data's size, the versions, and what the simulator assumes."""
+        known = [own[0].settings for own in self.histories.values() if own[0].settings]
+        epochs = " or ".join(map(str, sorted({each["epochs"] for each in known})))
+        sizes = "{training_rows:,} training and {validation_rows:,} validation rows; {weights:,} weights; epochs: "
+        return ({"Data": sizes.format(**known[0]) + epochs} if known else {}) | self._conditions
+
+    @property
+    def verdict(self) -> str:
+        """Who is first to the target, who ends best, and whether the seeds can tell them apart."""
+        statuses = self.table["status"].to_dict()
+        whole = {name: own for name, own in self.curves.items() if len(self._finished(name)) == self._seeds}
+        seconds = {name: [curve.reaches(self.target)[0] for curve in own] for name, own in whole.items()}
+        finals = {name: [curve.final for curve in own] for name, own in whole.items()}
+        found = ({name: own for name, own in each.items() if np.isfinite(own).all()} for each in (seconds, finals))
+        return verdict(next(found), next(found), statuses, self.metric, self.higher_is_better)
 
     @cached_property
     def curves(self) -> dict[str, list[Curve]]:
@@ -82,8 +110,8 @@ class Comparison:
         """As given; by default the level at which the first trainer that learnt has made 98 % of its gain."""
         if self._target is not None:
             return self._target
-        for name in self._runs:
-            if self._status(name) == "ok":
+        for name in sorted(self._runs, key=lambda name: self._status(name) != "ok"):
+            if "diverged" not in self._status(name) and "did not learn" not in self._status(name):
                 return float(np.mean([np.interp(_TARGET_GAIN, [0, 1], c.values[[0, -1]]) for c in self.curves[name]]))
         return math.nan
 
@@ -101,24 +129,47 @@ class Comparison:
         return convergence(self.curves, firsts, self.table["status"], self.metric, self.target, self.caption)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the table and the plot as one page that needs no other file."""
-        from distkeras.analysis.report import write_page
+        """Write the plot, the table and the verdict as one page that needs no other file."""
+        from distkeras.analysis.report import page
 
-        write_page(self.table, self.caption, self.plot(), path)
+        write_atomically(path, page(self.caption, self.plot(), self._body_html()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all of it, with every history, as a JSON file that later releases will read too."""
+        fields = {"metric": self.metric, "target": self._target, "conditions": self._conditions}
+        COMPARISON.write(path, fields | {"runs": to_json(self._runs)})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Comparison:
+        """Read what `save` wrote."""
+        return COMPARISON.read(
+            path, lambda it: cls(from_json(it["runs"]), it["metric"], it["target"], it["conditions"])
+        )
+
+    def _body_html(self) -> str:
+        from distkeras.analysis.report import body_html
+
+        return body_html(summary(self.table, self._seeds), self.conditions, self.verdict)
 
     def _row(self, name: str) -> dict[str, Any]:
         finished = self._finished(name)
         finals, bests = pd.Series([c.final for _, _, c in finished], dtype=float), self._bests(name)
         measures = pd.DataFrame([self._measure(*each) for each in finished], columns=_MEASURES, dtype=float)
+        first, known = self._runs[name][0], measures.mean(skipna=False)
         return {
             "status": self._status(name),
             "final": finals.mean(),
             "final_std": finals.std(),
             "best": bests.mean(),
             "best_std": bests.std(),
-            **measures.mean(skipna=False),
+            **known[:-2],
             "mean_staleness": float(np.mean([history.mean_staleness for history in self.histories[name]])),
             "clock": "simulated" if self.simulated else "real",
+            **known[-2:],
+            "seeds_at_target": int(measures["seconds_to_target"].notna().sum()),
+            "trainer": first.history.trainer,
+            **{name: first.history.settings.get(name) for name in _SETTINGS},
+            "options": ", ".join(f"{name}={text}" for name, text in first.options.items()),
         }
 
     def _bests(self, name: str) -> pd.Series:
@@ -137,13 +188,15 @@ class Comparison:
         efficiency = temporal_efficiency(curve, first[index]) if index in first else math.nan
         seconds = curve.seconds[-1]
         moved = (history.workers["bytes_in"] + history.workers["bytes_out"]).sum()
-        return [*curve.reaches(self.target), efficiency, seconds, curve.rows[-1] / seconds, moved]
+        beside = history.settings.get("start_up_seconds", math.nan), history.validations["seconds"].max() - seconds
+        return [*curve.reaches(self.target), efficiency, seconds, curve.rows[-1] / seconds, moved, *beside]
 
     def _status(self, name: str) -> str:
         runs = len(self._runs[name])
-        gains = [curve.gain for _, _, curve in self._finished(name)]
-        collapsed = sum(not gain > _COLLAPSED_GAIN * self._best_gain for gain in gains)
-        counts = {"diverged": runs - len(gains), "did not learn": collapsed}
+        curves = [curve for _, _, curve in self._finished(name)]
+        learnt = [curve for curve in curves if curve.gain > _LEAST_GAIN * self._best_gain]
+        collapsed = sum(curve.collapses(_GAIN_TO_LOSE * self._best_gain) for curve in learnt)
+        counts = {"diverged": runs - len(curves), "did not learn": len(curves) - len(learnt), "collapsed": collapsed}
         words = [what if count == runs else f"{what} ({count} of {runs})" for what, count in counts.items() if count]
         return ", ".join(words) or "ok"
 

@@ -13,6 +13,8 @@ from distkeras.analysis.curves import Curve
 from distkeras.history.figures import panels, plain, time_label, trainer_styles
 from distkeras.history.history import History
 
+_NEAR = 0.75  # of the best gain
+
 
 def convergence(
     runs: Mapping[str, Sequence[Curve]],
@@ -25,7 +27,7 @@ def convergence(
     """`histories` has one for each name in `runs`. `level` is the target."""
     figure, (by_time, by_rows) = panels(2, f"Convergence of the central model ({caption})", width=5.6)
     styles = trainer_styles(history.trainer for history in histories)
-    lines, labels = [], []
+    lines, labels, limits = [], [], _interesting_range(runs, level)
     for (name, curves), style in zip(runs.items(), styles, strict=True):
         for axes, axis in ((by_time, "seconds"), (by_rows, "rows")):
             xs = [getattr(curve, axis) for curve in curves] or [np.zeros(1)]
@@ -33,13 +35,12 @@ def convergence(
             grid = grid[grid <= min(x[-1] for x in xs)]
             values = np.array([np.interp(grid, x, c.values) for x, c in zip(xs, curves, strict=False)] or [[np.nan]])
             (line,) = axes.plot(grid, values.mean(axis=0), **style)
-            axes.fill_between(grid, values.min(axis=0), values.max(axis=0), color=style["color"], alpha=0.15, lw=0)
-        status = statuses[name]
+            axes.fill_between(grid, values.min(axis=0), values.max(axis=0), color=style["color"], alpha=0.2, lw=0)
         lines.append(line)
-        labels.append(plain(name if status == "ok" else f"{name}: {status}"))
+        labels.append(_label(name, statuses[name], curves, limits))
     for axes, label in ((by_time, time_label(histories[0].simulated)), (by_rows, "rows trained on")):
         target = axes.axhline(level, color="grey", linewidth=0.8, linestyle=(0, (1, 3)))
-        axes.set(xlabel=label, ylabel=plain(metric), ylim=_interesting_range(runs))
+        axes.set(xlabel=label, ylabel=plain(metric), ylim=limits)
     by_rows.xaxis.set_major_formatter(EngFormatter(sep=""))
     legend = figure.legend([*lines, target], ["target"] * (len(lines) + 1), loc="outside lower center", ncols=4)
     legend.set_frame_on(False)
@@ -48,18 +49,26 @@ def convergence(
     return figure
 
 
-def _interesting_range(runs: Mapping[str, Sequence[Curve]]) -> tuple[float, float] | None:
-    """Leaves out the climb from the untrained model, which would squash the differences that matter."""
-    values = []
-    for curve in (curve for own in runs.values() for curve in own):
-        untrained = curve.values[0]
-        later = curve.values[max(1, len(curve.values) // 8) :]
-        values += list(later if curve.higher_is_better else np.minimum(later, 1.5 * abs(untrained)))
-    finite = [value for value in values if np.isfinite(value)]
+def _interesting_range(runs: Mapping[str, Sequence[Curve]], level: float) -> tuple[float, float] | None:
+    """From the best value to where the curves part. A trainer that ends far behind the others may fall outside."""
+    curves = [curve for own in runs.values() for curve in own if np.isfinite(curve.gain)]
+    most = max((curve.gain for curve in curves), default=0)
+    near = [curve for curve in curves if curve.gain >= _NEAR * most]
+    ends = [value for curve in near for value in (curve.final, curve.best)]
+    early = [curve.values[max(1, len(curve.values) // 5) :][:1] for curve in near]
+    typical = [np.median(np.concatenate(early))] if early and all(map(len, early)) else []
+    finite = [value for value in (*ends, *typical, level) if np.isfinite(value)]
     if len(set(finite)) < 2:
         return None
-    margin = 0.05 * (max(finite) - min(finite))
+    margin = 0.08 * (max(finite) - min(finite))
     return min(finite) - margin, max(finite) + margin
+
+
+def _label(name: str, status: str, curves: Sequence[Curve], limits: tuple[float, float] | None) -> str:
+    final = np.mean([curve.final for curve in curves] or np.nan)
+    is_outside = limits and np.isfinite(final) and "diverged" not in status and not limits[0] <= final <= limits[1]
+    notes = [status] * (status != "ok") + [f"ends at {final:.3g}"] * bool(is_outside)
+    return plain(f"{name}: {', '.join(notes)}" if notes else name)
 
 
 def heat_map(grid: pd.DataFrame, title: str, label: str, higher_is_better: bool, blank: pd.DataFrame) -> Figure:

@@ -11,7 +11,10 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Curve:
-    """One metric of the central model through one run. Between validations it is taken to be a straight line."""
+    """One metric of the central model through one run. Between validations it is taken to be a straight line.
+
+    Its `seconds` leave out those of validation.
+    """
 
     seconds: np.ndarray
     rows: np.ndarray
@@ -21,6 +24,7 @@ class Curve:
     @classmethod
     def of(cls, validations: pd.DataFrame, metric: str, higher_is_better: bool) -> Curve:
         seconds, rows, values = (validations[name].to_numpy(float) for name in ("seconds", "rows", metric))
+        seconds = seconds - np.nan_to_num(np.asarray(validations.get("validation_seconds", 0), float))
         return cls(np.maximum.accumulate(seconds), rows, values, higher_is_better)
 
     @property
@@ -35,6 +39,12 @@ class Curve:
     def gain(self) -> float:
         """How much better the model is at the end than at the start."""
         return (self.final - float(self.values[0])) * (1 if self.higher_is_better else -1)
+
+    def collapses(self, least_gain: float) -> bool:
+        """Whether it ever loses half of what it has gained, once that is more than `least_gain`."""
+        gains = (self.values - self.values[0]) * (1 if self.higher_is_better else -1)
+        most = np.fmax.accumulate(gains)
+        return bool(((most > least_gain) & ~(gains >= most / 2)).any())
 
     def reaches(self, target: float) -> tuple[float, float]:
         """The seconds and the rows at which the curve first gets to `target`; NaN if it never does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
@@ -29,7 +30,8 @@ class Sweep:
 
     def __init__(self, comparison: Comparison, cells: list[tuple[int, Any]]) -> None:
         self.comparison = comparison
-        self.table = comparison.table.set_axis(pd.MultiIndex.from_tuples(cells, names=["workers", "window"]))
+        index = pd.MultiIndex.from_tuples(cells, names=["workers", "window"])
+        self.table = comparison.table.drop(columns=index.names).set_axis(index)
 
     def plot(self, column: str = "final") -> Figure:
         """A heat map of one column of the table. Brighter is better."""
@@ -66,6 +68,7 @@ def sweep(
     seeds: Iterable[int] = (0,),
     metric: str | None = None,
     target: float | None = None,
+    results_dir: str | os.PathLike[str] | None = None,
 ) -> Sweep:
     """Run a windowed trainer with every pair of `workers` and `windows`. The rest is as in `compare`."""
     checks.instance("trainer", trainer, BaseTrainer, "a trainer")
@@ -79,4 +82,4 @@ def sweep(
         f"{n} workers, window {k}": replace(windowed, **sized(windowed, n), communication_window=k) for n, k in cells
     }
     options: dict[str, Any] = {"simulate": simulate, "seeds": seeds, "metric": metric, "target": target}
-    return Sweep(compare(trainers, data, validation=validation, **options), cells)
+    return Sweep(compare(trainers, data, validation=validation, results_dir=results_dir, **options), cells)

@@ -31,8 +31,8 @@ def lost_a_process(error: Exception) -> bool:
 @contextmanager
 def naming_the_heap(spark: SparkSession) -> Iterator[None]:
     """Spark tells of a JVM that has run out of memory by a refused connection, or deep in a Java trace."""
-    setting = heap_setting(spark)
     try:
+        setting = heap_setting(spark)
         yield
     except Exception as error:
         if isinstance(error, ConnectionError | Py4JError) and not _answers(spark):

@@ -40,23 +40,22 @@ def on_spark(
     checks.instance(
         "validation", validation, (*spark_types("DataFrame"), Real), "a Spark DataFrame or a fraction", optional=True
     )
-    cluster, sources = cluster_of(dataframe.sparkSession), {"training": dataframe}
-    if is_frame(validation):
-        sources["validation"] = validation
-    else:
-        validation = fraction(validation)
-    signature = signature.for_table(partial(has_column, dataframe))
-    columns, raw = signature.columns, signature.is_raw
-    projected = {name: projection.project(source, columns, name, raw=raw) for name, source in sources.items()}
-    for name, frame in projected.items():
-        check_schema(signature, frame.schema, name)
+    with naming_the_heap(dataframe.sparkSession), ExitStack() as stack:
+        cluster, sources = cluster_of(dataframe.sparkSession), {"training": dataframe}
+        if is_frame(validation):
+            sources["validation"] = validation
+        else:
+            validation = fraction(validation)
+        signature = signature.for_table(partial(has_column, dataframe))
+        columns, raw = signature.columns, signature.is_raw
+        projected = {name: projection.project(source, columns, name, raw=raw) for name, source in sources.items()}
+        for name, frame in projected.items():
+            check_schema(signature, frame.schema, name)
 
-    if least is None:
-        workers = tasks = cluster.workers(workers, options.start_timeout)
-    else:
-        workers, tasks = cluster.elastic(workers, least, options.start_timeout)
-    with ExitStack() as stack:
-        stack.enter_context(naming_the_heap(dataframe.sparkSession))
+        if least is None:
+            workers = tasks = cluster.workers(workers, options.start_timeout)
+        else:
+            workers, tasks = cluster.elastic(workers, least, options.start_timeout)
         stack.enter_context(cluster.own_jobs())
         ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
         frames = {}

@@ -100,6 +100,10 @@ class RowAssignment:
         """The combined batch."""
         return self.workers * self.batch_size
 
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self.training_rows // self.step_rows)
+
     def split(self, ids: Any, ops: Arithmetic = NUMPY) -> tuple[Any, Any]:
         """Hold validation rows out of one table: (whether a row is held out, its place).
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyspark.sql import functions as F
 
 from distkeras.data import projection
 from distkeras.data.columns import from_numpy
@@ -53,6 +55,18 @@ class LocalData:
             return self._data.count()
         x = self._data[0]
         return len(next(iter(_by_name(_names(x, None, "features"), x).values())))
+
+    def digest(self) -> str:
+        """Of the rows; of a DataFrame's, in any order."""
+        if is_frame(self._data):
+            frame = self._data.toDF(*map(str, range(len(self._data.columns))))
+            columns = [F.to_json(F.struct(name)) if "map<" in kind else F.col(name) for name, kind in frame.dtypes]
+            return str(frame.select(F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))).collect()[0][0])
+        digest = hashlib.sha256()
+        for part in self._data:
+            for array in _by_name(_names(part, None, "part"), part).values():
+                digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+        return digest.hexdigest()
 
     def has_column(self, name: str) -> bool:
         return is_frame(self._data) and has_column(self._data, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -60,7 +61,12 @@ class AsynchronousCoordinator(Coordinator):
         else:
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
             snapshot = self._first_snapshot(scheme, earlier)
-        limit = self.launcher.value_limit(max(shard.value_bytes for shard in snapshot.centre.shards))
+        limit = self.launcher.value_limit(largest := max(shard.value_bytes for shard in snapshot.centre.shards))
+        if scheme.rule.whole_variables and limit < largest:
+            raise DistKerasError(
+                f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
+                f"{limit:,}. Use a server with a higher `proto-max-bulk-len`, as `redis_url`."
+            )
         snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
@@ -119,6 +125,9 @@ class AsynchronousCoordinator(Coordinator):
 
     def validate(self) -> list[Validated]:
         return list(self.group.ask(Validate(self._model.trainable, self._model.moving), Validated).values())
+
+    def pause(self, answers: Sequence[Validated], waited: float) -> float:
+        return sum(answer.seconds for answer in answers) / len(answers)
 
     def checkpoint(self) -> None:
         self._gather_states()
@@ -235,7 +244,8 @@ class AsynchronousCoordinator(Coordinator):
         """Its centre has had no window of this run's workers. It takes a rule's state from `earlier`."""
         model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
         shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
-        shards = shards_for(model, () if scheme.dense_because else self.tables, scheme, shard_bytes, *sizes)
+        tables = () if scheme.dense_because else self.tables
+        shards = shards_for(model, self.layout.trainable.spans, tables, scheme, shard_bytes, *sizes)
         values = first_values(shards, model, earlier.centre if earlier else None)
         contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(
@@ -269,6 +279,6 @@ class AsynchronousCoordinator(Coordinator):
             seconds=self.recorder.elapsed(),
             checkpoints=self.spec.checkpoints is not None,
             last_row=self._last_row,
-            has_schedule=None in learning_rates(*self.layout.optimizers),
+            has_schedule=None in learning_rates(*self.layout.optimizers) or self.spec.growth is not None,
             pulls=self.launcher.recorded.pulls[rank] if self.launcher.recorded else [],
         )

@@ -56,6 +56,8 @@ class Checkpointing:
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
         self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
+        scaling = prepared.plan.scaling
+        self._scaling = scaling and {"origins": list(scaling.origins), "epoch_steps": assignment.epoch_steps}
         self._shares_rows = getattr(spec.scheme, "share_rows", False)
         self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
@@ -83,6 +85,7 @@ class Checkpointing:
             optimizers.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         geometry = dict(found.geometry)
+        geometry.pop("scaling", None)  # see `driver.scaling`
         fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
         position, exact = found.position, fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_loans(found.snapshot))
@@ -101,7 +104,7 @@ class Checkpointing:
             checkpoint = Checkpoint(
                 identity=self._identity,
                 content=self._content,
-                geometry=self._geometry | {"tables": self._by_rows},
+                geometry=self._geometry | {"tables": self._by_rows, "scaling": self._scaling},
                 first_rates=self._first_rates,
                 rates=optimizers.learning_rates(*self._layout.optimizers),
                 model=model,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -84,6 +85,10 @@ class Coordinator(ABC):
         """Whether the run can only begin when every worker has its rows."""
         return True
 
+    def pause(self, answers: Sequence[Validated], waited: float) -> float:
+        """For how long a validation held training up, if the driver `waited` that long for it."""
+        return waited
+
     def worker_totals(self, rank: int) -> dict[str, int]:
         """Columns of `History.workers` that only the driver knows."""
         return {}
@@ -105,4 +110,6 @@ class Coordinator(ABC):
                 self.recorder.progress.loading({rank: rows})
             case Tick():
                 self.recorder.progress.loading({})
+        if isinstance(event, FromWorker) and isinstance(event.report, Ready):
+            self.recorder.ready_seconds.setdefault(event.rank, self.recorder.elapsed())
         self.handle(event)

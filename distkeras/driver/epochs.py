@@ -31,9 +31,9 @@ class EpochLoop:
     def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
-        self._dense = prepared.dense
+        self._notes, self._warms_up = prepared.notes, prepared.plan.warms_up
         self._has_batch_hooks = any(map(wants_batches, spec.callbacks))
-        steps = -(-self._assignment.training_rows // self._assignment.step_rows)
+        steps = self._assignment.epoch_steps
         self._callbacks = keras.callbacks.CallbackList(
             list(spec.callbacks), add_history=True, model=self._model, verbose=0, epochs=spec.epochs, steps=steps
         )
@@ -42,10 +42,12 @@ class EpochLoop:
         spec, model, recorder = self._spec, self._model, self._recorder
         self._history.directions = {f"val_{name}": up for name, up in internals.directions(model).items()}
         recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
+        if spec.hint:
+            recorder.progress.say(spec.hint)
         takes_average = self._takes_average()
         resumed = recorder.resume(self._coordinator.group.await_everyone()) if spec.checkpoints else None
-        for text in self._dense:
-            recorder.event("dense", text)
+        for kind, text in self._notes:
+            recorder.event(kind, text)
         model.stop_training = False
         self._callbacks.on_train_begin()
         backed_up = internals.initial_epoch(model)
@@ -96,12 +98,14 @@ class EpochLoop:
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows = self._assignment.training_rows
-        if coordinator.needs_everyone():  # only all of them together know how many rows are usable
+        if coordinator.needs_everyone() or self._warms_up:  # only all of them together know how many rows are usable
             ready = coordinator.group.await_everyone()
             rows = sum(report.training.usable for report in ready)
             for detail in () if resumed else skipped_rows(ready):
                 warnings.warn(detail, stacklevel=2)
                 self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
+        if self._warms_up and not resumed:
+            self._recorder.start_timing()
         hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
         coordinator.start(model, Marks(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
@@ -153,10 +157,10 @@ class EpochLoop:
 
     def _validate(self, seconds: float) -> dict[str, Any]:
         self._coordinator.pass_on_changes()
-        totals = np.sum([answer.metrics for answer in self._coordinator.validate()], axis=0)
-        results = self._layout.metric_results(totals)
-        logs = {f"val_{name}": value for name, value in results.items()}
-        self._history.add("validations", {"seconds": seconds, "rows": self._recorder.position.trained, **logs})
+        began, answers = self._recorder.elapsed(), self._coordinator.validate()
+        results = self._layout.metric_results(np.sum([answer.metrics for answer in answers], axis=0))
+        pause = self._coordinator.pause(answers, self._recorder.elapsed() - began)
+        self._recorder.validated(seconds, {f"val_{name}": value for name, value in results.items()}, pause)
         return results
 
     def _load_model(self) -> None:
@@ -167,7 +171,8 @@ class EpochLoop:
     def _finish(self) -> RecordedSteps:
         reports = self._coordinator.group.finish()
         for rank, report in reports.items():
-            self._history.add("workers", {"worker": rank, **report.totals, **self._coordinator.worker_totals(rank)})
+            known = {"ready_seconds": self._recorder.ready_seconds[rank], **self._coordinator.worker_totals(rank)}
+            self._history.add("workers", {"worker": rank, **report.totals, **known})
         for detail in stragglers(reports):
             self._recorder.event("straggler", detail)
         updates = self._history.num_commits or max((report.exchanges for report in reports.values()), default=0)

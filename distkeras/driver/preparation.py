@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 
 from distkeras.data.assignment import RowAssignment
-from distkeras.driver import embeddings
+from distkeras.driver import embeddings, scaling
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
@@ -33,11 +33,11 @@ class Prepared:
     archive: bytes
     copy: Copy  # the driver's: callbacks see it, and the user gets it
     layout: ModelLayout  # of that
-    dense: Sequence[str]  # what to say of large embeddings that are taken whole
+    notes: Sequence[tuple[str, str]]  # the kind and the text of each event that the run begins with
 
 
-def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
-    """Build a copy of the model for the data, check it on real rows, and plan the run."""
+def prepare(spec: RunSpec, tables: Tables, workers: int, *, is_raced: bool = False) -> Prepared:
+    """Build a copy of the model for the data, check it on real rows, and plan the run. See `Plan.warms_up`."""
     if tables.validation is None and spec.validation_every:
         raise ValueError("`validation_every` is set, but there is nothing to validate on: pass `validation`.")
     named: dict[str, Table] = {"training": tables.training}
@@ -72,10 +72,12 @@ def prepare(spec: RunSpec, tables: Tables, workers: int) -> Prepared:
             stacklevel=2,
         )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
-    plan = Plan(
-        spec.scheme, assignment, built.match.binding, *readers, checked.sent.recipe, checked.own_step, choice.tables
-    )
-    return Prepared(plan, checked.sent.archive, built.copy, checked.layout, choice.notes)
+    sent, scaled = checked.sent, scaling.fitted(spec, checked.layout, assignment)
+    plan = Plan(spec.scheme, assignment, built.match.binding, *readers, sent.recipe, checked.own_step, choice.tables)
+    plan = replace(plan, scaling=scaled, warms_up=is_raced)
+    notes = [("dense", text) for text in choice.notes]
+    notes += [("learning_rate", scaling.described(scaled, checked.layout))] if scaled else []
+    return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
 
 
 def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:

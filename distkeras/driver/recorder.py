@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from distkeras.driver.progress import Progress
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DivergedError
 from distkeras.history.history import History
+from distkeras.model.optimizers import leaf_optimizers, learning_rates
 from distkeras.protocol.position import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import ModelState, Snapshot
@@ -34,17 +37,22 @@ class Recorder:
         rows = prepared.plan.assignment.training_rows + prepared.plan.assignment.validation_rows
         self.history, self.progress = history, Progress(spec.verbose, spec.epochs, rows)
         self.position = RunPosition(np.zeros(prepared.layout.metrics.size))
+        history.settings, self._began = _settings(spec, prepared), spec.began
         self._now, self._layout, self._checkpoints = now, prepared.layout, checkpoints
         self._step_rows = prepared.plan.assignment.step_rows
         self._origin: float | None = None
         self._shown = 0.0
+        self._paused = [(0.0, 0.0)]  # when each validation ended, and for how long all so far have held training up
+        self.ready_seconds: dict[int, float] = {}  # when each worker first was
 
     @property
     def is_timing(self) -> bool:
         return self._origin is not None
 
     def start_timing(self) -> None:
-        self._origin = self._now()
+        """Perhaps anew, before any training."""
+        self._origin, self.ready_seconds = self._now(), dict.fromkeys(self.ready_seconds, 0.0)
+        self.history.settings["start_up_seconds"] = 0.0 if self.history.simulated else time.perf_counter() - self._began
         self.progress.loaded()
 
     def elapsed(self) -> float:
@@ -57,11 +65,20 @@ class Recorder:
             self.progress.show(self.position.into_epoch, self.training_logs())
             self._shown = time.monotonic()
 
+    def validated(self, seconds: float, logs: Mapping[str, Any], pause: float) -> None:
+        """Of the model that there was at those `seconds`."""
+        paused = self._paused[max(bisect_right(self._paused, (seconds, math.inf)) - 1, 0)][1]
+        row = {"seconds": seconds, "rows": self.position.trained, **logs, "validation_seconds": paused}
+        self.history.add("validations", row)
+        self._paused.append((self.elapsed(), self._paused[-1][1] + pause))
+
     def training_logs(self) -> dict[str, Any]:
         return self._layout.metric_results(self.position.metrics)
 
     def event(self, kind: str, detail: str) -> None:
         self.history.add("events", {"seconds": self.elapsed(), "kind": kind, "detail": detail})
+        if kind == "learning_rate":
+            return self.progress.say(detail)
         self.progress.event(detail, routine=kind == "checkpoint")
 
     def resume(self, ready: list[Ready]) -> Resumed | None:
@@ -69,6 +86,8 @@ class Recorder:
         resumed = self._checkpoints.resume(ready, self.history) if self._checkpoints else None
         if resumed:
             self._origin, self.position = self._now() - resumed.seconds, resumed.position
+            paused = np.nan_to_num(self.history.validations.get("validation_seconds", [])).max(initial=0)
+            self._paused = [(0.0, float(paused))]
             self.event("resume", resumed.detail)
         return resumed
 
@@ -84,3 +103,19 @@ class Recorder:
                 f"The weights are not finite after step {-(-self.position.rows // self._step_rows)}. "
                 "Lower the learning rate, clip the gradients (`clipnorm`), or scale the inputs."
             )
+
+
+def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
+    assignment, optimizers = prepared.plan.assignment, prepared.layout.optimizers
+    rate = learning_rates(*optimizers)[0]
+    return {
+        "workers": assignment.workers,
+        "batch_size": assignment.batch_size,
+        "epochs": spec.epochs,
+        "optimizer": type(leaf_optimizers(*optimizers)[0]).__name__,
+        "learning_rate": "schedule" if rate is None else float(f"{rate:.6g}"),
+        "window": spec.scheme.window or "epoch",
+        "training_rows": assignment.training_rows,
+        "validation_rows": assignment.validation_rows,
+        "weights": prepared.layout.trainable.size,
+    }

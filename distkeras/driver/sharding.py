@@ -17,7 +17,13 @@ _SMALL_SHARD_BYTES = 2**18
 
 
 def shards_for(
-    model: ModelState, tables: Sequence[Table], scheme: AsynchronousScheme, shard_bytes: int, workers: int, servers: int
+    model: ModelState,
+    variables: Sequence[slice],
+    tables: Sequence[Table],
+    scheme: AsynchronousScheme,
+    shard_bytes: int,
+    workers: int,
+    servers: int,
 ) -> list[Shard]:
     """The first, which numbers the commits, is never a table's: it is empty if there is nothing else to train."""
     arrays, dtype = 1 + len(scheme.rule.centre_state), model.trainable.dtype.name
@@ -27,6 +33,8 @@ def shards_for(
     each = max(sum(part.nbytes for part in others) // (2 * workers), _SMALL_SHARD_BYTES)
     limit = min(shard_bytes, each) if scheme.overlap else shard_bytes
     shards = [shard for part in others for shard in cut(part, limit, servers)] or [replace(like, coarse=False)]
+    if scheme.rule.whole_variables:
+        shards = [replace(like, start=span.start, stop=span.stop) for span in variables if span.start < span.stop]
     row_arrays = 1 + len((scheme.row_rule or scheme.rule).centre_state)
     for table in tables:
         whole = Shard("trainable", table.start, table.stop, row_arrays, dtype, width=table.width)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras.checkpoints.folder import Folder
 from distkeras.history.steps import RecordedSteps
+from distkeras.model.growth import Growth
 from distkeras.workers.plan import Scheme
 
 if TYPE_CHECKING:
@@ -20,14 +21,17 @@ class RunSpec:
 
     identity: Sequence[str]  # tells this trainer's checkpoints from another's
     settings: Sequence[str]  # of this kind of trainer, for the line logged at the start
+    hint: str  # to say after that line
     scheme: Scheme
     min_share: float
     sparse_updates: bool
+    growth: Growth | None  # of the learning rate
 
     model: keras.Model
     given: Mapping[str, Any]  # arguments of `compile` that take the place of the model's own
     custom_objects: Mapping[str, Any] | None
 
+    began: float = 0.0  # the `time.perf_counter()` of the call
     batch_size: int
     epochs: int
     shuffle: bool

@@ -1,8 +1,9 @@
 """A history as a JSON file.
 
-Version 2 is one object: `format`, `version`, `trainer`, `seed`, `simulated`, `directions`, `tables` (a list of
-rows for each) and `commits` (a list for each column, and the totals of `CommitLog`). NaN and infinity are
-written as Python's `json` writes them. Version 1 lacks the commits' `owner`, `owners_window` and `pulled`.
+Version 3 is one object: `format`, `version`, `trainer`, `seed`, `simulated`, `directions`, `settings`, `tables` (a list
+of rows for each) and `commits` (a list for each column, and the totals of `CommitLog`). NaN and infinity are
+written as Python's `json` writes them. Version 2 lacks `settings`, and version 1 also the commits' `owner`,
+`owners_window` and `pulled`.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ from __future__ import annotations
 import json
 import os
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from distkeras.errors import DistKerasError
 
-FORMAT, VERSION = "distkeras-history", 2
+T = TypeVar("T")
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
@@ -31,25 +34,30 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
-    document = {"format": FORMAT, "version": VERSION, **fields}
-    write_atomically(path, json.dumps(document, default=lambda array: array.tolist()) + "\n")
+@dataclass(frozen=True)
+class Format:
+    """A kind of versioned JSON file."""
+
+    noun: str
+    version: int
+
+    def write(self, path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
+        document = {"format": f"distkeras-{self.noun}", "version": self.version, **fields}
+        write_atomically(path, json.dumps(document, default=lambda array: array.tolist()) + "\n")
+
+    def read(self, path: str | os.PathLike[str], build: Callable[[dict[str, Any]], T]) -> T:
+        try:
+            document = json.loads(Path(path).read_bytes())
+            if not isinstance(document, dict) or document.get("format") != f"distkeras-{self.noun}":
+                raise ValueError(f'its "format" is not "distkeras-{self.noun}"')
+            if document.get("version") not in range(1, self.version + 1):
+                raise DistKerasError(
+                    f"{path} is a {self.noun} of format version {document.get('version')}, and this release reads up "
+                    f"to {self.version}. Upgrade distkeras."
+                )
+            return build(document)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DistKerasError(f"{path} is not a whole file from `{self.noun.title()}.save`: {error!r}.") from error
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        document = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise damaged(path, error) from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise damaged(path, f'its "format" is not "{FORMAT}"')
-    if document.get("version") not in range(1, VERSION + 1):
-        raise DistKerasError(
-            f"{path} is a history of format version {document.get('version')}, and this release reads up to "
-            f"{VERSION}. Upgrade distkeras."
-        )
-    return document
-
-
-def damaged(path: str | os.PathLike[str], cause: object) -> DistKerasError:
-    return DistKerasError(f"{path} is not a whole file from `History.save`: {cause}.")
+HISTORY = Format("history", 3)

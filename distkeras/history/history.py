@@ -36,6 +36,7 @@ class History:
         self._tables: dict[str, list[dict[str, Any]]] = {name: [] for name in _LEADING_COLUMNS}
         self.commit_log = CommitLog()
         self.directions: dict[str, bool] = {}  # whether higher is better, for the metrics where that is known
+        self.settings: dict[str, Any] = {}  # what the run was made with; see docs/api.md
 
     def __repr__(self) -> str:
         epochs = len(self._tables["epochs"])
@@ -48,7 +49,7 @@ class History:
 
     @property
     def validations(self) -> pd.DataFrame:
-        """A row a validation: `seconds`, the `rows` trained on so far, and each `val_*`."""
+        """A row a validation: `seconds`, the `rows` trained on and `validation_seconds` so far, and each `val_*`."""
         return self._frame("validations")
 
     @property
@@ -91,21 +92,24 @@ class History:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history as a JSON file, which later releases will read too."""
-        fields = {name: getattr(self, name) for name in ("trainer", "seed", "simulated", "directions")}
-        file.write(path, {**fields, "tables": self._tables, "commits": self.commit_log.to_json()})
+        file.HISTORY.write(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> History:
         """Read what `save` wrote."""
-        fields = file.read(path)
-        try:
-            history = cls(trainer=fields["trainer"], seed=fields["seed"], simulated=fields["simulated"])
-            history.directions = dict(fields["directions"])
-            for table in _LEADING_COLUMNS:
-                history.add(table, *map(_with_arrays, fields["tables"][table]))
-            history.commit_log = CommitLog.from_json(fields["commits"])
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise file.damaged(path, repr(error)) from error
+        return file.HISTORY.read(path, cls.from_json)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in ("trainer", "seed", "simulated", "directions", "settings")}
+        return {**fields, "tables": self._tables, "commits": self.commit_log.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> History:
+        history = cls(trainer=fields["trainer"], seed=fields["seed"], simulated=fields["simulated"])
+        history.directions, history.settings = dict(fields["directions"]), dict(fields.get("settings", {}))
+        for table in _LEADING_COLUMNS:
+            history.add(table, *map(_with_arrays, fields["tables"][table]))
+        history.commit_log = CommitLog.from_json(fields["commits"])
         return history
 
     def add(self, table: str, *rows: Mapping[str, Any]) -> None:
@@ -134,6 +138,7 @@ class History:
     def of_members(cls, members: Sequence[History]) -> History:
         """The runs of an ensemble as one, with a `member` column."""
         joined = cls(trainer=members[0].trainer, seed=members[0].seed, simulated=members[0].simulated)
+        joined.settings = members[0].settings
         for number, member in enumerate(members):
             for table, rows in member.rows_after({}).items():
                 joined.add(table, *({**row, "member": number} for row in rows))

@@ -335,6 +335,35 @@ def scale_steps(optimizer: keras.Optimizer, factor: float) -> None:
     )
 
 
+def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """Unlike `iterations`, it also counts the steps that only accumulate."""
+    return optimizer._iterations
+
+
+def scale_rate(optimizer: keras.Optimizer, factor: Callable[[], Any]) -> None:
+    """Whatever a schedule or a callback makes it, and for weight decay too."""
+    rate = optimizer._get_current_learning_rate
+    vars(optimizer)["_get_current_learning_rate"] = lambda: _times(rate(), factor())
+
+
+def scale_steps_of(optimizer: keras.Optimizer, weights: Sequence[keras.Variable], factor: Callable[[], Any]) -> None:
+    update, chosen = optimizer._backend_update_step, set(map(id, weights))
+
+    def in_two_parts(gradients: list[Any], variables: list[Any], rate: Any) -> None:
+        for is_chosen in (False, True):
+            if pairs := [
+                pair for pair in zip(gradients, variables, strict=True) if (id(pair[1]) in chosen) == is_chosen
+            ]:
+                update(*map(list, zip(*pairs, strict=True)), _times(rate, factor()) if is_chosen else rate)
+
+    vars(optimizer)["_backend_update_step"] = in_two_parts
+
+
+def _times(rate: Any, factor: Any) -> Any:
+    rate = keras.ops.convert_to_tensor(rate)
+    return rate * keras.ops.cast(factor, rate.dtype)
+
+
 def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Variable, keras.Variable]:
     index = adam._get_variable_index(variable)
     return adam._momentums[index], adam._velocities[index]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +23,8 @@ class StepParts:
     thawed: list[keras.Variable] = field(default_factory=list)  # weights that it writes, even if they are frozen
     logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
     example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
-    tables: tuple[
-        int, ...
-    ] = ()  # the places of the embeddings that are taken a row at a time, among the trainable weights
+    tables: tuple[int, ...] = ()  # the embeddings that are taken a row at a time, by place among the trainable weights
+    scale: Callable[[list[Any], list[Any]], None] | None = None  # see `Scaling.apply`
     auto_jit: bool = False  # whether `jit_compile` is what "auto" gives on the driver, which is all that Keras keeps
 
     def build_optimizers(self) -> None:

@@ -27,6 +27,7 @@ class Trained(Message, frozen=True):
 
 class Validated(Message, frozen=True):
     metrics: np.ndarray
+    seconds: float = 0.0
 
 
 class Given(Message, frozen=True):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from distkeras import checks
 from distkeras.history.history import History
@@ -47,3 +49,47 @@ class SimulatedCluster:
                 raise ValueError(f"`{name}` must hold at least one number.")
             for value in values:
                 checks.number(name, value, interval)
+
+    @classmethod
+    def from_history(cls, history: History, **given: Any) -> SimulatedCluster:
+        """The cluster on which a run was made: its workers' speeds, jitter and start times, and its links.
+
+        The run should have a few dozen exchanges or commits, without `overlap`, which hides their time.
+
+        Args:
+            history: Of a run that has ended.
+            given: Arguments of the class, such as `servers`, in place of what is measured or assumed.
+        """
+        checks.instance("history", history, History, "a `History`, such as `trainer.history`")
+        workers = history.workers
+        if "step_seconds" not in workers or not (workers["step_seconds"] > 0).all():
+            raise ValueError(
+                "`history` does not tell the speed of every worker. It must be of a run that has ended, in which "
+                "each took at least three steps or windows, and be made with this release."
+            )
+        step = workers["step_seconds"].min()
+        measured = {
+            "step_seconds": float(step),
+            "speeds": tuple(step / workers["step_seconds"]),
+            "jitter": float(min(workers["step_jitter"].median(), 3)),
+            "start_times": tuple(workers["ready_seconds"]),
+        }
+        if "bandwidth" not in given:
+            measured["bandwidth"] = _bandwidth(history, given.get("latency", 0.0))
+        return cls(**{"latency": 0.0, **measured, **given})
+
+
+def _bandwidth(history: History, latency: float) -> float:
+    """One run cannot tell the latency from it, so it includes all but a `latency` that is known."""
+    workers, window = history.workers, history.settings["window"]
+    if history.num_commits:  # a commit's two directions follow each other; lent rows, which cost no wait, swell one
+        moved, messages = 2 * workers[["bytes_in", "bytes_out"]].min(axis=1), 4 * history.num_commits / len(workers)
+    else:
+        moved = workers["bytes_out"]
+        messages = 2 * (history.settings["epochs"] if window == "epoch" else workers["steps"].max() / window)
+    if not moved.all():
+        raise ValueError("`history` is of a run that sent nothing. Use two workers, or give `bandwidth`.")
+    seconds = (workers["communication_seconds"] - messages * latency).clip(lower=0)
+    # A slow worker finds its peers' slices there already, so it tells too little.
+    pace = (seconds / moved).quantile(0.5, interpolation="higher")
+    return float(1 / pace) if pace else math.inf

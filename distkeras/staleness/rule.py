@@ -55,6 +55,7 @@ class Rule(ABC):
     centre_state: tuple[str, ...] = ()  # kept beside the central weights
     worker_state: tuple[str, ...] = ()  # kept by each worker for itself
     coarse_state = False  # whether `centre_state` may be kept in 16 bits, rounded at random, to save bytes
+    whole_variables = False  # whether each shard is to be one variable, so that `apply` may take norms and angles
 
     @abstractmethod
     def apply(self, commit: Commit) -> Update: ...

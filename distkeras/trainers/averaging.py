@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from distkeras import checks
+from distkeras.model import growth
 from distkeras.staleness.averaging import OuterNesterov
 from distkeras.trainers.base import options
 from distkeras.trainers.synchronous import SynchronousTrainer
@@ -28,6 +29,7 @@ class AveragingTrainer(SynchronousTrainer):
     communication_window: int | Literal["epoch"] = 50
     overlap: bool = False
     _compressions = ("bfloat16", "int8")
+    _growth = growth.AVERAGED
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +68,7 @@ class DiLoCo(AveragingTrainer):
     outer_learning_rate: float = 1.0
     outer_momentum: float | None = None
     worker_momentum: bool = False
+    _growth = growth.WITH_OUTER_MOMENTUM
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,10 +8,10 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from distkeras import checks
 from distkeras.checkpoints.folder import Folder
@@ -22,6 +22,7 @@ from distkeras.data.options import ColumnNames, check_class_weight, check_label_
 from distkeras.driver.spec import RunSpec
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
+from distkeras.model.growth import Growth
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.workers.plan import Scheme
 
@@ -31,6 +32,11 @@ if TYPE_CHECKING:
 
     from distkeras.driver.launcher import Launcher
     from distkeras.model.signature import Signature
+
+_MANY_WORKERS = 16
+_HINT = (
+    "If the learning rate was chosen for one worker, `scale_learning_rate=True` is likely to do better with so many."
+)
 
 
 class Start(NamedTuple):
@@ -75,6 +81,8 @@ class BaseTrainer:
             `features_col` and `label_col` then name what it returns.
         sparse_updates: Update only the rows of embeddings that were looked up, also where the optimizer would move
             the others, as Adam does. That is another algorithm, whose steps cost the same for any size of table.
+        scale_learning_rate: The model's rate suits one worker: raise it for `num_workers`, after a warm-up, and bring
+            it back towards the end. For AllReduce, AveragingTrainer, DiLoCo and Forecast.
         validation_every: Rows between validations. There is one at the end of each epoch in any case.
         on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length, and
             those on which `preprocess` raises.
@@ -110,6 +118,7 @@ class BaseTrainer:
     preprocess_cols: Sequence[str] | None = None
     augment: Transform | None = None
     sparse_updates: bool = False
+    scale_learning_rate: bool = False
     validation_every: int | None = None
     on_invalid: Literal["error", "skip"] = "error"
     callbacks: Sequence[keras.callbacks.Callback] | None = None
@@ -126,6 +135,7 @@ class BaseTrainer:
     _steps: RecordedSteps = field(init=False, default=RecordedSteps())
     _seconds: float = field(init=False, default=0.0)
     _validates_first: bool = field(init=False, default=False)  # a comparison's curves begin at the untrained model
+    _growth: ClassVar[Growth | None] = None  # for `scale_learning_rate`, if this kind of trainer has a rule
 
     def __post_init__(self) -> None:
         import keras
@@ -155,8 +165,13 @@ class BaseTrainer:
             checks.instance("callbacks", callback, keras.callbacks.Callback, "a list of Keras callbacks")
         checks.integer("max_failures", self.max_failures, 0)
         checks.instance("checkpoint_dir", self.checkpoint_dir, str | os.PathLike, "a path or a URI", optional=True)
-        for name in ("resume", "sparse_updates"):
+        for name in ("resume", "sparse_updates", "scale_learning_rate"):
             checks.choice(name, getattr(self, name), (True, False))
+        if self.scale_learning_rate and self._growth is None:
+            raise ValueError(
+                f"{type(self).__name__} has no rule for `scale_learning_rate`. Leave it out, or use AllReduce, "
+                "AveragingTrainer, DiLoCo or Forecast."
+            )
         if self.checkpoint_dir == "" or (self.resume and self.checkpoint_dir is None):
             raise ValueError("`checkpoint_dir` names no folder. Give a path or a URI, or leave it and `resume` out.")
         checks.instance("cluster", self.cluster, ClusterOptions, "a `ClusterOptions`")
@@ -242,9 +257,10 @@ class BaseTrainer:
         from distkeras.driver.run import run
         from distkeras.driver.tracking import tracked
 
+        began = time.perf_counter()
         with opening() as launcher:
             self.history = History(trainer=type(self).__name__, seed=start.seed, simulated=launcher.simulated)
-            spec = self._spec(launcher.workers, shuffle, start)
+            spec = replace(self._spec(launcher.workers, shuffle, start), began=began)
             result = tracked(
                 partial(run, launcher=launcher, history=self.history), spec, self._described(spec, launcher)
             )
@@ -255,7 +271,9 @@ class BaseTrainer:
         return RunSpec(
             identity=tuple(self._identity(workers)),
             settings=(*self._settings(workers), *["sparse updates"] * bool(self.sparse_updates)),
+            hint=_HINT * bool(self._growth and workers >= _MANY_WORKERS and not self.scale_learning_rate),
             scheme=self._scheme(workers),
+            growth=self._growth if self.scale_learning_rate else None,
             min_share=float(getattr(self, "min_share", 1)),
             sparse_updates=bool(self.sparse_updates),
             model=self.keras_model,

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from distkeras import checks
+from distkeras.model import growth
 from distkeras.staleness import Rule, forecast
 from distkeras.trainers.asynchronous import AsynchronousTrainer
 from distkeras.trainers.base import options
@@ -19,7 +20,7 @@ class Forecast(AsynchronousTrainer):
 
     See `distkeras.staleness.forecast` for the rule. Unless `communication_window` is given, each worker's window
     grows from 1 step to 5 over its first 64 commits, or 32 with over 32 workers: early on, the centre turns too fast
-    to forecast far ahead.
+    to forecast far ahead. With `scale_learning_rate` and over 16 workers the steps are longer, so it stops at 2.
 
     Args:
         worker_momentum: Keep the first moment of the workers' optimizer. By default it is switched off
@@ -28,6 +29,7 @@ class Forecast(AsynchronousTrainer):
 
     _: KW_ONLY
     worker_momentum: bool = False
+    _growth = growth.WITH_OUTER_MOMENTUM
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,6 +37,9 @@ class Forecast(AsynchronousTrainer):
 
     def _rule(self, workers: int) -> Rule:
         return forecast.Forecast(mu=1.0 if self.worker_momentum else 0.5)
+
+    def _default_window(self, workers: int) -> int:
+        return 2 if self.scale_learning_rate and workers > 16 else 5
 
     def _ramp(self, workers: int) -> int:
         """Short windows of very many workers would queue at the centre, so they grow sooner."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from distkeras import backends
 from distkeras.backends.protocols import Replicas
@@ -17,6 +17,9 @@ from distkeras.data.space import Space
 from distkeras.model.step import OwnStep
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from distkeras.model.scaling import Scaling
 
 
 class Scheme(Protocol):
@@ -55,6 +58,8 @@ class Plan:
     recipe: bytes
     own_step: OwnStep | None = None
     tables: tuple[int, ...] = ()  # see `StepParts`
+    scaling: Scaling | None = None
+    warms_up: bool = False  # whether the clock is to start only when every worker has tried its compiled steps
 
     def share_builders(self, ranks: Sequence[int], space: Space) -> tuple[ShareBuilder, ShareBuilder]:
         """Of those workers' training rows, and of their validation rows."""
@@ -65,8 +70,11 @@ class Plan:
         return builder(self.training_reader, training=True), builder(self.validation_reader, training=False)
 
     def replicas(self, archive: bytes) -> Replicas:
-        from distkeras.backends.common.replicas import ModelReplicas
+        from distkeras.backends.common.replicas import ModelReplicas, Warming
         from distkeras.sending.replicas import SentModel, receive
 
         model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
-        return ModelReplicas(backends.load().engine, model, replace(parts, tables=self.tables), self.binding)
+        size, validates = self.assignment.batch_size, bool(self.assignment.validation_rows)
+        warming = Warming(size, validates) if self.warms_up else None
+        parts = replace(parts, tables=self.tables, scale=self.scaling.apply if self.scaling else None)
+        return ModelReplicas(backends.load().engine, model, parts, self.binding, warming)

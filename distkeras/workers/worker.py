@@ -20,6 +20,7 @@ from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.selection import Selection
 from distkeras.transport.inbox import Interrupted
 from distkeras.workers.context import WorkerContext
+from distkeras.workers.pace import Pace
 from distkeras.workers.step_log import StepLog
 
 R = TypeVar("R", bound=Replica, covariant=True)
@@ -43,7 +44,7 @@ class Worker(ABC, Generic[R]):
         self.seconds = dict.fromkeys(["data", "compute", "communication", "waiting", "validation"], 0.0)
         self.steps_taken = self.rows_trained = self.exchanges = 0
         self.generation = self._rows_computed = 0
-        self.step_log = StepLog()
+        self.step_log, self._pace = StepLog(), Pace()
         self._began = self._lap_began = self._reported = self.environment.now()
 
     def run(self) -> None:
@@ -182,6 +183,7 @@ class Worker(ABC, Generic[R]):
         self.steps_taken += steps
         self.rows_trained += rows
         self._rows_computed += rows
+        self._pace.note(self._rows_computed / self.assignment.batch_size, self.work().seconds)
         self.step_log.add(self.steps_taken, self._lap_began - self._began, metrics)
         if not math.isfinite(loss):
             raise self.diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}")
@@ -198,8 +200,7 @@ class Worker(ABC, Generic[R]):
         weights = self.weights if question.trainable is None else question.trainable
         moving = self.replica.moving() if question.moving is None else question.moving
         metrics = self.replica.evaluate(weights, moving, chunks())
-        self.lap("validation")
-        return Validated(metrics)
+        return Validated(metrics, self.lap("validation"))
 
     def _last_report(self) -> Finished:
         bytes_in, bytes_out = self.traffic()
@@ -207,6 +208,7 @@ class Worker(ABC, Generic[R]):
             "rows": self.rows_trained,
             "steps": self.steps_taken,
             **{f"{name}_seconds": seconds for name, seconds in self.seconds.items()},
+            **self._pace.totals(),
             "bytes_in": bytes_in,
             "bytes_out": bytes_out,
             "peak_memory": self.environment.peak_memory(),

@@ -1,16 +1,18 @@
 import math
 import re
+import shutil
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
-from distkeras import SimulatedCluster, Trainer, advise, compare, sweep
-from distkeras.analysis.advice import Costs, speed_up
+from distkeras import Comparison, DistKerasError, History, SimulatedCluster, Trainer, advise, compare, sweep
 from distkeras.analysis.curves import Curve, temporal_efficiency
+from distkeras.analysis.runs import Run
 from distkeras.staleness import Rule, Update
 from distkeras.trainers import AGN, DOWNPOUR, Asynchronous, EnsembleTrainer
-from tests.support import blobs, classifier, frame
+from tests.support import ROOT, blobs, classifier, frame
 
 DATA, HELD_OUT = blobs(320), blobs(100, seed=1)
 HOSTILE = "_<script>alert('$x^$')</script> & co"
@@ -68,18 +70,26 @@ def test_the_plot_and_the_page(comparison, tmp_path):
     assert [axes.get_xlabel() for axes in figure.axes] == ["simulated time (s)", "rows trained on"]
     assert [text.get_text() for text in figure.legends[0].texts][2:] == [
         "exploding: diverged",
-        "idle: did not learn",
+        f"idle: did not learn, ends at {comparison.table['final']['idle']:.3g}",
         "target",
     ]
     comparison.to_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    assert "simulated time" in page
+    for told in (
+        "simulated time",
+        "Adam 0.03",
+        "320 training",
+        keras.__version__,
+        "a step takes 500 ms",
+        "rule=Scaling",
+    ):
+        assert told in page
+    assert "2 seeds cannot tell them apart" in page.rpartition("Verdict")[2]
     assert [link[:21] for link in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/png;base64"]
 
 
-@pytest.mark.slow
 def test_on_spark_with_a_loss_as_the_metric(spark):
     model = classifier(keras.optimizers.Adam(0.03))
     trainers = {"sync": Trainer(model, batch_size=4), "downpour": DOWNPOUR(model, batch_size=4)}
@@ -89,6 +99,11 @@ def test_on_spark_with_a_loss_as_the_metric(spark):
     assert len({own[0].validations["val_loss"][0] for own in result.histories.values()}) == 1, "one split, one model"
     assert result.table.loc["sync", "final"] < result.target
     assert result.table.loc["sync", "rows_to_target"] <= 240
+    assert (result.table[["start_up_seconds", "validation_seconds"]] > 0).all(axis=None)
+    simulated = Trainer(model, batch_size=4, num_workers=result.table["workers"]["sync"], seed=0)
+    simulated.simulate(frame(spark, *DATA), validation=0.25)
+    unwarmed = simulated.history.validations["val_loss"][0]
+    assert result.table.loc["sync", "final"] == pytest.approx(unwarmed, abs=1e-6), "warming up leaves no trace"
 
 
 def test_the_direction_of_a_users_metric_is_inferred():
@@ -141,12 +156,93 @@ def test_a_sweep_is_a_grid():
     assert "simulated" in axes.figure.get_suptitle()
 
 
-def test_the_speed_up_formula_by_hand():
-    assert speed_up(serial_steps=1000, rounds=20, window=10, step=2, exchange=5) == 4
-    costs = Costs(step_seconds=2, weight_bytes=800, bandwidth=100, latency=0.5)
-    assert costs.exchange_seconds(4, through_centre=False, window=10) == 2 * (0.5 + 6)
-    assert costs.exchange_seconds(4, through_centre=True, window=10) == 4 * 24 - 20
-    assert costs.exchange_seconds(4, through_centre=True, window=100) == 2 + 24
+@pytest.mark.parametrize(
+    ("values", "collapses"),
+    [([0.1, 0.8, 0.4, 0.9], True), ([0.1, 0.8, 0.5, 0.9], False), ([0.1, 0.2, 0.1, 0.9], False)],
+)
+def test_a_run_that_loses_half_of_its_gain_on_the_way_is_not_ok(values, collapses):
+    table = Comparison({"one": [run_of(values)]}, "val_accuracy").table
+    assert table["status"]["one"] == ("collapsed" if collapses else "ok")
+
+
+def run_of(values, pace=1.0, validating=0.0):
+    history = History()
+    history.directions = {"val_accuracy": True}
+    for step, value in enumerate(values):
+        times = {"seconds": step * (pace + validating), "validation_seconds": step * validating}
+        history.add("validations", {"rows": step, "val_accuracy": value, **times})
+    history.add("workers", {"bytes_in": 0, "bytes_out": 0})
+    return Run(history)
+
+
+def test_the_verdict_and_the_times_by_hand():
+    runs = {
+        "quick": [run_of([0, 0.8, 0.8], pace, validating=5) for pace in (1, 2, 3)],
+        "good": [run_of([0, 0.8, final], 4) for final in (0.8, 0.9, 1)],
+        "uneven": [run_of([0, 0.5, final]) for final in (0.5, 0.6, 0.8)],
+    }
+    result = Comparison(runs, "val_accuracy", 0.8)
+    assert result.verdict == (
+        "quick is first to the target, in 2 s; next is good, in 4 s. The seeds tell it apart: its worst run beats "
+        "every other trainer's best. good ends best, at val_accuracy 0.9; next is quick, at val_accuracy 0.8. The "
+        "seeds cannot tell it from quick or uneven."
+    )
+    assert result.table.loc["quick", ["seconds", "validation_seconds"]].tolist() == [4, 10]
+    assert result.table["seeds_at_target"].tolist() == [3, 3, 1]
+    assert "1 of 3 seeds" in repr(result)
+
+
+def test_a_saved_comparison_loads_whole(comparison, tmp_path):
+    comparison.save(tmp_path / "saved.json")
+    loaded = Comparison.load(tmp_path / "saved.json")
+    pd.testing.assert_frame_equal(loaded.table, comparison.table)
+    pd.testing.assert_frame_equal(loaded.histories[HOSTILE][1].commits, comparison.histories[HOSTILE][1].commits)
+    assert repr(loaded) == repr(comparison)
+
+
+def test_format_version_1_opens():
+    loaded = Comparison.load(ROOT / "tests/fixtures/comparison-v1.json")
+    assert loaded.table[["trainer", "workers", "options"]].values.tolist() == [["AGN", 2, "max_staleness=1"]]
+    assert (loaded.target, loaded.histories["one"][0].num_commits) == (0.5, 2)
+
+
+def test_a_comparison_is_resumed_with_its_first_weights_and_runs_only_what_is_new(tmp_path, capsys):
+    def compared(rate, seeds, data=DATA, shift=0):
+        model = classifier(keras.optimizers.Adam(0.03))
+        model.set_weights([weight + shift for weight in model.get_weights()])
+        trainers = {"a": Trainer(model, num_workers=1), "b": Trainer(model, keras.optimizers.SGD(rate), num_workers=1)}
+        result = compare(trainers, data, validation=0.5, simulate=True, seeds=seeds, results_dir=tmp_path / "runs")
+        return result, ["results_dir" in line for line in capsys.readouterr().out.splitlines()]
+
+    first, _ = compared(0.1, [0])
+    second, kept = compared(0.2, [0], shift=1)
+    assert kept == [True, False]
+    pd.testing.assert_frame_equal(second.histories["a"][0].validations, first.histories["a"][0].validations)
+    assert len({result.histories["b"][0].validations["val_loss"][0] for result in (first, second)}) == 1
+    with pytest.raises(DistKerasError, match="their data differs"):
+        compared(0.1, [0], blobs(320, seed=5))
+
+
+@pytest.mark.parametrize("kind", [Trainer, DOWNPOUR])
+def test_a_cluster_is_found_again_from_a_run_on_it(kind):
+    cluster = SimulatedCluster(step_seconds=0.3, speeds=(1, 1, 0.25), start_times=(0, 2, 1), jitter=0.1, bandwidth=1e4)
+    trainer = kind(classifier(), num_workers=3, batch_size=1, seed=0)
+    trainer.simulate(DATA, cluster=cluster)
+    found = SimulatedCluster.from_history(trainer.history, latency=cluster.latency)
+    for name, slack in {"step_seconds": 0.1, "speeds": 0.1, "start_times": 0, "jitter": 0.4, "bandwidth": 0.05}.items():
+        assert getattr(found, name) == pytest.approx(getattr(cluster, name), rel=slack), name
+    with pytest.raises(ValueError, match="does not tell the speed"):
+        SimulatedCluster.from_history(History.load(ROOT / "tests/fixtures/history-v2.json"))
+
+
+@pytest.mark.slow
+def test_advice_takes_slow_workers_and_the_options_into_account():
+    trainer = Trainer(classifier(keras.optimizers.Adam(0.01)), batch_size=2, num_epoch=4, seed=0)
+    options = {"validation": HELD_OUT, "num_workers": 4, "windows": [4], "metric": "loss", "target": 0.4}
+    advice = advise(trainer, DATA, cluster=SimulatedCluster(speeds=[1, 1, 1, 0.1]), **options)
+    assert type(advice.trainer).__name__ == "Forecast"
+    assert advice.trainer.scale_learning_rate
+    assert all(advice.table.index.str.endswith(end).any() for end in ("overlap", "int8", "bfloat16"))
 
 
 @pytest.mark.slow
@@ -162,3 +258,11 @@ def test_advice_follows_the_cost_of_the_network(spark):
     assert free.trainer.num_workers == 4
     assert type(slow.trainer).__name__ == "SingleTrainer"
     assert repr(slow).startswith("Use SingleTrainer")
+
+
+def test_a_results_dir_of_format_version_1_is_resumed(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests/fixtures/results-v1", tmp_path / "runs")
+    trainer = AGN(classifier(), num_workers=2, max_staleness=1, batch_size=8)
+    data = (np.arange(blobs(40)[0].size, dtype="float32").reshape(40, -1) / 64, np.arange(40) % 2)
+    compare({"one": trainer}, data, validation=0.2, simulate=True, results_dir=folder)
+    assert "from `results_dir`" in capsys.readouterr().out

@@ -31,9 +31,14 @@ def test_a_saved_history_loads_whole(history, tmp_path):
     loaded = History.load(tmp_path / "run.json")
     for table in TABLES:
         pd.testing.assert_frame_equal(getattr(loaded, table), getattr(history, table), check_exact=True)
-    for name in ("trainer", "seed", "simulated", "num_commits", "mean_staleness", "directions"):
+    for name in ("trainer", "seed", "simulated", "num_commits", "mean_staleness", "directions", "settings"):
         assert getattr(loaded, name) == getattr(history, name)
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_format_version_3_opens():
+    history = History.load(FIXTURE.with_name("history-v3.json"))
+    assert (history.settings["workers"], history.settings["optimizer"], history.num_commits) == (2, "Adam", 2)
 
 
 def test_format_version_2_opens():

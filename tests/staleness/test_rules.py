@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.rivals import DelayedNesterov, EnergyMatching, GapAware
-from distkeras.staleness import Commit, measures
+from benchmarks.rivals import DelayedNesterov, EnergyMatching, GapAware, HeLoCo
+from distkeras import ClusterOptions, trainers
+from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.adag import Adag, Agn
 from distkeras.staleness.averaging import OuterNesterov, RunningMean, moving_mean, weighted_mean
 from distkeras.staleness.downpour import Downpour, DownpourAdagrad
 from distkeras.staleness.dynsgd import DynSgd
 from distkeras.staleness.elastic import Elastic
 from distkeras.staleness.forecast import Forecast
+from tests.support import blobs, classifier
 
 # d = [6, -3];  c - s = [1, -2];  w - c = [5, -1]
 COMMIT = Commit(
@@ -86,6 +88,17 @@ def test_energy_matching():
     update = step(EnergyMatching(momentum=0.5, kappa=2), proxy=[-8, 5])  # m = [2, -0.5];  spare = [3, -1]
     close(update.centre, [5, 3])
     close(update.worker_state["proxy"], [2, -0.5])
+
+
+def test_heloco():
+    rule = HeLoCo(rate=1, momentum=0.5, keep=0.2, shrink=0.5, most=0.5, turn=1, kappa=3)  # trust is 1/2 throughout
+    against, across, along = (step(rule, velocity=velocity) for velocity in ([-2, 1], [1, 2], [2, -1]))
+    close(against.centre, [2 + 2.25 + 0.0625, 3 - 1.125 - 0.03125])  # a quarter of d is taken out
+    close(
+        across.centre_state["velocity"], np.array([0.5, 1]) + np.array([4.5, 1.5]) * 2**0.5 / 4
+    )  # turned by 45 degrees
+    close(along.centre_state["velocity"], [2.5, -1.25])
+    close(rule.pull(along.centre, along.centre_state, 4) - along.centre, [1.25, -0.625])
 
 
 def test_delayed_nesterov():
@@ -171,3 +184,16 @@ def test_with_overlap_forecast_lets_no_direction_of_a_quadratic_loss_grow(worker
         starts[worker], update = rule.foresee(Commit(**seen[worker], **window)), rule.apply(Commit(**now, **window))
         seen[worker] = now = {"centre": update.centre, "centre_state": update.centre_state}
     assert abs(starts).max() < 0.2
+
+
+def test_a_rule_may_see_whole_variables():
+    class UnitSteps(Rule):
+        whole_variables = True
+
+        def apply(self, commit):
+            return Update(commit.centre + commit.delta / np.linalg.norm(commit.delta))
+
+    model, tiny = classifier(), ClusterOptions(shard_bytes=64)
+    trained = trainers.Asynchronous(model, rule=UnitSteps(), num_workers=1, cluster=tiny).simulate(blobs())
+    steps = map(np.subtract, trained.get_weights(), model.get_weights())
+    assert list(map(np.linalg.norm, steps)) == pytest.approx([1] * 4)

@@ -18,6 +18,7 @@ from distkeras.backends.common.losses import LossTerms
 from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, LookUps, Portion
 from distkeras.data.binding import Batch, Binding
+from distkeras.data.shares import Chunk
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
@@ -44,10 +45,8 @@ class SplitReplica(BaseReplica):
             self._measure = compiled(self._divisors, self._batch_specs, self._touched(applies=False), xla=False)
             self._rehearse(self._measure)
         weights = model.trainable_weights
-        self.sliced, self.moment = (
-            is_element_wise(self.optimizer, weights) and not parts.tables,
-            moment_of(self.optimizer),
-        )
+        self.sliced = is_element_wise(self.optimizer, weights) and not (parts.tables or self._own_rates)
+        self.moment = moment_of(self.optimizer)
         if not self.sliced:
             self.optimizer.build(weights)  # before tracing, which reads its loss scale
         self._dense: FlatLayout | None = None  # the first step sorts the weights by the kind of their gradient
@@ -102,6 +101,15 @@ class SplitReplica(BaseReplica):
                 whole = layout.join([state[f"{key}{i}"] for i in range(len(layout.variables))])
                 values[key] = self._padded(whole[own])
         write_variables(variables, values)
+
+    def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
+        batch = chunk.arrays
+        divisors = self.divisors(batch) if self.measures and self._workers > 1 else None
+        gradient = self.gradient(weights, self.select([batch]), batch, Portion(1.0, divisors, divisors))[0]
+        if self.sliced:
+            self.apply_slice(*(np.zeros(self._slice.shape, weights.dtype) for _ in range(2)))
+        else:
+            self.apply(weights, gradient)
 
     def _slice_variables(self) -> dict[str, keras.Variable]:
         variables = state_variables(self.optimizer, [self._slice])

@@ -20,6 +20,7 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 from distkeras.errors import ModelError
 from distkeras.model import internals, optimizers
+from distkeras.model.embeddings import embedding_layers
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
 from distkeras.model.step import StepParts
@@ -33,11 +34,15 @@ class BaseReplica:
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
         self.fused, self._eager = engine.prepare(model, parts, binding), engine.is_eager(model)
+        weights = self.layout.trainable.variables
+        self._own_rates = [weights[place] for place in embedding_layers(self.layout)] if parts.scale else []
+        if parts.scale:
+            parts.scale(optimizers.leaf_optimizers(*self.layout.optimizers), self._own_rates)
         self.warnings: list[str] = []
         self.metrics_size = self.layout.metrics.size
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
-        weights = {id(weight) for weight in model.weights}
-        seeds = [variable for variable in model.variables if id(variable) not in weights and is_seed(variable)]
+        known = {id(weight) for weight in model.weights}
+        seeds = [variable for variable in model.variables if id(variable) not in known and is_seed(variable)]
         self._seeds = [*seeds, *parts.seeds, self._generator.state]
         moving = [*self.layout.moving.variables, *self.layout.counters]
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
@@ -99,6 +104,20 @@ class BaseReplica:
                 loaded = others  # the tables stay
         self.set_moving(own)
         return totals
+
+    def warm_up(self, rows: int, *, validates: bool) -> None:
+        """Call what is compiled, on a batch of that size, and put all state back. First calls are slow."""
+        own, state, weights = self.own_values(), self.optimizer_state(), self.layout.trainable.read()
+        batch = [array.take(range(rows), 0, mode="wrap") for array in self.layout.parts.example]
+        chunk = Chunk(batch, np.array([0, rows], np.int32))
+        if validates:
+            self.evaluate(weights, self.moving(), [chunk])
+        self._try_step(weights, chunk)
+        self.set_own_values(own)
+        self.set_optimizer_state(state)
+
+    def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
+        """If that can be done without the other workers."""
 
     @cached_property
     def _evaluate(self) -> Compiled:
@@ -205,6 +224,10 @@ class LoopingReplica(BaseReplica):
                 break
         metrics, loss = np.sum([each.metrics for each, _ in done], 0), sum(each.loss * part for each, part in done)
         return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
+
+    def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
+        rows = self.select([chunk.arrays])
+        self.train(rows.take(weights), chunk, rows)
 
     def skip_steps(self, steps: int) -> None:
         for key, variable in self.layout.optimizer_variables().items():

@@ -1,0 +1,89 @@
+"""Whether the seconds of `compare` can be trusted, real or simulated. Run nothing beside it.
+
+`same`: three identical trainers. `straggler` and `link`: a simulator that is set to one short run, against real runs of
+other trainers. Start `link` with scripts/isolated.sh.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from benchmarks import slow_links, stragglers
+from benchmarks.models import BATCH, REFERENCE
+from benchmarks.ratios import Repeat, Table, line, record
+from benchmarks.session import local_session
+from distkeras import SimulatedCluster, compare, datasets
+from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, Forecast
+
+PREDICTED = {AllReduce: {}, DiLoCo: {"communication_window": 20}, DOWNPOUR: {}, Forecast: {}}
+_PROBE_STEPS, _STEPS = 50, 150  # of each worker
+
+
+def same(repeats: int) -> None:
+    """The first comparison is the session's first, too."""
+    training, test = datasets.fashion_mnist(local_session())
+    found: dict[str, list[Repeat]] = {}
+    for kind in (AllReduce, Forecast):
+        for seed in range(repeats):
+            trainer = kind(REFERENCE["mlp"](), batch_size=BATCH, num_epoch=2, verbose=0)
+            table = compare(dict.fromkeys("abc", trainer), training, validation=test, seeds=[seed]).table
+            columns = table[["seconds", "seconds_to_target", "rows_to_target"]]
+            spread = (columns.max(skipna=False) / columns.min()).to_dict()
+            found.setdefault(kind.__name__, []).append(record("clocks", kind.__name__, spread))
+    spreads = Table(found)
+    for name in spread:
+        spreads.row(f"{name}, the most over the least", lambda repeat, name=name: repeat[name])  # type: ignore[misc]
+
+
+def predict(make: Callable[..., Any], rows: DataFrame, workers: int, repeats: int) -> None:
+    """`make` gives a trainer for the real cluster, from its class, its seed and options."""
+    short, long = (rows.limit(steps * workers * BATCH).cache() for steps in (_PROBE_STEPS, _STEPS))
+    found: dict[str, list[Repeat]] = {kind.__name__: [] for kind in PREDICTED}
+    held_out, ranked = rows.limit(workers * BATCH).cache(), 0
+    for seed in range(repeats):
+        (probe := make(AveragingTrainer, seed, communication_window=5)).train(short)
+        cluster = SimulatedCluster.from_history(probe.history, start_times=[0])  # as in `compare`
+        trainers = {kind.__name__: make(kind, seed, **options) for kind, options in PREDICTED.items()}
+        real, simulated = (
+            compare(trainers, long, validation=held_out, simulate=how, seeds=[seed]).table["seconds"]
+            for how in (False, cluster)
+        )
+        ranked += real.rank().equals(simulated.rank())
+        for name, own in found.items():
+            own.append(record("clocks", name, {"real": real[name], "simulated": simulated[name]}))
+    table = Table(found)
+    table.plain("real seconds", "real", ".1f")
+    table.ratio("simulated over real", "simulated", "real")
+    line("ranked rightly", f"{ranked} of {repeats}")
+
+
+def straggler(repeats: int) -> None:
+    def make(kind: Any, seed: int, **options: Any) -> Any:
+        options |= {"num_workers": workers, "batch_size": BATCH, "augment": stragglers.sleep, "verbose": 0}
+        return kind(stragglers.seeded_model(seed), seed=seed, **options)
+
+    workers = len(stragglers.SPEEDS)
+    predict(make, datasets.fashion_mnist(local_session(workers))[0], workers, repeats)
+
+
+def link(repeats: int) -> None:
+    with slow_links.two_hosts() as (cluster, rows):
+        predict(partial(slow_links.trainer_on, cluster, 1e8), rows, len(cluster.workers), repeats)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (same, straggler, link)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    parts[options.part](options.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""The constants of `model.scaling`. benchmarks/tuning.py is how they were chosen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The powers of the number of workers by which a kind of trainer multiplies the rate."""
+
+    adaptive: float  # for Adam and the others that normalise their steps
+    sgd: float
+    embeddings: float  # at least. A row is in few batches, so more workers add less to its gradient
+    start: float = 0.0  # in the first step
+    warm_up: float = 0.2  # parts of the run
+    cool_down: float = 0.3
+
+
+COMBINED = Growth(adaptive=3 / 4, sgd=2 / 3, embeddings=3 / 4)  # AllReduce
+AVERAGED = Growth(adaptive=2 / 3, sgd=2 / 3, embeddings=1)
+WITH_OUTER_MOMENTUM = Growth(adaptive=1 / 3, sgd=1 / 4, embeddings=1)  # which lengthens the steps already
+GENTLE_START = Growth(adaptive=0, sgd=0, embeddings=0, start=-1)
