@@ -121,8 +121,8 @@ class HeLoCo(Rule):
 
 # The best of benchmarks/tuning.py: each rule, and the power of the number of workers by which its rate is scaled.
 TUNED: dict[str, tuple[Rule, float]] = {
-    "Gap-Aware": (GapAware(), 0),
-    "Gradient energy matching": (EnergyMatching(), 0),
-    "Delayed Nesterov": (DelayedNesterov(), 0),
-    "HeLoCo": (HeLoCo(), 0),
+    "Gap-Aware": (GapAware(), -1 / 2),
+    "Gradient energy matching": (EnergyMatching(kappa=0.25), 1 / 3),
+    "Delayed Nesterov": (DelayedNesterov(momentum=0.7), 1 / 3),
+    "HeLoCo": (HeLoCo(rate=0.07, momentum=0.98), 1 / 2),
 }

@@ -80,14 +80,14 @@ ROWS |= {
 
 _OWN_CONSTANTS: dict[Any, list[dict[str, float]]] = {
     rivals.GapAware: [{"decay": 0.9}],
-    rivals.EnergyMatching: [{"kappa": kappa} for kappa in (2, 0.5, 0.25)] + [{"most": 1}, {"momentum": 0.97}],
+    rivals.EnergyMatching: [{"kappa": kappa} for kappa in (2, 0.5, 0.25, 0.12)] + [{"most": 1}, {"momentum": 0.97}],
     rivals.DelayedNesterov: [{"momentum": b, "rate": rate} for b in (0.8, 0.7, 0.5) for rate in (1.4, 0.7, 0.35)],
-    rivals.HeLoCo: [{"momentum": b, "rate": rate} for b in (0.5, 0.9, 0.98, 0.995) for rate in (0.7, 0.2, 0.07)],
+    rivals.HeLoCo: [{"momentum": b, "rate": rate} for b in (0.5, 0.9, 0.98, 0.995) for rate in (0.7, 0.2, 0.07, 0.025)],
 }
 ROWS |= {
     f"{kind.__name__}: {own}, power {power:.2f}, window {window}": rival(kind(**own), power, window)
     for kind, changes in _OWN_CONSTANTS.items()
-    for own, power, window in product(({}, *changes), (-1 / 2, 0, *_POWERS), (2, 5))
+    for own, power, window in product(({}, *changes), (-1, -1 / 2, 0, *_POWERS), (2, 5))
 }
 
 if __name__ == "__main__":

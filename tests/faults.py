@@ -169,7 +169,7 @@ def assert_identical(trainer, trained, expected_trainer, expected):
     for found, wanted in zip(*([*m.weights, *m.optimizer.variables] for m in (trained, expected)), strict=True):
         assert found.numpy().tobytes() == wanted.numpy().tobytes(), found.path
     for table in ("epochs", "validations"):
-        found, wanted = (getattr(t.history, table).drop(columns="seconds") for t in (trainer, expected_trainer))
+        found, wanted = (getattr(t.history, table).filter(regex="(?<!seconds)$") for t in (trainer, expected_trainer))
         np.testing.assert_allclose(found.astype(float), wanted.astype(float), rtol=1e-6)
 
 

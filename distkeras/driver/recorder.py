@@ -107,13 +107,13 @@ class Recorder:
 
 def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
     assignment, optimizers = prepared.plan.assignment, prepared.layout.optimizers
-    rate = learning_rates(*optimizers)[0]
+    leaves, rates = leaf_optimizers(*optimizers), learning_rates(*optimizers) or [0.0]  # a `train_step` may use none
     return {
         "workers": assignment.workers,
         "batch_size": assignment.batch_size,
         "epochs": spec.epochs,
-        "optimizer": type(leaf_optimizers(*optimizers)[0]).__name__,
-        "learning_rate": "schedule" if rate is None else float(f"{rate:.6g}"),
+        "optimizer": type(leaves[0]).__name__ if leaves else "none",
+        "learning_rate": "schedule" if rates[0] is None else float(f"{rates[0]:.6g}"),
         "window": spec.scheme.window or "epoch",
         "training_rows": assignment.training_rows,
         "validation_rows": assignment.validation_rows,

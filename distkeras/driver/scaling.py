@@ -17,7 +17,7 @@ from distkeras.model.variables import as_array
 
 def fitted(spec: RunSpec, layout: ModelLayout, assignment: RowAssignment) -> Scaling | None:
     """A run that is resumed goes on at its place on the curve."""
-    if spec.growth is None or assignment.workers == 1:
+    if spec.growth is None or assignment.workers == 1 or not layout.optimizers:
         return None
     found, epoch_steps = spec.checkpoints and spec.checkpoints.found, assignment.epoch_steps
     origins = _resumed_origins(found, layout, assignment) if found else _counts(layout)
