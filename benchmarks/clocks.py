@@ -21,7 +21,7 @@ from distkeras import SimulatedCluster, compare, datasets
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, Forecast
 
 PREDICTED = {AllReduce: {}, DiLoCo: {"communication_window": 20}, DOWNPOUR: {}, Forecast: {}}
-_PROBE_STEPS, _STEPS = 50, 150  # of each worker
+_PROBE_STEPS, _STEPS = 50, 100  # of each worker
 
 
 def same(repeats: int) -> None:
@@ -34,7 +34,8 @@ def same(repeats: int) -> None:
             table = compare(dict.fromkeys("abc", trainer), training, validation=test, seeds=[seed]).table
             columns = table[["seconds", "seconds_to_target", "rows_to_target"]]
             spread = (columns.max(skipna=False) / columns.min()).to_dict()
-            found.setdefault(kind.__name__, []).append(record("clocks", kind.__name__, spread))
+            record("clocks", kind.__name__, table["seconds_to_target"].to_dict())
+            found.setdefault(kind.__name__, []).append(spread)
     spreads = Table(found)
     for name in spread:
         spreads.row(f"{name}, the most over the least", lambda repeat, name=name: repeat[name])  # type: ignore[misc]

@@ -56,5 +56,5 @@ def record(benchmark: str, column: str, repeat: Repeat) -> Repeat:
     """Keep the raw figures, for a look at the spread."""
     RESULTS.mkdir(exist_ok=True)
     with (RESULTS / f"{benchmark}.jsonl").open("a") as log:
-        log.write(json.dumps({"column": column, **repeat}) + "\n")
+        log.write(json.dumps({"column": column, **repeat}, default=float) + "\n")
     return repeat

@@ -68,28 +68,32 @@ class SimulatedCluster:
                 "each took at least three steps or windows, and be made with this release."
             )
         step = workers["step_seconds"].min()
-        measured = {
+        measured: dict[str, Any] = {
             "step_seconds": float(step),
             "speeds": tuple(step / workers["step_seconds"]),
             "jitter": float(min(workers["step_jitter"].median(), 3)),
             "start_times": tuple(workers["ready_seconds"]),
         }
         if "bandwidth" not in given:
-            measured["bandwidth"] = _bandwidth(history, given.get("latency", 0.0))
+            measured["bandwidth"] = _bandwidth(history, given.get("latency", 0.0), measured["jitter"])
         return cls(**{"latency": 0.0, **measured, **given})
 
 
-def _bandwidth(history: History, latency: float) -> float:
+def _bandwidth(history: History, latency: float, jitter: float) -> float:
     """One run cannot tell the latency from it, so it includes all but a `latency` that is known."""
     workers, window = history.workers, history.settings["window"]
+    seconds = workers["communication_seconds"]
     if history.num_commits:  # a commit's two directions follow each other; lent rows, which cost no wait, swell one
         moved, messages = 2 * workers[["bytes_in", "bytes_out"]].min(axis=1), 4 * history.num_commits / len(workers)
     else:
         moved = workers["bytes_out"]
         messages = 2 * (history.settings["epochs"] if window == "epoch" else workers["steps"].max() / window)
+        # A link that allows bursts makes an exchange's halves unequal, and workers book the difference as waiting.
+        for_the_unlucky = jitter * math.sqrt(2 * math.log(len(workers))) * workers["compute_seconds"]
+        seconds = seconds + max((workers["waiting_seconds"] - for_the_unlucky).min(), 0)
     if not moved.all():
         raise ValueError("`history` is of a run that sent nothing. Use two workers, or give `bandwidth`.")
-    seconds = (workers["communication_seconds"] - messages * latency).clip(lower=0)
+    seconds = (seconds - messages * latency).clip(lower=0)
     # A slow worker finds its peers' slices there already, so it tells too little.
     pace = (seconds / moved).quantile(0.5, interpolation="higher")
     return float(1 / pace) if pace else math.inf
