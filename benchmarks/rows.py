@@ -57,7 +57,9 @@ def many(folder: Path, repeats: int) -> None:
     table.ratio("a worker's memory, over that with 5 million", "many bytes", "few bytes")
     table.ratio("time, over that with 5 million", "many", "few")
     table.ratio("time, over that without spilling", "many", "unspilled")
-    table.plain("seconds", "many", ".0f")
+    for name in runs:
+        table.plain(f"{name}: seconds", name, ".0f")
+        table.plain(f"{name}: the largest worker's bytes", f"{name} bytes", ",.0f")
 
 
 def drain(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
