@@ -50,6 +50,6 @@ def naming_the_heap(spark: SparkSession) -> Iterator[None]:
 
 def _answers(spark: SparkSession) -> bool:
     try:
-        return bool(spark.version)
+        return bool(spark.sql("select 1").schema)  # PySpark keeps `version` and the like
     except (ConnectionError, Py4JError):
         return False
