@@ -49,6 +49,7 @@ class Advice:
         trainer: The one that is expected to reach the target first, ready to `train`.
         table: A row a candidate, best first: its `window`, the `rounds` it needs, the `exchange_seconds` for which
             each holds a worker up, its `seconds` to the target (NaN if never), and its `speed_up` over one worker.
+            With compression or overlap, `exchange_seconds` includes the wait for slower workers.
         costs: The `step_seconds`, `weight_bytes`, `bandwidth` and `latency` of the simulation.
         cluster: All that it assumed.
     """
