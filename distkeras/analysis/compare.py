@@ -94,7 +94,7 @@ def compare(
         if not kept:
             taken.append(time.monotonic() - began)
             if folder:
-                folder.keep(copy, run, "val_loss")
+                folder.keep(copy, run)
         left = timedelta(seconds=round(sum(taken) / max(len(taken), 1) * (total - number)))
         where = " (from `results_dir`)" if kept else " (simulated)" * bool(cluster)
         Progress(trainer.verbose, trainer.num_epoch).say(

@@ -46,8 +46,8 @@ class ResultsFolder:
         path = self._file(trainer)
         return COMPARISON.read(path, lambda stored: runs.from_json(stored["runs"])["run"][0]) if path.exists() else None
 
-    def keep(self, trainer: BaseTrainer, run: Run, metric: str) -> None:
-        fields = {"metric": metric, "target": None, "conditions": {}, "runs": runs.to_json({"run": [run]})}
+    def keep(self, trainer: BaseTrainer, run: Run) -> None:
+        fields = {"metric": "val_loss", "target": None, "conditions": {}, "runs": runs.to_json({"run": [run]})}
         COMPARISON.write(self._file(trainer), fields)
 
     def _file(self, trainer: BaseTrainer) -> Path:
