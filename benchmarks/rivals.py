@@ -20,18 +20,24 @@ _EPSILON = 1e-12
 class GapAware(Rule):
     """Barkai, Hakimi and Schuster, 2020: divide by the gap, which is the distance moved in typical updates.
 
-    v = decay * v + (1 - decay) * d**2;  C = sqrt(v / (1 - decay**t));  c += d / (|c - s| / C + 1)
+    v = decay * v + (1 - decay) * d**2;  C = reach * sqrt(v / (1 - decay**t))
+    m = momentum * m + d / (|c - s| / C + 1);  c += rate * m
     """
 
+    rate: float = 1.0
+    momentum: float = 0.0
+    reach: float = 1.0
     decay: float = 0.999
-    centre_state = ("squares",)
+    centre_state = ("squares", "velocity")
 
     def apply(self, commit: Commit) -> Update:
         delta = commit.delta
         squares = self.decay * commit.centre_state["squares"] + (1 - self.decay) * delta**2
-        typical = np.sqrt(squares / (1 - self.decay ** (commit.number + 1))) + _EPSILON
+        typical = self.reach * np.sqrt(squares / (1 - self.decay ** (commit.number + 1))) + _EPSILON
         scale = typical / (np.abs(commit.centre - commit.start) + typical)
-        return Update(commit.centre + scale * delta, float(scale.mean()), centre_state={"squares": squares})
+        velocity = self.momentum * commit.centre_state["velocity"] + scale * delta
+        state = {"squares": squares, "velocity": velocity}
+        return Update(commit.centre + self.rate * velocity, float(scale.mean()), centre_state=state)
 
 
 @dataclass
