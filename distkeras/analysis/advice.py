@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from distkeras import checks
@@ -134,10 +135,16 @@ def advise(
     best = candidates[table.index[0]]
     if isinstance(best, SingleTrainer):
         del for_the_advised["min_workers"]
-    itemsize = 8 if any(weight.dtype == "float64" for weight in trainer.keras_model.trainable_weights) else 4
-    weight_bytes = itemsize * runs.histories["SingleTrainer"][0].settings["weights"]
+    weight_bytes = _weight_bytes(trainer, runs.histories["SingleTrainer"][0].settings["weights"])
     costs = Costs(cluster.step_seconds, weight_bytes, cluster.bandwidth, cluster.latency)
     return Advice(replace(best, **for_the_advised), table, costs, runs.metric, target, cluster)
+
+
+def _weight_bytes(trainer: BaseTrainer, count: int) -> int:
+    """The `count` is a run's, since the trainer's own model may be unbuilt."""
+    from distkeras.model.layout import FlatLayout
+
+    return count * np.dtype(FlatLayout(trainer.keras_model.trainable_weights).dtype).itemsize
 
 
 def _rows(runs: Comparison, target: float) -> dict[str, dict[str, float]]:
@@ -164,7 +171,7 @@ def _with(trainer: BaseTrainer, options: dict[str, Any]) -> BaseTrainer | None:
     """None if it has those set already, or cannot take them."""
     import keras
 
-    from distkeras.model.scaling import check_scalable
+    from distkeras.model.optimizing.scaling import check_scalable
 
     if trainer.num_workers == 1 or any(getattr(trainer, name, True) for name in options):
         return None

@@ -71,19 +71,17 @@ def compare(
     cluster = SimulatedCluster() if simulate is True else simulate or None
     data, validation = (local, held_out) if cluster else (data, validation)
 
-    reference, folder = next(iter(trainers.values())).keras_model, None
-    weights = reference.get_weights()
+    weights, folder = next(iter(trainers.values())).keras_model.get_weights(), None
     if results_dir is not None:
         digest = f"{local.digest()} {held_out.digest() if isinstance(held_out, LocalData) else held_out}"
         folder = ResultsFolder(results_dir, digest, weights, cluster)
-    first = folder.weights if folder else weights
-    models = {name: _with_weights(first, name, trainer) for name, trainer in trainers.items()}
+    models = _with_weights(folder.weights if folder else weights, trainers)
     runs: dict[str, list[Run]] = {name: [] for name in trainers}
     column, taken, total = None, [], len(trainers) * len(seeds)
     for number, (seed, (name, trainer)) in enumerate(product(seeds, trainers.items()), 1):
         copy = replace(
             trainer,
-            keras_model=models[name],
+            keras_model=models[id(trainer.keras_model)],
             seed=seed,
             validation_every=trainer.validation_every or every,
             checkpoint_dir=within(trainer.checkpoint_dir, name, f"seed-{seed}"),
@@ -113,7 +111,7 @@ def _run(
 ) -> tuple[History, str | None]:
     """Its history, and why it diverged, if it did."""
     trainer.verbose = 0 if trainer.verbose == "auto" else trainer.verbose  # a line a run, unless asked for more
-    trainer._validates_first = True  # noqa: SLF001
+    trainer._is_compared = True  # noqa: SLF001
     try:
         if cluster:
             trainer.simulate(data, validation=validation, cluster=cluster)
@@ -130,20 +128,23 @@ def _outcome(run: Run) -> str:
     return describe(run.history.validations.iloc[-1].filter(regex="^val_").to_dict())
 
 
-def _with_weights(weights: list[np.ndarray], name: str, trainer: BaseTrainer) -> Any:
-    """The trainer's model or, if that has others, a copy of it with those weights."""
+def _with_weights(weights: list[np.ndarray], trainers: Mapping[str, BaseTrainer]) -> dict[int, Any]:
+    """By `id`, each of their models or, if it has other weights, one copy of it with these."""
     from distkeras.sending.copying import copy_of
 
-    model, own = trainer.keras_model, trainer.keras_model.get_weights()
-    if list(map(np.shape, own)) != list(map(np.shape, weights)):
-        raise ValueError(
-            f"The model of {name!r} differs from the first trainer's, so they cannot start from the same weights."
-        )
-    if all(map(np.array_equal, own, weights)):
-        return model
-    copy = copy_of(model, {}).model
-    copy.set_weights(weights)
-    return copy
+    models = {}
+    for name, trainer in trainers.items():
+        if (key := id(trainer.keras_model)) in models:
+            continue
+        models[key], own = trainer.keras_model, trainer.keras_model.get_weights()
+        if list(map(np.shape, own)) != list(map(np.shape, weights)):
+            raise ValueError(
+                f"The model of {name!r} differs from the first trainer's, so they cannot start from the same weights."
+            )
+        if not all(map(np.array_equal, own, weights)):
+            models[key] = copy_of(trainer.keras_model, {}).model
+            models[key].set_weights(weights)
+    return models
 
 
 def _check(trainers: Mapping[str, BaseTrainer], validation: Any, simulate: Any, seeds: list[int]) -> None:

@@ -93,8 +93,7 @@ class Comparison:
         whole = {name: own for name, own in self.curves.items() if len(self._finished(name)) == self._seeds}
         seconds = {name: [curve.reaches(self.target)[0] for curve in own] for name, own in whole.items()}
         finals = {name: [curve.final for curve in own] for name, own in whole.items()}
-        found = ({name: own for name, own in each.items() if np.isfinite(own).all()} for each in (seconds, finals))
-        return verdict(next(found), next(found), statuses, self.metric, self.higher_is_better)
+        return verdict(seconds, finals, statuses, self.metric, self.higher_is_better)
 
     @cached_property
     def curves(self) -> dict[str, list[Curve]]:
@@ -211,7 +210,5 @@ class Comparison:
         for history in histories:
             if self.metric in history.directions:
                 return history.directions[self.metric]
-        seen = pd.concat([history.validations for history in histories if len(history.validations)]).rank(
-            numeric_only=True
-        )
-        return bool(seen[self.metric].cov(seen["val_loss"]) < 0)
+        seen = pd.concat([history.validations for history in histories if len(history.validations)])
+        return bool(seen[self.metric].rank().cov(seen["val_loss"].rank()) < 0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class ResultsFolder:
         sizes = [getattr(trainer, name, None) for name in ("num_workers", "batch_size", "num_epoch")]
         window, compiled = getattr(trainer, "communication_window", None), _configured(compiled_with(trainer))
         layers = [[type(layer), _plain_attributes(layer)] for layer in all_layers(trainer.keras_model)]
-        rule = _plain_attributes(getattr(trainer, "rule", self))
+        rule = _plain_attributes(getattr(trainer, "rule", SimpleNamespace()))
         text = text_of([options_of(trainer), sizes, window, compiled, layers, rule, self._cluster])
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         return self._path / f"{type(trainer).__name__}-{digest}-seed-{trainer.seed}.json"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
@@ -11,7 +12,8 @@ Samples = Mapping[str, Sequence[float]]  # by trainer's name, a value for each s
 
 
 def verdict(seconds: Samples, finals: Samples, statuses: Mapping[str, str], metric: str, higher: bool) -> str:
-    """`seconds` and `finals` leave out the trainers that lack one for some seed."""
+    """A trainer that lacks a time or a final value for some seed is left out of that ranking."""
+    seconds, finals = _complete(seconds), _complete(finals)
     sentences = [
         _ranked(seconds, "is first to the target", "in {:.3g} s".format, higher=False)
         if seconds
@@ -20,6 +22,10 @@ def verdict(seconds: Samples, finals: Samples, statuses: Mapping[str, str], metr
         *(f"{name}: {status}." for name, status in statuses.items() if status != "ok"),
     ]
     return " ".join(filter(None, sentences))
+
+
+def _complete(samples: Samples) -> Samples:
+    return {name: own for name, own in samples.items() if all(map(math.isfinite, own))}
 
 
 def _ranked(samples: Samples, feat: str, amount: Callable[[float], str], *, higher: bool) -> str:

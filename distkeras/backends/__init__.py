@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib import import_module
+from functools import cache
 
 from distkeras.backends.backend import Backend
+
+_backend = cache(Backend)
 
 
 def in_use() -> str:
@@ -16,5 +18,4 @@ def in_use() -> str:
 
 
 def load(name: str | None = None) -> Backend:
-    """The backend's own library is imported only by the first call that needs it."""
-    return import_module(f"{__name__}.{name or in_use()}").BACKEND
+    return _backend(f"{__name__}.{name or in_use()}")

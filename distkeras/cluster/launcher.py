@@ -98,7 +98,7 @@ class SparkLauncher:
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
-        self._size.shares_rows = getattr(plan.scheme, "share_rows", False)
+        self._size.shares_rows = plan.scheme.share_rows
         self._start_job()
         self._stack.push(self._close)
         if self._size.tasks < self.workers:
@@ -147,10 +147,8 @@ class SparkLauncher:
         (rows, worker), tasks = self._rows, self._size.tasks
         task = self._task(self._launches, self.workers, tasks)
         self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task)
-        self._state, self._spares = (
-            JobState.SILENT,
-            Spares(self._cluster, self._link, self._ports.network, self._launches),
-        )
+        self._state = JobState.SILENT
+        self._spares = Spares(self._cluster, self._link, self._ports.network, self._launches)
         self._size.relaunched()
         self._checked = self._waiting_since = time.monotonic()
         self._greeted: set[tuple[int, int]] = set()

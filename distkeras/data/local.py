@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 
 from distkeras.data import projection
 from distkeras.data.columns import from_numpy
+from distkeras.data.digests import frame_total
 from distkeras.data.schema import has_column, is_frame
 from distkeras.data.shapes import OpenShape, extent
 from distkeras.errors import DataError
@@ -61,7 +62,7 @@ class LocalData:
         if is_frame(self._data):
             frame = self._data.toDF(*map(str, range(len(self._data.columns))))
             columns = [F.to_json(F.struct(name)) if "map<" in kind else F.col(name) for name, kind in frame.dtypes]
-            return str(frame.select(F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))).collect()[0][0])
+            return frame_total(frame, columns)
         digest = hashlib.sha256()
         for part in self._data:
             for array in _by_name(_names(part, None, "part"), part).values():

@@ -17,7 +17,7 @@ from distkeras.driver.queueing import Queueing
 from distkeras.driver.sharding import first_values, shards_for
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
-from distkeras.model.optimizers import learning_rates
+from distkeras.model.optimizing.optimizers import learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.events import Event, Tick
@@ -48,7 +48,7 @@ class AsynchronousCoordinator(Coordinator):
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
 
     def needs_everyone(self) -> bool:
-        return self.spec.skip_invalid or self.launcher.recorded is not None
+        return self.warms_up or self.spec.skip_invalid or self.launcher.recorded is not None
 
     def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
         scheme, recorder, epochs = self.spec.scheme, self.recorder, self.spec.epochs
@@ -89,6 +89,7 @@ class AsynchronousCoordinator(Coordinator):
         self._queueing = Queueing(self.group.size, self.launcher.servers)
         log, dispatcher = recorder.history.commit_log, Dispatcher(self.group, recorder, self._ledger, scheme, epochs)
         orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
+        self.end_start_up(resumed)
         self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders)
         self.phase = Phase.TRAINING
 
@@ -132,13 +133,7 @@ class AsynchronousCoordinator(Coordinator):
     def checkpoint(self) -> None:
         self._gather_states()
         centre, supervisor = self._at_mark, self._supervisor
-        if (
-            isinstance(centre, CentreState)
-            and supervisor.stream.has_followed(centre.stored[0])
-            and (
-                centre.commits > supervisor.rebuilt_at or centre is supervisor.snapshot.centre
-            )  # so it fits the ledger
-        ):
+        if isinstance(centre, CentreState) and supervisor.is_current(centre):
             self._write(centre)
         else:  # a fault has taken that centre, or undone its commit
             self.timer.expire()

@@ -11,7 +11,7 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.watch import Watch
 from distkeras.errors import DistKerasError
 from distkeras.model.inspection import is_from_keras
-from distkeras.model.optimizers import learning_rates
+from distkeras.model.optimizing.optimizers import learning_rates
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.snapshots import ModelState
 from distkeras.sending.observing import is_identical

@@ -15,8 +15,9 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import CheckpointError
 from distkeras.history.history import History
-from distkeras.model import internals, optimizers
+from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
+from distkeras.model.optimizing import optimizers
 from distkeras.protocol.position import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Snapshot
@@ -58,7 +59,7 @@ class Checkpointing:
         self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
         scaling = prepared.plan.scaling
         self._scaling = scaling and {"origins": list(scaling.origins), "epoch_steps": assignment.epoch_steps}
-        self._shares_rows = getattr(spec.scheme, "share_rows", False)
+        self._shares_rows = spec.scheme.share_rows
         self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
             for name, value in self._identity.items():
@@ -132,7 +133,8 @@ def _has_loans(snapshot: Snapshot) -> bool:
 
 def _exchange(scheme: Scheme) -> dict[str, Any]:
     """Only what is switched on, as older checkpoints have neither."""
-    return {name: value for name in ("overlap", "compression") if (value := getattr(scheme, name, None))}
+    options = {"overlap": scheme.overlap, "compression": scheme.compression}
+    return {name: value for name, value in options.items() if value}
 
 
 def _architecture(layout: ModelLayout) -> dict[str, Any]:

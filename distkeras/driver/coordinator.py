@@ -48,7 +48,7 @@ class Coordinator(ABC):
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
         self.assignment, self.layout = prepared.plan.assignment, prepared.layout
         self.tables = self.layout.trainable.selection(prepared.plan.tables).tables
-        self.phase = Phase.STARTING
+        self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
         self.mirror = Mirror(prepared, spec.callbacks)
         needed = launcher.can_fail or spec.checkpoints
@@ -95,6 +95,11 @@ class Coordinator(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what it holds for marks that will not be reached."""
+
+    def end_start_up(self, resumed: Resumed | None) -> None:
+        """For `start`, just before the workers train. A comparison's clock begins here."""
+        if self.warms_up and not resumed:
+            self.recorder.start_timing()
 
     def pass_on_changes(self) -> None:
         for change in self.mirror.changes():

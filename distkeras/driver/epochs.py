@@ -22,7 +22,7 @@ from distkeras.driver.stragglers import stragglers
 from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
-from distkeras.model.optimizers import uses_ema
+from distkeras.model.optimizing.optimizers import uses_ema
 from distkeras.protocol.marks import Marks
 from distkeras.stowing import concatenated
 
@@ -31,7 +31,7 @@ class EpochLoop:
     def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
-        self._notes, self._warms_up = prepared.notes, prepared.plan.warms_up
+        self._notes = prepared.notes
         self._has_batch_hooks = any(map(wants_batches, spec.callbacks))
         steps = self._assignment.epoch_steps
         self._callbacks = keras.callbacks.CallbackList(
@@ -78,9 +78,8 @@ class EpochLoop:
 
     def _takes_average(self) -> bool:
         """Whether the run ends as `fit` does under `use_ema`."""
-        if not any(map(uses_ema, self._layout.optimizers)) or self._spec.scheme.steps_the_model(
-            self._assignment.workers
-        ):
+        averages = any(map(uses_ema, self._layout.optimizers))
+        if not averages or self._spec.scheme.steps_the_model(self._assignment.workers):
             return True
         warnings.warn(
             f"The optimizer has `use_ema`, but under {self._history.trainer} it averages one worker's weights, not "
@@ -98,18 +97,16 @@ class EpochLoop:
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows = self._assignment.training_rows
-        if coordinator.needs_everyone() or self._warms_up:  # only all of them together know how many rows are usable
+        if coordinator.needs_everyone():  # only all of them together know how many rows are usable
             ready = coordinator.group.await_everyone()
             rows = sum(report.training.usable for report in ready)
             for detail in () if resumed else skipped_rows(ready):
                 warnings.warn(detail, stacklevel=2)
                 self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
-        if self._warms_up and not resumed:
-            self._recorder.start_timing()
         hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
         coordinator.start(model, Marks(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
-        if spec.validates_first and not resumed:
+        if spec.is_compared and not resumed:
             self._validate(0.0)
 
     def _epoch(self, epoch: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import keras
 
@@ -36,8 +36,8 @@ class Prepared:
     notes: Sequence[tuple[str, str]]  # the kind and the text of each event that the run begins with
 
 
-def prepare(spec: RunSpec, tables: Tables, workers: int, *, is_raced: bool = False) -> Prepared:
-    """Build a copy of the model for the data, check it on real rows, and plan the run. See `Plan.warms_up`."""
+def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = False) -> Prepared:
+    """Build a copy of the model for the data, check it on real rows, and plan the run."""
     if tables.validation is None and spec.validation_every:
         raise ValueError("`validation_every` is set, but there is nothing to validate on: pass `validation`.")
     named: dict[str, Table] = {"training": tables.training}
@@ -65,7 +65,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, is_raced: bool = Fal
         choice = embeddings.choose(spec, checked, built.match.binding)
     if workers > 1 and not combines:
         _warn_of_separate_steps(built.layout)
-    if combines and checked.own_step and getattr(spec.scheme, "compression", None):
+    if combines and checked.own_step and spec.scheme.compression:
         warnings.warn(
             "This model's workers exchange in the middle of a step, as for a `train_step` of your own or synchronized "
             "BatchNormalization. That is not compressed. AveragingTrainer and DiLoCo compress any model's exchange.",
@@ -73,8 +73,17 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, is_raced: bool = Fal
         )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
     sent, scaled = checked.sent, scaling.fitted(spec, checked.layout, assignment)
-    plan = Plan(spec.scheme, assignment, built.match.binding, *readers, sent.recipe, checked.own_step, choice.tables)
-    plan = replace(plan, scaling=scaled, warms_up=is_raced)
+    plan = Plan(
+        spec.scheme,
+        assignment,
+        built.match.binding,
+        *readers,
+        recipe=sent.recipe,
+        own_step=checked.own_step,
+        tables=choice.tables,
+        scaling=scaled,
+        warms_up=spec.is_compared and not simulated,
+    )
     notes = [("dense", text) for text in choice.notes]
     notes += [("learning_rate", scaling.described(scaled, checked.layout))] if scaled else []
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)

@@ -18,9 +18,7 @@ from distkeras.workers.asynchronous import AsynchronousScheme
 
 def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
     """`history` is the caller's, so that it can be read during the run and after an error."""
-    prepared = prepare(
-        spec, launcher.tables, launcher.workers, is_raced=spec.validates_first and not launcher.simulated
-    )
+    prepared = prepare(spec, launcher.tables, launcher.workers, simulated=launcher.simulated)
     checkpoints = Checkpointing(spec.checkpoints, spec, prepared) if spec.checkpoints else None
     launcher.launch(prepared.plan, prepared.archive)
     recorder = Recorder(spec, prepared, launcher.now, history, checkpoints)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from distkeras.checkpoints.contents import Checkpoint
 from distkeras.data.assignment import RowAssignment
 from distkeras.driver.spec import RunSpec
-from distkeras.model import internals
 from distkeras.model.embeddings import embedding_layers
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers import leaf_optimizers
-from distkeras.model.scaling import Scaling, check_scalable
+from distkeras.model.optimizing.internals import step_counter
+from distkeras.model.optimizing.optimizers import leaf_optimizers
+from distkeras.model.optimizing.scaling import Scaling, check_scalable
 from distkeras.model.variables import as_array
 
 
@@ -35,7 +35,7 @@ def described(scaling: Scaling, layout: ModelLayout) -> str:
 
 
 def _counts(layout: ModelLayout) -> list[int]:
-    return [int(as_array(internals.step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
+    return [int(as_array(step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
 
 
 def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssignment) -> Sequence[int]:
@@ -44,6 +44,6 @@ def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssi
     if stored and stored["epoch_steps"] == assignment.epoch_steps:
         return stored["origins"]
     keys = {id(variable): key for key, variable in layout.optimizer_variables().items()}
-    counters = [internals.step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
+    counters = [step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
     counts = [int(found.model.optimizer.get(keys[id(counter)], 0)) for counter in counters]
     return [count - found.position.epoch * assignment.epoch_steps for count in counts]

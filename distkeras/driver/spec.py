@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras.checkpoints.folder import Folder
 from distkeras.history.steps import RecordedSteps
-from distkeras.model.growth import Growth
+from distkeras.model.optimizing.growth import Growth
 from distkeras.workers.plan import Scheme
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class RunSpec:
     split_seed: int  # of the validation rows, which the members of an ensemble share
 
     validation_every: int | None
-    validates_first: bool  # also the untrained model, where a comparison's curves begin
+    is_compared: bool  # then the untrained model is validated too, and starting up is kept off the clock
     callbacks: Sequence[keras.callbacks.Callback]
     callback_steps: int
     verbose: int | str

@@ -43,7 +43,7 @@ class CentreSupervisor:
         orders: Orders,
     ) -> None:
         self._dispatcher, self._ledger = dispatcher, dispatcher.ledger
-        self.rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
+        self._rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
         self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
         self._logged = log.totals()  # at the time of the snapshot
         self._tokens = count(1)
@@ -58,6 +58,11 @@ class CentreSupervisor:
     def done(self) -> dict[int, ShareDone]:
         """The workers that are at the end of their routes, as those are now."""
         return {rank: done for rank, done in self._resting.items() if done.windows == self._ledger.lengths[rank]}
+
+    def is_current(self, centre: CentreState) -> bool:
+        """Whether it holds just the commits that have been followed, and fits the ledger."""
+        fits_ledger = centre.commits > self._rebuilt_at or centre is self.snapshot.centre
+        return fits_ledger and self.stream.has_followed(centre.stored[0])
 
     def handle(self, event: Event) -> None:
         match event:
@@ -179,7 +184,7 @@ class CentreSupervisor:
             self._group.failed("centre", str(error))
             self._group.regroup()
             self._log.rewind(self._logged)
-            self.rebuilt_at = self.snapshot.centre.commits
+            self._rebuilt_at = self.snapshot.centre.commits
             self._backlog.keep_only(range(self.snapshot.centre.commits))
             try:
                 self._create_centre()

@@ -53,7 +53,7 @@ class SynchronousCoordinator(Coordinator):
         super().__init__(spec, prepared, launcher, recorder)
         self._step = self._marked_step = 0  # of the epoch
         self._stretch = 1.0  # steps in the next `Train`
-        self._pacer, self._warms_up = Pacer(spec.min_share), prepared.plan.warms_up
+        self._pacer = Pacer(spec.min_share)
         self._journal: list[Train | Validate | Restore | SetRates | SetHeld] = []
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
 
@@ -66,8 +66,7 @@ class SynchronousCoordinator(Coordinator):
             self._own, self._step, self._marked_step = snapshot.workers, snapshot.step, snapshot.marked_step
         elif self.launcher.can_fail:
             self.take_snapshot()  # a worker that has trained cannot find its own first state again
-        if self._warms_up and not resumed:  # connecting and that snapshot are part of starting up
-            self.recorder.start_timing()
+        self.end_start_up(resumed)
 
     def advance(self) -> Arrival:
         marked = self.recorder.position.marked

@@ -38,7 +38,7 @@ def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mappin
     with _own_run(options.get("extra_tags")):
         mlflow.log_params(dict(settings))
         result = run(spec)
-        if options.get("log_models", True) and not spec.validates_first:  # a comparison keeps no model
+        if options.get("log_models", True) and not spec.is_compared:  # a comparison keeps no model
             _log_model(result.model, options)
     return result
 

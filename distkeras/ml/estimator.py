@@ -20,6 +20,7 @@ from distkeras.checkpoints.locations import within, without_secrets
 from distkeras.cluster import internals
 from distkeras.cluster.options import ClusterOptions
 from distkeras.data import projection
+from distkeras.data.digests import frame_total
 from distkeras.data.schema import has_column, resolve
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
@@ -138,12 +139,12 @@ class KerasEstimator(
         signature = signature_of(trainer).for_table(partial(has_column, dataset))
         rows = projection.project(dataset, signature.columns, "training", raw=signature.is_raw)
         hashed = [F.to_json(F.struct("*"))] if signature.is_raw else rows.columns  # Spark does not hash a map
-        content = rows.select(F.sum(F.xxhash64(*hashed).cast("decimal(38,0)"))).collect()[0][0]
+        content = frame_total(rows, hashed)
         params = sorted((param.name, self.getOrDefault(param)) for param in self.params if self.isSet(param))
         return f"fit-{hashlib.sha256(f'{content} {params}'.encode()).hexdigest()[:16]}"
 
     def _optimizer_at(self, rate: float) -> Any:
-        from distkeras.model import optimizers
+        from distkeras.model.optimizing import optimizers
         from distkeras.sending.copying import new_optimizer
 
         checks.number("learningRate", rate)

@@ -6,7 +6,8 @@ import keras
 
 from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers import is_stock_element_wise, stock_name
+from distkeras.model.optimizing.internals import decay_exclusions
+from distkeras.model.optimizing.optimizers import is_stock_element_wise, stock_name
 
 _WHOLE_TABLE_OPTIONS = (
     "clipnorm",
@@ -50,7 +51,7 @@ def optimizer_obstacle(optimizer: keras.Optimizer, table: keras.Variable, *, laz
         if getattr(optimizer, option):
             return f"the optimizer's `{option}` takes the whole table"
     is_still = stock_name(optimizer) == "Adagrad" or (stock_name(optimizer) == "SGD" and not optimizer.momentum)
-    if lazy or (is_still and not (optimizer.weight_decay and not internals.decay_exclusions(optimizer, [table]))):
+    if lazy or (is_still and not (optimizer.weight_decay and not decay_exclusions(optimizer, [table]))):
         return None
     mover = "weight decay" if is_still else "momentum" if stock_name(optimizer) == "SGD" else stock_name(optimizer)
     return f"{mover} also moves the rows that were not looked up (`sparse_updates=True` leaves those alone)"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import random
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -316,91 +315,3 @@ def own_default_seeds(seed: int) -> Iterator[None]:
             yield
     finally:
         seed_generator.python_random = shared
-
-
-def built_for(optimizer: keras.Optimizer) -> list[Any]:
-    return list(optimizer._trainable_variables) if optimizer.built else []
-
-
-def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
-    """The learning rate, unless it is a schedule."""
-    return optimizer._learning_rate if isinstance(optimizer._learning_rate, keras.Variable) else None
-
-
-def scale_steps(optimizer: keras.Optimizer, factor: float) -> None:
-    """As a higher rate would. This holds for schedules and for callbacks' rates, and leaves weight decay alone."""
-    update = optimizer._backend_update_step
-    vars(optimizer)["_backend_update_step"] = lambda gradients, variables, rate: update(
-        gradients, variables, rate * factor
-    )
-
-
-def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
-    """Unlike `iterations`, it also counts the steps that only accumulate."""
-    return optimizer._iterations
-
-
-def scale_rate(optimizer: keras.Optimizer, factor: Callable[[], Any]) -> None:
-    """Whatever a schedule or a callback makes it, and for weight decay too."""
-    rate = optimizer._get_current_learning_rate
-    vars(optimizer)["_get_current_learning_rate"] = lambda: _times(rate(), factor())
-
-
-def scale_steps_of(optimizer: keras.Optimizer, weights: Sequence[keras.Variable], factor: Callable[[], Any]) -> None:
-    update, chosen = optimizer._backend_update_step, set(map(id, weights))
-
-    def in_two_parts(gradients: list[Any], variables: list[Any], rate: Any) -> None:
-        for is_chosen in (False, True):
-            if pairs := [
-                pair for pair in zip(gradients, variables, strict=True) if (id(pair[1]) in chosen) == is_chosen
-            ]:
-                update(*map(list, zip(*pairs, strict=True)), _times(rate, factor()) if is_chosen else rate)
-
-    vars(optimizer)["_backend_update_step"] = in_two_parts
-
-
-def _times(rate: Any, factor: Any) -> Any:
-    rate = keras.ops.convert_to_tensor(rate)
-    return rate * keras.ops.cast(factor, rate.dtype)
-
-
-def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Variable, keras.Variable]:
-    index = adam._get_variable_index(variable)
-    return adam._momentums[index], adam._velocities[index]
-
-
-def wrap_update(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
-    """After clipping and decay, it calls `update(its usual one, gradients, variables, learning rate)`."""
-    vars(optimizer)["_backend_update_step"] = partial(update, partial(type(optimizer)._backend_update_step, optimizer))
-
-
-def spare_from_decay(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
-    """Unlike `exclude_from_weight_decay`, this adds to what is excluded, and works on a built optimizer."""
-    decay, spared = optimizer._apply_weight_decay, set(map(id, weights))
-    vars(optimizer)["_apply_weight_decay"] = lambda each: decay([one for one in each if id(one) not in spared])
-
-
-def fixed_index(optimizer: keras.Optimizer, variable: keras.Variable) -> AbstractContextManager[None]:
-    """Inside, it takes any variable for that one. It cannot look one up in a stateless scope."""
-    index = optimizer._get_variable_index(variable)
-    return patched(optimizer, "_get_variable_index", lambda _: index)
-
-
-def rate_schedule(optimizer: keras.Optimizer) -> Any:
-    return None if rate_variable(optimizer) is not None else optimizer._learning_rate
-
-
-def decay_exclusions(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> list[int]:
-    """The indices of the weights that were given to `exclude_from_weight_decay`, or match a name given."""
-    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    return [
-        index
-        for index, weight in enumerate(weights)
-        if optimizer._var_key(weight) in keys or (pattern is not None and re.search(pattern, weight.name))
-    ]
-
-
-def decay_exclusion_pattern(optimizer: keras.Optimizer) -> str | None:
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    return None if pattern is None else pattern.pattern

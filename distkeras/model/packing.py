@@ -23,12 +23,14 @@ import numpy as np
 from pyspark import cloudpickle
 
 from distkeras.errors import ModelError
-from distkeras.model import internals, optimizers
+from distkeras.model import internals
 from distkeras.model.amendments import Amendments, amend, amendments, enable_lora, weights_of
 from distkeras.model.inspection import is_from_keras, named_objects
 from distkeras.model.later_keras import later_version, without_unused_arguments
 from distkeras.model.layout import read_variables, write_variables
 from distkeras.model.moved import unpickled
+from distkeras.model.optimizing import optimizers
+from distkeras.model.optimizing.internals import built_for
 
 _lock = threading.RLock()  # names of functions and Keras's registry are changed for a moment; folds run in threads
 
@@ -74,7 +76,7 @@ def pack(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> Packed
         "amendments": changes,
         "other_optimizers": {
             name: (
-                [places[id(each)] for each in internals.built_for(other) if id(each) in places],
+                [places[id(each)] for each in built_for(other) if id(each) in places],
                 _state(other, model),
             )
             for name, other in others.items()

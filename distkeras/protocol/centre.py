@@ -127,9 +127,7 @@ def summary(commit: CommitRecord, pulled_at: int) -> bytes:
 
 def from_summary(number: int, data: bytes) -> CommitRecord:
     numbers, metrics = np.split(np.frombuffer(data, "<f8"), [len(_SUMMARISED) + 3])
-    (pulled_at, loss, seconds), known = (
-        numbers[-3:].tolist(),
-        dict(zip(_SUMMARISED, map(int, numbers[:-3]), strict=True)),
-    )
+    pulled_at, loss, seconds = numbers[-3:].tolist()
+    known = dict(zip(_SUMMARISED, map(int, numbers[:-3]), strict=True))
     fields: dict[str, Any] = known | {"pulled": bool(known["pulled"]), "staleness_steps": number - int(pulled_at)}
     return CommitRecord(number=number, loss=loss, seconds=seconds, metrics=metrics, **fields)

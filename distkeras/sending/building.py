@@ -16,7 +16,8 @@ from distkeras.model import internals
 from distkeras.model.batches import as_symbols, as_tensors
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.optimizers import intercepted, outermost, state_variables
+from distkeras.model.optimizing.internals import built_for
+from distkeras.model.optimizing.optimizers import intercepted, outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.readiness import check_adapted
 from distkeras.model.sampling import Match, Table, match
@@ -131,7 +132,7 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
             internals.noticing_assignments(model.weights, lambda each: written.setdefault(id(each), each))
         )
         for optimizer, original in zip(candidates, copy.source_of(candidates), strict=True):
-            known = [] if original is given.get("optimizer") else copy.of(internals.built_for(original))
+            known = [] if original is given.get("optimizer") else copy.of(built_for(original))
             stack.enter_context(
                 intercepted(optimizer, known or model.trainable_weights, partial(apply, optimizer, known))
             )
@@ -141,7 +142,7 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
             f"The `train_step` of {type(model).__name__} does not apply `self.optimizer`, so `worker_optimizer` "
             "would have no effect. Compile the model with the optimizers that it is to use, and leave that option out."
         )
-    optimizers = [(each, internals.built_for(each)) for each in candidates if id(each) in applied]
+    optimizers = [(each, built_for(each)) for each in candidates if id(each) in applied]
     return StepParts(optimizers, thawed=list(written.values()), logged=_logged(model, logs))
 
 

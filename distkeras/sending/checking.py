@@ -15,7 +15,8 @@ from distkeras.model.batches import as_tensors
 from distkeras.model.compiling import needs_own_compile
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers import leaf_optimizers
+from distkeras.model.optimizing.internals import rate_schedule
+from distkeras.model.optimizing.optimizers import leaf_optimizers
 from distkeras.model.readiness import stateful_layers, synchronized_layers
 from distkeras.model.step import OwnStep
 from distkeras.model.variables import is_seed, name_of
@@ -143,7 +144,7 @@ def _update(gradient: Any, variable: Any) -> list[Any]:
 
 
 def _rates(optimizer: keras.Optimizer) -> Sequence[Any]:
-    schedule = internals.rate_schedule(optimizer)
+    schedule = rate_schedule(optimizer)
     if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return [schedule(keras.ops.convert_to_tensor(step, "int64")) for step in (1, 1000)]
     return [optimizer.learning_rate] if schedule is None else []

@@ -127,10 +127,8 @@ def compiled(plan: Plan, archive: bytes) -> SharedReplicas:
 
 def _load(plan: Plan, tables: Tables) -> tuple[dict[int, Share], dict[int, Share]]:
     """Each worker's training rows, and its validation rows."""
-    assignment, sources = (
-        plan.assignment,
-        [t for t in (tables.training, tables.validation) if isinstance(t, LocalTable)],
-    )
+    assignment = plan.assignment
+    sources = [table for table in (tables.training, tables.validation) if isinstance(table, LocalTable)]
     kept, held = plan.share_builders(range(assignment.workers), Space())
     for source, builder in zip(sources, (kept, held), strict=False):
         first = 0

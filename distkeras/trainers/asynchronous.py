@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
-from distkeras.model.growth import GENTLE_START
+from distkeras.model.optimizing.growth import GENTLE_START
 from distkeras.staleness import Rule
 from distkeras.staleness.rows import rule_for_rows
 from distkeras.trainers.base import BaseTrainer, Start, options

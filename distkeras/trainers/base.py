@@ -22,7 +22,7 @@ from distkeras.data.options import ColumnNames, check_class_weight, check_label_
 from distkeras.driver.spec import RunSpec
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
-from distkeras.model.growth import Growth
+from distkeras.model.optimizing.growth import Growth
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.workers.plan import Scheme
 
@@ -134,7 +134,7 @@ class BaseTrainer:
     history: History = field(init=False, default_factory=History)
     _steps: RecordedSteps = field(init=False, default=RecordedSteps())
     _seconds: float = field(init=False, default=0.0)
-    _validates_first: bool = field(init=False, default=False)  # a comparison's curves begin at the untrained model
+    _is_compared: bool = field(init=False, default=False)  # see `RunSpec`
     _growth: ClassVar[Growth | None] = None  # for `scale_learning_rate`, if this kind of trainer has a rule
 
     def __post_init__(self) -> None:
@@ -284,7 +284,7 @@ class BaseTrainer:
             shuffle=shuffle,
             skip_invalid=self.on_invalid == "skip",
             validation_every=self.validation_every and int(self.validation_every),
-            validates_first=self._validates_first,
+            is_compared=self._is_compared,
             callbacks=tuple(self.callbacks or ()),
             callback_steps=int(self.callback_steps),
             verbose=self.verbose,

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from distkeras import checks
-from distkeras.model import growth
+from distkeras.model.optimizing import growth
 from distkeras.staleness import Rule, forecast
 from distkeras.trainers.asynchronous import AsynchronousTrainer
 from distkeras.trainers.base import options
@@ -48,11 +48,11 @@ class Forecast(AsynchronousTrainer):
         return 16 if workers <= 32 else 8
 
     def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any] | None:
-        from distkeras.model.momentum import without_momentum
+        from distkeras.model.optimizing.momentum import without_momentum
 
         return without_momentum if workers > 1 and not self.worker_momentum else None
 
     def _settings(self, workers: int) -> list[str]:
-        from distkeras.model.momentum import SWITCHED_OFF
+        from distkeras.model.optimizing.momentum import SWITCHED_OFF
 
         return super()._settings(workers) + [SWITCHED_OFF] * bool(self._adapt_optimizer(workers))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from distkeras import checks
-from distkeras.model import growth
+from distkeras.model.optimizing import growth
 from distkeras.trainers.base import BaseTrainer, options
 from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.compression import Compression

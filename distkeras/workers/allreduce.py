@@ -28,6 +28,7 @@ class AllReduceScheme:
     window = 1
     adapt_optimizer = None
     combines = True
+    overlap = share_rows = False
     dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:

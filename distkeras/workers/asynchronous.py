@@ -44,6 +44,7 @@ class AsynchronousScheme:
     overlap: bool = False
     row_rule: Rule | None = None  # see `staleness.rows`
     combines = False
+    compression = None
 
     @property
     def dense_because(self) -> str | None:
@@ -167,7 +168,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         warming = bool(self._orders.warmup_steps) and self.rank == 0
         while not stranded and (task := itinerary.next()):
             if warming and not task.alone:
-                warming = self._end_warm_up()
+                self._end_warm_up()
+                warming = False
             lead, waited = self._await_turn(centre, itinerary, clock)
             if task := itinerary.next():  # the route may have changed
                 try:
@@ -182,11 +184,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
         centre.leave(self.rank)
         self.report(stranded or ShareDone(itinerary.position, self.steps_taken, self.rows_trained))
 
-    def _end_warm_up(self) -> bool:
+    def _end_warm_up(self) -> None:
         self._settle()
         self._report()
         self.report(WarmedUp())
-        return False
 
     def _await_turn(self, centre: Centre, itinerary: Itinerary, clock: int) -> tuple[int, bool]:
         """Obey the driver, and wait while more than `max_staleness` windows ahead of the slowest worker.
@@ -196,7 +197,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
         bound, pause = self._scheme.max_staleness, 0.0
         while True:
             if command := self.link.poll():
-                itinerary.reroute(command.route) if isinstance(command, Reroute) else self.obey(command)
+                if isinstance(command, Reroute):
+                    itinerary.reroute(command.route)
+                else:
+                    self.obey(command)
                 continue
             if centre.standing is None or bound is not None:
                 centre.standing = centre.tick(self.rank, clock)
@@ -225,8 +229,20 @@ class AsynchronousWorker(Worker[LocalReplica]):
         end = {"trainable": weights, "moving": self.replica.moving()}
         self._settle()
         itinerary.advance()
-        known = self.rank, task.rows, loss, metrics, self._elapsed(), lead, 0, math.nan, math.nan
-        record = CommitRecord(0, *known, itinerary.position, task.owner, task.number, pulls)
+        record = CommitRecord(
+            number=0,  # this and the staleness come with the receipt
+            staleness_steps=0,
+            worker=self.rank,
+            rows=task.rows,
+            loss=loss,
+            metrics=metrics,
+            seconds=self._elapsed(),
+            lead=lead,
+            window=itinerary.position,
+            owner=task.owner,
+            owners_window=task.number,
+            pulled=pulls,
+        )
         ticks = clock + 1 if self._scheme.max_staleness is None else None  # a bound must see every shard written
         window = Window(self.rank, record.window, task.rows, summary(record, view.stored[0].commits), ticks)
         self._outgoing = _Outgoing(Trained(window, view, end, task.alone), record, task.step + len(task.steps))
@@ -286,10 +302,15 @@ class AsynchronousWorker(Worker[LocalReplica]):
             self._tell_of(outgoing, view, receipt)
 
     def _tell_of(self, outgoing: _Outgoing, view: View, receipt: Receipt) -> None:
-        measured = {
-            name: getattr(receipt, name) for name in ("number", "staleness_steps", "staleness_distance", "scale")
-        }
-        self._unreported.append(replace(outgoing.record, seconds=self._elapsed(), **measured))
+        record = replace(
+            outgoing.record,
+            seconds=self._elapsed(),
+            number=receipt.number,
+            staleness_steps=receipt.staleness_steps,
+            staleness_distance=receipt.staleness_distance,
+            scale=receipt.scale,
+        )
+        self._unreported.append(record)
         marks, before, after = self._orders.marks, receipt.rows_before, receipt.rows_before + outgoing.record.rows
         if marks.next_after(before) <= after:  # the driver wants to see the centre as it is now
             ends_epoch = before // marks.epoch_rows != after // marks.epoch_rows

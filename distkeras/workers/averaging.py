@@ -30,7 +30,7 @@ class AveragingScheme:
     adapt_optimizer: Callable[[Any], Any] | None = None
     overlap: bool = False
     compression: Compression | None = None
-    combines = False
+    combines = share_rows = False
 
     @property
     def dense_because(self) -> str | None:

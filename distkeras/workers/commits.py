@@ -51,9 +51,9 @@ class View:
 
     def over(self, rows: Selection | None) -> View:
         """With room for those rows in a new `start`, which has yet to be filled."""
-        lengths = {part: len(array) for part, array in self.start.items()} | (
-            {"trainable": rows.length} if rows else {}
-        )
+        lengths = {part: len(array) for part, array in self.start.items()}
+        if rows:
+            lengths["trainable"] = rows.length
         start = {part: aligned_empty((lengths[part],), array.dtype) for part, array in self.start.items()}
         return View(self.stored, start, self.state, self.own_starts, rows)
 
@@ -103,10 +103,8 @@ class Committer:
         """`row_rule`: for the shards of tables."""
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
         by_part = {"trainable": rule, "moving": RunningMean()}
-        self._rule, self._rules = (
-            rule,
-            [(row_rule or rule) if shard.width else by_part[shard.part] for shard in centre.shards],
-        )
+        self._rule = rule
+        self._rules = [(row_rule or rule) if shard.width else by_part[shard.part] for shard in centre.shards]
         self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
         order = [(rank * count // workers + i) % count for i in range(count)]
@@ -153,10 +151,8 @@ class Committer:
             with np.errstate(all="ignore"):  # the commit itself is checked
                 if (ids := view.ids(shard)) is not None and (earlier := began.ids(shard)) is not None:
                     here, there = in_common(ids, earlier)
-                    progress = (rule.foresee(dataclasses.replace(commit, centre=commit.start)) - commit.start).reshape(
-                        -1, shard.width
-                    )
-                    ahead.start_at(shard).reshape(-1, shard.width)[here] += progress[there]
+                    progress = rule.foresee(dataclasses.replace(commit, centre=commit.start)) - commit.start
+                    ahead.start_at(shard).reshape(-1, shard.width)[here] += progress.reshape(-1, shard.width)[there]
                 else:
                     ahead.start_at(shard)[:] = rule.foresee(commit)
         return View(shards, ahead.start, view.state, rows=view.rows)

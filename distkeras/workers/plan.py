@@ -15,11 +15,12 @@ from distkeras.data.building import ShareBuilder
 from distkeras.data.reader import Reader
 from distkeras.data.space import Space
 from distkeras.model.step import OwnStep
+from distkeras.workers.compression import Compression
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import Worker
 
 if TYPE_CHECKING:
-    from distkeras.model.scaling import Scaling
+    from distkeras.model.optimizing.scaling import Scaling
 
 
 class Scheme(Protocol):
@@ -39,6 +40,15 @@ class Scheme(Protocol):
     @property
     def dense_because(self) -> str | None:
         """Why its exchanges move whole tables, and not just the rows that were looked up."""
+
+    @property
+    def compression(self) -> Compression | None: ...
+
+    @property
+    def overlap(self) -> bool: ...
+
+    @property
+    def share_rows(self) -> bool: ...
 
     def steps_the_model(self, workers: int) -> bool:
         """Whether the run's weights are those that one optimizer has stepped, so that its average is theirs."""

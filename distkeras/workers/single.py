@@ -15,8 +15,8 @@ from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 @dataclass(frozen=True)
 class SingleScheme:
     window = 1  # there is nobody to agree with
-    adapt_optimizer = None
-    combines = False
+    adapt_optimizer = compression = None
+    combines = overlap = share_rows = False
     dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:

@@ -20,9 +20,8 @@ class StepLog:
         self._calls, self._stride = 0, 1
 
     def add(self, step: int, seconds: float, metrics: np.ndarray) -> None:
-        if self._calls % self._stride == 0 and len(self._records) >= 2 * max(
-            4, min(_RECORDS, _BYTES // metrics.nbytes) // 2
-        ):
+        room = 2 * max(4, min(_RECORDS, _BYTES // metrics.nbytes) // 2)
+        if self._calls % self._stride == 0 and len(self._records) >= room:
             pairs = zip(self._records[::2], self._records[1::2], strict=True)
             self._records = [{**last, "metrics": first["metrics"] + last["metrics"]} for first, last in pairs]
             self._stride *= 2

@@ -108,10 +108,8 @@ def to_everyone(
         row_bytes = rows.shape[1] * rows.itemsize
         listed = counts[:, index].max() * (row_bytes + _ID.itemsize) * exchange.workers
         if moment and listed > 2 * length * row_bytes * sums_a_row(moment):
-            table, (ids, sums) = (
-                np.zeros((length, rows.shape[1] * sums_a_row(moment)), rows.dtype),
-                folded(ids, rows, moment),
-            )
+            ids, sums = folded(ids, rows, moment)
+            table = np.zeros((length, sums.shape[1]), rows.dtype)
             table[ids] = sums
             table = summed(table.reshape(-1)).reshape(table.shape)
             touched = np.flatnonzero(table.any(axis=1))

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, optimizers
 
 from distkeras import DistKerasError, SimulatedCluster, trainers
-from distkeras.model import growth
+from distkeras.model.optimizing import growth
 from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
@@ -80,6 +80,18 @@ def test_an_embedding_has_a_factor_of_its_own():
     assert rule.embeddings > rule.sgd
     assert -offset == pytest.approx(0.01 * factors(rule.sgd).sum(), rel=1e-4)
     assert -table[:, 0] == pytest.approx([0.01 * factors(rule.embeddings).sum(), 0], rel=1e-4)
+
+
+@pytest.mark.contract
+def test_with_adam_an_embedding_has_the_same_factor():
+    model, data = slopes()
+    table, offset = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(data).get_weights()
+    assert -offset == pytest.approx(0.01 * factors(growth.COMBINED.adaptive).sum(), rel=1e-4)
+    rates, expected = 0.01 * factors(growth.COMBINED.adaptive), slopes()[0]
+    for rate in rates:
+        expected.optimizer.learning_rate = rate
+        expected.train_on_batch(data[0][:8], data[1][:8])
+    assert table == pytest.approx(expected.get_weights()[0], rel=1e-4)
 
 
 def test_a_window_that_is_taken_over_keeps_its_owners_place_in_a_gentle_start():

@@ -21,11 +21,8 @@ class CompactWeights:
     """A table's variable holds whatever was last loaded into each row. A step reads only rows that its call loads."""
 
     def __init__(self, engine: Engine, layout: ModelLayout, binding: Binding) -> None:
-        self._engine, self._layout, self.nothing = (
-            engine,
-            layout.trainable,
-            layout.trainable.selection(layout.parts.tables),
-        )
+        self._engine, self._layout = engine, layout.trainable
+        self.nothing = layout.trainable.selection(layout.parts.tables)
         self.tables = [layout.trainable.variables[place] for place in layout.parts.tables]
         self.specs: list[Spec] = [((None if self.tables else self._layout.size,), self._layout.dtype)]
         self.specs += [((None,), "int64")] * len(self.tables)

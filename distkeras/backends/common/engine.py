@@ -164,9 +164,8 @@ class Engine(ABC):
 
     def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
         """For each of those embeddings, what in the model's step keeps it from being `row_wise`."""
-        return [f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"] * len(
-            layers
-        )
+        obstacle = f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"
+        return [obstacle] * len(layers)
 
     def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
         """From now on, a step reads and writes only the rows that those layers look up."""

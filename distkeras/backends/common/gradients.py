@@ -22,7 +22,7 @@ from distkeras.data.shares import Chunk
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
-from distkeras.model.optimizers import intercepted, is_element_wise, moment_of, state_variables
+from distkeras.model.optimizing.optimizers import intercepted, is_element_wise, moment_of, state_variables
 from distkeras.model.step import StepParts
 from distkeras.selection import Selection
 
@@ -45,7 +45,7 @@ class SplitReplica(BaseReplica):
             self._measure = compiled(self._divisors, self._batch_specs, self._touched(applies=False), xla=False)
             self._rehearse(self._measure)
         weights = model.trainable_weights
-        self.sliced = is_element_wise(self.optimizer, weights) and not (parts.tables or self._own_rates)
+        self.sliced = is_element_wise(self.optimizer, weights) and not (parts.tables or self._rates_differ)
         self.moment = moment_of(self.optimizer)
         if not self.sliced:
             self.optimizer.build(weights)  # before tracing, which reads its loss scale

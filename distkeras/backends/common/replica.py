@@ -19,10 +19,11 @@ from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 from distkeras.errors import ModelError
-from distkeras.model import internals, optimizers
+from distkeras.model import internals
 from distkeras.model.embeddings import embedding_layers
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
+from distkeras.model.optimizing import optimizers
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
 from distkeras.selection import Selection
@@ -34,10 +35,10 @@ class BaseReplica:
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
         self.fused, self._eager = engine.prepare(model, parts, binding), engine.is_eager(model)
-        weights = self.layout.trainable.variables
-        self._own_rates = [weights[place] for place in embedding_layers(self.layout)] if parts.scale else []
+        self._rates_differ = False
         if parts.scale:
-            parts.scale(optimizers.leaf_optimizers(*self.layout.optimizers), self._own_rates)
+            embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
+            self._rates_differ = parts.scale(optimizers.leaf_optimizers(*self.layout.optimizers), embeddings)
         self.warnings: list[str] = []
         self.metrics_size = self.layout.metrics.size
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed

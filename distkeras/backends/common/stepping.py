@@ -25,7 +25,8 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout
-from distkeras.model.optimizers import intercepted
+from distkeras.model.optimizing.internals import built_for
+from distkeras.model.optimizing.optimizers import intercepted
 from distkeras.model.step import OwnStep, StepParts
 from distkeras.model.variables import as_array, assign
 
@@ -62,10 +63,8 @@ class InterceptingReplica(BaseReplica):
                 loss = self._step("train_step", *batch)
             return [self.engine.join(self.layout.trainable), self.engine.join(self._metrics), loss]
 
-        specs, touched = (
-            [*self._weights.specs, ((1,), self._wide), *self._batch_specs],
-            self._touched(self._share, applies=True),
-        )
+        specs = [*self._weights.specs, ((1,), self._wide), *self._batch_specs]
+        touched = self._touched(self._share, applies=True)
         self._run = engine.compiled(run, specs, touched, xla=False, eager=eager or self._eager)
         if self._scales_first and not (eager or self._eager):
             state = self.optimizer_state()
@@ -91,20 +90,16 @@ class InterceptingReplica(BaseReplica):
         for how, places in self._written.items():
             start = before if how == "sum" else 0.0
             self._write(places, weights, start + peers.merge(0, how, self._read(places, weights) - start))
-        return (
-            Steps(weights, taken.metrics, taken.loss, 1)
-            if batch
-            else Steps(weights, np.zeros_like(taken.metrics), 0.0, 1)
-        )
+        if not batch:
+            return Steps(weights, np.zeros_like(taken.metrics), 0.0, 1)
+        return Steps(weights, taken.metrics, taken.loss, 1)
 
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._terms.weighted(self._share.value, partial(self._merge, 0, "sum")))
             for site, optimizer in enumerate(self.layout.optimizers, 1):
-                stack.enter_context(
-                    intercepted(optimizer, internals.built_for(optimizer), partial(self._combined, site))
-                )
+                stack.enter_context(intercepted(optimizer, built_for(optimizer), partial(self._combined, site)))
                 if self._scales_first:
                     stack.enter_context(patched(optimizer, "scale_loss", partial(self._scaled, optimizer.scale_loss)))
             yield

@@ -175,3 +175,6 @@ class _Swap:
         old = values_of(self._variables)
         set_values(self._variables, list(map(jnp.copy, values)) if values is self.initial else values)  # it is used up
         return old
+
+
+ENGINE: Engine = JaxEngine()

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
+from distkeras.backends.protocols import Objects
+
 
 class JaxObjects:
     """`protocols.Objects`."""
@@ -36,3 +38,6 @@ class JaxObjects:
 
 def _array(bits: np.ndarray, dtype: str) -> jax.Array:
     return jnp.array(bits.view(dtype))
+
+
+OBJECTS: Objects = JaxObjects()

@@ -124,3 +124,6 @@ class _Swap:
 
     def __call__(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
         return self._swap(values) if values else []
+
+
+ENGINE: Engine = GraphEngine()

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distkeras.model import internals
-from distkeras.model.optimizers import plain_adams
+from distkeras.model.optimizing.internals import adam_moments
+from distkeras.model.optimizing.optimizers import plain_adams
 
 
 def fuse(*optimizers: keras.Optimizer) -> bool:
@@ -26,7 +26,7 @@ def _update_step(adam: keras.optimizers.Adam, gradient: Any, variable: Any, lear
         type(adam).update_step(adam, gradient, variable, learning_rate)
         return
     cast = partial(keras.ops.cast, dtype=variable.dtype.name)
-    step, (first, second) = cast(adam.iterations + 1), internals.adam_moments(adam, variable)
+    step, (first, second) = cast(adam.iterations + 1), adam_moments(adam, variable)
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
         m=first.value.handle,

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distkeras.backends.protocols import Objects
 from distkeras.backends.tensorflow import internals
 
 
@@ -62,3 +63,6 @@ def _mutable_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> An
     table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
     table.insert(keys, values)
     return table
+
+
+OBJECTS: Objects = GraphObjects()

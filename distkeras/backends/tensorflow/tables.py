@@ -19,9 +19,9 @@ from distkeras.backends.common.engine import batch_specs
 from distkeras.backends.tensorflow import compiled
 from distkeras.backends.tensorflow.internals import flat_caller
 from distkeras.data.binding import Batch, Binding
-from distkeras.model import internals
 from distkeras.model.inspection import patched
-from distkeras.model.optimizers import intercepted, state_variables
+from distkeras.model.optimizing.internals import decay_exclusions, fixed_index, spare_from_decay
+from distkeras.model.optimizing.optimizers import intercepted, state_variables
 
 Embedding: TypeAlias = keras.layers.Embedding
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
@@ -86,7 +86,7 @@ class RowWise:
         for layer in layers:
             vars(layer)["call"] = partial(_look_up, layer)
         self._whole_step, optimizer.update_step = optimizer.update_step, self._update_step
-        internals.spare_from_decay(optimizer, tables)
+        spare_from_decay(optimizer, tables)
         model.jit_compile = False  # XLA would copy a table to change a row
 
     def read(self, variable: keras.Variable, ids: Any) -> Any:
@@ -103,7 +103,7 @@ class RowWise:
         state = state_variables(optimizer, self._weights)
         variables = [table, *(each for key, each in state.items() if key.endswith(f"/{place}"))]
         rows = [self.read(each, ids) for each in variables]
-        if optimizer.weight_decay and not internals.decay_exclusions(optimizer, [table]):
+        if optimizer.weight_decay and not decay_exclusions(optimizer, [table]):
             decay, own_rate = (tf.cast(each, table.dtype) for each in (optimizer.weight_decay, optimizer.learning_rate))
             rows[0] -= rows[0] * decay * own_rate
         small = tf.IndexedSlices(gradient.values, places, tf.shape(rows[0]))
@@ -121,7 +121,7 @@ def _standing_in(optimizer: keras.Optimizer, variables: Sequence[Any], rows: Seq
         scope.add_update((variable, change(variable.value, tf.convert_to_tensor(tf.cast(value, variable.dtype)))))
 
     with ExitStack() as stack:
-        stack.enter_context(internals.fixed_index(optimizer, variables[0]))
+        stack.enter_context(fixed_index(optimizer, variables[0]))
         scope = stack.enter_context(keras.StatelessScope(initialize_variables=False))
         for pair in zip(variables, rows, strict=True):
             scope.add_update(pair)

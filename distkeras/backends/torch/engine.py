@@ -153,3 +153,6 @@ class _Swap:
         for tensor, value in zip(self._tensors, values, strict=True):
             tensor.data = value.clone() if values is self.initial else value  # it is written in place
         return old
+
+
+ENGINE: Engine = TorchEngine()

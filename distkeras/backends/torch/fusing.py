@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from distkeras.model import internals
-from distkeras.model.optimizers import plain_adams
+from distkeras.model.optimizing.internals import adam_moments, wrap_update
+from distkeras.model.optimizing.optimizers import plain_adams
 
 
 def fuse(*optimizers: keras.Optimizer) -> bool:
     """Change a worker's own optimizers in place, where they are plain Adam or AdamW. Returns whether any is."""
     adams = plain_adams(*optimizers)
     for adam in adams:
-        internals.wrap_update(adam, partial(_update, adam))
+        wrap_update(adam, partial(_update, adam))
     return bool(adams)
 
 
@@ -30,7 +31,7 @@ def _update(adam: keras.optimizers.Adam, usual: Any, gradients: list[Any], varia
         warmth = 1 - betas**step  # rounded as Keras does
         alpha = float(getattr(rate, "value", rate)) * float(np.sqrt(warmth[1]) / warmth[0])
         for gradient, variable in zip(gradients, variables, strict=True):
-            first, second = (moment.value for moment in internals.adam_moments(adam, variable))
+            first, second = (moment.value for moment in adam_moments(adam, variable))
             first.lerp_(gradient, 1 - adam.beta_1)
             second.mul_(adam.beta_2).addcmul_(gradient, gradient, value=1 - adam.beta_2)
             variable.value.addcdiv_(first, second.sqrt().add_(adam.epsilon), value=-alpha)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distkeras.backends.protocols import Objects
 from distkeras.model.internals import all_layers
 
 
@@ -59,3 +60,6 @@ def _tensor(bits: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> tor
 
 def _parameter(requires_grad: bool, *tensor: Any) -> torch.nn.Parameter:
     return torch.nn.Parameter(_tensor(*tensor), requires_grad)
+
+
+OBJECTS: Objects = TorchObjects()

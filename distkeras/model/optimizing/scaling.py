@@ -11,9 +11,9 @@ import keras
 from keras import ops
 
 from distkeras.errors import ModelError
-from distkeras.model import internals
-from distkeras.model.growth import Growth
-from distkeras.model.optimizers import leaf_optimizers, stock_name
+from distkeras.model.optimizing import internals
+from distkeras.model.optimizing.growth import Growth
+from distkeras.model.optimizing.optimizers import leaf_optimizers, stock_name
 
 _LONGEST_WARM_UP = 500  # steps; a run that is to be stopped early may be planned for very many
 
@@ -47,13 +47,17 @@ class Scaling:
         rising = start + (peak - start) * ops.clip(step / self.warm_up, 0.0, 1.0)
         return ops.minimum(rising, 1 + (peak - 1) * ops.clip((self.steps - 1 - step) / self.cool_down, 0.0, 1.0))
 
-    def apply(self, leaves: Sequence[keras.Optimizer], embeddings: Sequence[keras.Variable]) -> None:
+    def apply(self, leaves: Sequence[keras.Optimizer], embeddings: Sequence[keras.Variable]) -> bool:
+        """Returns whether the embeddings have a rate of their own."""
+        apart = False
         for leaf, origin in zip(leaves, self.origins, strict=True):
             most, of_embeddings = self.peaks(leaf)
             factor = partial(self._factor_now, leaf, origin)
             internals.scale_rate(leaf, partial(factor, most))
             if embeddings and of_embeddings != most:
                 internals.scale_steps_of(leaf, embeddings, partial(_ratio, factor, of_embeddings, most))
+                apart = True
+        return apart
 
     def _factor_now(self, optimizer: keras.Optimizer, origin: int, peak: float) -> Any:
         return self.factor(peak, internals.step_counter(optimizer).value - origin)

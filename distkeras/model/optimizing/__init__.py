@@ -1,0 +1,1 @@
+"""What a run knows of Keras's optimizers, and the changes that it makes to the workers' own."""
