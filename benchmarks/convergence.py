@@ -43,10 +43,10 @@ class Row:
     worker_momentum: bool = True
 
 
-def rival(rule: Rule, power: float, window: int = 2) -> Row:
+def rival(rule: Rule, adaptive: float, sgd: float, embeddings: float = 1) -> Row:
     """With the help that Forecast gives itself: no momentum in the workers, a scaled rate and a short window."""
-    growth = replace(WITH_OUTER_MOMENTUM, adaptive=power, sgd=power)
-    return Row(partial(Asynchronous, rule=rule, communication_window=window), growth=growth, worker_momentum=False)
+    growth = replace(WITH_OUTER_MOMENTUM, adaptive=adaptive, sgd=sgd, embeddings=embeddings)
+    return Row(partial(Asynchronous, rule=rule, communication_window=2), growth=growth, worker_momentum=False)
 
 
 _SCALED: dict[str, Any] = {

@@ -125,10 +125,10 @@ class HeLoCo(Rule):
         return turned * (length / float(np.linalg.norm(turned)))
 
 
-# The best of benchmarks/tuning.py: each rule, and the power of the number of workers by which its rate is scaled.
-TUNED: dict[str, tuple[Rule, float]] = {
-    "Gap-Aware": (GapAware(), -1 / 2),
-    "Gradient energy matching": (EnergyMatching(kappa=0.25), 1 / 3),
-    "Delayed Nesterov": (DelayedNesterov(momentum=0.7), 1 / 3),
-    "HeLoCo": (HeLoCo(rate=0.07, momentum=0.98), 1 / 2),
+# The best of benchmarks/tuning.py: each rule, and the powers of the number of workers that scale Adam's rate and SGD's.
+TUNED: dict[str, tuple[Rule, float, float]] = {
+    "Gap-Aware": (GapAware(rate=0.03), 1 / 3, 1 / 3),
+    "Gradient energy matching": (EnergyMatching(kappa=0.25, momentum=0.8, most=0.5), 1 / 2, 1 / 3),
+    "Delayed Nesterov": (DelayedNesterov(momentum=0.7), 1 / 3, 1 / 6),
+    "HeLoCo": (HeLoCo(rate=0.1, momentum=0.98, turn=0), 1 / 3, 1 / 6),
 }

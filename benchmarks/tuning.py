@@ -78,16 +78,36 @@ ROWS |= {
     for value in values
 }
 
-_OWN_CONSTANTS: dict[Any, list[dict[str, float]]] = {
-    rivals.GapAware: [{"decay": 0.9}],
-    rivals.EnergyMatching: [{"kappa": kappa} for kappa in (2, 0.5, 0.25, 0.12)] + [{"most": 1}, {"momentum": 0.97}],
-    rivals.DelayedNesterov: [{"momentum": b, "rate": rate} for b in (0.8, 0.7, 0.5) for rate in (1.4, 0.7, 0.35)],
-    rivals.HeLoCo: [{"momentum": b, "rate": rate} for b in (0.5, 0.9, 0.98, 0.995) for rate in (0.7, 0.2, 0.07, 0.025)],
+# A rival's search walks through this grid from the rule's defaults, towards whatever does better.
+_OWN_CONSTANTS: dict[Any, dict[str, tuple[float, ...]]] = {
+    rivals.GapAware: {"rate": (1, 0.25, 0.06, 0.03, 0.015), "momentum": (0, 0.5, 0.9), "reach": (3, 1, 0.3, 0.1, 0.03)},
+    rivals.EnergyMatching: {
+        "kappa": (2, 1, 0.5, 0.35, 0.25, 0.18, 0.12),
+        "momentum": (0.97, 0.95, 0.9, 0.8, 0.7, 0.6),
+        "most": (5, 2, 1, 0.5, 0.3, 0.1),
+    },
+    rivals.DelayedNesterov: {
+        "rate": (2, 1.4, 1, 0.7, 0.5, 0.35, 0.25),
+        "momentum": (0.9, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3),
+    },
+    rivals.HeLoCo: {
+        "rate": (0.7, 0.2, 0.12, 0.1, 0.07, 0.04, 0.025),
+        "momentum": (0.5, 0.9, 0.95, 0.98, 0.99, 0.995),
+        "turn": (1, 0.3, 0),
+    },
+}
+_RULES = [
+    kind(**dict(zip(grid, values, strict=True)))
+    for kind, grid in _OWN_CONSTANTS.items()
+    for values in product(*grid.values())
+]
+ROWS |= {
+    f"{rule}, power {power:.2f}": rival(rule, power, power)
+    for rule, power in product(_RULES, (-1 / 2, 0, *_POWERS[:4]))
 }
 ROWS |= {
-    f"{kind.__name__}: {own}, power {power:.2f}, window {window}": rival(kind(**own), power, window)
-    for kind, changes in _OWN_CONSTANTS.items()
-    for own, power, window in product(({}, *changes), (-1, -1 / 2, 0, *_POWERS), (2, 5))
+    f"{name}: embeddings {power:.2f}": rival(*tuned, embeddings=power)
+    for (name, tuned), power in product(rivals.TUNED.items(), (1 / 2, 3 / 4, 1))
 }
 
 if __name__ == "__main__":
