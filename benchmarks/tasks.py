@@ -83,6 +83,7 @@ TASKS = {
     "sgd": Task(dense_with_sgd, fashion, 10),
     "text": Task(models.transformer, reviews, 3, "loss"),
     "ncf": Task(lambda: models.ncf(2 * 9066, "adam"), named_ratings, 3, sparse_updates=True),
+    "big": Task(models.REFERENCE["big"], fashion, 2),
     "dense-validation": Task(lambda: models.dense(128, 64), fashion_without_test, 10),
     "sgd-validation": Task(dense_with_sgd, fashion_without_test, 10),
     "embedding-validation": Task(lambda: models.recommender(671, 9066), ratings_without_test, 3),
