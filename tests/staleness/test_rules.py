@@ -80,8 +80,11 @@ def test_forecast():
 
 
 def test_gap_aware():
-    update = step(GapAware(decay=0.5), number=1, squares=[1.5, 4.5])  # corrected means of squares: 25 and 9
-    close(update.centre, [2 + 6 / 1.2, 3 - 3 / (5 / 3)])
+    rule = GapAware(rate=0.1, momentum=0.5, reach=2, decay=0.5)
+    update = step(rule, number=1, squares=[1.5, 4.5], velocity=[2, 4])  # corrected means of squares: 25 and 9
+    velocity = np.array([1 + 6 / (1 / 10 + 1), 2 - 3 / (2 / 6 + 1)])
+    close(update.centre_state["velocity"], velocity)
+    close(update.centre, [2, 3] + 0.1 * velocity)
 
 
 def test_energy_matching():
