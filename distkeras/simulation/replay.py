@@ -37,6 +37,9 @@ class Replay:
         self._await(("pull", worker), scheduler)
 
     def await_commit(self, worker: int, scheduler: Scheduler) -> None:
+        if next((action for action, who in self._script if who == worker), None) == "pull":
+            self._script.remove(("pull", worker))  # an elastic worker goes on from its own weights, and reads nothing
+            scheduler.notify(self._waiters)
         self._await(("commit", worker), scheduler)
 
     def leave(self, worker: int) -> None:

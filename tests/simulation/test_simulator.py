@@ -43,6 +43,15 @@ def test_replaying_a_real_runs_commits_gives_its_weights(spark, kind):
     assert distance(trainer.simulate(data), trained) > 1e-4, "another order must give other weights"
 
 
+@pytest.mark.parametrize("overlap", slow_except([False, True], False))
+def test_a_replay_follows_an_elastic_worker_that_rests_and_then_takes_over_rows(overlap):
+    """It goes on from its own weights, so it does not read the centre where the others would."""
+    trainer = AEASGD(classifier(), num_workers=3, batch_size=2, communication_window=2, overlap=overlap, seed=0)
+    trained = trainer.simulate(blobs(200), cluster=SimulatedCluster(speeds=[1, 1, 0.05]))
+    assert trainer.history.commits["pulled"].sum() > 3
+    assert_same_weights(trainer.simulate(blobs(200), cluster=SimulatedCluster(replay=trainer.history)), trained)
+
+
 def test_a_replay_of_another_run_is_refused():
     trainer = DOWNPOUR(classifier(), num_workers=2, batch_size=1)
     trainer.simulate(blobs(40))
