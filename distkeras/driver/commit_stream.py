@@ -13,13 +13,13 @@ class CommitStream:
         self.number, self.rows, self.last = state.number, state.rows, state.last
         self.rows_heard_of = state.rows  # also of the commits that have yet to be followed
         self._arrived: dict[int, CommitRecord] = {}
-        self._windows_heard_of: dict[int, int] = {}  # each worker's last
+        self.windows_heard_of: dict[int, int] = {}  # each worker's last
         self._windows_followed: dict[int, int] = {}
         self.add(state.ahead)
 
     def is_ahead_of(self, first_shard: Stored) -> bool:
         """Whether that shard lacks a commit that was heard of. Others may have taken that commit's number since."""
-        lacks_window = any(first_shard.windows.get(worker, 0) < last for worker, last in self._windows_heard_of.items())
+        lacks_window = any(first_shard.windows.get(worker, 0) < last for worker, last in self.windows_heard_of.items())
         return lacks_window or first_shard.commits <= max(self._arrived, default=self.number - 1)
 
     def has_followed(self, first_shard: Stored) -> bool:
@@ -29,7 +29,7 @@ class CommitStream:
 
     def add(self, commits: Iterable[CommitRecord]) -> None:
         for commit in commits:
-            self._windows_heard_of[commit.worker] = max(commit.window, self._windows_heard_of.get(commit.worker, 0))
+            self.windows_heard_of[commit.worker] = max(commit.window, self.windows_heard_of.get(commit.worker, 0))
             if commit.number >= self.number:
                 self.rows_heard_of += 0 if commit.number in self._arrived else commit.rows
                 self._arrived[commit.number] = commit

@@ -13,7 +13,7 @@ from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
-from distkeras.protocol.centre import CentreState
+from distkeras.protocol.centre import CentreState, Stored
 from distkeras.protocol.commands import Start
 from distkeras.protocol.events import Event, Lost, Tick
 from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, Stranded, WarmedUp
@@ -139,10 +139,13 @@ class CentreSupervisor:
         return CentreState(self._centre.shards, [self._centre.read(i) for i in range(len(self._centre.shards))])
 
     def _keep(self, centre: CentreState) -> None:
-        if self.stream.is_ahead_of(centre.stored[0]):
-            raise LostError(_WENT_BACK)
+        self._check_not_behind(centre.stored[0])
         stream = self.stream.state(self._centre.summaries(self.stream.number), centre.commits)
         self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
+
+    def _check_not_behind(self, first_shard: Stored) -> None:
+        if self.stream.is_ahead_of(first_shard):
+            raise LostError(_WENT_BACK)
 
     def _revise(self, rank: int, revision: int) -> list[int]:
         """The snapshot counts too: the server may have gone back without anyone's knowing yet."""
@@ -157,7 +160,9 @@ class CentreSupervisor:
         for rank in sorted(self._group.ready.keys() - self._started):
             if rank in self._may_start:
                 token = next(self._tokens)
-                route = self._dispatcher.start(rank, self._centre.fence(rank, token))
+                if (position := self._centre.fence(rank, token)) < self.stream.windows_heard_of.get(rank, 0):
+                    self._check_not_behind(self._centre.read(0))  # else its last window reached only some shards
+                route = self._dispatcher.start(rank, position)
                 self._group.launcher.send(rank, self._orders(rank, token, route))
                 self._started.add(rank)
 
@@ -168,8 +173,7 @@ class CentreSupervisor:
         for rank in ranks:
             self._resting.pop(rank, None)
             self._centre.fence(rank, next(self._tokens))
-        if self.stream.is_ahead_of(self._centre.read(0)):
-            raise LostError(_WENT_BACK)
+        self._check_not_behind(self._centre.read(0))
         self.stream.fill_in(self._centre.summaries(self.stream.number), ranks)
 
     def _mending(self, action: Callable[[], None]) -> None:

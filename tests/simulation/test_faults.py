@@ -160,6 +160,11 @@ def test_an_old_dump_is_noticed_although_other_workers_have_made_up_the_count_of
     assert "lost_centre" in events(trainer)
 
 
+def test_an_old_dump_that_comes_back_while_the_workers_are_stopped_is_noticed_as_they_start(tmp_path):
+    """It has as many commits as the centre had, but other ones."""
+    assert random_runs([737], tmp_path)[1]["lost_centre"] == 3
+
+
 def test_what_was_meant_for_a_lost_worker_does_not_reach_its_successor(tmp_path):
     """The job is lost behind the last answer to one question, and the driver asks the next before it knows."""
     assert random_runs([543], tmp_path)[0][Harm.KILL_JOB] == 2
