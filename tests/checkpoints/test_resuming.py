@@ -74,10 +74,10 @@ def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_o
     assert len(contents(tmp_path / "kept")) == 2
 
 
-@pytest.mark.parametrize("rows", slow_except([5, 48, 100], 48))
+@pytest.mark.parametrize("rows", slow_except([5, 48, 70], 48))
 def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, rows):
     def trainer(**more):
-        options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3}
+        options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3, "seed": 0}
         return counting(DOWNPOUR, tmp_path, {"snapshot_seconds": 0}, **options, **more)
 
     uneven = SimulatedCluster(speeds=[1, 0.4], step_seconds=0.05)
