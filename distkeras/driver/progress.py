@@ -56,7 +56,8 @@ class Progress:
 
     def loaded(self) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str("")
+            self._bar.set_postfix_str("", refresh=False)
+            self._bar.reset()
 
     def begin_epoch(self, epoch: int, rows: int) -> None:
         if self._verbose == 1:
