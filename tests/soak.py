@@ -63,7 +63,8 @@ def redis_cluster(tmp_path):
 
 
 def slow_worker_one(columns):
-    time.sleep(0.05 if TaskContext.get() and TaskContext.get().partitionId() == 1 else 0)
+    """The other sleeps too, or it could take over all the rows before this one comes to its fault."""
+    time.sleep(0.05 if TaskContext.get() and TaskContext.get().partitionId() == 1 else 0.01)
     return columns
 
 
