@@ -66,7 +66,7 @@ class EpochLoop:
             self._load_model()
         if complaint := self._coordinator.mirror.unfollowable():
             raise DistKerasError(complaint)
-        steps = self._finish()
+        steps = self._finish(None if epochs else resumed)
         for optimizer, variables in self._layout.parts.optimizers if takes_average else ():
             if optimizer is model.optimizer:  # `fit` knows of no others
                 optimizer.finalize_variable_values(variables)
@@ -165,8 +165,13 @@ class EpochLoop:
         self._recorder.check_finite(model)
         self._coordinator.mirror.load(model)
 
-    def _finish(self) -> RecordedSteps:
+    def _finish(self, already_done: Resumed | None) -> RecordedSteps:
+        """Workers that had nothing left to train were never given their part of the checkpoint, so that is added."""
         reports = self._coordinator.group.finish()
+        for rank, own in enumerate(already_done.snapshot.workers if already_done and already_done.exact else ()):
+            if own and rank in reports:
+                totals = reports[rank].totals | {"rows": own.rows, "steps": own.steps}
+                reports[rank] = replace(reports[rank], totals=totals, exchanges=own.exchanges, step_log=own.step_log)
         for rank, report in reports.items():
             known = {"ready_seconds": self._recorder.ready_seconds[rank], **self._coordinator.worker_totals(rank)}
             self._history.add("workers", {"worker": rank, **report.totals, **known})

@@ -74,7 +74,7 @@ def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_o
     assert len(contents(tmp_path / "kept")) == 2
 
 
-@pytest.mark.parametrize("rows", slow_except([5, 48, 70], 48))
+@pytest.mark.parametrize("rows", slow_except([5, 48, 70, 100], 48))
 def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, rows):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3, "seed": 0}
@@ -86,6 +86,21 @@ def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash
     for epochs in (3, 4):
         resumed = trainer(resume=True, num_epoch=epochs)
         assert_counted(resumed, resumed.simulate(counting_arrays(), cluster=uneven), epochs)
+
+
+@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, Forecast], Forecast))
+def test_a_run_with_nothing_left_to_train_tells_what_its_workers_had_done(kind, tmp_path):
+    def run():
+        trainer = sensitive(kind, tmp_path, checkpoint_dir=tmp_path / "kept", resume=True, callbacks=None)
+        trainer.simulate(**DATA)
+        return trainer
+
+    first, again = run(), run()
+    counts = [trainer.history.workers[["rows", "steps"]].values.tolist() for trainer in (first, again)]
+    assert again.history.workers["rows"].sum() == 3 * 51
+    assert counts[0] == counts[1]
+    assert again.num_updates() == first.num_updates() > 0
+    assert again.get_history() == first.get_history() != []
 
 
 def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_workers_start_afresh(tmp_path, crash_after):
