@@ -77,7 +77,7 @@ bench-costs: setup
 bench-waiting: setup
 	for part in spark simulated equal; do $(VENV)/bin/python -m benchmarks.stragglers $$part || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.slow_links
-	for part in same straggler; do $(VENV)/bin/python -m benchmarks.clocks $$part || exit; done
+	for part in same "same --seeds 3" straggler; do $(VENV)/bin/python -m benchmarks.clocks $$part || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.clocks link
 
 # Runs the notebooks at full size, and stores their outputs.

@@ -24,14 +24,15 @@ PREDICTED = {AllReduce: {}, DiLoCo: {"communication_window": 20}, DOWNPOUR: {}, 
 _PROBE_STEPS, _STEPS = 50, 100  # of each worker
 
 
-def same(repeats: int) -> None:
-    """The first comparison is the session's first, too."""
+def same(repeats: int, seeds: int) -> None:
+    """Each comparison has that many `seeds`. The first is the session's first, too."""
     training, test = datasets.fashion_mnist(local_session())
     found: dict[str, list[Repeat]] = {}
     for kind in (AllReduce, Forecast):
-        for seed in range(repeats):
+        for first in range(0, repeats * seeds, seeds):
+            own = range(first, first + seeds)
             trainer = kind(REFERENCE["mlp"](), batch_size=BATCH, num_epoch=2, verbose=0)
-            table = compare(dict.fromkeys("abc", trainer), training, validation=test, seeds=[seed]).table
+            table = compare(dict.fromkeys("abc", trainer), training, validation=test, seeds=own).table
             columns = table[["seconds", "seconds_to_target", "rows_to_target"]]
             spread = (columns.max(skipna=False) / columns.min()).to_dict()
             record("clocks", kind.__name__, table["seconds_to_target"].to_dict())
@@ -78,12 +79,14 @@ def link(repeats: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (same, straggler, link)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=["same", "straggler", "link"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1, help="in each comparison of `same`")
     options = parser.parse_args()
-    parts[options.part](options.repeats)
+    if options.part == "same":
+        return same(options.repeats, options.seeds)
+    (straggler if options.part == "straggler" else link)(options.repeats)
 
 
 if __name__ == "__main__":

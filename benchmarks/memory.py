@@ -1,4 +1,4 @@
-"""Memory with a model of 100 million weights, in a new process. Run nothing beside it."""
+"""Memory with models of 25 and 100 million weights, each in a new process. Run nothing beside it."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ def drivers_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def many_weights() -> list[str]:
+def many_weights(layers: tuple[int, ...]) -> list[str]:
     """Memory counts from what the same run takes with a tiny model, before the large one is made."""
     rows = datasets.fashion_mnist(local_session())[1].limit(12 * WORKERS * BATCH).cache()
     peaks = []
-    for widths in ((8,), (6700, 7000, 6800)):
+    for widths in ((8,), layers):
         model = dense(*widths)
         trainer = Trainer(model, batch_size=BATCH, verbose=0)
         trainer.train(rows)
@@ -31,7 +31,8 @@ def many_weights() -> list[str]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     heading("AllReduce with Adam", "seconds a step", "a worker, in copies of the weights", "the driver")
-    line(*in_new_process(many_weights))
+    for layers in ((3200, 3500, 3200), (6700, 7000, 6800)):
+        line(*in_new_process(many_weights, layers))
 
 
 if __name__ == "__main__":

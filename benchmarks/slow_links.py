@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import keras
 from pyspark.sql import DataFrame, SparkSession
 
 from benchmarks.models import BATCH, REFERENCE
-from benchmarks.ratios import Repeat, Table, heading, line, record
+from benchmarks.ratios import Repeat, Table, line, record
 from benchmarks.session import WORKERS, step_seconds
 from benchmarks.standalone import SECURITY, Standalone
 from distkeras import ClusterOptions, datasets
@@ -70,14 +72,14 @@ def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0
     return kind(REFERENCE["mlp"](), cluster=ClusterOptions(encrypt=False), **options)
 
 
-def steps(cluster: Standalone, rows: DataFrame) -> None:
-    heading("ms a step", *LINKS)
-    for kind, epochs in EPOCHS.items():
-        cells = []
-        for bits in LINKS.values():
-            (trainer := trainer_on(cluster, bits, kind, num_epoch=epochs)).train(rows)
-            cells.append(f"{1000 * step_seconds(trainer):.1f}")
-        line(f"{kind.__name__}, window {trainer._scheme(WORKERS).window}", *cells)
+def steps(cluster: Standalone, rows: DataFrame, repeats: int) -> None:
+    turns: dict[str, list[Repeat]] = {link: [{} for _ in range(repeats)] for link in LINKS}
+    for turn, (kind, epochs), (link, bits) in product(range(repeats), EPOCHS.items(), LINKS.items()):
+        (trainer := trainer_on(cluster, bits, kind, num_epoch=epochs)).train(rows)
+        turns[link][turn][f"{kind.__name__}, window {trainer._scheme(WORKERS).window}"] = 1000 * step_seconds(trainer)
+    table = Table(turns)
+    for name in turns["unshaped"][0]:
+        table.row(f"{name}, ms a step", itemgetter(name), ".1f")
 
 
 def with_and_without(cluster: Standalone, rows: DataFrame, name: str, seed: int) -> Repeat:
@@ -114,7 +116,7 @@ def main() -> None:
     options = parser.parse_args()
     with two_hosts() as (cluster, rows):
         if not options.only:
-            steps(cluster, rows.limit(50 * WORKERS * BATCH).cache())
+            steps(cluster, rows.limit(50 * WORKERS * BATCH).cache(), options.repeats)
         remedies(cluster, rows, [name for name in REMEDIES if options.only in name], options.repeats)
 
 

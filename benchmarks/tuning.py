@@ -41,6 +41,19 @@ class Variant(Rule):
         return centre + self.ahead * (workers - 1) / workers * state["velocity"]
 
 
+@dataclass
+class Matched(Variant):
+    """Each `d` is first limited as gradient energy matching would."""
+
+    kappa: float = 1.0
+    worker_state = ("proxy",)
+
+    def apply(self, commit: Commit) -> Update:
+        limited = rivals.EnergyMatching(momentum=0.8, kappa=self.kappa, most=1).apply(commit)
+        update = super().apply(replace(commit, end=commit.start + limited.centre - commit.centre))
+        return replace(update, worker_state=limited.worker_state)
+
+
 @dataclass(eq=False, repr=False)
 class Varied(Forecast):
     _: KW_ONLY
@@ -108,6 +121,12 @@ ROWS |= {
 ROWS |= {
     f"{name}: embeddings {power:.2f}": rival(*tuned, embeddings=power)
     for (name, tuned), power in product(rivals.TUNED.items(), (1 / 2, 3 / 4, 1))
+}
+ROWS |= {
+    f"Forecast with energy matching: kappa {kappa}, mu {mu}, power {power:.2f}": rival(
+        Matched(mu=mu, kappa=kappa), power, 1 / 6
+    )
+    for kappa, mu, power in product((0.5, 1, 2), (0, 0.5), (1 / 3, 1 / 2))
 }
 
 if __name__ == "__main__":
