@@ -57,14 +57,14 @@ def two_hosts() -> Iterator[tuple[Standalone, DataFrame]]:
         yield cluster, datasets.fashion_mnist(spark)[0]
 
 
+def shape(cluster: Standalone, bits: float | None) -> None:
+    for host in (cluster.redis_host, *cluster.workers):
+        host.limit(bits)
+
+
 def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0, **options: Any) -> Any:
     """The links are shaped once the rows have crossed them."""
-
-    def shape(rate: float | None) -> None:
-        for host in (cluster.redis_host, *cluster.workers):
-            host.limit(rate)
-
-    shaping = {"on_train_begin": lambda logs: shape(bits), "on_train_end": lambda logs: shape(None)}
+    shaping = {"on_train_begin": lambda logs: shape(cluster, bits), "on_train_end": lambda logs: shape(cluster, None)}
     options["callbacks"] = [keras.callbacks.LambdaCallback(**shaping)]
     options |= {"redis_url": cluster.redis_url} if hasattr(kind, "redis_url") else {}
     options |= {"num_workers": WORKERS, "batch_size": BATCH, "seed": seed, "verbose": 0}
@@ -73,9 +73,14 @@ def trainer_on(cluster: Standalone, bits: float | None, kind: Any, seed: int = 0
 
 
 def steps(cluster: Standalone, rows: DataFrame, repeats: int) -> None:
+    """The runs are short. So no callback fetches the model, and `on_invalid` makes the workers begin together."""
     turns: dict[str, list[Repeat]] = {link: [{} for _ in range(repeats)] for link in LINKS}
     for turn, (kind, epochs), (link, bits) in product(range(repeats), EPOCHS.items(), LINKS.items()):
-        (trainer := trainer_on(cluster, bits, kind, num_epoch=epochs)).train(rows)
+        trainer = trainer_on(cluster, bits, kind, num_epoch=epochs, on_invalid="skip")
+        trainer.callbacks = []
+        shape(cluster, bits)
+        trainer.train(rows)
+        shape(cluster, None)
         turns[link][turn][f"{kind.__name__}, window {trainer._scheme(WORKERS).window}"] = 1000 * step_seconds(trainer)
     table = Table(turns)
     for name in turns["unshaped"][0]:
