@@ -142,6 +142,7 @@ class WorkerGroup:
                 "source is not deterministic. Write it to a table or checkpoint it, and train on that."
             )
         self.ready[rank] = ready
+        self._stalls.forget(rank)
         self.launcher.send(rank, Regroup(self.generation))
 
     def _ask_again(self, rank: int) -> None:

@@ -17,6 +17,10 @@ class Stalls:
         self._launcher, self._deadline = launcher, deadline
         self._told: defaultdict[int, float] = defaultdict(float)  # the longest stall of each that was told of
 
+    def forget(self, rank: int) -> None:
+        """Once it is ready: a slow start must not put off the warning of a hang."""
+        self._told.pop(rank, None)
+
     def handle(self, stall: Stalled) -> None:
         how = f"has made no progress for {stall.seconds:.0f} s {stall.where}"
         if self._deadline is not None and stall.seconds >= self._deadline:

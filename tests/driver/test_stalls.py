@@ -4,7 +4,6 @@ import ctypes
 import time
 from contextlib import ExitStack, closing
 
-import numpy as np
 import pytest
 from pyspark import TaskContext
 
@@ -68,13 +67,23 @@ def test_workers_that_all_freeze_before_they_call_in(spark, monkeypatch):
         trainer.train(frame(spark, *blobs()))
 
 
+def seconds_told(caught):
+    return [int(str(each.message).split(" for ")[2].split()[0]) for each in caught if "waiting" in str(each.message)]
+
+
 def test_without_a_deadline_the_user_is_told_ever_more_seldom_and_the_run_goes_on():
     trainer = Trainer(classifier(), num_workers=2, verbose=0)
     with pytest.warns(UserWarning, match=r"waiting for worker 1.*set `ClusterOptions\(stall_timeout") as caught:
         trainer.simulate(blobs(), cluster=FaultyCluster(faults=[Fault(Harm.HANG, 1, Moment.STEP, seconds=300)]))
-    told = [str(each.message).split(" for ")[2].split()[0] for each in caught if "waiting" in str(each.message)]
-    assert np.array(told, int) == pytest.approx([60, 120, 240], abs=3)
+    assert seconds_told(caught) == pytest.approx([60, 120, 240], abs=3)
     assert events(trainer) == []
+
+
+def test_a_slow_start_does_not_hide_a_later_hang():
+    faults = [Fault(Harm.HANG, 1, Moment.START, seconds=130), Fault(Harm.HANG, 1, Moment.STEP, seconds=70)]
+    with pytest.warns(UserWarning, match="waiting for worker 1") as caught:
+        Trainer(classifier(), num_workers=2, verbose=0).simulate(blobs(), cluster=FaultyCluster(faults=faults))
+    assert seconds_told(caught) == pytest.approx([60, 120, 60], abs=3)
 
 
 def test_a_pulse_comes_from_inside_the_users_code_and_says_nothing_of_a_worker_that_waits():
