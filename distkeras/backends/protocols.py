@@ -61,6 +61,10 @@ class Replica(Protocol):
     def metrics_size(self) -> int: ...
 
     @property
+    def jit_compile(self) -> bool:
+        """Whether a call may spend its time compiling, when a batch has a new shape."""
+
+    @property
     def no_rows(self) -> Selection:
         """Of the embeddings that it takes a row at a time."""
 

@@ -39,6 +39,6 @@ class Pacer:
             self._before = totals
         elif rows.min() > 0 and seconds.min() > 0 and seconds.max() >= _EVIDENCE_SECONDS:
             self._before, speeds = totals, rows / seconds
-            relative = speeds / np.sort(speeds)[len(speeds) // 2]
+            relative = (speeds / np.sort(speeds)[len(speeds) // 2]).round(3)  # or a last bit may add a row
             paces = np.where(relative < _TOLERATED, np.maximum(relative, self._min_share), 1.0)
             self.paces = paces.tolist() if paces.min() < 1 else None

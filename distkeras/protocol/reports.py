@@ -10,7 +10,7 @@ from distkeras.protocol.snapshots import Arrays, ModelState, StepRecords, Worker
 
 
 class Work(Record, frozen=True):
-    """What a process has computed, and the time that took: its speed, whatever it has waited for."""
+    """What a process has computed, and the time that took: its speed, whatever it has waited for or compiled."""
 
     rows: int
     seconds: float

@@ -65,7 +65,8 @@ class SimulatedCluster:
         if "step_seconds" not in workers or not (workers["step_seconds"] > 0).all():
             raise ValueError(
                 "`history` does not tell the speed of every worker. It must be of a run that has ended, in which "
-                "each took at least three steps or windows, and be made with this release."
+                "each took several steps or windows (with `jit_compile`, on shapes of batch that it had met before), "
+                "and be made with this release."
             )
         step = workers["step_seconds"].min()
         measured: dict[str, Any] = {

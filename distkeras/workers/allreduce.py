@@ -69,6 +69,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
             self._step(self._gradient(batch, combined_rows))
+            self.pace.note([batch] if batch else [])
 
     def _step(self, gradient: Gradient) -> None:
         self.exchanges += 1

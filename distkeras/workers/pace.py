@@ -1,27 +1,55 @@
-"""How long a worker's steps take once they are compiled, for a simulator to be set to."""
+"""How long a worker's steps take once they are compiled: to find slow workers, and for a simulator to be set to."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from distkeras.data.binding import Batch
+from distkeras.protocol.reports import Work
+
 _CALLS = 1024  # the last ones count
-_COLD_CALLS = 2
 
 
 class Pace:
-    def __init__(self) -> None:
-        self._totals: deque[tuple[float, float]] = deque(maxlen=_CALLS)
+    """Follows a worker's `seconds` by activity.
 
-    def note(self, batches: float, seconds: float) -> None:
-        """After each compiled call, its work so far."""
-        self._totals.append((batches, seconds))
+    A process's first call compiles, and with `jit_compile` so does each that meets a new shape of batch. That takes as
+    long as thousands of steps, and not all workers bear it alike: one has replaced another, or has a short last batch.
+    """
+
+    def __init__(self, seconds: Mapping[str, float], batch_size: int, *, jit_compile: bool) -> None:
+        self._seconds, self._batch_size, self._jit_compile = seconds, batch_size, jit_compile
+        self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS)  # the full batches and the seconds of each
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()
+        self._rows = self._compiling_rows = 0
+        self._data = self._compute = self._compiling_seconds = 0.0
+
+    def note(self, batches: Iterable[Batch]) -> None:
+        """After each compiled call, or step of AllReduce, with the batches that it trained on."""
+        shapes = [tuple(array.shape for array in batch) for batch in batches]
+        rows, is_first = sum(shape[0][0] for shape in shapes), not self._rows
+        data, compute = self._seconds["data"], self._seconds["compute"]
+        if is_first or (self._jit_compile and not self._shapes.issuperset(shapes)):
+            self._shapes.update(shapes)
+            self._compiling_rows += rows
+            self._compiling_seconds += compute - self._compute
+        else:
+            self._calls.append((rows / self._batch_size, data - self._data + compute - self._compute))
+        self._rows, self._data, self._compute = self._rows + rows, data, compute
+
+    def work(self) -> Work:
+        """A call that compiled is taken to have computed at the pace of the others."""
+        timed_rows = self._rows - self._compiling_rows
+        compute = (self._seconds["compute"] - self._compiling_seconds) * self._rows / timed_rows if timed_rows else 0.0
+        return Work(self._rows, self._seconds["data"] + compute)
 
     def totals(self) -> dict[str, float]:
         """The seconds of a full batch, and their spread from call to call. NaN after too few."""
-        batches, seconds = np.diff(np.reshape(self._totals, (-1, 2))[_COLD_CALLS - 1 :], axis=0).T
+        batches, seconds = np.reshape(self._calls, (-1, 2)).T
         if not batches.any():
             return {"step_seconds": math.nan, "step_jitter": math.nan}
         mean, usual = seconds.sum() / batches.sum(), seconds[batches >= np.median(batches[batches > 0])]

@@ -28,6 +28,7 @@ class SteppingWorker(SynchronousWorker[SteppingReplica]):
             self._meet(_END, 0)
             self.weights, self.exchanges = taken.weights, self.exchanges + 1
             self.count_steps(1, self._rows[self.rank], taken.loss, taken.metrics)
+            self.pace.note([batch] if batch else [])
             self.add_progress(taken.metrics)
 
     @property

@@ -91,6 +91,8 @@ class ReplicaViews:
 
 
 class _View(Generic[R]):
+    jit_compile = False  # the simulator spends no time on it, and a crowded worker's time holds the others' calls too
+
     def __init__(self, shared: _Shared[R], owner: ReplicaViews) -> None:
         self._shared, self._process, self._batch_size = shared, owner.process, owner.batch_size
         self.warnings, self.metrics_size = shared.replica.warnings, shared.replica.metrics_size

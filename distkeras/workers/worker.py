@@ -15,7 +15,7 @@ from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.shares import Chunk, Share
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
-from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated, Work
+from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.selection import Selection
 from distkeras.transport.inbox import Interrupted
@@ -43,8 +43,8 @@ class Worker(ABC, Generic[R]):
         self.weights = np.empty(0)
         self.seconds = dict.fromkeys(["data", "compute", "communication", "waiting", "validation"], 0.0)
         self.steps_taken = self.rows_trained = self.exchanges = 0
-        self.generation = self._rows_computed = 0
-        self.step_log, self._pace = StepLog(), Pace()
+        self.generation, self.step_log = 0, StepLog()
+        self.pace = Pace(self.seconds, self.assignment.batch_size, jit_compile=replica.jit_compile)
         self._began = self._lap_began = self._reported = self.environment.now()
 
     def run(self) -> None:
@@ -126,9 +126,6 @@ class Worker(ABC, Generic[R]):
     def restore_optimizer(self, state: Arrays) -> None:
         self.replica.set_optimizer_state(state)
 
-    def work(self) -> Work:
-        return Work(self._rows_computed, self.seconds["data"] + self.seconds["compute"])
-
     def endpoint(self) -> str:
         """Where peers reach this worker, if they need to."""
         return ""
@@ -175,6 +172,7 @@ class Worker(ABC, Generic[R]):
             steps = self.replica.train(weights, chunk, rows)
             self.lap("compute")
             self.count_steps(steps.count, int(chunk.bounds[-1]), steps.loss, steps.metrics)
+            self.pace.note(chunk.batches())
             weights, metrics = steps.weights, metrics + steps.metrics
             loss_sum, count = loss_sum + steps.loss * int(chunk.bounds[-1]), count + int(chunk.bounds[-1])
         return weights, metrics, loss_sum / max(count, 1)
@@ -182,8 +180,6 @@ class Worker(ABC, Generic[R]):
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray) -> None:
         self.steps_taken += steps
         self.rows_trained += rows
-        self._rows_computed += rows
-        self._pace.note(self._rows_computed / self.assignment.batch_size, self.work().seconds)
         self.step_log.add(self.steps_taken, self._lap_began - self._began, metrics)
         if not math.isfinite(loss):
             raise self.diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}")
@@ -208,12 +204,12 @@ class Worker(ABC, Generic[R]):
             "rows": self.rows_trained,
             "steps": self.steps_taken,
             **{f"{name}_seconds": seconds for name, seconds in self.seconds.items()},
-            **self._pace.totals(),
+            **self.pace.totals(),
             "bytes_in": bytes_in,
             "bytes_out": bytes_out,
             "peak_memory": self.environment.peak_memory(),
         }
-        return Finished(self.environment.host, totals, self.work(), self.exchanges, self.step_log.records())
+        return Finished(self.environment.host, totals, self.pace.work(), self.exchanges, self.step_log.records())
 
 
 def _rows(share: Share) -> Rows:

@@ -1,5 +1,6 @@
 """What one backend has and the others lack."""
 
+import time
 from importlib import import_module
 
 import keras
@@ -11,7 +12,7 @@ from distkeras import DistKerasError, Trainer
 from distkeras.backends.common.replicas import ModelReplicas
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR
-from tests.support import blobs, classifier, on_tensorflow, run_python, tf
+from tests.support import blobs, classifier, frame, on_tensorflow, run_python, tf
 
 pytestmark = pytest.mark.contract
 
@@ -44,6 +45,25 @@ def test_with_64_bits_switched_on_the_executors_have_them_too(spark):
     finally:
         jax.config.update("jax_enable_x64", False)
     assert scored[0].prediction == [2**40 + 1]
+
+
+class SlowToCompile(layers.Layer):
+    def call(self, x):
+        if x.shape[0] == 7:
+            time.sleep(3)
+        return x
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize(("kind", "options"), [(Trainer, {}), (DOWNPOUR, {"share_rows": False})])
+def test_a_worker_that_compiles_for_its_last_batch_is_not_taken_for_a_slow_one(spark, kind, options):
+    model = classifier(hidden=lambda: [SlowToCompile()])
+    trainer = kind(model, num_workers=2, batch_size=8, num_epoch=2, seed=0, **options)
+    trainer.train(frame(spark, *blobs(87 + 86)))
+    worker = trainer.history.workers.set_index("rows").loc[2 * 87]
+    assert worker["compute_seconds"] > 3
+    assert worker["step_seconds"] * worker["steps"] < 3
+    assert "straggler" not in set(trainer.history.events["kind"])
 
 
 @pytest.mark.backend("torch")

@@ -71,7 +71,8 @@ def test_a_whole_run_on_spark(spark, name):
 @pytest.mark.parametrize("name", slow_except(TRAINERS, *(TRAINERS.keys() - MUCH_LIKE_ANOTHER)))
 @pytest.mark.contract
 def test_a_whole_run_in_the_simulator(name):
-    whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
+    history = whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
+    assert history.events.empty
 
 
 def whole_run(name, train):
@@ -121,7 +122,7 @@ def whole_run(name, train):
     assert history.validations["rows"].is_monotonic_increasing
     assert history.validations["rows"].iloc[-1] == history.workers["rows"].sum() == 5 * 601
     assert history.commits["rows"].sum() == (5 * 601 if isinstance(trainer, AsynchronousTrainer) else 0)
-    assert history.events.empty
+    assert set(history.events["kind"]) <= {"straggler", "queueing"}, "only these follow the machine's load"
     return history
 
 

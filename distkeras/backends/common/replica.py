@@ -53,6 +53,10 @@ class BaseReplica:
         self.no_rows = self._weights.nothing
         self._batch_specs = batch_specs(binding)
 
+    @property
+    def jit_compile(self) -> bool:
+        return bool(self.model.jit_compile)
+
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
         return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
 

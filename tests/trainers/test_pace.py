@@ -1,0 +1,44 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distkeras.workers.pace import Pace
+
+BATCH, DATA, COMPUTE = 4, 0.001, 0.01  # rows, and the seconds of one
+CALLS = st.lists(st.lists(st.tuples(st.integers(1, BATCH), st.integers(1, 2)), min_size=1, max_size=3), max_size=20)
+
+
+def pace_after(calls, compiling, *, jit_compile):
+    """Each call is the shapes of its batches. One that is new costs `compiling` seconds."""
+    seconds, known = {"data": 0.0, "compute": 0.0}, set()
+    pace = Pace(seconds, BATCH, jit_compile=jit_compile)
+    for shapes in calls:
+        rows = sum(shape[0] for shape in shapes)
+        seconds["data"] += DATA * rows
+        seconds["compute"] += COMPUTE * rows + compiling * len(set(shapes) - known)
+        known.update(shapes)
+        pace.note([np.empty(shape), np.empty(shape[0])] for shape in shapes)
+    return pace
+
+
+@given(CALLS, st.floats(0, 100))
+def test_compiling_leaves_a_workers_speed_as_it_is(calls, compiling):
+    calls = [*calls, *[[(BATCH, 1)]] * 2]
+    pace, rows = pace_after(calls, compiling, jit_compile=True), sum(rows for call in calls for rows, _ in call)
+    assert (pace.work().rows, pace.work().seconds) == (rows, pytest.approx(rows * (DATA + COMPUTE)))
+    assert pace.totals()["step_seconds"] == pytest.approx(BATCH * (DATA + COMPUTE))
+
+
+def test_a_worker_that_has_only_compiled_has_no_known_speed():
+    pace = pace_after([[(4, 1)], [(3, 1)], [(4, 2)]], 5, jit_compile=True)
+    assert pace.work().seconds == pytest.approx(11 * DATA)
+    assert math.isnan(pace.totals()["step_seconds"])
+
+
+def test_without_jit_compile_only_the_first_call_is_excused():
+    pace = pace_after([[(4, 1)], [(4, 2)]], 5, jit_compile=False)
+    assert pace.work().seconds == pytest.approx(8 * (DATA + COMPUTE + 5 / 4))
+    assert pace.totals()["step_seconds"] == pytest.approx(4 * (DATA + COMPUTE) + 5)
