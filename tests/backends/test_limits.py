@@ -12,7 +12,7 @@ from distkeras import DistKerasError, Trainer
 from distkeras.backends.common.replicas import ModelReplicas
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR
-from tests.support import blobs, classifier, frame, on_tensorflow, run_python, tf
+from tests.support import blobs, classifier, frame, on_tensorflow, run_python, slow_except, tf
 
 pytestmark = pytest.mark.contract
 
@@ -55,9 +55,9 @@ class SlowToCompile(layers.Layer):
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.parametrize(("kind", "options"), [(Trainer, {}), (DOWNPOUR, {"share_rows": False})])
-def test_a_worker_that_compiles_for_its_last_batch_is_not_taken_for_a_slow_one(spark, kind, options):
-    model = classifier(hidden=lambda: [SlowToCompile()])
+@pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], DOWNPOUR))
+def test_a_worker_that_compiles_for_its_last_batch_is_not_taken_for_a_slow_one(spark, kind):
+    model, options = classifier(hidden=lambda: [SlowToCompile()]), {"share_rows": False} if kind is DOWNPOUR else {}
     trainer = kind(model, num_workers=2, batch_size=8, num_epoch=2, seed=0, **options)
     trainer.train(frame(spark, *blobs(87 + 86)))
     worker = trainer.history.workers.set_index("rows").loc[2 * 87]
