@@ -25,27 +25,23 @@ class Pace:
         self._seconds, self._batch_size, self._jit_compile = seconds, batch_size, jit_compile
         self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS)  # the full batches and the seconds of each
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
-        self._rows = self._compiling_rows = 0
-        self._data = self._compute = self._compiling_seconds = 0.0
+        self._rows, self._busy = 0, 0.0
+        self.timed = Work(0, 0.0)  # of the calls that did not compile
 
     def note(self, batches: Iterable[Batch]) -> None:
         """After each compiled call, or step of AllReduce, with the batches that it trained on."""
         shapes = [tuple(array.shape for array in batch) for batch in batches]
-        rows, is_first = sum(shape[0][0] for shape in shapes), not self._rows
-        data, compute = self._seconds["data"], self._seconds["compute"]
-        if is_first or (self._jit_compile and not self._shapes.issuperset(shapes)):
+        rows, busy = sum(shape[0][0] for shape in shapes), self._seconds["data"] + self._seconds["compute"]
+        if not self._rows or (self._jit_compile and not self._shapes.issuperset(shapes)):
             self._shapes.update(shapes)
-            self._compiling_rows += rows
-            self._compiling_seconds += compute - self._compute
         else:
-            self._calls.append((rows / self._batch_size, data - self._data + compute - self._compute))
-        self._rows, self._data, self._compute = self._rows + rows, data, compute
+            self._calls.append((rows / self._batch_size, busy - self._busy))
+            self.timed = Work(self.timed.rows + rows, self.timed.seconds + busy - self._busy)
+        self._rows, self._busy = self._rows + rows, busy
 
     def work(self) -> Work:
-        """A call that compiled is taken to have computed at the pace of the others."""
-        timed_rows = self._rows - self._compiling_rows
-        compute = (self._seconds["compute"] - self._compiling_seconds) * self._rows / timed_rows if timed_rows else 0.0
-        return Work(self._rows, self._seconds["data"] + compute)
+        """If every call has compiled, only the time for the data tells anything."""
+        return self.timed if self.timed.rows else Work(self._rows, self._seconds["data"])
 
     def totals(self) -> dict[str, float]:
         """The seconds of a full batch, and their spread from call to call. NaN after too few."""

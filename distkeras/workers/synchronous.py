@@ -146,7 +146,7 @@ class SynchronousWorker(Worker[R]):
             if len(moving := self.replica.moving()):
                 self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
         self._report_progress()
-        return Trained(int((held - rows)[self.rank].sum()), self.pace.work())
+        return Trained(int((held - rows)[self.rank].sum()), self.pace.timed)
 
     def _model(self) -> ModelState | None:
         if self.rank:

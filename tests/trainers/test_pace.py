@@ -27,18 +27,20 @@ def pace_after(calls, compiling, *, jit_compile):
 @given(CALLS, st.floats(0, 100))
 def test_compiling_leaves_a_workers_speed_as_it_is(calls, compiling):
     calls = [*calls, *[[(BATCH, 1)]] * 2]
-    pace, rows = pace_after(calls, compiling, jit_compile=True), sum(rows for call in calls for rows, _ in call)
-    assert (pace.work().rows, pace.work().seconds) == (rows, pytest.approx(rows * (DATA + COMPUTE)))
+    pace = pace_after(calls, compiling, jit_compile=True)
+    assert pace.work() == pace.timed
+    assert pace.timed.seconds / pace.timed.rows == pytest.approx(DATA + COMPUTE)
     assert pace.totals()["step_seconds"] == pytest.approx(BATCH * (DATA + COMPUTE))
 
 
 def test_a_worker_that_has_only_compiled_has_no_known_speed():
     pace = pace_after([[(4, 1)], [(3, 1)], [(4, 2)]], 5, jit_compile=True)
     assert pace.work().seconds == pytest.approx(11 * DATA)
+    assert pace.timed.rows == 0
     assert math.isnan(pace.totals()["step_seconds"])
 
 
 def test_without_jit_compile_only_the_first_call_is_excused():
     pace = pace_after([[(4, 1)], [(4, 2)]], 5, jit_compile=False)
-    assert pace.work().seconds == pytest.approx(8 * (DATA + COMPUTE + 5 / 4))
+    assert pace.work().seconds == pytest.approx(4 * (DATA + COMPUTE) + 5)
     assert pace.totals()["step_seconds"] == pytest.approx(4 * (DATA + COMPUTE) + 5)
