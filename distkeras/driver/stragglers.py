@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_low
 
 import numpy as np
 
@@ -17,7 +18,9 @@ _EVIDENCE_SECONDS = 0.25
 def stragglers(reports: Mapping[int, Finished]) -> Iterator[str]:
     """A sentence on each worker that was much slower than is usual among them."""
     pace = {rank: report.work.seconds / report.work.rows for rank, report in reports.items() if report.work.rows}
-    usual = sorted(pace.values())[(len(pace) - 1) // 2] if pace else 0.0
+    # One whose every call has compiled tells only its time for the data, which is less than its whole pace.
+    known = [own for rank, own in pace.items() if reports[rank].totals["step_seconds"] > 0]
+    usual = median_low(known or pace.values() or [0.0])
     for rank, own in pace.items():
         if own > _SLOW * usual > 0 and (own - usual) * reports[rank].work.rows > _NOTICEABLE_SECONDS:
             yield f"Worker {rank} on {reports[rank].host} took {own / usual:.1f} times the usual time for a row."

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distkeras.driver.stragglers import stragglers
+from distkeras.protocol.reports import Finished
 from distkeras.workers.pace import Pace
 
 BATCH, DATA, COMPUTE = 4, 0.001, 0.01  # rows, and the seconds of one
@@ -44,3 +46,9 @@ def test_without_jit_compile_only_the_first_call_is_excused():
     pace = pace_after([[(4, 1)], [(4, 2)]], 5, jit_compile=False)
     assert pace.work().seconds == pytest.approx(4 * (DATA + COMPUTE) + 5)
     assert pace.totals()["step_seconds"] == pytest.approx(4 * (DATA + COMPUTE) + 5)
+
+
+def test_a_worker_of_no_known_speed_is_not_the_measure_of_the_others():
+    paces = [pace_after([[(BATCH, 1)]] * calls, 5, jit_compile=False) for calls in (100, 1)]
+    reports = {rank: Finished("host", pace.totals(), pace.work(), 0, None) for rank, pace in enumerate(paces)}
+    assert list(stragglers(reports)) == []
