@@ -14,6 +14,7 @@ import keras
 from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
 
@@ -217,7 +218,7 @@ def takes_training(layer: keras.Layer) -> bool:
 
 def is_stateless() -> bool:
     """As in a symbolic call."""
-    return backend.in_stateless_scope()
+    return in_stateless_scope()
 
 
 def mask_of(tensor: Any) -> Any:
