@@ -22,6 +22,7 @@ from distkeras.doctor import judging, probe
 from distkeras.doctor.probe import Probe, Seen
 from distkeras.doctor.report import Finding, Report
 from distkeras.errors import DistKerasError
+from distkeras.model.keras_names import check_keras
 from distkeras.transport.redis_client import address_of
 from distkeras.transport.redis_host import RedisHost
 from distkeras.transport.sockets import Sockets
@@ -49,6 +50,7 @@ def check(
 def _findings(spark: SparkSession, options: ClusterOptions, urls: list[str], deadline: float) -> Iterator[Finding]:
     try:
         cluster, own = cluster_of(spark), probe.versions()
+        check_keras()
     except DistKerasError as error:
         yield Finding("versions", "problem", str(error))
         return

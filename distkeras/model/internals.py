@@ -11,6 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
+
+from distkeras.model.keras_names import check_keras
+
+check_keras()
+
 from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask

@@ -10,6 +10,11 @@ from typing import Any
 from weakref import WeakSet
 
 import keras
+
+from distkeras.model.keras_names import check_keras
+
+check_keras()
+
 from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import Function, make_node_key
 from keras.src.ops.node import Node

@@ -6,6 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
+
+from distkeras.model.keras_names import check_keras
+
+check_keras()
+
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 
 
