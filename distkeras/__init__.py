@@ -12,12 +12,13 @@ from distkeras.errors import DistKerasError
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers import AllReduce as Trainer
+from distkeras.version import VERSION
 
 # Or a driver would fill a GPU that a worker needs.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "ClusterOptions",
     "Comparison",

@@ -19,6 +19,7 @@ from distkeras.history.file import Format
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.trainers.base import BaseTrainer
+from distkeras.version import VERSION
 
 COMPARISON = Format("comparison", 1)
 # The history has the first, and the others change no result, or may hold a password.
@@ -73,10 +74,8 @@ def conditions_of(cluster: SimulatedCluster | None) -> dict[str, str]:
     """What holds for all the runs, as lines for a reader."""
     import keras
 
-    import distkeras
-
     releases = f"Keras {keras.__version__} on {keras.config.backend()}, PySpark {pyspark.__version__}"
-    lines = {"Versions": f"distkeras {distkeras.__version__}, {releases}, Python {platform.python_version()}"}
+    lines = {"Versions": f"distkeras {VERSION}, {releases}, Python {platform.python_version()}"}
     if cluster:
         speeds, starts = (", ".join(f"{x:.3g}" for x in each) for each in (cluster.speeds, cluster.start_times))
         lines["Simulator"] = (

@@ -1,10 +1,11 @@
-"""Stores stages as a notebook would: `python tests/release/notebook.py FOLDER`. Its classes are stored by value.
+"""Stores stages as a notebook would: `python -m tests.release.notebook FOLDER`. Its classes are stored by value.
 
-fixtures/ml-v1/notebook-* came from this, on the first release and Python 3.11.
+Each fixtures/ml-v*/notebook-* came from this, on Python 3.11 and the release that brought that format version.
 """
 
 import sys
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import keras
 import numpy as np
@@ -13,9 +14,11 @@ from pyspark.sql import SparkSession
 from distkeras import ClusterOptions, History, Trainer
 from distkeras.ml import KerasEstimator, KerasModel
 from distkeras.staleness import Rule, Update
-from distkeras.trainers import ADAG, Asynchronous
+from distkeras.trainers import ADAG, Asynchronous, DiLoCo
+from tests.release.surface import PUBLIC
 
 OFFSET = 100
+EVERY_NAME = {name: resolve_name(name) for name in PUBLIC}
 
 
 class Scale(keras.layers.Layer):
@@ -45,6 +48,12 @@ class Plain(Trainer):
         return isinstance(self.history, History), ClusterOptions().timeout
 
 
+@dataclass(eq=False, repr=False)
+class Naming(DiLoCo):
+    def names(self):
+        return EVERY_NAME
+
+
 def centre(columns):
     return {**columns, "features": columns["features"] - OFFSET}
 
@@ -60,6 +69,7 @@ if __name__ == "__main__":
         "rule": KerasEstimator(Asynchronous(model, rule=Halving(), **options)),
         "dataclass": KerasEstimator(Labelled(model, label="mine", gamma=0.5, **options)),
         "subclass": KerasEstimator(Plain(model, **options)),
+        "names": KerasEstimator(Naming(model, **options)),
     }
     for name, stage in stages.items():
         stage.save(f"{sys.argv[1]}/notebook-{name}")

@@ -11,6 +11,7 @@ TRANSFORMERS = "MinMax Standard Dense Reshape OneHot BinaryLabel LabelIndex"
 RUNNING = "train simulate get_training_time num_updates get_history get_executor_history get_averaged_history"
 COLUMNS = ["FeaturesCol", "PredictionCol", "ProbabilityCol", "RawPredictionCol"]
 OPTIONS = ["LabelCol", "WeightCol", "BatchSize", "NumEpoch", "NumWorkers", "LearningRate", "CommunicationWindow"]
+OPTIONS += ["ValidationFraction", "ValidationIndicatorCol"]
 
 
 def accessors(names):
@@ -21,15 +22,19 @@ PUBLIC = {  # each name, and its members
     **{f"distkeras.trainers:{name}": RUNNING for name in TRAINERS.split()},
     **{f"distkeras.transformers:{name}Transformer": "transform" for name in TRANSFORMERS.split()},
     **dict.fromkeys(["distkeras:compare", "distkeras:sweep", "distkeras:advise", "distkeras.utils:shuffle"], ""),
-    **dict.fromkeys(["distkeras:ClusterOptions", "distkeras:SimulatedCluster", "distkeras.staleness:Update"], ""),
+    **dict.fromkeys(["distkeras:ClusterOptions", "distkeras:adapt", "distkeras.staleness:Update"], ""),
     **dict.fromkeys(["distkeras.datasets:fashion_mnist", "distkeras.datasets:fashion_mnist_arrays"], ""),
     "distkeras:Trainer": RUNNING,
     "distkeras:DistKerasError": "",
+    "distkeras:SimulatedCluster": "from_history",
+    "distkeras:Comparison": "table target verdict conditions plot to_html save load",
+    "distkeras.doctor:check": "",
+    "distkeras.doctor:Report": "ok",
+    "distkeras.doctor:Finding": "",
     "distkeras:History": "epochs validations commits workers events num_commits mean_staleness plot plot_staleness "
     "save load",
-    "distkeras.staleness:Rule": "apply pull centre_state worker_state",
+    "distkeras.staleness:Rule": "apply pull foresee centre_state worker_state coarse_state whole_variables",
     "distkeras.staleness:Commit": "delta",
-    "distkeras.analysis.comparison:Comparison": "table target plot to_html",
     "distkeras.analysis.sweep:Sweep": "plot",
     "distkeras.predictors:ModelPredictor": "predict",
     "distkeras.evaluators:ModelEvaluator": "evaluate",

@@ -18,7 +18,7 @@ def breaks(before, now):
     return now[: len(positional)] != positional or not set(required) <= set(before) <= set(now)
 
 
-@pytest.mark.parametrize("release", ["dfb0396"])
+@pytest.mark.parametrize("release", ["dfb0396", "63872ac"])
 def test_every_released_signature_holds(release):
     assert len(RELEASES[release]) > 150
     assert {name: describe(name) for name, before in RELEASES[release].items() if breaks(before, describe(name))} == {}
