@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pyspark.sql import SparkSession
 
-from distkeras import Trainer, compare, datasets
+from distkeras import datasets
+from distkeras.analysis.compare import compare
 from distkeras.errors import RunError
-from distkeras.trainers import ADAG, AGN, DOWNPOUR
+from distkeras.trainers import ADAG, AGN, DOWNPOUR, AllReduce
 from distkeras.transport.redis_server import find_program
 
 
@@ -33,7 +34,7 @@ def main() -> None:
     model = keras.Sequential([keras.Input((784,)), dense(256, "relu"), dense(128, "relu"), dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 
-    trainer = Trainer(model, batch_size=64, num_epoch=options.epochs, seed=0, verbose=1)
+    trainer = AllReduce(model, batch_size=64, num_epoch=options.epochs, seed=0, verbose=1)
     trainer.train(train, validation=test).save(folder / "model.keras")
     trainer.history.plot().savefig(folder / "history.png")
     print(f"Test accuracy: {trainer.history.epochs['val_accuracy'].iloc[-1]:.2%}")
@@ -44,7 +45,7 @@ def main() -> None:
     except RunError as error:
         print(f"The comparison with the asynchronous trainers is left out. {error}")
         return
-    kinds = (Trainer, DOWNPOUR, AGN, ADAG)
+    kinds = (AllReduce, DOWNPOUR, AGN, ADAG)
     trainers = {kind.__name__: kind(model, batch_size=64, num_epoch=max(1, options.epochs // 2)) for kind in kinds}
     comparison = compare(trainers, train, validation=test)
     comparison.plot().savefig(folder / "comparison.png")

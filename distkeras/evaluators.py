@@ -52,8 +52,8 @@ class ModelEvaluator(Scorer):
 
     def evaluate(self, dataframe: DataFrame) -> dict[str, Any]:
         """What `evaluate(return_dict=True)` gives on the same rows."""
+        from distkeras.data.schema import check_schema
         from distkeras.model.readiness import check_stateless
-        from distkeras.model.sampling import check_schema
         from distkeras.model.signature import Signature
         from distkeras.sending.building import build
         from distkeras.sending.metrics import warn_unless_additive

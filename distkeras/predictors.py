@@ -57,10 +57,10 @@ class ModelPredictor(Scorer):
 
     def predict(self, dataframe: DataFrame) -> DataFrame:
         """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
+        from distkeras.data.schema import check_schema
         from distkeras.inference.output_types import output_types
         from distkeras.model.internals import uncompiled_view
         from distkeras.model.readiness import check_adapted, check_stateless
-        from distkeras.model.sampling import check_schema
         from distkeras.model.signature import Signature
         from distkeras.sending.pickling import dumps
         from distkeras.sending.replicas import send

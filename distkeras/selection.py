@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distkeras.arrays import aligned_empty
+
+if TYPE_CHECKING:
+    from distkeras.model.layout import FlatLayout
+
+if TYPE_CHECKING:
+    pass
+
+
+LookUps = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,12 @@ class Selection:
         for start, stop in between(self.size, self.tables):
             first = self._at(start)
             yield slice(start, stop), slice(first, first + stop - start)
+
+
+def no_rows(layout: FlatLayout, places: Sequence[int]) -> Selection:
+    """The set that has no row of the tables at those places among the layout's variables."""
+    tables = [Table(place, layout.spans[place].start, *layout.variables[place].shape) for place in places]
+    return Selection(layout.size, tables, [np.zeros(0, np.int64)] * len(tables))
 
 
 def between(size: int, tables: Sequence[Table]) -> list[tuple[int, int]]:

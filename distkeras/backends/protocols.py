@@ -11,14 +11,14 @@ import numpy as np
 from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
-from distkeras.selection import Selection
+from distkeras.selection import LookUps, Selection
 
 if TYPE_CHECKING:
     import keras
 
     from distkeras.model.step import OwnStep
 
-LookUps = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
+
 Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if the model returns a dict, by key too
 
 

@@ -20,8 +20,8 @@ from pyspark.sql import Column, DataFrame, Row, SparkSession
 
 from distkeras import backends
 from distkeras.cluster import shipping, slots, versions
-from distkeras.cluster.elasticity import patience
 from distkeras.cluster.options import ClusterOptions
+from distkeras.cluster.slots import patience
 from distkeras.data.settings import setting
 from distkeras.errors import RunError
 from distkeras.transport.network import Network, address_of_interface, is_own

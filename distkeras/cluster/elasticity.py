@@ -8,11 +8,7 @@ from __future__ import annotations
 
 import math
 
-_PATIENCE_SECONDS = 10.0  # for a slot to come or to come back, before the run goes on without it
-
-
-def patience(start_timeout: float) -> float:
-    return min(_PATIENCE_SECONDS, start_timeout / 4)
+from distkeras.cluster.slots import patience
 
 
 class Elasticity:

@@ -19,8 +19,8 @@ from distkeras.cluster.session import cluster_of
 from distkeras.data import projection
 from distkeras.data.internals import spark_types
 from distkeras.data.numbering import Source, numbered
-from distkeras.data.schema import check_frame, has_column, is_frame
-from distkeras.model.sampling import Tables, check_schema, fraction, row_bytes
+from distkeras.data.schema import check_frame, check_schema, has_column, is_frame, row_bytes
+from distkeras.model.sampling import Tables, fraction
 from distkeras.model.signature import Signature
 
 

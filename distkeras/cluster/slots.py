@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
+_PATIENCE_SECONDS = 10.0  # for a slot to come or to come back, before the run goes on without it
 Settings = Callable[[str], str]  # by name, without "spark."; empty if not set
 
 
@@ -59,3 +60,7 @@ def per_executor(setting: Settings, cores: int) -> int:
 
 def _least(*counts: int | None) -> int | None:
     return min((count for count in counts if count is not None), default=None)
+
+
+def patience(start_timeout: float) -> float:
+    return min(_PATIENCE_SECONDS, start_timeout / 4)

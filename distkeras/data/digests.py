@@ -8,8 +8,6 @@ from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
 
 from distkeras.data.assignment import xxhash64
 from distkeras.data.packed import Packed, Values
@@ -23,11 +21,6 @@ def row_hashes(columns: Iterable[Values]) -> np.ndarray:
 def total(hashes: np.ndarray) -> int:
     """The same in any order."""
     return int(hashes.view(np.uint64).sum())
-
-
-def frame_total(frame: DataFrame, columns: Iterable[Column | str]) -> str:
-    """Of those columns, by Spark. The same in any order of the rows."""
-    return str(frame.select(F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))).collect()[0][0])
 
 
 def _column_hashes(values: Values) -> np.ndarray:

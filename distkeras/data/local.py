@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 
 from distkeras.data import projection
 from distkeras.data.columns import from_numpy
-from distkeras.data.digests import frame_total
+from distkeras.data.projection import frame_total
 from distkeras.data.schema import has_column, is_frame
 from distkeras.data.shapes import OpenShape, extent
 from distkeras.errors import DataError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -84,3 +84,8 @@ def collect(projected: DataFrame) -> pa.Table:
     with batches_for(projected.sparkSession, row_bytes):
         table = to_arrow(pieces.repartition(size // _COLLECT_BYTES + 1, "position"))
     return table.sort_by("position").drop_columns("position")
+
+
+def frame_total(frame: DataFrame, columns: Iterable[Column | str]) -> str:
+    """Of those columns, by Spark. The same in any order of the rows."""
+    return str(frame.select(F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))).collect()[0][0])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -13,8 +14,13 @@ from pyspark.sql import types as T
 from distkeras import checks
 from distkeras.data.internals import spark_types
 from distkeras.data.settings import setting
+from distkeras.data.shapes import fit_shape
 from distkeras.errors import DataError
 
+if TYPE_CHECKING:
+    from distkeras.model.signature import Signature
+
+_BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4}
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 
@@ -122,3 +128,38 @@ def _remedy(name: str, schema: T.StructType) -> str:
     if unnamed or (len(columns) <= 3 and all(field.dataType == T.StringType() for field in schema)):
         return "If this is a CSV file, a title row above the header may have been taken for it: remove that row."
     return "Name the columns to use with `features_col` and `label_col`."
+
+
+def check_schema(signature: Signature, schema: T.StructType, table: str) -> None:
+    """Refuse what no row of the projected columns could fit."""
+    if signature.is_indirect:
+        return
+    kinds = dict(zip(signature.columns, (field.dataType for field in schema), strict=True))
+    for port in signature.ports():
+        own = [kinds[name] for name in port.columns]
+        found = f"Column {', '.join(map(repr, port.columns))} of the {table} data"
+        described = ", ".join("vector" if isinstance(kind, T.StructType) else kind.simpleString() for kind in own)
+        takes_text, elements = port.dtype == "string", [unnested(kind)[0] for kind in own]
+        if takes_text and not all(isinstance(kind, T.StringType | T.BinaryType) for kind in elements):
+            raise DataError(f"{found} has type {described}, but {port.role} takes text. Cast it to a string.")
+        if port.dtype and not takes_text and any(isinstance(kind, T.BinaryType) for kind in elements):
+            raise DataError(f"{found} is binary, but {port.role} takes numbers. Decode it with `preprocess`.")
+        scalars = not any(isinstance(kind, T.ArrayType | T.StructType) for kind in own)
+        if port.is_input and port.shape is not None and scalars and fit_shape((len(own),), port.shape) is None:
+            raise DataError(
+                f"{found} gives {len(own)} value{'s' * (len(own) > 1)} a row ({described}), but {port.role} expects "
+                f"shape {port.shape}. Name an array or a vector, or as many scalar columns as that takes."
+            )
+
+
+def row_bytes(signature: Signature, schema: T.StructType) -> int | None:
+    """Of the projected columns, if their types and the model's inputs tell."""
+    ports = [] if signature.is_indirect else [port for port in signature.ports() if port.is_input]
+    shapes, size = {port.columns[0]: port.shape for port in ports}, 0
+    for name, field in zip(signature.columns, schema, strict=True):
+        element, depth = unnested(field.dataType)
+        shape = shapes.get(name) if depth else ()
+        if not isinstance(element, T.NumericType | T.BooleanType) or shape is None or None in shape:
+            return None
+        size += math.prod(filter(None, shape)) * _BYTES.get(type(element), 8)
+    return size

@@ -240,7 +240,8 @@ class AsynchronousCoordinator(Coordinator):
         model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
         shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
         tables = () if scheme.dense_because else self.tables
-        shards = shards_for(model, self.layout.trainable.spans, tables, scheme, shard_bytes, *sizes)
+        rules = scheme.rule, scheme.row_rule
+        shards = shards_for(model, self.layout.trainable.spans, tables, *rules, scheme.overlap, shard_bytes, *sizes)
         values = first_values(shards, model, earlier.centre if earlier else None)
         contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(

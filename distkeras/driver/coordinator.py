@@ -22,6 +22,7 @@ from distkeras.protocol.events import Event, Tick
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import FromWorker, Loading, Ready, Validated
 from distkeras.protocol.snapshots import ModelState
+from distkeras.selection import no_rows
 
 
 class Phase(Enum):
@@ -47,7 +48,7 @@ class Coordinator(ABC):
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
         self.assignment, self.layout = prepared.plan.assignment, prepared.layout
-        self.tables = self.layout.trainable.selection(prepared.plan.tables).tables
+        self.tables = no_rows(self.layout.trainable, prepared.plan.tables).tables
         self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
         self.mirror = Mirror(prepared, spec.callbacks)

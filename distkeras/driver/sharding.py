@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from distkeras.protocol.centre import CentreState, Shard
 from distkeras.protocol.snapshots import ModelState
 from distkeras.selection import Table, between
+from distkeras.staleness.rule import Rule
 from distkeras.transport.centre import cut
-from distkeras.workers.asynchronous import AsynchronousScheme
 
 _SMALL_SHARD_BYTES = 2**18
 
@@ -20,23 +20,25 @@ def shards_for(
     model: ModelState,
     variables: Sequence[slice],
     tables: Sequence[Table],
-    scheme: AsynchronousScheme,
+    rule: Rule,
+    row_rule: Rule | None,
+    overlap: bool,
     shard_bytes: int,
     workers: int,
     servers: int,
 ) -> list[Shard]:
     """The first, which numbers the commits, is never a table's: it is empty if there is nothing else to train."""
-    arrays, dtype = 1 + len(scheme.rule.centre_state), model.trainable.dtype.name
-    like = Shard("trainable", 0, 0, arrays, dtype, bool(scheme.rule.coarse_state) and arrays > 1 and dtype == "float32")
-    if scheme.rule.whole_variables:
+    arrays, dtype = 1 + len(rule.centre_state), model.trainable.dtype.name
+    like = Shard("trainable", 0, 0, arrays, dtype, bool(rule.coarse_state) and arrays > 1 and dtype == "float32")
+    if rule.whole_variables:
         shards = [replace(like, start=span.start, stop=span.stop) for span in variables if span.start < span.stop]
     else:
         others = [replace(like, start=start, stop=stop) for start, stop in between(len(model.trainable), tables)]
         # With overlap, the workers commit all the time. They can do so at once only if each has a shard to be at.
         each = max(sum(part.nbytes for part in others) // (2 * workers), _SMALL_SHARD_BYTES)
-        limit = min(shard_bytes, each) if scheme.overlap else shard_bytes
+        limit = min(shard_bytes, each) if overlap else shard_bytes
         shards = [shard for part in others for shard in cut(part, limit, servers)] or [replace(like, coarse=False)]
-    row_arrays = 1 + len((scheme.row_rule or scheme.rule).centre_state)
+    row_arrays = 1 + len((row_rule or rule).centre_state)
     for table in tables:
         whole = Shard("trainable", table.start, table.stop, row_arrays, dtype, width=table.width)
         shards += cut(whole, shard_bytes, servers)

@@ -20,7 +20,7 @@ from distkeras.checkpoints.locations import within, without_secrets
 from distkeras.cluster import internals
 from distkeras.cluster.options import ClusterOptions
 from distkeras.data import projection
-from distkeras.data.digests import frame_total
+from distkeras.data.projection import frame_total
 from distkeras.data.schema import has_column, resolve
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of

@@ -17,7 +17,6 @@ from distkeras.model.optimizing.optimizers import state_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign
 from distkeras.protocol.snapshots import ModelState
-from distkeras.selection import Selection, Table
 from distkeras.stowing import let_go
 
 
@@ -39,11 +38,6 @@ class FlatLayout:
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[span].reshape(v.shape) for span, v in zip(self.spans, self.variables, strict=True)]
-
-    def selection(self, places: Sequence[int]) -> Selection:
-        """Of no row of the tables at those places."""
-        tables = [Table(place, self.spans[place].start, *self.variables[place].shape) for place in places]
-        return Selection(self.size, tables, [np.zeros(0, np.int64)] * len(tables))
 
     def read(self) -> np.ndarray:
         return self.join(variable.numpy() for variable in self.variables)

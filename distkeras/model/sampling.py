@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,6 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import types as T
 
 from distkeras import checks
 from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
@@ -20,8 +18,7 @@ from distkeras.data.columns import Format, Kind, decode
 from distkeras.data.culprits import blamed, culprits
 from distkeras.data.packed import Values
 from distkeras.data.reader import Reader
-from distkeras.data.schema import unnested
-from distkeras.data.shapes import OpenShape, fit_shape, is_list
+from distkeras.data.shapes import OpenShape, is_list
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.formats import NoUsableRow, axes_of, format_of, with_axes
@@ -30,7 +27,6 @@ from distkeras.model.signature import Signature
 
 _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
-_BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4}
 
 
 class Table(Protocol):
@@ -66,41 +62,6 @@ class Match:
 def fraction(validation: Any) -> float | None:
     checks.number("validation", validation, "(0, 1)", optional=True)
     return None if validation is None else float(validation)
-
-
-def check_schema(signature: Signature, schema: T.StructType, table: str) -> None:
-    """Refuse what no row of the projected columns could fit."""
-    if signature.is_indirect:
-        return
-    kinds = dict(zip(signature.columns, (field.dataType for field in schema), strict=True))
-    for port in signature.ports():
-        own = [kinds[name] for name in port.columns]
-        found = f"Column {', '.join(map(repr, port.columns))} of the {table} data"
-        described = ", ".join("vector" if isinstance(kind, T.StructType) else kind.simpleString() for kind in own)
-        takes_text, elements = port.dtype == "string", [unnested(kind)[0] for kind in own]
-        if takes_text and not all(isinstance(kind, T.StringType | T.BinaryType) for kind in elements):
-            raise DataError(f"{found} has type {described}, but {port.role} takes text. Cast it to a string.")
-        if port.dtype and not takes_text and any(isinstance(kind, T.BinaryType) for kind in elements):
-            raise DataError(f"{found} is binary, but {port.role} takes numbers. Decode it with `preprocess`.")
-        scalars = not any(isinstance(kind, T.ArrayType | T.StructType) for kind in own)
-        if port.is_input and port.shape is not None and scalars and fit_shape((len(own),), port.shape) is None:
-            raise DataError(
-                f"{found} gives {len(own)} value{'s' * (len(own) > 1)} a row ({described}), but {port.role} expects "
-                f"shape {port.shape}. Name an array or a vector, or as many scalar columns as that takes."
-            )
-
-
-def row_bytes(signature: Signature, schema: T.StructType) -> int | None:
-    """Of the projected columns, if their types and the model's inputs tell."""
-    ports = [] if signature.is_indirect else [port for port in signature.ports() if port.is_input]
-    shapes, size = {port.columns[0]: port.shape for port in ports}, 0
-    for name, field in zip(signature.columns, schema, strict=True):
-        element, depth = unnested(field.dataType)
-        shape = shapes.get(name) if depth else ()
-        if not isinstance(element, T.NumericType | T.BooleanType) or shape is None or None in shape:
-            return None
-        size += math.prod(filter(None, shape)) * _BYTES.get(type(element), 8)
-    return size
 
 
 def match(

@@ -8,6 +8,8 @@ from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
 from distkeras.protocol.snapshots import Arrays, ModelState, StepRecords, WorkerState
 
+REPORT_SECONDS = 0.2  # between a worker's reports of progress
+
 
 class Work(Record, frozen=True):
     """What a process has computed, and the time that took: its speed, whatever it has waited for or compiled."""

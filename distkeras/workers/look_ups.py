@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.backends.protocols import LookUps
+from distkeras.selection import LookUps
 
 
 def sums_a_row(moment: Moment) -> int:

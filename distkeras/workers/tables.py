@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.backends.protocols import LookUps
-from distkeras.selection import Selection, Table
+from distkeras.selection import LookUps, Selection, Table
 from distkeras.transport.exchange import Exchange
 from distkeras.workers.look_ups import folded, packed, sums_a_row, unfolded, unpacked
 

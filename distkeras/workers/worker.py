@@ -15,7 +15,7 @@ from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.shares import Chunk, Share
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
-from distkeras.protocol.reports import Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
+from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.selection import Selection
 from distkeras.transport.inbox import Interrupted
@@ -24,7 +24,6 @@ from distkeras.workers.pace import Pace
 from distkeras.workers.step_log import StepLog
 
 R = TypeVar("R", bound=Replica, covariant=True)
-REPORT_SECONDS = 0.2  # between a worker's reports of progress
 
 
 class _Finished(Exception):

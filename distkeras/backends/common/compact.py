@@ -14,7 +14,7 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.errors import DataError
 from distkeras.model.embeddings import embedding_layers
 from distkeras.model.layout import ModelLayout
-from distkeras.selection import Selection
+from distkeras.selection import Selection, no_rows
 
 
 class CompactWeights:
@@ -22,7 +22,7 @@ class CompactWeights:
 
     def __init__(self, engine: Engine, layout: ModelLayout, binding: Binding) -> None:
         self._engine, self._layout = engine, layout.trainable
-        self.nothing = layout.trainable.selection(layout.parts.tables)
+        self.nothing = no_rows(layout.trainable, layout.parts.tables)
         self.tables = [layout.trainable.variables[place] for place in layout.parts.tables]
         self.specs: list[Spec] = [((None if self.tables else self._layout.size,), self._layout.dtype)]
         self.specs += [((None,), "int64")] * len(self.tables)
