@@ -7,10 +7,10 @@ from distkeras.analysis.advice import advise
 from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
 from distkeras.analysis.sweep import sweep
-from distkeras.cluster.options import ClusterOptions
 from distkeras.errors import DistKerasError
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.spark.session.options import ClusterOptions
 from distkeras.trainers import AllReduce as Trainer
 from distkeras.version import VERSION
 

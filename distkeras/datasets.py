@@ -16,9 +16,9 @@ import pyarrow as pa
 from pyarrow import parquet
 from pyspark.sql import DataFrame, SparkSession
 
-from distkeras.cluster import versions
-from distkeras.cluster.session import cluster_of
 from distkeras.errors import DataError
+from distkeras.spark.session import versions
+from distkeras.spark.session.detect import cluster_of
 
 Arrays = tuple[np.ndarray, np.ndarray]
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")

@@ -14,16 +14,16 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.cluster.job_errors import failure_of
-from distkeras.cluster.session import cluster_of
-from distkeras.data import projection
 from distkeras.data.options import ColumnNames, check_label_options
-from distkeras.data.schema import check_frame, has_column, resolve
-from distkeras.data.widths import batches_for
 from distkeras.errors import DataError, ModelError, error_from
 from distkeras.inference import evaluating
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.scorer import Scorer
+from distkeras.spark.frames import projection
+from distkeras.spark.frames.schema import check_frame, has_column, resolve
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.errors import failure_of
+from distkeras.spark.session.settings import batches_for
 
 
 @dataclass(eq=False, repr=False)
@@ -52,13 +52,13 @@ class ModelEvaluator(Scorer):
 
     def evaluate(self, dataframe: DataFrame) -> dict[str, Any]:
         """What `evaluate(return_dict=True)` gives on the same rows."""
-        from distkeras.data.schema import check_schema
         from distkeras.model.readiness import check_stateless
         from distkeras.model.signature import Signature
         from distkeras.sending.building import build
         from distkeras.sending.metrics import warn_unless_additive
         from distkeras.sending.pickling import dumps
         from distkeras.sending.replicas import send
+        from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)
         cluster, model, table = cluster_of(dataframe.sparkSession), self.keras_model, "evaluation"

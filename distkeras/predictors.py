@@ -12,15 +12,15 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from distkeras import checks
-from distkeras.cluster.session import cluster_of
 from distkeras.data.options import check_columns
-from distkeras.data.projection import aliased
-from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.outputs import spark_type
 from distkeras.inference.predicting import Prediction
 from distkeras.inference.scorer import Scorer, members_of
+from distkeras.spark.frames.projection import aliased
+from distkeras.spark.frames.schema import has_column
+from distkeras.spark.session.detect import cluster_of
 
 
 @dataclass(eq=False, repr=False)
@@ -57,13 +57,13 @@ class ModelPredictor(Scorer):
 
     def predict(self, dataframe: DataFrame) -> DataFrame:
         """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
-        from distkeras.data.schema import check_schema
         from distkeras.inference.output_types import output_types
         from distkeras.model.internals import uncompiled_view
         from distkeras.model.readiness import check_adapted, check_stateless
         from distkeras.model.signature import Signature
         from distkeras.sending.pickling import dumps
         from distkeras.sending.replicas import send
+        from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)
         cluster, models = cluster_of(dataframe.sparkSession), self._models()

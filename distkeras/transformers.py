@@ -17,9 +17,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks
-from distkeras.cluster.versions import place_of_largest
-from distkeras.data.schema import is_vector, resolve
 from distkeras.errors import DataError
+from distkeras.spark.frames.schema import is_vector, resolve
+from distkeras.spark.session.versions import place_of_largest
 
 
 class _ColumnTransformer(ABC):

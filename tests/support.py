@@ -18,7 +18,7 @@ from pyarrow import parquet
 from pyspark.sql import functions as F
 
 from distkeras import backends
-from distkeras.cluster import versions
+from distkeras.spark.session import versions
 from distkeras.transport.network import Network
 
 BACKEND = backends.in_use()

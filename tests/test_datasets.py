@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from distkeras import DistKerasError, datasets
-from distkeras.data import projection
+from distkeras.spark.frames import projection
 
 
 def test_fashion_mnist(fashion):

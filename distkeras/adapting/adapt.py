@@ -22,15 +22,15 @@ from distkeras import checks
 from distkeras.adapting import tasks
 from distkeras.adapting.moments import MomentsOf, combined, set_moments
 from distkeras.adapting.values import TABLE, Source
-from distkeras.cluster.base import Cluster
-from distkeras.cluster.job_errors import failure_of
-from distkeras.cluster.session import cluster_of
-from distkeras.data.internals import to_arrow
 from distkeras.data.options import check_columns, listed
-from distkeras.data.projection import Projection
-from distkeras.data.schema import check_frame
 from distkeras.data.shapes import row_shape
 from distkeras.errors import DataError, ModelError
+from distkeras.spark.frames.projection import Projection
+from distkeras.spark.frames.schema import check_frame
+from distkeras.spark.session.base import Cluster
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.errors import failure_of
+from distkeras.spark.session.internals import to_arrow
 
 Change = Callable[[], None]
 _SAMPLE_ROWS = 32

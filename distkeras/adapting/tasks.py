@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from distkeras.adapting.moments import Moments, MomentsOf, combined
 from distkeras.adapting.values import numbers_of
-from distkeras.cluster.resources import configure_backend
 from distkeras.data.shapes import is_list, leaves
 from distkeras.errors import DataError
+from distkeras.spark.job.gpus import configure_backend
 
 Batches = Iterator[pa.RecordBatch]
 MOMENTS = "layer int, rows long, mean array<double>, squares array<double>"

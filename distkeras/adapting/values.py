@@ -15,9 +15,9 @@ from pyspark.sql import types as T
 
 from distkeras.data import packed
 from distkeras.data.columns import Format, decode
-from distkeras.data.schema import as_it_is, is_vector, readable, resolve, unnested
 from distkeras.data.shapes import Shape
 from distkeras.errors import DataError
+from distkeras.spark.frames.schema import as_it_is, is_vector, readable, resolve, unnested
 
 TABLE = "adaptation"
 

@@ -15,10 +15,10 @@ import pandas as pd
 from distkeras import checks
 from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
-from distkeras.data.local import LocalData
-from distkeras.data.schema import check_frame
 from distkeras.errors import DistKerasError, ModelError
 from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.spark.frames.collect import LocalData
+from distkeras.spark.frames.schema import check_frame
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
 from distkeras.trainers.base import BaseTrainer, compiled_with, sized
 

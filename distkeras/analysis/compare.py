@@ -18,12 +18,12 @@ from distkeras.analysis.comparison import Comparison, choose_metric
 from distkeras.analysis.results_folder import ResultsFolder
 from distkeras.analysis.runs import Run, conditions_of, options_of
 from distkeras.checkpoints.locations import within
-from distkeras.data.local import LocalData
-from distkeras.data.numbering import keeping
 from distkeras.driver.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.spark.frames.collect import LocalData
+from distkeras.spark.frames.row_ids import keeping
 from distkeras.trainers import EnsembleTrainer
 from distkeras.trainers.base import BaseTrainer
 

@@ -13,16 +13,16 @@ import zmq
 from pyspark.sql import SparkSession
 
 from distkeras import checks
-from distkeras.cluster.base import DEFAULT_WORKERS_AT_MOST, Cluster, Job
-from distkeras.cluster.job_errors import failure_of
-from distkeras.cluster.options import ClusterOptions
-from distkeras.cluster.session import cluster_of
-from distkeras.data.internals import spark_types
 from distkeras.doctor import judging, probe
 from distkeras.doctor.probe import Probe, Seen
 from distkeras.doctor.report import Finding, Report
 from distkeras.errors import DistKerasError
 from distkeras.model.keras_names import check_keras
+from distkeras.spark.session.base import DEFAULT_WORKERS_AT_MOST, Cluster, Job
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.errors import failure_of
+from distkeras.spark.session.internals import spark_types
+from distkeras.spark.session.options import ClusterOptions
 from distkeras.transport.redis_client import address_of
 from distkeras.transport.redis_host import RedisHost
 from distkeras.transport.sockets import Sockets

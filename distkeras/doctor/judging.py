@@ -12,9 +12,9 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from distkeras import backends
-from distkeras.cluster import slots
 from distkeras.doctor.probe import Seen
 from distkeras.doctor.report import Finding
+from distkeras.spark.session import slots
 
 _GIB = 2**30
 _PORTS = "`ClusterOptions(ports=range(40000, 40100))` confines the ports, for a firewall to allow"

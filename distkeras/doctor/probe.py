@@ -19,8 +19,8 @@ import zmq
 from pyspark import TaskContext
 
 from distkeras import backends
-from distkeras.cluster.resources import configure_backend
 from distkeras.errors import DistKerasError
+from distkeras.spark.job.gpus import configure_backend
 from distkeras.transport.network import Network
 from distkeras.transport.redis_address import RedisAddress
 from distkeras.transport.sockets import Sockets

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from distkeras.cluster.base import Cluster, Fetch
-from distkeras.cluster.resources import configure_backend
+from distkeras.spark.job.gpus import configure_backend
+from distkeras.spark.session.base import Cluster, Fetch
 
 if TYPE_CHECKING:
     from distkeras.sending.replicas import SentModel

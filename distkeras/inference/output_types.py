@@ -10,12 +10,12 @@ import keras
 from pyspark.sql import DataFrame
 
 from distkeras import backends
-from distkeras.data.projection import FirstRows
 from distkeras.model import internals
 from distkeras.model.batches import as_tensors
 from distkeras.model.sampling import match
 from distkeras.model.signature import Signature
 from distkeras.sending.copying import copy_of
+from distkeras.spark.frames.projection import FirstRows
 
 
 def output_types(signature: Signature, inputs: DataFrame) -> dict[int | str, str]:

@@ -16,13 +16,13 @@ from distkeras.backends.protocols import Outputs
 from distkeras.data import culprits, ragged
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.columns import Kind
-from distkeras.data.local import LocalTable
 from distkeras.data.packed import Values
 from distkeras.data.reader import Reader
 from distkeras.data.shapes import extent
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.outputs import arrow_type, as_lists
+from distkeras.spark.frames.collect import LocalTable
 
 if TYPE_CHECKING:
     from distkeras.model.sampling import Match

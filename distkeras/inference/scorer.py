@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from distkeras.data.binding import Transform
 from distkeras.data.options import ColumnNames, check_reading_options
-from distkeras.data.schema import check_frame
+from distkeras.spark.frames.schema import check_frame
 
 
 @dataclass(eq=False, repr=False)

@@ -17,15 +17,15 @@ from pyspark.sql import types as T
 
 from distkeras import checks, trainers
 from distkeras.checkpoints.locations import within, without_secrets
-from distkeras.cluster import internals
-from distkeras.cluster.options import ClusterOptions
-from distkeras.data import projection
-from distkeras.data.projection import frame_total
-from distkeras.data.schema import has_column, resolve
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter
 from distkeras.ml.storage import StageReader, StageWriter
+from distkeras.spark.frames import projection
+from distkeras.spark.frames.projection import frame_total
+from distkeras.spark.frames.schema import has_column, resolve
+from distkeras.spark.session import internals
+from distkeras.spark.session.options import ClusterOptions
 from distkeras.trainers.base import BaseTrainer, compiled_with, signature_of, sized
 
 _OPTIONS = {

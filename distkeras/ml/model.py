@@ -11,16 +11,16 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.cluster import internals
-from distkeras.cluster.versions import place_of_largest
 from distkeras.data.options import listed
-from distkeras.data.schema import has_column
 from distkeras.errors import DataError, ModelError
 from distkeras.history.history import History
 from distkeras.inference.scorer import members_of
 from distkeras.ml.params import ModelParams
 from distkeras.ml.storage import StageReader, StageWriter
 from distkeras.predictors import ModelPredictor
+from distkeras.spark.frames.schema import has_column
+from distkeras.spark.session import internals
+from distkeras.spark.session.versions import place_of_largest
 
 PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "custom_objects", "on_invalid")
 _SMALLEST = 1e-38  # probability whose logarithm is taken

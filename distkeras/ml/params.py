@@ -7,7 +7,7 @@ from typing import Any, Self
 from pyspark.ml.param import Param, Params, TypeConverters
 from pyspark.ml.param.shared import HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol
 
-from distkeras.cluster import internals
+from distkeras.spark.session import internals
 
 
 def param(name: str, doc: str, convert: Any = TypeConverters.toInt) -> Param[Any]:

@@ -19,10 +19,10 @@ from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from distkeras.cluster import internals, versions
-from distkeras.cluster.session import cluster_of
 from distkeras.errors import DistKerasError
 from distkeras.model.moved import unpickled
+from distkeras.spark.session import internals, versions
+from distkeras.spark.session.detect import cluster_of
 
 VERSION = 2
 _PYTHON = "{}.{}".format(*sys.version_info)

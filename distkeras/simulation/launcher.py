@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from distkeras.backends.protocols import Replicas
-from distkeras.data.local import LocalTable
 from distkeras.data.shares import Share
 from distkeras.data.space import Space
 from distkeras.model import internals
@@ -22,6 +21,7 @@ from distkeras.seeding import seeded
 from distkeras.simulation.centre import SimulatedCentre
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Fabric, Moment
+from distkeras.spark.frames.collect import LocalTable
 from distkeras.transport.centre import Centre
 from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.inbox import Dismissed

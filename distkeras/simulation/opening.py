@@ -8,7 +8,6 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from distkeras.data.local import LocalData
 from distkeras.model.sampling import Tables, fraction
 from distkeras.model.signature import Signature
 from distkeras.simulation.cluster import SimulatedCluster
@@ -16,6 +15,7 @@ from distkeras.simulation.fabric import Fabric
 from distkeras.simulation.faults import FaultyCluster, FaultyLauncher
 from distkeras.simulation.launcher import SimulatedLauncher
 from distkeras.simulation.memory_centre import MemoryHost
+from distkeras.spark.frames.collect import LocalData
 
 
 @contextmanager

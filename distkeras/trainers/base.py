@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from distkeras import checks
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.locations import Location, within
-from distkeras.cluster.options import ClusterOptions
 from distkeras.data.binding import Transform
 from distkeras.data.options import ColumnNames, check_class_weight, check_label_options, check_reading_options
 from distkeras.driver.spec import RunSpec
@@ -24,6 +23,7 @@ from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
 from distkeras.model.optimizing.growth import Growth
 from distkeras.simulation.cluster import SimulatedCluster
+from distkeras.spark.session.options import ClusterOptions
 from distkeras.workers.plan import Scheme
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ class BaseTrainer:
             shuffle: Whether each epoch has a new random order. If not, rows are dealt out in their order.
             validation: A DataFrame, or the fraction of `dataframe` to hold out.
         """
-        from distkeras.cluster.opening import on_spark
+        from distkeras.spark.job.open import on_spark
 
         def launcher() -> AbstractContextManager[Launcher]:
             workers, least = self.num_workers and int(self.num_workers), self.min_workers and int(self.min_workers)

@@ -10,7 +10,7 @@ from pyspark import TaskContext
 from pyspark.resource import ResourceInformation
 
 from distkeras import DistKerasError, backends
-from distkeras.cluster.resources import configure_backend
+from distkeras.spark.job.gpus import configure_backend
 from tests.support import on_tensorflow
 
 

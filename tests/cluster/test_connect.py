@@ -16,7 +16,7 @@ import pytest
 from pyspark import cloudpickle
 
 from distkeras import backends
-from distkeras.cluster import shipping
+from distkeras.spark.session import shipping
 from tests.support import eventually, run_python
 
 CLIENT = """

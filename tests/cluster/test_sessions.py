@@ -7,7 +7,7 @@ import shutil
 import pyspark
 import pytest
 
-from distkeras.cluster.versions import release
+from distkeras.spark.session.versions import release
 from tests.support import run_python
 
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from distkeras import DistKerasError
-from distkeras.cluster import classic, slots
-from distkeras.cluster.session import cluster_of
-from distkeras.cluster.slots import Request
+from distkeras.spark.session import classic, slots
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.slots import Request
 
 DYNAMIC = "dynamicAllocation.enabled=true"
 GPUS = "executor.resource.gpu.amount=2 task.resource.gpu.amount"

@@ -15,11 +15,11 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 
 from distkeras import DistKerasError, Trainer
-from distkeras.cluster import versions
-from distkeras.cluster.session import cluster_of
-from distkeras.data.internals import to_arrow
 from distkeras.evaluators import ModelEvaluator
 from distkeras.predictors import ModelPredictor
+from distkeras.spark.session import versions
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.internals import to_arrow
 from tests.support import assert_same_weights, blobs, classifier, eventually, frame, from_arrow
 
 pytestmark = pytest.mark.contract

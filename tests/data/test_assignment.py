@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
 from distkeras.data.assignment import RowAssignment
-from distkeras.data.routing import SparkArithmetic
+from distkeras.spark.frames.shuffle import SparkArithmetic
 from tests.support import places_of
 
 seeds = st.integers(0, 2**62)

@@ -9,11 +9,11 @@ import pytest
 from pyspark.sql import functions as F
 
 from distkeras import Trainer, compare
-from distkeras.data import numbering
 from distkeras.data.ahead import Ahead
-from distkeras.data.settings import at_most, setting
 from distkeras.driver.progress import Progress
 from distkeras.errors import DataError
+from distkeras.spark.frames import row_ids
+from distkeras.spark.session.settings import at_most, setting
 from tests.support import blobs, classifier, distance, frame, run_python
 
 ARROW_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
@@ -24,7 +24,7 @@ def test_parquet_is_not_copied_and_gives_the_same_model(spark, tmp_path):
     data, before = frame(spark, *blobs()), dict(spark.sql("set").collect())
     data.coalesce(1).write.parquet(path := (tmp_path / "rows").as_uri())
     trainer = Trainer(classifier(), num_workers=2, batch_size=4, seed=0, verbose=0)
-    with patch.object(numbering, "_persisted", wraps=numbering._persisted) as persisted:
+    with patch.object(row_ids, "_persisted", wraps=row_ids._persisted) as persisted:
         from_files = trainer.train(spark.read.parquet(path).where("label >= 0"))
         assert not persisted.called
         assert distance(trainer.train(data), from_files) == 0

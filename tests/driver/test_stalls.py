@@ -8,11 +8,10 @@ import pytest
 from pyspark import TaskContext
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
-from distkeras.cluster.attempts import Attempt
-from distkeras.cluster.pulses import Pulses
 from distkeras.protocol.reports import Pulse
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
+from distkeras.spark.job.attempts import Attempt, Pulses
 from distkeras.trainers import DOWNPOUR
 from distkeras.transport.control import DriverLink, WorkerLink
 from tests.faults import events
@@ -58,7 +57,7 @@ def test_workers_that_all_freeze_before_they_call_in(spark, monkeypatch):
     def never_calls_in(*arguments):
         return lambda batches: time.sleep(300)
 
-    monkeypatch.setattr("distkeras.cluster.launcher.WorkerTask", never_calls_in)
+    monkeypatch.setattr("distkeras.spark.job.launcher.WorkerTask", never_calls_in)
     trainer = Trainer(classifier(), num_workers=2, max_failures=0, cluster=ClusterOptions(timeout=2, stall_timeout=4))
     with (
         pytest.warns(UserWarning, match=r"waiting for workers \[0, 1\], .* has not called in"),

@@ -5,10 +5,9 @@ from contextlib import closing
 import pytest
 
 from distkeras import ClusterOptions, DistKerasError, sweep
-from distkeras.cluster.elasticity import Elasticity
-from distkeras.cluster.session import cluster_of
-from distkeras.cluster.spares import Spares
 from distkeras.simulation.faults import DRIVER, Fault, Harm
+from distkeras.spark.job.elastic import Elasticity, Spares
+from distkeras.spark.session.detect import cluster_of
 from distkeras.trainers import DOWNPOUR, AllReduce, DiLoCo
 from distkeras.transport.control import DriverLink
 from tests.faults import assert_counted, counting, counting_data, events, sensitive, sensitive_data

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.arrays import slices
-from distkeras.cluster.attempts import Attempt, TaskAttempts
-from distkeras.cluster.background import Background
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.commands import Ask, Finish, GiveModel, Ping, Regroup, SetRates, Welcome
 from distkeras.protocol.framing import FRAME_BYTES
 from distkeras.protocol.reports import Hello
+from distkeras.spark.job.attempts import Attempt, TaskAttempts
+from distkeras.spark.job.environment import Background
 from distkeras.transport.control import DriverLink, WorkerLink
 from distkeras.transport.exchange import SocketExchange
 from distkeras.transport.inbox import Aborted, Dismissed, Interrupted

@@ -14,11 +14,11 @@ import redis
 import zmq
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
-from distkeras.cluster.base import Cluster
 from distkeras.errors import RunError
 from distkeras.ml import KerasEstimator
 from distkeras.protocol import codec
 from distkeras.protocol.reports import Answer, FromWorker, Hello, Validated
+from distkeras.spark.session.base import Cluster
 from distkeras.trainers import DOWNPOUR
 from distkeras.transport.control import DriverLink, WorkerLink
 from distkeras.transport.exchange import SocketExchange

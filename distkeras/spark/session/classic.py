@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 from pyspark import InheritableThread
 from pyspark.sql import SparkSession
 
-from distkeras.cluster import internals, versions
-from distkeras.cluster.base import DEFAULT_WORKERS_AT_MOST, Cluster, Fetch, Tasks
+from distkeras.spark.session import internals, versions
+from distkeras.spark.session.base import DEFAULT_WORKERS_AT_MOST, Cluster, Fetch, Tasks
 
 _QUIET_SECONDS = 5.0  # without a new executor, after which all are taken to be there if their number is not known
 _settled: WeakKeyDictionary[SparkSession, int] = WeakKeyDictionary()  # the slots that such a wait has ended with

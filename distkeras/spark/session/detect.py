@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pyspark.sql import SparkSession
 
-from distkeras.cluster import versions
-from distkeras.cluster.base import Cluster
-from distkeras.cluster.classic import ClassicCluster
-from distkeras.cluster.connect import ConnectCluster
+from distkeras.spark.session import versions
+from distkeras.spark.session.base import Cluster
+from distkeras.spark.session.classic import ClassicCluster
+from distkeras.spark.session.connect import ConnectCluster
 
 
 def cluster_of(spark: SparkSession) -> Cluster:

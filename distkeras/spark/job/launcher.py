@@ -12,17 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from distkeras.cluster import versions
-from distkeras.cluster.attempts import Attempt, TaskAttempts
-from distkeras.cluster.base import Cluster
-from distkeras.cluster.elasticity import Elasticity
-from distkeras.cluster.job_errors import failure_of, lost_a_process
-from distkeras.cluster.options import ClusterOptions, stall_seconds
-from distkeras.cluster.pulses import Pulses
-from distkeras.cluster.spares import Spares
-from distkeras.cluster.task import WorkerTask
-from distkeras.data import routing
-from distkeras.data.numbering import NumberedFrame
 from distkeras.errors import MissingRowsError, RunError
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
@@ -31,6 +20,15 @@ from distkeras.protocol.events import Event, Lost, Stalled, Tick
 from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse, Spare
 from distkeras.protocol.routes import Recorded
 from distkeras.sending.pickling import dumps
+from distkeras.spark.frames import shuffle
+from distkeras.spark.frames.row_ids import NumberedFrame
+from distkeras.spark.job.attempts import Attempt, Pulses, TaskAttempts
+from distkeras.spark.job.elastic import Elasticity, Spares
+from distkeras.spark.job.task import WorkerTask
+from distkeras.spark.session import versions
+from distkeras.spark.session.base import Cluster
+from distkeras.spark.session.errors import failure_of, lost_a_process
+from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.centre import Centre
 from distkeras.transport.control import DriverLink
 from distkeras.transport.event_queue import EventQueue
@@ -94,7 +92,7 @@ class SparkLauncher:
         training, validation, ports = self.tables.training, self.tables.validation, self._ports
         assert isinstance(training, NumberedFrame)
         held_out = validation if isinstance(validation, NumberedFrame) else None
-        self._rows = routing.route(training, held_out, plan.assignment)
+        self._rows = shuffle.route(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])

@@ -11,17 +11,17 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from distkeras import checks
-from distkeras.cluster.elasticity import Elasticity
-from distkeras.cluster.job_errors import naming_the_heap
-from distkeras.cluster.launcher import SparkLauncher, open_ports
-from distkeras.cluster.options import ClusterOptions
-from distkeras.cluster.session import cluster_of
-from distkeras.data import projection
-from distkeras.data.internals import spark_types
-from distkeras.data.numbering import Source, numbered
-from distkeras.data.schema import check_frame, check_schema, has_column, is_frame, row_bytes
 from distkeras.model.sampling import Tables, fraction
 from distkeras.model.signature import Signature
+from distkeras.spark.frames import projection
+from distkeras.spark.frames.row_ids import Source, numbered
+from distkeras.spark.frames.schema import check_frame, check_schema, has_column, is_frame, row_bytes
+from distkeras.spark.job.elastic import Elasticity
+from distkeras.spark.job.launcher import SparkLauncher, open_ports
+from distkeras.spark.session.detect import cluster_of
+from distkeras.spark.session.errors import naming_the_heap
+from distkeras.spark.session.internals import spark_types
+from distkeras.spark.session.options import ClusterOptions
 
 
 @contextmanager

@@ -17,11 +17,10 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data.internals import physical_plan
-from distkeras.data.projection import Projection
-from distkeras.data.settings import at_most, setting
 from distkeras.data.shapes import OpenShape
-from distkeras.data.widths import batches_for, check_width
+from distkeras.spark.frames.projection import Projection
+from distkeras.spark.session.internals import physical_plan
+from distkeras.spark.session.settings import at_most, batches_for, check_width, setting
 
 _PARTITION_SHIFT = 33  # `monotonically_increasing_id` keeps the partition above this bit
 _CACHE_ROWS, _PARALLELISM = "spark.sql.inMemoryColumnarStorage.batchSize", "spark.sql.leafNodeDefaultParallelism"

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 
 from distkeras.data.assignment import RowAssignment
 from distkeras.data.building import ShareBuilder
-from distkeras.data.numbering import NumberedFrame
+from distkeras.spark.frames.row_ids import NumberedFrame
 
 
 class SparkArithmetic:

@@ -13,16 +13,16 @@ import pyarrow as pa
 from pyspark import TaskContext
 
 from distkeras import backends
-from distkeras.cluster.environment import TaskEnvironment
-from distkeras.cluster.options import ClusterOptions, stall_seconds
-from distkeras.cluster.resources import configure_backend
-from distkeras.data import routing
 from distkeras.data.ahead import Ahead
 from distkeras.data.assignment import derive_seed
 from distkeras.data.space import Space
 from distkeras.errors import report_of
 from distkeras.protocol.commands import Model
 from distkeras.protocol.reports import Failed, Hello, Loading
+from distkeras.spark.frames import shuffle
+from distkeras.spark.job.environment import TaskEnvironment
+from distkeras.spark.job.gpus import configure_backend
+from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.inbox import Aborted, Dismissed
 from distkeras.transport.network import Network
@@ -98,12 +98,12 @@ def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Itera
 def _work(plan: Plan, batches: Iterator[pa.RecordBatch], space: Space, places: dict[int, TaskEnvironment]) -> None:
     assignment, ranks = plan.assignment, list(places)
     builders = plan.share_builders(ranks, space)
-    routing.receive(batches, *builders)
+    shuffle.receive(batches, *builders)
     training, validation = (builder.finish() for builder in builders)
     backends.load().engine.seed_process(derive_seed(assignment.seed, ranks[0]))
     archive, *_ = (_archive(place.link) for place in places.values())
     if len(ranks) > 1:
-        from distkeras.cluster.crowding import run_in_turns
+        from distkeras.spark.job.colocation import run_in_turns
 
         return run_in_turns(plan, archive, places, training, validation)
     replicas, environment = plan.replicas(archive), places[ranks[0]]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from distkeras.cluster import shipping, slots
-from distkeras.cluster.base import Cluster, Fetch, Tasks
+from distkeras.spark.session import shipping, slots
+from distkeras.spark.session.base import Cluster, Fetch, Tasks
 from distkeras.transport.network import address_towards
 
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from distkeras.cluster.environment import TaskEnvironment
 from distkeras.data.shares import Share
 from distkeras.errors import report_of
 from distkeras.protocol.reports import Failed
+from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.inbox import Aborted, Dismissed
 from distkeras.workers.context import WorkerContext

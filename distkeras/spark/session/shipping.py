@@ -47,7 +47,7 @@ def _folder() -> Path:
 
 @cache
 def package_zip() -> Path:
-    root, buffer = Path(__file__).parent.parent, io.BytesIO()
+    root, buffer = Path(__file__).parents[2], io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(root.rglob("*.py")):
             archive.writestr(zipfile.ZipInfo(path.relative_to(root.parent).as_posix()), path.read_bytes())

@@ -19,11 +19,11 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, SparkSession
 
 from distkeras import backends
-from distkeras.cluster import shipping, slots, versions
-from distkeras.cluster.options import ClusterOptions
-from distkeras.cluster.slots import patience
-from distkeras.data.settings import setting
 from distkeras.errors import RunError
+from distkeras.spark.session import shipping, slots, versions
+from distkeras.spark.session.options import ClusterOptions
+from distkeras.spark.session.settings import setting
+from distkeras.spark.session.slots import patience
 from distkeras.transport.network import Network, address_of_interface, is_own
 
 Batches = Iterator[pa.RecordBatch]

@@ -1,7 +1,11 @@
-"""Every use of Spark beyond its public interface, so that a new Spark release has one file to break."""
+"""Every use of Spark beyond its public interface, so that a new Spark release has one file to break.
+
+Uses of Spark beyond its public interface, on the way of rows to the driver.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,12 +15,15 @@ from weakref import WeakKeyDictionary
 
 import pandas as pd
 import pyarrow as pa
+from pyspark import sql
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from distkeras.errors import RunError
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
     from pyspark.ml.param import Params
+
 
 Stage = TypeVar("Stage", bound="Params")
 _broadcasts: WeakKeyDictionary[SparkContext, dict[str, Any]] = WeakKeyDictionary()  # by their files
@@ -141,3 +148,27 @@ def set_defaults(stage: Params, **values: Any) -> None:
 
 def set_uid(stage: Params, uid: str) -> None:
     stage._resetUid(uid)
+
+
+def to_arrow(frame: Any) -> pa.Table:
+    """`toArrow`, which is public from Spark 4.0."""
+    if hasattr(type(frame), "toArrow"):
+        return frame.toArrow()
+    if hasattr(type(frame), "_collect_as_arrow"):
+        batches = frame._collect_as_arrow()
+        return pa.Table.from_batches(batches) if batches else to_arrow_schema(frame.schema).empty_table()
+    client = frame.sparkSession.client
+    return client.to_table(frame._plan.to_proto(client))[0]
+
+
+def spark_types(name: str) -> tuple[type, ...]:
+    """`DataFrame` or `SparkSession`. Spark Connect has classes of its own, which need not derive from those."""
+    connect = sys.modules.get("pyspark.sql.connect.session")
+    return tuple(getattr(module, name) for module in (sql, connect) if module)
+
+
+def physical_plan(frame: Any) -> str:
+    """What `explain` prints."""
+    if hasattr(type(frame), "_explain_string"):
+        return frame._explain_string()
+    return frame._sc._jvm.PythonSQLUtils.explainString(frame._jdf.queryExecution(), "simple")

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
-from distkeras.data.widths import heap_setting
 from distkeras.errors import RunError
+from distkeras.spark.session.settings import heap_setting
 from distkeras.transport.inbox import Dismissed
 
 

@@ -13,9 +13,9 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from distkeras.cluster import internals
-from distkeras.data.settings import overriding
 from distkeras.errors import RunError
+from distkeras.spark.session import internals
+from distkeras.spark.session.settings import overriding
 
 Arrays = Iterator[pa.Array]
 OLDEST = (3, 5)

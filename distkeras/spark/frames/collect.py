@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import functions as F
 
-from distkeras.data import projection
 from distkeras.data.columns import from_numpy
-from distkeras.data.projection import frame_total
-from distkeras.data.schema import has_column, is_frame
 from distkeras.data.shapes import OpenShape, extent
 from distkeras.errors import DataError
+from distkeras.spark.frames import projection
+from distkeras.spark.frames.projection import frame_total
+from distkeras.spark.frames.schema import has_column, is_frame
 
 
 @dataclass(frozen=True)

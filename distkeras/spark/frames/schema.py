@@ -12,10 +12,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks
-from distkeras.data.internals import spark_types
-from distkeras.data.settings import setting
 from distkeras.data.shapes import fit_shape
 from distkeras.errors import DataError
+from distkeras.spark.session.internals import spark_types
+from distkeras.spark.session.settings import setting
 
 if TYPE_CHECKING:
     from distkeras.model.signature import Signature

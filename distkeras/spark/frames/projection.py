@@ -10,11 +10,11 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.data.internals import to_arrow
-from distkeras.data.schema import as_it_is, readable, unnested
 from distkeras.data.shapes import OpenShape, extent
-from distkeras.data.widths import batches_for
 from distkeras.errors import DataError
+from distkeras.spark.frames.schema import as_it_is, readable, unnested
+from distkeras.spark.session.internals import to_arrow
+from distkeras.spark.session.settings import batches_for
 
 _COLLECT_BYTES, _SAMPLE_BYTES = 8 * 2**20, 32 * 2**20
 _GUESSED_ROW_BYTES = 2**22  # before any has been seen

@@ -1,0 +1,1 @@
+"""Runs the workers as the tasks of one Spark job, and replaces those that are lost."""
