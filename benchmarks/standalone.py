@@ -13,7 +13,7 @@ from pathlib import Path
 import pyspark
 
 from benchmarks.hosts import OWN_ADDRESS, Host, lay_networks
-from distkeras.transport.redis_server import find_program
+from distkeras.centre.redis.server import find_program
 
 SPARK_HOME = Path(pyspark.__file__).parent
 SECURITY = {

@@ -19,15 +19,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.ratios import heading, line
+from distkeras.centre.base import Window, cut
+from distkeras.centre.client import Committer, Trained
+from distkeras.centre.redis.address import RedisAddress, Server
+from distkeras.centre.redis.centre import RedisCentre, hosted
+from distkeras.centre.redis.server import PrivateRedis
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import Window, cut
 from distkeras.transport.exchange import SocketExchange
 from distkeras.transport.network import Network
-from distkeras.transport.redis_address import RedisAddress, Server
-from distkeras.transport.redis_centre import RedisCentre, hosted
-from distkeras.transport.redis_server import PrivateRedis
-from distkeras.workers.commits import Committer, Trained
 
 WEIGHTS, ROUNDS, SECONDS = 235_146, 200, 2.0
 LOOPBACK = Network("127.0.0.1", "127.0.0.1", None, 60, b"benchmark")

@@ -10,9 +10,9 @@ from pyspark.sql import SparkSession
 
 from distkeras import datasets
 from distkeras.analysis.compare import compare
+from distkeras.centre.redis.server import find_program
 from distkeras.errors import RunError
 from distkeras.trainers import ADAG, AGN, DOWNPOUR, AllReduce
-from distkeras.transport.redis_server import find_program
 
 
 def main() -> None:

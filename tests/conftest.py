@@ -18,7 +18,7 @@ from hypothesis import settings
 from pyspark.sql import SparkSession
 
 from distkeras import datasets
-from distkeras.transport.redis_server import PrivateRedis
+from distkeras.centre.redis.server import PrivateRedis
 from tests.support import BACKEND, WARM_WORKERS, loopback
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

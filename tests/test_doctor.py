@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from distkeras import ClusterOptions, doctor
+from distkeras.centre.redis import server
 from distkeras.doctor import judging
 from distkeras.doctor.probe import Seen
 from distkeras.doctor.report import TOPICS
-from distkeras.transport import redis_server
 from tests.cluster.test_slots import settings
 from tests.support import redis_children
 
@@ -50,7 +50,7 @@ def test_executors_that_do_not_reach_the_driver(spark, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         elsewhere = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         monkeypatch.setattr(doctor.examining, "Probe", lambda network, _, redis: real(network, elsewhere, redis))
-        monkeypatch.setattr(redis_server.shutil, "which", lambda *_, **__: None)
+        monkeypatch.setattr(server.shutil, "which", lambda *_, **__: None)
         found = troubles(doctor.check(spark))
     assert "cannot reach this process" in found["network", "problem"]
     assert "driver_host" in found["network", "problem"]

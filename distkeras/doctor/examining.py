@@ -13,6 +13,8 @@ import zmq
 from pyspark.sql import SparkSession
 
 from distkeras import checks
+from distkeras.centre.redis.connection import address_of
+from distkeras.centre.redis.host import RedisHost
 from distkeras.doctor import judging, probe
 from distkeras.doctor.probe import Probe, Seen
 from distkeras.doctor.report import Finding, Report
@@ -23,8 +25,6 @@ from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.errors import failure_of
 from distkeras.spark.session.internals import spark_types
 from distkeras.spark.session.options import ClusterOptions
-from distkeras.transport.redis_client import address_of
-from distkeras.transport.redis_host import RedisHost
 from distkeras.transport.sockets import Sockets
 
 _SECONDS = 45.0  # for the whole round

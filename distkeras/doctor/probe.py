@@ -19,10 +19,10 @@ import zmq
 from pyspark import TaskContext
 
 from distkeras import backends
+from distkeras.centre.redis.address import RedisAddress
 from distkeras.errors import DistKerasError
 from distkeras.spark.job.gpus import configure_backend
 from distkeras.transport.network import Network
-from distkeras.transport.redis_address import RedisAddress
 from distkeras.transport.sockets import Sockets
 
 SCHEMA = "seen binary"

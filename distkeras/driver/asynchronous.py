@@ -7,6 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from distkeras.centre.base import fitted
+from distkeras.centre.sharding import first_values, shards_for
 from distkeras.driver.backlog import Backlog, Missing
 from distkeras.driver.checkpointing import Resumed
 from distkeras.driver.coordinator import Arrival, Coordinator, Phase
@@ -14,7 +16,6 @@ from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.horizon import Horizon
 from distkeras.driver.ledger import Ledger
 from distkeras.driver.queueing import Queueing
-from distkeras.driver.sharding import first_values, shards_for
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
 from distkeras.model.optimizing.optimizers import learning_rates
@@ -25,7 +26,6 @@ from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Given, Ready, ShareDone, Validated
 from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
-from distkeras.transport.centre import fitted
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 _DROPPED = (

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from distkeras.centre.base import Centre
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Command
 from distkeras.protocol.events import Event
 from distkeras.protocol.routes import Recorded
-from distkeras.transport.centre import Centre
 from distkeras.workers.plan import Plan
 
 

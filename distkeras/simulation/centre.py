@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from distkeras.centre.base import Centre, Change, Standing, Window
 from distkeras.protocol.centre import Stored
 from distkeras.simulation.fabric import Fabric, Moment, Passing
-from distkeras.transport.centre import Centre, Change, Standing, Window
 
 T = TypeVar("T")
 

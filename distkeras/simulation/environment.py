@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from distkeras.centre.base import Centre
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.reports import FromWorker
 from distkeras.simulation.background import SimulatedPending
@@ -17,7 +18,6 @@ from distkeras.simulation.exchange import SimulatedExchange
 from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.simulation.lending import SimulatedLending
 from distkeras.simulation.link import SimulatedLink
-from distkeras.transport.centre import Centre
 from distkeras.transport.exchange import Exchange
 from distkeras.transport.lending import Lending, Serve
 

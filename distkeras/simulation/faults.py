@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
+from distkeras.centre.memory import CentreHost, MemoryHost
 from distkeras.errors import LostError
 from distkeras.model.sampling import Tables
 from distkeras.protocol.events import Lost, Stalled, Tick
@@ -16,7 +17,6 @@ from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.simulation.launcher import SimulatedLauncher
-from distkeras.simulation.memory_centre import CentreHost, MemoryHost
 from distkeras.transport.inbox import Dismissed
 
 DRIVER = None

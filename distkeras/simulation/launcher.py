@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from distkeras.backends.protocols import Replicas
+from distkeras.centre.base import Centre
 from distkeras.data.shares import Share
 from distkeras.data.space import Space
 from distkeras.model import internals
@@ -22,7 +23,6 @@ from distkeras.simulation.centre import SimulatedCentre
 from distkeras.simulation.environment import SimulatedEnvironment
 from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.spark.frames.collect import LocalTable
-from distkeras.transport.centre import Centre
 from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.inbox import Dismissed
 from distkeras.workers.asynchronous import AsynchronousScheme

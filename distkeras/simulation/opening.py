@@ -8,13 +8,13 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from distkeras.centre.memory import MemoryHost
 from distkeras.model.sampling import Tables, fraction
 from distkeras.model.signature import Signature
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.fabric import Fabric
 from distkeras.simulation.faults import FaultyCluster, FaultyLauncher
 from distkeras.simulation.launcher import SimulatedLauncher
-from distkeras.simulation.memory_centre import MemoryHost
 from distkeras.spark.frames.collect import LocalData
 
 

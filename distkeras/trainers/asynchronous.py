@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
+from distkeras.centre.redis.connection import address_of
 from distkeras.model.optimizing.growth import GENTLE_START
 from distkeras.staleness import Rule
 from distkeras.staleness.rows import rule_for_rows
 from distkeras.trainers.base import BaseTrainer, Start, options
-from distkeras.transport.redis_client import address_of
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
 

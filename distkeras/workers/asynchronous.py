@@ -13,6 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.backends.protocols import LocalReplica
+from distkeras.centre.base import Centre, Window
+from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
 from distkeras.data.shares import Chunk
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
@@ -21,8 +23,6 @@ from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.selection import Selection
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
-from distkeras.transport.centre import Centre, Window
-from distkeras.workers.commits import Committer, NotFinite, Receipt, Trained, View
 from distkeras.workers.context import Pending, WorkerContext, together
 from distkeras.workers.itinerary import Itinerary, OutOfReach, Task, serve
 from distkeras.workers.windows import Windows

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from distkeras.backends.protocols import Replicas
+from distkeras.centre.base import Centre
 from distkeras.data.assignment import RowAssignment
 from distkeras.data.shares import Share
 from distkeras.model.step import OwnStep
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
-from distkeras.transport.centre import Centre
 from distkeras.transport.exchange import Exchange
 from distkeras.transport.lending import Lending, Serve
 

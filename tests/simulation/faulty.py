@@ -8,14 +8,14 @@ from functools import cache
 from unittest.mock import patch
 
 from distkeras import ClusterOptions, trainers
+from distkeras.centre.redis.address import RedisAddress, Server
+from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.checkpoints.folder import Folder
 from distkeras.data.assignment import RowAssignment
 from distkeras.protocol.snapshots import AsynchronousSnapshot
 from distkeras.simulation import launcher
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
-from distkeras.transport.redis_address import RedisAddress, Server
-from distkeras.transport.redis_centre import RedisCentre, hosted
 from tests import faults
 from tests.support import blobs, places_of
 

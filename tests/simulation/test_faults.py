@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from distkeras import DistKerasError, Trainer
+from distkeras.centre.memory import MemoryCentre
+from distkeras.centre.redis import scripts
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
-from distkeras.simulation.memory_centre import MemoryCentre
-from distkeras.transport import redis_scripts
 from tests.faults import events
 from tests.simulation.faulty import SYNCHRONOUS, Case, RealRedis, check, random_case, simulate, undisturbed
 from tests.support import distance, slow_except
@@ -139,14 +139,14 @@ def test_and_if_a_lease_that_ran_out_still_writes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("refusal", "name"),
-    [(redis_scripts.FENCED, "frozen with the lease"), (redis_scripts.REPLACED, "a zombie between shards")],
+    [(scripts.FENCED, "frozen with the lease"), (scripts.REPLACED, "a zombie between shards")],
 )
 def test_and_without_the_fencing_in_redis(monkeypatch, real_redis, refusal, name):
     zombie = Fault(Harm.FREEZE, 1, Moment.COMMITTED, 22, seconds=2.5)
     case = Case("DOWNPOUR", [AT_THE_CENTRE[name][0] if name in AT_THE_CENTRE else zombie], cluster={"host": real_redis})
     check(case)
     for script in ("ACQUIRE", "STORE", "TICK"):
-        monkeypatch.setattr(redis_scripts, script, getattr(redis_scripts, script).replace(f"return {{{refusal}}}", ""))
+        monkeypatch.setattr(scripts, script, getattr(scripts, script).replace(f"return {{{refusal}}}", ""))
     with pytest.raises((AssertionError, DistKerasError, TimeoutError)):
         check(case)
 

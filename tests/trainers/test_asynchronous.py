@@ -10,11 +10,11 @@ import redis
 from pyspark import TaskContext
 
 from distkeras import ClusterOptions, DistKerasError, SimulatedCluster, Trainer, trainers
+from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import DivergedError
 from distkeras.staleness import Rule, Update
 from distkeras.staleness.dynsgd import DynSgd
 from distkeras.trainers import ADAG, AEASGD, AGN, DOWNPOUR, EAMSGD, Asynchronous, Forecast
-from distkeras.transport.redis_server import PrivateRedis
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, loopback, slow_except
 
 SMALL_SHARDS = ClusterOptions(shard_bytes=64)

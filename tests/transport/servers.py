@@ -10,7 +10,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from distkeras.transport.redis_server import find_program
+from distkeras.centre.redis.server import find_program
 from tests.support import eventually
 
 _FIRST_PORT = 20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])

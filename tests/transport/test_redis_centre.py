@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distkeras.centre.base import Window, cut, fitted
+from distkeras.centre.client import Committer, Trained
+from distkeras.centre.redis.address import RedisAddress, Server
+from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.centre import Window, cut, fitted
-from distkeras.transport.redis_address import RedisAddress, Server
-from distkeras.transport.redis_centre import RedisCentre, hosted
-from distkeras.workers.commits import Committer, Trained
 from tests.support import eventually
 from tests.transport.proxy import faulty_proxy
 

@@ -12,13 +12,13 @@ import psutil
 import pytest
 import redis
 
+from distkeras.centre.base import Window
+from distkeras.centre.redis.address import RedisAddress, servers_behind
+from distkeras.centre.redis.centre import hosted
+from distkeras.centre.redis.connection import address_of
+from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport.centre import Window
-from distkeras.transport.redis_address import RedisAddress, servers_behind
-from distkeras.transport.redis_centre import hosted
-from distkeras.transport.redis_client import address_of
-from distkeras.transport.redis_server import PrivateRedis
 from tests.support import ROOT, eventually, has_ended, loopback, redis_children
 from tests.transport.servers import UsersServer, free_port
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from redis.crc import key_slot
 
+from distkeras.centre.base import Window, cut
+from distkeras.centre.redis.address import RedisAddress, Server, servers_behind
+from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport.centre import Window, cut
-from distkeras.transport.redis_address import RedisAddress, Server, servers_behind
-from distkeras.transport.redis_centre import RedisCentre, hosted
 from tests.support import eventually
 from tests.transport.servers import RedisCluster, UsersServer, with_replica
 

@@ -14,6 +14,7 @@ import redis
 import zmq
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
+from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import RunError
 from distkeras.ml import KerasEstimator
 from distkeras.protocol import codec
@@ -22,7 +23,6 @@ from distkeras.spark.session.base import Cluster
 from distkeras.trainers import DOWNPOUR
 from distkeras.transport.control import DriverLink, WorkerLink
 from distkeras.transport.exchange import SocketExchange
-from distkeras.transport.redis_server import PrivateRedis
 from tests.support import blobs, classifier, distance, frame, loopback
 from tests.transport.proxy import faulty_proxy
 

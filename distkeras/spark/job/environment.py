@@ -17,15 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from distkeras.centre.base import Centre
+from distkeras.centre.redis.address import RedisAddress
+from distkeras.centre.redis.centre import RedisCentre
 from distkeras.protocol.centre import Shard
-from distkeras.transport.centre import Centre
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.exchange import Exchange, SocketExchange
 from distkeras.transport.inbox import Interrupted
 from distkeras.transport.lending import Lending, Serve, SocketLending
 from distkeras.transport.network import Network
-from distkeras.transport.redis_address import RedisAddress
-from distkeras.transport.redis_centre import RedisCentre
 
 T = TypeVar("T")
 _THREADS = 256  # they start as they are needed: one for a commit, and one for each further Redis server

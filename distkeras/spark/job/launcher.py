@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from distkeras.centre.base import Centre
+from distkeras.centre.redis.host import RedisHost
 from distkeras.errors import MissingRowsError, RunError
 from distkeras.model.sampling import Tables
 from distkeras.protocol.centre import CentreState
@@ -29,11 +31,9 @@ from distkeras.spark.session import versions
 from distkeras.spark.session.base import Cluster
 from distkeras.spark.session.errors import failure_of, lost_a_process
 from distkeras.spark.session.options import ClusterOptions, stall_seconds
-from distkeras.transport.centre import Centre
 from distkeras.transport.control import DriverLink
 from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.network import Network
-from distkeras.transport.redis_host import RedisHost
 from distkeras.transport.sockets import POLL_MS
 from distkeras.workers.plan import Plan
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 
 from distkeras import backends
+from distkeras.centre.redis.address import RedisAddress
 from distkeras.data.ahead import Ahead
 from distkeras.data.assignment import derive_seed
 from distkeras.data.space import Space
@@ -26,7 +27,6 @@ from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.inbox import Aborted, Dismissed
 from distkeras.transport.network import Network
-from distkeras.transport.redis_address import RedisAddress
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
 

@@ -14,13 +14,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import raw
+from distkeras.centre.base import Centre, Change, Standing, Window
+from distkeras.centre.redis import scripts as scripts
+from distkeras.centre.redis.address import RedisAddress
+from distkeras.centre.redis.connection import Call, RedisClient
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport import redis_scripts as scripts
-from distkeras.transport.centre import Centre, Change, Standing, Window
-from distkeras.transport.redis_address import RedisAddress
-from distkeras.transport.redis_client import RedisClient
-from distkeras.transport.redis_wire import Call
 
 T = TypeVar("T")
 _WINDOW = b"window:"

@@ -6,14 +6,14 @@ import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
+from distkeras.centre.base import Centre
+from distkeras.centre.redis.address import RedisAddress, servers_behind
+from distkeras.centre.redis.centre import hosted
+from distkeras.centre.redis.connection import address_of
+from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState
-from distkeras.transport.centre import Centre
 from distkeras.transport.network import Network
-from distkeras.transport.redis_address import RedisAddress, servers_behind
-from distkeras.transport.redis_centre import hosted
-from distkeras.transport.redis_client import address_of
-from distkeras.transport.redis_server import PrivateRedis
 
 _PRIVATE_VALUE_BYTES = 2**29
 

@@ -13,12 +13,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
+from distkeras.centre.base import Centre, Window
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.selection import Selection, in_common
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
-from distkeras.transport.centre import Centre, Window
 
 T = TypeVar("T")
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights

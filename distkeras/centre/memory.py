@@ -9,9 +9,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.centre.base import Centre, Change, Standing, Window
 from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.transport.centre import Centre, Change, Standing, Window
 
 T = TypeVar("T")
 

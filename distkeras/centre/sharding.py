@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.centre.base import cut
 from distkeras.protocol.centre import CentreState, Shard
 from distkeras.protocol.snapshots import ModelState
 from distkeras.selection import Table, between
 from distkeras.staleness.rule import Rule
-from distkeras.transport.centre import cut
 
 _SMALL_SHARD_BYTES = 2**18
 

@@ -9,9 +9,8 @@ from itertools import count
 
 from redis.crc import key_slot
 
+from distkeras.centre.redis.connection import Node, RedisClient, Refusal
 from distkeras.errors import LostError, RunError
-from distkeras.transport.redis_client import Node, RedisClient
-from distkeras.transport.redis_wire import Refusal
 
 _SMALLEST_VALUE = 2**14
 _COMMAND_BYTES = 2**13  # that come with a shard, and count towards a limit on what a client sends at once

@@ -1,0 +1,1 @@
+"""The centre: the weights that asynchronous workers share, as in a parameter server."""
