@@ -14,7 +14,6 @@ from distkeras.driver.checkpointing import Resumed
 from distkeras.driver.coordinator import Arrival, Coordinator, Phase
 from distkeras.driver.dispatcher import Dispatcher
 from distkeras.driver.horizon import Horizon
-from distkeras.driver.ledger import Ledger
 from distkeras.driver.queueing import Queueing
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
@@ -26,6 +25,7 @@ from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Given, Ready, ShareDone, Validated
 from distkeras.protocol.routes import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
+from distkeras.work_stealing.schedule import Ledger
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 _DROPPED = (

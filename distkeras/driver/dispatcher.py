@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
-from distkeras.driver.balance import Balance, Move
 from distkeras.driver.group import WorkerGroup
-from distkeras.driver.ledger import Ledger
 from distkeras.driver.recorder import Recorder
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.commands import Reroute
 from distkeras.protocol.reports import Ready, Stranded
 from distkeras.protocol.routes import Lender, Route, Stint, length, split
+from distkeras.work_stealing.policy import Balance, Move
+from distkeras.work_stealing.schedule import Ledger
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 Revise = Callable[[int, int], Sequence[int]]  # see `Centre.revise`

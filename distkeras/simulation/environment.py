@@ -19,7 +19,7 @@ from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.simulation.lending import SimulatedLending
 from distkeras.simulation.link import SimulatedLink
 from distkeras.transport.exchange import Exchange
-from distkeras.transport.lending import Lending, Serve
+from distkeras.work_stealing.row_server import Lending, Serve
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from distkeras.errors import LostError
 from distkeras.protocol.routes import Borrow, Loan
 from distkeras.simulation.fabric import Fabric, Moment, Passing
-from distkeras.transport.lending import Serve
+from distkeras.work_stealing.row_server import Serve
 
 
 class SimulatedLending:
-    """`transport.lending.Lending`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
+    """`work_stealing.row_server.Lending`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
 
     def __init__(self, fabric: Fabric, serve: Serve, passing: Passing, is_silent: Callable[[], bool]) -> None:
         self._fabric, self._serve, self._passing, self._is_silent = fabric, serve, passing, is_silent

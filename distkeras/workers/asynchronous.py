@@ -23,9 +23,9 @@ from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.selection import Selection
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
+from distkeras.work_stealing.cursor import Itinerary, OutOfReach, Task, serve
+from distkeras.work_stealing.windows import Windows
 from distkeras.workers.context import Pending, WorkerContext, together
-from distkeras.workers.itinerary import Itinerary, OutOfReach, Task, serve
-from distkeras.workers.windows import Windows
 from distkeras.workers.worker import Worker
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`

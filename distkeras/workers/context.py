@@ -16,7 +16,7 @@ from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
 from distkeras.transport.exchange import Exchange
-from distkeras.transport.lending import Lending, Serve
+from distkeras.work_stealing.row_server import Lending, Serve
 
 T = TypeVar("T", covariant=True)
 

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.driver.ledger import Ledger
 from distkeras.protocol.routes import split
-from distkeras.workers.windows import Windows
+from distkeras.work_stealing.schedule import Ledger
+from distkeras.work_stealing.windows import Windows
 
 
 @given(

@@ -14,7 +14,7 @@ from distkeras import SimulatedCluster
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.trainers import ADAG, DOWNPOUR, AllReduce, Forecast
-from distkeras.workers import itinerary
+from distkeras.work_stealing import cursor
 from tests import faults
 from tests.faults import assert_counted, counting, counting_arrays, counting_data, events, striking
 from tests.support import assert_same_weights, blobs, classifier, frame, from_arrow, slow_except
@@ -73,7 +73,7 @@ def test_a_worker_that_is_late_or_has_stalled_is_relieved(tmp_path, cluster):
 
 
 def test_a_window_that_is_larger_than_a_loan_comes_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(itinerary, "_LOAN_BYTES", 500)  # two batches
+    monkeypatch.setattr(cursor, "_LOAN_BYTES", 500)  # two batches
     trainer = counting(DOWNPOUR, tmp_path, num_epoch=10, communication_window=5, seed=0)
     assert_counted(trainer, trainer.simulate(counting_arrays(), cluster=replace(ONE_SLOW, speeds=[1, 0.2])), 10)
     assert trainer.history.workers["rows_taken"][0] > 100

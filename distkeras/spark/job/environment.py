@@ -24,8 +24,8 @@ from distkeras.protocol.centre import Shard
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.exchange import Exchange, SocketExchange
 from distkeras.transport.inbox import Interrupted
-from distkeras.transport.lending import Lending, Serve, SocketLending
 from distkeras.transport.network import Network
+from distkeras.work_stealing.row_server import Lending, Serve, SocketLending
 
 T = TypeVar("T")
 _THREADS = 256  # they start as they are needed: one for a commit, and one for each further Redis server

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.routes import Stint, joined, length, split
-from distkeras.workers.windows import Windows
+from distkeras.work_stealing.windows import Windows
 
 
 class Ledger:

@@ -10,8 +10,8 @@ from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk, Share, chunked
 from distkeras.errors import LostError
 from distkeras.protocol.routes import Borrow, Lender, LentBatch, Loan, Route, joined, split
-from distkeras.transport.lending import Lending
-from distkeras.workers.windows import Windows
+from distkeras.work_stealing.row_server import Lending
+from distkeras.work_stealing.windows import Windows
 
 _LOAN_BYTES = 2**24
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from distkeras.driver.ledger import Ledger
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.reports import REPORT_SECONDS
 from distkeras.protocol.routes import Stint, length, split
+from distkeras.work_stealing.schedule import Ledger
 
 _ROUND_WINDOWS = 32  # at least
 _TOLERATED = 0.5  # of a round, by which a worker may lag before the last one
