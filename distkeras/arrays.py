@@ -15,7 +15,7 @@ _GRAIN = 16  # slices start at multiples of this many values, which keeps them a
 _DRAWS = 2**16
 
 Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
-Moment = Literal["sum", "square", "absolute"]  # see `workers.look_ups`
+Moment = Literal["sum", "square", "absolute"]  # see `embeddings.gradients`
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

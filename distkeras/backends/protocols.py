@@ -11,7 +11,7 @@ import numpy as np
 from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
-from distkeras.selection import LookUps, Selection
+from distkeras.embeddings.rows import LookUps, Selection
 
 if TYPE_CHECKING:
     import keras

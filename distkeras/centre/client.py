@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.centre.base import Centre, Window
+from distkeras.embeddings.rows import Selection, in_common
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Shard, Stored
-from distkeras.selection import Selection, in_common
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
 

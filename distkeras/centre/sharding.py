@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.centre.base import cut
+from distkeras.embeddings.rows import Table, between
 from distkeras.protocol.centre import CentreState, Shard
 from distkeras.protocol.snapshots import ModelState
-from distkeras.selection import Table, between
 from distkeras.staleness.rule import Rule
 
 _SMALL_SHARD_BYTES = 2**18

@@ -17,12 +17,12 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.recorder import Recorder
 from distkeras.driver.snapshot_timer import SnapshotTimer
 from distkeras.driver.spec import RunSpec
+from distkeras.embeddings.rows import no_rows
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.events import Event, Tick
 from distkeras.protocol.marks import Marks
 from distkeras.protocol.reports import FromWorker, Loading, Ready, Validated
 from distkeras.protocol.snapshots import ModelState
-from distkeras.selection import no_rows
 
 
 class Phase(Enum):

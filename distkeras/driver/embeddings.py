@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from distkeras import backends
 from distkeras.data.binding import Binding
 from distkeras.driver.spec import RunSpec
-from distkeras.model.embeddings import embedding_layers, layer_obstacle, optimizer_obstacle
+from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
 from distkeras.model.layout import ModelLayout
 from distkeras.sending.checking import Checked
 from distkeras.sending.copying import new_optimizer

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from distkeras.checkpoints.contents import Checkpoint
 from distkeras.data.assignment import RowAssignment
 from distkeras.driver.spec import RunSpec
-from distkeras.model.embeddings import embedding_layers
+from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizing.internals import step_counter
 from distkeras.model.optimizing.optimizers import leaf_optimizers

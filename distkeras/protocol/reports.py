@@ -36,7 +36,7 @@ class Given(Message, frozen=True):
     model: ModelState | None = None  # the first synchronous worker speaks for all
     optimizer_slice: Arrays = {}  # if each holds one; see `GradientReplica.slice_state`
     own: WorkerState | None = None
-    rows: Arrays = {}  # those that it owns of tables ("/3") and of their optimizer state; see `workers.tables`
+    rows: Arrays = {}  # those that it owns of tables ("/3") and of their optimizer state; see `embeddings.sharding`
 
 
 class Finished(Message, frozen=True):

@@ -13,13 +13,13 @@ import numpy as np
 from distkeras.arrays import aligned_zeros, slices
 from distkeras.backends.protocols import Gradient, GradientReplica, Portion
 from distkeras.data.binding import Batch
+from distkeras.embeddings.sharding import OwnedRows, to_everyone
 from distkeras.protocol.snapshots import Arrays
 from distkeras.workers.compression import Compression
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.single import SingleWorker
 from distkeras.workers.stepping import SteppingWorker
 from distkeras.workers.synchronous import SynchronousWorker
-from distkeras.workers.tables import OwnedRows, to_everyone
 
 
 @dataclass(frozen=True)

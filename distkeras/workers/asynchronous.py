@@ -16,11 +16,11 @@ from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Window
 from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
 from distkeras.data.shares import Chunk
+from distkeras.embeddings.rows import Selection
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
 from distkeras.protocol.reports import AtMark, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
 from distkeras.protocol.snapshots import Arrays, WorkerState
-from distkeras.selection import Selection
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
 from distkeras.work_stealing.cursor import Itinerary, OutOfReach, Task, serve

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
 from distkeras.data.shares import Chunk
+from distkeras.embeddings.gradients import folded
+from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.sharding import OwnedRows
 from distkeras.protocol.snapshots import OpenWindow, WorkerState
-from distkeras.selection import Selection
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
 from distkeras.workers.compression import Compression
 from distkeras.workers.context import Pending, WorkerContext
-from distkeras.workers.look_ups import folded
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
-from distkeras.workers.tables import OwnedRows
 
 
 @dataclass(frozen=True)

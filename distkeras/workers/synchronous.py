@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import slices
 from distkeras.data.binding import Batch
+from distkeras.embeddings.sharding import OwnedRows
 from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train, Validate
 from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
@@ -17,7 +18,6 @@ from distkeras.staleness.averaging import moving_mean
 from distkeras.transport.exchange import Merge
 from distkeras.workers.compression import CompressedExchange, Compression
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.tables import OwnedRows
 from distkeras.workers.worker import R, Worker
 
 STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause

@@ -28,8 +28,8 @@ from distkeras.backends.protocols import (
 )
 from distkeras.data.binding import Batch
 from distkeras.data.shares import Chunk
+from distkeras.embeddings.rows import Selection
 from distkeras.model.step import OwnStep
-from distkeras.selection import Selection
 from distkeras.workers.pausing import in_own_thread
 
 R = TypeVar("R", bound=Replica)

@@ -13,11 +13,11 @@ import numpy as np
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.shares import Chunk, Share
+from distkeras.embeddings.rows import Selection
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
 from distkeras.protocol.snapshots import Arrays, WorkerState
-from distkeras.selection import Selection
 from distkeras.transport.inbox import Interrupted
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.pace import Pace

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras import stowing
-from distkeras.selection import Selection, Table
-from distkeras.workers.look_ups import folded, packed, unfolded, unpacked
+from distkeras.embeddings.gradients import folded, packed, unfolded, unpacked
+from distkeras.embeddings.rows import Selection, Table
 
 SEEDS = st.integers(0, 2**32)
 

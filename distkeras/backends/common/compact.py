@@ -11,10 +11,10 @@ from keras import ops
 from distkeras.backends.common import flat
 from distkeras.backends.common.engine import Engine, Spec
 from distkeras.data.binding import Batch, Binding
+from distkeras.embeddings.eligibility import embedding_layers
+from distkeras.embeddings.rows import Selection, no_rows
 from distkeras.errors import DataError
-from distkeras.model.embeddings import embedding_layers
 from distkeras.model.layout import ModelLayout
-from distkeras.selection import Selection, no_rows
 
 
 class CompactWeights:

@@ -19,12 +19,12 @@ from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, Portion
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
+from distkeras.embeddings.rows import LookUps, Selection
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
 from distkeras.model.optimizing.optimizers import intercepted, is_element_wise, moment_of, state_variables
 from distkeras.model.step import StepParts
-from distkeras.selection import LookUps, Selection
 
 _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time
 

@@ -18,15 +18,15 @@ from distkeras.backends.protocols import Steps
 from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
+from distkeras.embeddings.eligibility import embedding_layers
+from distkeras.embeddings.rows import Selection
 from distkeras.errors import ModelError
 from distkeras.model import internals
-from distkeras.model.embeddings import embedding_layers
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
 from distkeras.model.optimizing import optimizers
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
-from distkeras.selection import Selection
 
 
 class BaseReplica:

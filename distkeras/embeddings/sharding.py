@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.selection import LookUps, Selection, Table
+from distkeras.embeddings.gradients import folded, packed, sums_a_row, unfolded, unpacked
+from distkeras.embeddings.rows import LookUps, Selection, Table
 from distkeras.transport.exchange import Exchange
-from distkeras.workers.look_ups import folded, packed, sums_a_row, unfolded, unpacked
 
 _ID = np.dtype(np.uint32)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.selection import LookUps
+from distkeras.embeddings.rows import LookUps
 
 
 def sums_a_row(moment: Moment) -> int:

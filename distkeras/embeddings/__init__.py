@@ -1,0 +1,1 @@
+"""Embedding tables that are trained and exchanged a row at a time."""
