@@ -26,8 +26,8 @@ from benchmarks.ratios import RESULTS, heading, line
 from benchmarks.tasks import TASKS
 from distkeras import SimulatedCluster, backends
 from distkeras.errors import DivergedError
-from distkeras.model.optimizing.growth import COMBINED, WITH_OUTER_MOMENTUM, Growth
-from distkeras.model.optimizing.momentum import without_momentum
+from distkeras.model.optimizers.lr_constants import COMBINED, WITH_OUTER_MOMENTUM, Growth
+from distkeras.model.optimizers.momentum import without_momentum
 from distkeras.staleness import Rule
 from distkeras.trainers import ADAG, AGN, DOWNPOUR, AllReduce, Asynchronous, AveragingTrainer, DiLoCo, DynSGD, Forecast
 

@@ -16,7 +16,7 @@ from benchmarks.ratios import Repeat, Table, record
 from benchmarks.session import WORKERS, local_session, timed
 from distkeras import datasets
 from distkeras.driver import preparation
-from distkeras.sending.checking import Checked, check
+from distkeras.replication.verify import Checked, check
 from distkeras.trainers import AllReduce
 
 ROWS = 256

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import rivals
 from benchmarks.convergence import Row, main, rival
-from distkeras.model.optimizing.growth import Growth
+from distkeras.model.optimizers.lr_constants import Growth
 from distkeras.staleness import Commit, Rule, Update
 from distkeras.staleness.rule import Arrays
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast

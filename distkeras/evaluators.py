@@ -42,7 +42,7 @@ class ModelEvaluator(Scorer):
     weight_col: str | None = None
 
     def __post_init__(self) -> None:
-        from distkeras.model.compiling import check_model
+        from distkeras.model.checks import check_model
 
         super().__post_init__()
         check_model(self.keras_model)
@@ -52,12 +52,12 @@ class ModelEvaluator(Scorer):
 
     def evaluate(self, dataframe: DataFrame) -> dict[str, Any]:
         """What `evaluate(return_dict=True)` gives on the same rows."""
-        from distkeras.model.readiness import check_stateless
-        from distkeras.model.signature import Signature
-        from distkeras.sending.building import build
-        from distkeras.sending.metrics import warn_unless_additive
-        from distkeras.sending.pickling import dumps
-        from distkeras.sending.replicas import send
+        from distkeras.model.checks import check_stateless
+        from distkeras.model.inputs.signature import Signature
+        from distkeras.replication.build import build
+        from distkeras.replication.clone import send
+        from distkeras.replication.pickling import dumps
+        from distkeras.replication.verify import warn_unless_additive
         from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)

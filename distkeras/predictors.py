@@ -44,7 +44,7 @@ class ModelPredictor(Scorer):
     batch_size: int = 256
 
     def __post_init__(self) -> None:
-        from distkeras.model.compiling import check_model
+        from distkeras.model.checks import check_model
 
         super().__post_init__()
         check_columns("output_col", self.output_col)
@@ -58,11 +58,11 @@ class ModelPredictor(Scorer):
     def predict(self, dataframe: DataFrame) -> DataFrame:
         """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
         from distkeras.inference.output_types import output_types
+        from distkeras.model.checks import check_adapted, check_stateless
+        from distkeras.model.inputs.signature import Signature
         from distkeras.model.internals import uncompiled_view
-        from distkeras.model.readiness import check_adapted, check_stateless
-        from distkeras.model.signature import Signature
-        from distkeras.sending.pickling import dumps
-        from distkeras.sending.replicas import send
+        from distkeras.replication.clone import send
+        from distkeras.replication.pickling import dumps
         from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)
@@ -109,7 +109,7 @@ class ModelPredictor(Scorer):
 
     def _output_columns(self, model: Any) -> tuple[dict[int | str, str], int | None]:
         """The column of each output to return; and how many outputs that assumes, where the model does not say."""
-        from distkeras.model.signature import output_names
+        from distkeras.model.inputs.signature import output_names
 
         given, names = self.output_col, output_names(model)
         if isinstance(given, Mapping):

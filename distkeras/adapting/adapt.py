@@ -187,7 +187,7 @@ def _vocabularies(cluster: Cluster, frame: DataFrame, targets: Sequence[_Target]
     from keras import layers
 
     from distkeras.model.preprocessing.internals import most_tokens, set_token_counts
-    from distkeras.sending.pickling import dumps
+    from distkeras.replication.pickling import dumps
 
     readers = [
         tasks.TokensOf(

@@ -78,7 +78,7 @@ def _integers(column: pa.Array, name: str) -> pa.Array:
 def _splitter(pickled: bytes) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
     configure_backend()
     from distkeras.model.preprocessing.internals import split_texts
-    from distkeras.sending.pickling import loads
+    from distkeras.replication.pickling import loads
 
     return partial(split_texts, loads(pickled))
 

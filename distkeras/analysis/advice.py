@@ -171,7 +171,7 @@ def _with(trainer: BaseTrainer, options: dict[str, Any]) -> BaseTrainer | None:
     """None if it has those set already, or cannot take them."""
     import keras
 
-    from distkeras.model.optimizing.scaling import check_scalable
+    from distkeras.model.optimizers.lr_scaling import check_scalable
 
     if trainer.num_workers == 1 or any(getattr(trainer, name, True) for name in options):
         return None

@@ -130,7 +130,7 @@ def _outcome(run: Run) -> str:
 
 def _with_weights(weights: list[np.ndarray], trainers: Mapping[str, BaseTrainer]) -> dict[int, Any]:
     """By `id`, each of their models or, if it has other weights, one copy of it with these."""
-    from distkeras.sending.copying import copy_of
+    from distkeras.replication.clone import copy_of
 
     models = {}
     for name, trainer in trainers.items():

@@ -17,7 +17,7 @@ from distkeras.driver.horizon import Horizon
 from distkeras.driver.queueing import Queueing
 from distkeras.driver.supervisor import CentreSupervisor
 from distkeras.errors import DistKerasError
-from distkeras.model.optimizing.optimizers import learning_rates
+from distkeras.model.optimizers.traits import learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.events import Event, Tick

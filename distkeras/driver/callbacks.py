@@ -11,10 +11,10 @@ from distkeras.driver.preparation import Prepared
 from distkeras.driver.watch import Watch
 from distkeras.errors import DistKerasError
 from distkeras.model.inspection import is_from_keras
-from distkeras.model.optimizing.optimizers import learning_rates
+from distkeras.model.optimizers.traits import learning_rates
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.snapshots import ModelState
-from distkeras.sending.observing import is_identical
+from distkeras.replication.trial_step import is_identical
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 

@@ -17,7 +17,7 @@ from distkeras.errors import CheckpointError
 from distkeras.history.history import History
 from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizing import optimizers
+from distkeras.model.optimizers import traits
 from distkeras.protocol.position import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Snapshot
@@ -44,7 +44,7 @@ class Checkpointing:
         self._identity = {
             "trainer": list(spec.identity),
             "model": _architecture(prepared.layout),
-            "optimizer": [type(leaf).__name__ for leaf in optimizers.leaf_optimizers(model.optimizer)],
+            "optimizer": [type(leaf).__name__ for leaf in traits.leaf_optimizers(model.optimizer)],
             "loss": list(map(_name, keras.tree.flatten(internals.compile_arguments(model).get("loss")))),
             "seed": assignment.split_seed,
             "number of training rows": assignment.training_rows,
@@ -60,7 +60,7 @@ class Checkpointing:
         scaling = prepared.plan.scaling
         self._scaling = scaling and {"origins": list(scaling.origins), "epoch_steps": assignment.epoch_steps}
         self._shares_rows = spec.scheme.share_rows
-        self._first_rates, self._content = optimizers.learning_rates(*self._layout.optimizers), 0
+        self._first_rates, self._content = traits.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
             for name, value in self._identity.items():
                 if (stored := found.identity.get(name)) != value:
@@ -83,7 +83,7 @@ class Checkpointing:
             return None
         self._layout.write(found.model)
         if found.first_rates == self._first_rates:  # else the user has asked for others since
-            optimizers.set_learning_rates(self._layout.optimizers, found.rates)
+            traits.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         geometry = dict(found.geometry)
         geometry.pop("scaling", None)  # see `driver.scaling`
@@ -107,7 +107,7 @@ class Checkpointing:
                 content=self._content,
                 geometry=self._geometry | {"tables": self._by_rows, "scaling": self._scaling},
                 first_rates=self._first_rates,
-                rates=optimizers.learning_rates(*self._layout.optimizers),
+                rates=traits.learning_rates(*self._layout.optimizers),
                 model=model,
                 position=position,
                 snapshot=snapshot,

@@ -10,8 +10,8 @@ from distkeras.data.binding import Binding
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
 from distkeras.model.layout import ModelLayout
-from distkeras.sending.checking import Checked
-from distkeras.sending.copying import new_optimizer
+from distkeras.replication.clone import new_optimizer
+from distkeras.replication.verify import Checked
 
 _ROW_WISE_FROM = 2**16  # weights; a smaller table is quicker to take whole
 _WORTH_SAYING_FROM = 2**20

@@ -22,7 +22,7 @@ from distkeras.driver.stragglers import stragglers
 from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
-from distkeras.model.optimizing.optimizers import uses_ema
+from distkeras.model.optimizers.traits import uses_ema
 from distkeras.protocol.marks import Marks
 from distkeras.stowing import concatenated
 

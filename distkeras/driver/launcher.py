@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from distkeras.centre.base import Centre
-from distkeras.model.sampling import Tables
+from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Command
 from distkeras.protocol.events import Event

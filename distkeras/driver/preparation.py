@@ -14,15 +14,15 @@ from distkeras.driver import embeddings, scaling
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
+from distkeras.model.checks import check_stateless, synchronized_layers
+from distkeras.model.inputs.matching import Table, Tables
 from distkeras.model.layout import ModelLayout
-from distkeras.model.readiness import check_stateless, synchronized_layers
-from distkeras.model.sampling import Table, Tables
 from distkeras.model.variables import name_of
+from distkeras.replication import pickling
+from distkeras.replication.build import build, continue_optimizers
+from distkeras.replication.clone import Copy
+from distkeras.replication.verify import check
 from distkeras.seeding import seeded
-from distkeras.sending import pickling
-from distkeras.sending.building import build, continue_optimizers
-from distkeras.sending.checking import check
-from distkeras.sending.copying import Copy
 from distkeras.stowing import STOW_FROM
 from distkeras.workers.plan import Plan
 

@@ -9,9 +9,9 @@ from distkeras.data.assignment import RowAssignment
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizing.internals import step_counter
-from distkeras.model.optimizing.optimizers import leaf_optimizers
-from distkeras.model.optimizing.scaling import Scaling, check_scalable
+from distkeras.model.optimizers.internals import step_counter
+from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
+from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.variables import as_array
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras.checkpoints.folder import Folder
 from distkeras.history.steps import RecordedSteps
-from distkeras.model.optimizing.growth import Growth
+from distkeras.model.optimizers.lr_constants import Growth
 from distkeras.workers.plan import Scheme
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import numpy as np
 from distkeras.driver.preparation import Prepared
 from distkeras.model import internals
 from distkeras.model.variables import as_array, is_seed, name_of
-from distkeras.sending import pickling
-from distkeras.sending.copying import variables_among
-from distkeras.sending.observing import is_identical
+from distkeras.replication import pickling
+from distkeras.replication.clone import variables_among
+from distkeras.replication.trial_step import is_identical
 
 _SET_BY_KERAS = {"built", "training", "stop_evaluating", "stop_predicting"} | {
     f"{step}_function" for step in ("train", "test", "predict")

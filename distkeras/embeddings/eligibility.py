@@ -6,8 +6,8 @@ import keras
 
 from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizing.internals import decay_exclusions
-from distkeras.model.optimizing.optimizers import is_stock_element_wise, stock_name
+from distkeras.model.optimizers.internals import decay_exclusions
+from distkeras.model.optimizers.traits import is_stock_element_wise, stock_name
 
 _WHOLE_TABLE_OPTIONS = (
     "clipnorm",

@@ -11,7 +11,7 @@ from distkeras.spark.job.gpus import configure_backend
 from distkeras.spark.session.base import Cluster, Fetch
 
 if TYPE_CHECKING:
-    from distkeras.sending.replicas import SentModel
+    from distkeras.replication.clone import SentModel
 
 T = TypeVar("T")
 _KEPT = 3  # a pipeline may hold several models
@@ -37,7 +37,7 @@ class BroadcastModels:
     def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
         """`make`, given each model with its `StepParts`, once in this process for each `use`."""
         configure_backend()
-        from distkeras.sending.replicas import SentModel, receive
+        from distkeras.replication.clone import SentModel, receive
 
         found = _loaded.pop((self.key, use), None)
         if found is None:

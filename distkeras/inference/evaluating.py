@@ -56,7 +56,7 @@ class Evaluation:
     def _replica(self, models: list[Any]) -> tuple[Replica, Binding, np.ndarray]:
         from distkeras.backends.common.replica import BaseReplica
         from distkeras.model.layout import FlatLayout
-        from distkeras.sending.pickling import loads
+        from distkeras.replication.pickling import loads
 
         binding, ((model, parts),) = loads(self.binding), models
         replica = BaseReplica(backends.load().engine, model, parts, binding)

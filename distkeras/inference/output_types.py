@@ -11,10 +11,10 @@ from pyspark.sql import DataFrame
 
 from distkeras import backends
 from distkeras.model import internals
-from distkeras.model.batches import as_tensors
-from distkeras.model.sampling import match
-from distkeras.model.signature import Signature
-from distkeras.sending.copying import copy_of
+from distkeras.model.inputs.matching import match
+from distkeras.model.inputs.nesting import as_tensors
+from distkeras.model.inputs.signature import Signature
+from distkeras.replication.clone import copy_of
 from distkeras.spark.frames.projection import FirstRows
 
 

@@ -25,8 +25,8 @@ from distkeras.inference.outputs import arrow_type, as_lists
 from distkeras.spark.frames.collect import LocalTable
 
 if TYPE_CHECKING:
-    from distkeras.model.sampling import Match
-    from distkeras.model.signature import Signature
+    from distkeras.model.inputs.matching import Match
+    from distkeras.model.inputs.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Prediction:
 
     def __call__(self, batches: Iterator[pa.StructArray]) -> Iterator[pa.StructArray]:
         forward = self.broadcast.load("predict", _Forward)
-        from distkeras.sending.pickling import loads
+        from distkeras.replication.pickling import loads
 
         signature = replace(loads(self.signature), model=forward.models[0])
         matches: dict[Any, Match | None] = {}  # a lazy plan has no sample on the driver
@@ -56,8 +56,8 @@ class Prediction:
             yield pa.StructArray.from_arrays(columns, [f"output{index}" for index in range(len(columns))])
 
     def _match(self, signature: Signature, arrays: list[pa.Array]) -> Match | None:
-        from distkeras.model.formats import NoUsableRow
-        from distkeras.model.sampling import match
+        from distkeras.model.inputs.formats import NoUsableRow
+        from distkeras.model.inputs.matching import match
 
         table = LocalTable(pa.table(arrays, signature.columns))
         try:

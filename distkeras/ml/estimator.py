@@ -20,7 +20,7 @@ from distkeras.checkpoints.locations import within, without_secrets
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter
-from distkeras.ml.storage import StageReader, StageWriter
+from distkeras.ml.storage.stage import StageReader, StageWriter
 from distkeras.spark.frames import projection
 from distkeras.spark.frames.projection import frame_total
 from distkeras.spark.frames.schema import has_column, resolve
@@ -144,15 +144,15 @@ class KerasEstimator(
         return f"fit-{hashlib.sha256(f'{content} {params}'.encode()).hexdigest()[:16]}"
 
     def _optimizer_at(self, rate: float) -> Any:
-        from distkeras.model.optimizing import optimizers
-        from distkeras.sending.copying import new_optimizer
+        from distkeras.model.optimizers import traits
+        from distkeras.replication.clone import new_optimizer
 
         checks.number("learningRate", rate)
         original = compiled_with(self.trainer)["optimizer"]
-        if None in (rates := optimizers.learning_rates(original)):
+        if None in (rates := traits.learning_rates(original)):
             raise ValueError("`learningRate` is set, but the optimizer follows a schedule. Give it a plain rate.")
         optimizer = new_optimizer(original)
-        optimizers.set_learning_rates([optimizer], [rate] * len(rates))
+        traits.set_learning_rates([optimizer], [rate] * len(rates))
         weights = self.trainer.keras_model.weights
-        optimizers.set_decay_exclusions(optimizer, weights, optimizers.decay_exclusions(original, weights))
+        traits.set_decay_exclusions(optimizer, weights, traits.decay_exclusions(original, weights))
         return optimizer

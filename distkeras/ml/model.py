@@ -16,7 +16,7 @@ from distkeras.errors import DataError, ModelError
 from distkeras.history.history import History
 from distkeras.inference.scorer import members_of
 from distkeras.ml.params import ModelParams
-from distkeras.ml.storage import StageReader, StageWriter
+from distkeras.ml.storage.stage import StageReader, StageWriter
 from distkeras.predictors import ModelPredictor
 from distkeras.spark.frames.schema import has_column
 from distkeras.spark.session import internals
@@ -97,8 +97,8 @@ def task_of(model: Any, loss: Any) -> tuple[bool, bool]:
     """Whether a model classifies, and whether it gives logits. Raises if it cannot be a stage."""
     import keras
 
+    from distkeras.model.inputs.labels import Labels, traits_by_output
     from distkeras.model.internals import output_structure
-    from distkeras.model.labels import Labels, traits_by_output
 
     outputs = [output for output in keras.tree.flatten(output_structure(model)) if output is not None]
     (traits,) = traits_by_output(keras.tree.flatten(loss)[:1], ["output"]).values()

@@ -13,7 +13,7 @@ import numpy as np
 from distkeras.arrays import aligned_empty
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
-from distkeras.model.optimizing.optimizers import state_variables
+from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign
 from distkeras.protocol.snapshots import ModelState

@@ -17,7 +17,7 @@ class ModelState(Record, frozen=True):
     trainable: np.ndarray  # flat; what optimizers and rules update
     moving: np.ndarray  # flat; BatchNormalization's statistics and the like, averaged over replicas
     counters: list[np.ndarray]  # state that is not floating point, then variables that are no weights
-    optimizer: Arrays  # by the keys of `model.optimizing.optimizers.state_variables`; may be left empty
+    optimizer: Arrays  # by the keys of `model.optimizers.traits.state_variables`; may be left empty
 
 
 class StepRecords(Record, frozen=True):

@@ -11,7 +11,7 @@ from functools import partial
 
 from distkeras.centre.memory import CentreHost, MemoryHost
 from distkeras.errors import LostError
-from distkeras.model.sampling import Tables
+from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.events import Lost, Stalled, Tick
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.environment import SimulatedEnvironment

@@ -13,7 +13,7 @@ from distkeras.centre.base import Centre
 from distkeras.data.shares import Share
 from distkeras.data.space import Space
 from distkeras.model import internals
-from distkeras.model.sampling import Tables
+from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Allow, Command, Dismiss
 from distkeras.protocol.events import Event, Lost

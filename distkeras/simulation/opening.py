@@ -9,8 +9,8 @@ from numbers import Real
 from typing import Any
 
 from distkeras.centre.memory import MemoryHost
-from distkeras.model.sampling import Tables, fraction
-from distkeras.model.signature import Signature
+from distkeras.model.inputs.matching import Tables, fraction
+from distkeras.model.inputs.signature import Signature
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.fabric import Fabric
 from distkeras.simulation.faults import FaultyCluster, FaultyLauncher

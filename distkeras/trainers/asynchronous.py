@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
 from distkeras.centre.redis.connection import address_of
-from distkeras.model.optimizing.growth import GENTLE_START
+from distkeras.model.optimizers.lr_constants import GENTLE_START
 from distkeras.staleness import Rule
 from distkeras.staleness.rows import rule_for_rows
 from distkeras.trainers.base import BaseTrainer, Start, options

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from distkeras import checks
-from distkeras.model.optimizing import growth
+from distkeras.model.optimizers import lr_constants
 from distkeras.staleness.averaging import OuterNesterov
 from distkeras.trainers.base import options
 from distkeras.trainers.synchronous import SynchronousTrainer
@@ -29,7 +29,7 @@ class AveragingTrainer(SynchronousTrainer):
     communication_window: int | Literal["epoch"] = 50
     overlap: bool = False
     _compressions = ("bfloat16", "int8")
-    _growth = growth.AVERAGED
+    _growth = lr_constants.AVERAGED
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +68,7 @@ class DiLoCo(AveragingTrainer):
     outer_learning_rate: float = 1.0
     outer_momentum: float | None = None
     worker_momentum: bool = False
-    _growth = growth.WITH_OUTER_MOMENTUM
+    _growth = lr_constants.WITH_OUTER_MOMENTUM
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +77,7 @@ class DiLoCo(AveragingTrainer):
         checks.choice("worker_momentum", self.worker_momentum, (True, False))
 
     def _scheme(self, workers: int) -> Scheme:
-        from distkeras.model.optimizing.momentum import without_momentum
+        from distkeras.model.optimizers.momentum import without_momentum
 
         momentum = 1 - 1 / math.sqrt(workers) if self.outer_momentum is None else self.outer_momentum
         outer = OuterNesterov(float(self.outer_learning_rate), float(momentum))
@@ -85,6 +85,6 @@ class DiLoCo(AveragingTrainer):
         return AveragingScheme(self._window(), outer, adapter, bool(self.overlap), self.compression)
 
     def _settings(self, workers: int) -> list[str]:
-        from distkeras.model.optimizing.momentum import SWITCHED_OFF
+        from distkeras.model.optimizers.momentum import SWITCHED_OFF
 
         return super()._settings(workers) + [SWITCHED_OFF] * bool(self._scheme(workers).adapt_optimizer)

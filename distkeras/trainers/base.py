@@ -21,7 +21,7 @@ from distkeras.data.options import ColumnNames, check_class_weight, check_label_
 from distkeras.driver.spec import RunSpec
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
-from distkeras.model.optimizing.growth import Growth
+from distkeras.model.optimizers.lr_constants import Growth
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.session.options import ClusterOptions
 from distkeras.workers.plan import Scheme
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from distkeras.driver.launcher import Launcher
-    from distkeras.model.signature import Signature
+    from distkeras.model.inputs.signature import Signature
 
 _MANY_WORKERS = 16
 _HINT = (
@@ -140,7 +140,7 @@ class BaseTrainer:
     def __post_init__(self) -> None:
         import keras
 
-        from distkeras.model.compiling import check_model
+        from distkeras.model.checks import check_model
 
         check_model(self.keras_model)
         compiled_with(self)
@@ -335,7 +335,7 @@ class BaseTrainer:
 
 def given_by(trainer: BaseTrainer) -> dict[str, Any]:
     """The arguments of `compile` that take the place of the model's own."""
-    from distkeras.model.compiling import given_arguments
+    from distkeras.model.checks import given_arguments
 
     given = {"loss": trainer.loss, "metrics": trainer.metrics, "loss_weights": trainer.loss_weights}
     return given_arguments(trainer.keras_model, trainer.worker_optimizer, **given)
@@ -353,6 +353,6 @@ def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:
 
 
 def signature_of(trainer: BaseTrainer) -> Signature:
-    from distkeras.model.signature import Signature
+    from distkeras.model.inputs.signature import Signature
 
     return Signature.of(trainer.keras_model, trainer, compiled_with(trainer).get("loss"))

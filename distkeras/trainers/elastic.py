@@ -71,6 +71,6 @@ class EAMSGD(AEASGD):
             self._adapt_optimizer(1)(compiled_with(self)["optimizer"])  # refuses others now, not in a worker
 
     def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any]:
-        from distkeras.model.optimizing.momentum import with_nesterov
+        from distkeras.model.optimizers.momentum import with_nesterov
 
         return partial(with_nesterov, momentum=self.momentum)

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from distkeras import checks
-from distkeras.model.optimizing import growth
+from distkeras.model.optimizers import lr_constants
 from distkeras.staleness import Rule, forecast
 from distkeras.trainers.asynchronous import AsynchronousTrainer
 from distkeras.trainers.base import options
@@ -29,7 +29,7 @@ class Forecast(AsynchronousTrainer):
 
     _: KW_ONLY
     worker_momentum: bool = False
-    _growth = growth.WITH_OUTER_MOMENTUM
+    _growth = lr_constants.WITH_OUTER_MOMENTUM
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,11 +48,11 @@ class Forecast(AsynchronousTrainer):
         return 16 if workers <= 32 else 8
 
     def _adapt_optimizer(self, workers: int) -> Callable[[Any], Any] | None:
-        from distkeras.model.optimizing.momentum import without_momentum
+        from distkeras.model.optimizers.momentum import without_momentum
 
         return without_momentum if workers > 1 and not self.worker_momentum else None
 
     def _settings(self, workers: int) -> list[str]:
-        from distkeras.model.optimizing.momentum import SWITCHED_OFF
+        from distkeras.model.optimizers.momentum import SWITCHED_OFF
 
         return super()._settings(workers) + [SWITCHED_OFF] * bool(self._adapt_optimizer(workers))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from distkeras import checks
-from distkeras.model.optimizing import growth
+from distkeras.model.optimizers import lr_constants
 from distkeras.trainers.base import BaseTrainer, options
 from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.compression import Compression
@@ -49,7 +49,7 @@ class AllReduce(SynchronousTrainer):
     except that BatchNormalization sees one worker's rows unless it is synchronized. Needs no Redis.
     """
 
-    _growth = growth.COMBINED
+    _growth = lr_constants.COMBINED
 
     def _scheme(self, workers: int) -> Scheme:
         return AllReduceScheme(self.compression)
@@ -62,7 +62,7 @@ class SingleTrainer(BaseTrainer):
 
     _: KW_ONLY
     num_workers: int | None = 1
-    _growth = growth.COMBINED  # which does nothing with one worker
+    _growth = lr_constants.COMBINED  # which does nothing with one worker
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,7 +20,7 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.worker import Worker
 
 if TYPE_CHECKING:
-    from distkeras.model.optimizing.scaling import Scaling
+    from distkeras.model.optimizers.lr_scaling import Scaling
 
 
 class Scheme(Protocol):
@@ -81,7 +81,7 @@ class Plan:
 
     def replicas(self, archive: bytes) -> Replicas:
         from distkeras.backends.common.replicas import ModelReplicas, Warming
-        from distkeras.sending.replicas import SentModel, receive
+        from distkeras.replication.clone import SentModel, receive
 
         model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
         size, validates = self.assignment.batch_size, bool(self.assignment.validation_rows)

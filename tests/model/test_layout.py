@@ -10,7 +10,7 @@ from distkeras.arrays import ALIGNMENT
 from distkeras.backends.common import flat as in_graph
 from distkeras.backends.common.engine import Touched
 from distkeras.model.layout import FlatLayout
-from distkeras.model.optimizing.optimizers import state_variables
+from distkeras.model.optimizers.traits import state_variables
 
 specs = st.tuples(array_shapes(min_dims=0, max_dims=3), st.sampled_from(["float16", "float32", "float64"]))
 

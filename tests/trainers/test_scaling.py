@@ -6,7 +6,7 @@ import pytest
 from keras import layers, optimizers
 
 from distkeras import DistKerasError, SimulatedCluster, trainers
-from distkeras.model.optimizing import growth
+from distkeras.model.optimizers import lr_constants
 from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
@@ -14,7 +14,7 @@ DATA = blobs(80)  # 10 steps of 4 workers
 OPTIONS = {"num_workers": 4, "batch_size": 2, "num_epoch": 2, "seed": 0, "verbose": 0}
 
 
-def factors(power, rule=growth.COMBINED, start=1.0, steps=20):
+def factors(power, rule=lr_constants.COMBINED, start=1.0, steps=20):
     corners = [0, rule.warm_up * steps, steps - 1 - rule.cool_down * steps, steps - 1]
     return np.interp(range(steps), corners, [start, 4**power, 4**power, 1])
 
@@ -32,9 +32,9 @@ def test_adamw_is_fit_with_the_rate_set_by_hand_and_comes_back_as_it_was():
     trainer = AllReduce(model, scale_learning_rate=True, **OPTIONS)
     trained = trainer.simulate(DATA, shuffle=False)
     assert trained.optimizer.get_config() == model.optimizer.get_config()
-    assert_same_weights(trained, fit_with_rates(model, 0.01 * factors(growth.COMBINED.adaptive)))
+    assert_same_weights(trained, fit_with_rates(model, 0.01 * factors(lr_constants.COMBINED.adaptive)))
     (detail,) = trainer.history.events.query("kind == 'learning_rate'")["detail"]
-    assert f"rises from 1x to {4**growth.COMBINED.adaptive:.3g}x over 4 steps" in detail
+    assert f"rises from 1x to {4**lr_constants.COMBINED.adaptive:.3g}x over 4 steps" in detail
 
 
 def test_it_multiplies_a_schedule_from_where_an_earlier_training_ended():
@@ -43,7 +43,7 @@ def test_it_multiplies_a_schedule_from_where_an_earlier_training_ended():
     model.fit(*DATA, 40, shuffle=False, verbose=0)
     expected.set_weights(model.get_weights())
     trained = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(DATA, shuffle=False)
-    rates = 0.1 * 0.9 ** np.arange(2, 22) * factors(growth.COMBINED.sgd)
+    rates = 0.1 * 0.9 ** np.arange(2, 22) * factors(lr_constants.COMBINED.sgd)
     assert_same_weights(trained, fit_with_rates(expected, rates))
 
 
@@ -53,7 +53,9 @@ def test_on_spark_it_multiplies_a_callbacks_rate(spark):
     trained = AllReduce(model, scale_learning_rate=True, callbacks=[halving], **options).train(
         frame(spark, *DATA), False
     )
-    assert_same_weights(trained, fit_with_rates(model, np.repeat([0.1, 0.05], 10) * factors(growth.COMBINED.sgd / 2)))
+    assert_same_weights(
+        trained, fit_with_rates(model, np.repeat([0.1, 0.05], 10) * factors(lr_constants.COMBINED.sgd / 2))
+    )
 
 
 class Slope(layers.Layer):
@@ -74,7 +76,7 @@ def slopes():
 
 @pytest.mark.contract
 def test_an_embedding_has_a_factor_of_its_own():
-    (model, data), rule = slopes(), growth.COMBINED
+    (model, data), rule = slopes(), lr_constants.COMBINED
     model.compile(optimizers.SGD(0.01), "mae")
     table, offset = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(data).get_weights()
     assert rule.embeddings > rule.sgd
@@ -86,8 +88,8 @@ def test_an_embedding_has_a_factor_of_its_own():
 def test_with_adam_an_embedding_has_the_same_factor():
     model, data = slopes()
     table, offset = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(data).get_weights()
-    assert -offset == pytest.approx(0.01 * factors(growth.COMBINED.adaptive).sum(), rel=1e-4)
-    rates, expected = 0.01 * factors(growth.COMBINED.adaptive), slopes()[0]
+    assert -offset == pytest.approx(0.01 * factors(lr_constants.COMBINED.adaptive).sum(), rel=1e-4)
+    rates, expected = 0.01 * factors(lr_constants.COMBINED.adaptive), slopes()[0]
     for rate in rates:
         expected.optimizer.learning_rate = rate
         expected.train_on_batch(data[0][:8], data[1][:8])
@@ -99,7 +101,7 @@ def test_a_window_that_is_taken_over_keeps_its_owners_place_in_a_gentle_start():
     trainer = trainers.DOWNPOUR(model, gentle_start=True, communication_window=1, **OPTIONS)
     offset = trainer.simulate(data, cluster=SimulatedCluster(speeds=[1, 1, 1, 0.1])).get_weights()[1]
     assert trainer.history.workers["rows_taken"].sum()
-    assert -offset == pytest.approx(4 * 0.01 * factors(0, growth.GENTLE_START, start=1 / 4).sum(), rel=1e-4)
+    assert -offset == pytest.approx(4 * 0.01 * factors(0, lr_constants.GENTLE_START, start=1 / 4).sum(), rel=1e-4)
 
 
 @pytest.mark.parametrize("name", slow_except(["AllReduce", "AveragingTrainer", "DiLoCo", "Forecast"], "Forecast"))
@@ -122,7 +124,7 @@ def test_a_resumed_run_goes_on_at_its_place_on_the_curve(tmp_path, again):
     options = {**OPTIONS, "scale_learning_rate": True, "checkpoint_dir": tmp_path}
     first = AllReduce(model, callbacks=[stopping], **options).simulate(data)
     resumed = AllReduce(model, resume=True, **{**options, "num_workers": again}).simulate(data)
-    power, steps = growth.COMBINED.adaptive * np.log(again) / np.log(4), 80 // again
+    power, steps = lr_constants.COMBINED.adaptive * np.log(again) / np.log(4), 80 // again
     assert distance(first, resumed)
     rest = 0.01 * factors(power, steps=steps)[steps // 2 :].sum()
     assert first.get_weights()[1] - resumed.get_weights()[1] == pytest.approx(rest, rel=1e-4)

@@ -17,7 +17,7 @@ from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.shares import Chunk
 from distkeras.model import internals
-from distkeras.model.batches import nest
+from distkeras.model.inputs.nesting import nest
 from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 

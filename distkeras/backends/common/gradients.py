@@ -23,7 +23,7 @@ from distkeras.embeddings.rows import LookUps, Selection
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
-from distkeras.model.optimizing.optimizers import intercepted, is_element_wise, moment_of, state_variables
+from distkeras.model.optimizers.traits import intercepted, is_element_wise, moment_of, state_variables
 from distkeras.model.step import StepParts
 
 _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time

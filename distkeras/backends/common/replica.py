@@ -24,7 +24,7 @@ from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
-from distkeras.model.optimizing import optimizers
+from distkeras.model.optimizers import traits
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
 
@@ -38,7 +38,7 @@ class BaseReplica:
         self._rates_differ = False
         if parts.scale:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
-            self._rates_differ = parts.scale(optimizers.leaf_optimizers(*self.layout.optimizers), embeddings)
+            self._rates_differ = parts.scale(traits.leaf_optimizers(*self.layout.optimizers), embeddings)
         self.warnings: list[str] = []
         self.metrics_size = self.layout.metrics.size
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
@@ -81,7 +81,7 @@ class BaseReplica:
         self.layout.moving.write(values)
 
     def set_learning_rates(self, rates: Sequence[float | None]) -> None:
-        optimizers.set_learning_rates(self.layout.optimizers, rates)
+        traits.set_learning_rates(self.layout.optimizers, rates)
 
     def counters(self) -> list[np.ndarray]:
         return self.layout.read_counters()

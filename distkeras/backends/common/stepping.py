@@ -25,8 +25,8 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout
-from distkeras.model.optimizing.internals import built_for
-from distkeras.model.optimizing.optimizers import intercepted
+from distkeras.model.optimizers.internals import built_for
+from distkeras.model.optimizers.traits import intercepted
 from distkeras.model.step import OwnStep, StepParts
 from distkeras.model.variables import as_array, assign
 

@@ -14,7 +14,7 @@ from distkeras.arrays import ALIGNMENT, aligned_copy
 from distkeras.backends.common.engine import Spec, batch_specs
 from distkeras.backends.tensorflow.internals import flat_caller, to_numpy
 from distkeras.data.binding import Binding
-from distkeras.model.batches import nest
+from distkeras.model.inputs.nesting import nest
 
 _switching = threading.Lock()
 _earlier: list[bool] = []

@@ -17,7 +17,7 @@ from distkeras.backends.tensorflow.fusing import fuse
 from distkeras.backends.tensorflow.statistics import Moments
 from distkeras.data.binding import Binding
 from distkeras.model import internals
-from distkeras.model.readiness import synchronized_layers
+from distkeras.model.checks import synchronized_layers
 from distkeras.model.step import StepParts
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distkeras.model.optimizing.internals import adam_moments
-from distkeras.model.optimizing.optimizers import plain_adams
+from distkeras.model.optimizers.internals import adam_moments
+from distkeras.model.optimizers.traits import plain_adams
 
 
 def fuse(*optimizers: keras.Optimizer) -> bool:

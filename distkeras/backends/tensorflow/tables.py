@@ -20,8 +20,8 @@ from distkeras.backends.tensorflow import compiled
 from distkeras.backends.tensorflow.internals import flat_caller
 from distkeras.data.binding import Batch, Binding
 from distkeras.model.inspection import patched
-from distkeras.model.optimizing.internals import decay_exclusions, fixed_index, spare_from_decay
-from distkeras.model.optimizing.optimizers import intercepted, state_variables
+from distkeras.model.optimizers.internals import decay_exclusions, fixed_index, spare_from_decay
+from distkeras.model.optimizers.traits import intercepted, state_variables
 
 Embedding: TypeAlias = keras.layers.Embedding
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from distkeras.model import internals
-from distkeras.model.optimizing.internals import adam_moments, wrap_update
-from distkeras.model.optimizing.optimizers import plain_adams
+from distkeras.model.optimizers.internals import adam_moments, wrap_update
+from distkeras.model.optimizers.traits import plain_adams
 
 
 def fuse(*optimizers: keras.Optimizer) -> bool:

@@ -18,7 +18,7 @@ from distkeras.spark.session.internals import spark_types
 from distkeras.spark.session.settings import setting
 
 if TYPE_CHECKING:
-    from distkeras.model.signature import Signature
+    from distkeras.model.inputs.signature import Signature
 
 _BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4}
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}

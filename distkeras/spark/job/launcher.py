@@ -15,13 +15,13 @@ import numpy as np
 from distkeras.centre.base import Centre
 from distkeras.centre.redis.host import RedisHost
 from distkeras.errors import MissingRowsError, RunError
-from distkeras.model.sampling import Tables
+from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
 from distkeras.protocol.events import Event, Lost, Stalled, Tick
 from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse, Spare
 from distkeras.protocol.routes import Recorded
-from distkeras.sending.pickling import dumps
+from distkeras.replication.pickling import dumps
 from distkeras.spark.frames import shuffle
 from distkeras.spark.frames.row_ids import NumberedFrame
 from distkeras.spark.job.attempts import Attempt, Pulses, TaskAttempts

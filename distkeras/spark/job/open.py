@@ -11,8 +11,8 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from distkeras import checks
-from distkeras.model.sampling import Tables, fraction
-from distkeras.model.signature import Signature
+from distkeras.model.inputs.matching import Tables, fraction
+from distkeras.model.inputs.signature import Signature
 from distkeras.spark.frames import projection
 from distkeras.spark.frames.row_ids import Source, numbered
 from distkeras.spark.frames.schema import check_frame, check_schema, has_column, is_frame, row_bytes

@@ -66,7 +66,7 @@ class WorkerTask:
                 place.link.receive()  # the welcome
             try:
                 configure_backend(options.threads)
-                from distkeras.sending.pickling import loads
+                from distkeras.replication.pickling import loads
 
                 space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir, first.progressed)))
                 _work(loads(self.plan), _from_executor(batches, first), space, places)

@@ -17,9 +17,9 @@ from distkeras.data.options import ColumnNames, listed
 from distkeras.data.shapes import OpenShape, Shape, fit_shape
 from distkeras.errors import ModelError
 from distkeras.model import internals
-from distkeras.model.batches import as_tensors
+from distkeras.model.inputs.labels import Labels, LossTraits, traits_by_output
+from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import overrides
-from distkeras.model.labels import Labels, LossTraits, traits_by_output
 from distkeras.model.preprocessing.hub import LABEL, WEIGHT, Preprocessor, input_column, preprocessor_of
 
 

@@ -1,4 +1,7 @@
-"""Before a run, on a few real rows: is a replica the caller's model, and does a batch come apart by its rows?"""
+"""Before a run, on a few real rows: is a replica the caller's model, and does a batch come apart by its rows?
+
+Workers' metrics are combined by adding their state. This finds the users' metrics for which that is wrong.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +11,50 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 
+from distkeras import backends
+from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
-from distkeras.model.batches import as_tensors
-from distkeras.model.compiling import needs_own_compile
+from distkeras.model.checks import needs_own_compile, stateful_layers, synchronized_layers
+from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import overrides
-from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizing.internals import rate_schedule
-from distkeras.model.optimizing.optimizers import leaf_optimizers
-from distkeras.model.readiness import stateful_layers, synchronized_layers
+from distkeras.model.layout import FlatLayout, ModelLayout
+from distkeras.model.optimizers.internals import rate_schedule
+from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.step import OwnStep
 from distkeras.model.variables import is_seed, name_of
-from distkeras.sending.building import Built
-from distkeras.sending.copying import variables_among
-from distkeras.sending.metrics import warn_unless_additive
-from distkeras.sending.observing import Observation, Subject
-from distkeras.sending.replicas import SentModel, receive, send
-from distkeras.sending.splitting import ROWS, Split, differ, split, values_of
+from distkeras.replication.batch_dependence import ROWS, Split, differ, split, values_of
+from distkeras.replication.build import Built
+from distkeras.replication.clone import SentModel, receive, send, variables_among
+from distkeras.replication.trial_step import Observation, Subject
 from distkeras.stowing import let_go, stowed
+
+
+def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> None:
+    """A metric's state after two equal batches must be twice that after one. It changes `model`."""
+    suspects = [metric for metric in internals.all_metrics(model) if overrides(metric, "update_state")]
+    if not suspects:
+        return
+    batch = [array[:2] for array in rows]
+    states = []
+    model.reset_metrics()
+    for _ in range(2):
+        try:
+            backends.load().engine.trial(model, "test_step", as_tensors(binding, batch))
+        except Exception:
+            if not overrides(model, "train_step"):
+                raise
+            return  # a GAN, for one, cannot be evaluated
+        states.append([FlatLayout(metric.variables, "float64").read() for metric in suspects])
+    for metric, once, twice in zip(suspects, *states, strict=True):
+        if not np.allclose(2 * once, twice, 1e-3, equal_nan=True):
+            warnings.warn(
+                f"The state of metric {metric.name!r} does not add up over batches, so its values over several "
+                "workers or batches will be wrong. Keep only sums and counts in it.",
+                stacklevel=2,
+            )
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 It has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` added, and a Parquet `data` of
 (`part`, `index`, `bytes`). Its parts, cut into pieces, are `archive/<i>` and `recipe/<i>` for each packed model
-(see `model.packing`), and `settings`, a pickled dict. The pickles name Keras's configurations, NumPy arrays,
-`model.packing.from_config` and the user's own code, which is stored by value where it cannot be imported. That code
-may name any of our classes, so `model.moved` must know every one that has left its module.
+(see `ml.storage.archive`), and `settings`, a pickled dict. The pickles name Keras's configurations, NumPy arrays,
+`ml.storage.archive.from_config` and the user's own code, which is stored by value where it cannot be imported. That code
+may name any of our classes, so `ml.storage.renames` must know every one that has left its module.
 
 Version 2 adds to the recipe what the archive loses, and stores variables outside the model as persistent ids. Version 1
 is read by the same code.
@@ -20,7 +20,7 @@ from typing import Any
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
 from distkeras.errors import DistKerasError
-from distkeras.model.moved import unpickled
+from distkeras.ml.storage.renames import unpickled
 from distkeras.spark.session import internals, versions
 from distkeras.spark.session.detect import cluster_of
 
@@ -35,7 +35,7 @@ class StageWriter(MLWriter):
     """Everything is packed before anything is overwritten."""
 
     def __init__(self, stage: Any, models: Sequence[Any], settings: dict[str, Any]) -> None:
-        from distkeras.model.packing import pack, pickled
+        from distkeras.ml.storage.archive import pack, pickled
 
         super().__init__()
         self._stage, self._parts = stage, {"settings": pickled(settings, *models)}
@@ -66,7 +66,7 @@ class StageReader(MLReader[Any]):
         self._kind, self._restore = kind, restore
 
     def load(self, path: str) -> Any:
-        from distkeras.model.packing import PackedModel, unpack
+        from distkeras.ml.storage.archive import PackedModel, unpack
 
         metadata = DefaultParamsReader.loadMetadata(path, versions.for_metadata(self.sparkSession))
         if metadata["class"] != f"distkeras.ml.{self._kind.__name__}":

@@ -15,7 +15,7 @@ import numpy as np
 from distkeras import backends
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
-from distkeras.model.optimizing.optimizers import intercepted
+from distkeras.model.optimizers.traits import intercepted
 from distkeras.model.variables import as_array, assign
 from distkeras.seeding import seeded
 

@@ -13,20 +13,20 @@ import keras
 from distkeras import backends
 from distkeras.errors import ModelError
 from distkeras.model import internals
-from distkeras.model.batches import as_symbols, as_tensors
+from distkeras.model.checks import check_adapted
+from distkeras.model.inputs.matching import Match, Table, match
+from distkeras.model.inputs.nesting import as_symbols, as_tensors
+from distkeras.model.inputs.signature import Signature
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.optimizing.internals import built_for
-from distkeras.model.optimizing.optimizers import intercepted, outermost, state_variables
+from distkeras.model.optimizers.internals import built_for
+from distkeras.model.optimizers.traits import intercepted, outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
-from distkeras.model.readiness import check_adapted
-from distkeras.model.sampling import Match, Table, match
-from distkeras.model.signature import Signature
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, is_seed
-from distkeras.sending.copying import Copy, copy_of, variables_among
-from distkeras.sending.observing import undoing
-from distkeras.sending.pickling import dump
+from distkeras.replication.clone import Copy, copy_of, variables_among
+from distkeras.replication.pickling import dump
+from distkeras.replication.trial_step import undoing
 
 _OPEN_BATCH = (
     "\nIf it needs the size of a batch as a number: not all batches here are full. Use `keras.ops.shape(x)[0]`, or a "

@@ -12,7 +12,7 @@ import keras
 
 from distkeras.arrays import Moment
 from distkeras.model.inspection import is_from_keras, patched
-from distkeras.model.optimizing import internals
+from distkeras.model.optimizers import internals
 
 Exclusions = tuple[list[int], str | None]  # indices of weights, and a pattern of names
 _ELEMENT_WISE = {"SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion"}

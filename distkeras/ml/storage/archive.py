@@ -1,6 +1,8 @@
 """Packs a model in a form that later releases of Keras read, for saved Spark ML stages.
 
-A change to the recipe needs a new version in `ml.storage`.
+A change to the recipe needs a new version in `ml.storage.stage`.
+
+A `.keras` file that a later Keras wrote, as when a stage goes from a laptop to a managed cluster.
 """
 
 from __future__ import annotations
@@ -21,19 +23,48 @@ from typing import Any, NotRequired, TypedDict
 
 import keras
 import numpy as np
+from packaging.version import Version
 from pyspark import cloudpickle
 
 from distkeras.errors import ModelError
+from distkeras.ml.storage.amendments import Amendments, amend, amendments, enable_lora, weights_of
+from distkeras.ml.storage.renames import unpickled
 from distkeras.model import internals
-from distkeras.model.amendments import Amendments, amend, amendments, enable_lora, weights_of
 from distkeras.model.inspection import is_from_keras
-from distkeras.model.later_keras import later_version, without_unused_arguments
 from distkeras.model.layout import read_variables, write_variables
-from distkeras.model.moved import unpickled
-from distkeras.model.optimizing import optimizers
-from distkeras.model.optimizing.internals import built_for
+from distkeras.model.optimizers import traits
+from distkeras.model.optimizers.internals import built_for
 
 _lock = threading.RLock()  # names of functions and Keras's registry are changed for a moment; folds run in threads
+
+
+def later_version(archive: bytes) -> str | None:
+    """Of the Keras that wrote it, if that is later than this one."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        version = json.loads(files.read("metadata.json"))["keras_version"]
+    return version if Version(version) > Version(keras.__version__) else None
+
+
+def without_unused_arguments(archive: bytes) -> bytes:
+    """Keras refuses an argument that it does not know, even if it was left at its default."""
+    rewritten = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(archive)) as source, zipfile.ZipFile(rewritten, "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            target.writestr(name, json.dumps(json.loads(data, object_hook=_known)) if name == "config.json" else data)
+    return rewritten.getvalue()
+
+
+def _known(entry: dict[str, Any]) -> dict[str, Any]:
+    module, config = str(entry.get("module")), entry.get("config")
+    kind: Any = keras if module.partition(".")[0] == "keras" else None
+    for name in (*module.split(".")[1:], str(entry.get("class_name"))):
+        kind = getattr(kind, name, None)
+    if not (isinstance(kind, type) and isinstance(config, dict)):
+        return entry
+    names = {name for base in kind.__mro__ for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+    defaults = {"lora_alpha": config.get("lora_rank")}  # that of all others is None
+    return entry | {"config": {k: v for k, v in config.items() if k in names or v != defaults.get(k)}}
 
 
 @dataclass(frozen=True)
@@ -49,7 +80,7 @@ class _Recipe(TypedDict):
     compile_arguments: dict[str, Any]  # empty for a model that is not compiled
     layers_trainable: list[bool]
     weights: list[tuple[str, bool]]  # path, trainable
-    decay_exclusions: list[optimizers.Exclusions]
+    decay_exclusions: list[traits.Exclusions]
     optimizer_state: dict[str, np.ndarray]  # empty for a fresh optimizer
     amendments: NotRequired[Amendments]
     other_optimizers: NotRequired[dict[str, tuple[list[int], dict[str, np.ndarray]]]]  # by attribute: weights, state
@@ -72,7 +103,7 @@ def pack(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> Packed
         "compile_arguments": arguments,
         "layers_trainable": [layer.trainable for layer in internals.all_layers(model)],
         "weights": [(weight.path, weight.trainable) for weight in weights],
-        "decay_exclusions": optimizers.decay_exclusions(optimizer, weights) if optimizer else [],
+        "decay_exclusions": traits.decay_exclusions(optimizer, weights) if optimizer else [],
         "optimizer_state": _state(optimizer, model),
         "amendments": changes,
         "other_optimizers": {
@@ -101,7 +132,7 @@ def unpack(packed: PackedModel, variables: dict[Any, Any] | None = None) -> kera
             weight.trainable = trainable
     arguments = recipe["compile_arguments"]
     if arguments.get("optimizer"):
-        optimizers.set_decay_exclusions(arguments["optimizer"], weights, recipe["decay_exclusions"])
+        traits.set_decay_exclusions(arguments["optimizer"], weights, recipe["decay_exclusions"])
     if arguments:
         internals.compile_plainly(model, arguments)
     if "amendments" in recipe:
@@ -131,13 +162,13 @@ def pickled(thing: Any, *models: keras.Model) -> bytes:
 
 def _state(optimizer: keras.Optimizer | None, model: keras.Model) -> dict[str, np.ndarray]:
     is_built = optimizer is not None and optimizer.built
-    return read_variables(optimizers.state_variables(optimizer, model.trainable_weights)) if is_built else {}
+    return read_variables(traits.state_variables(optimizer, model.trainable_weights)) if is_built else {}
 
 
 def _restore(optimizer: Any, weights: list[Any], state: Mapping[str, np.ndarray], model: keras.Model) -> None:
     if state:
         optimizer.build(weights)
-        write_variables(optimizers.state_variables(optimizer, model.trainable_weights), state)
+        write_variables(traits.state_variables(optimizer, model.trainable_weights), state)
 
 
 def _load(archive: bytes, objects: dict[str, Any]) -> keras.Model:

@@ -23,7 +23,7 @@ from distkeras.data.shapes import (
     row_shape,
 )
 from distkeras.errors import DataError
-from distkeras.model.signature import Port
+from distkeras.model.inputs.signature import Port
 
 
 class NoUsableRow(DataError):

@@ -11,9 +11,9 @@ import keras
 from keras import ops
 
 from distkeras.errors import ModelError
-from distkeras.model.optimizing import internals
-from distkeras.model.optimizing.growth import Growth
-from distkeras.model.optimizing.optimizers import leaf_optimizers, stock_name
+from distkeras.model.optimizers import internals
+from distkeras.model.optimizers.lr_constants import Growth
+from distkeras.model.optimizers.traits import leaf_optimizers, stock_name
 
 _LONGEST_WARM_UP = 500  # steps; a run that is to be stopped early may be planned for very many
 

@@ -1,4 +1,4 @@
-"""The constants of `model.optimizing.scaling`. benchmarks/tuning.py is how they were chosen."""
+"""The constants of `model.optimizers.lr_scaling`. benchmarks/tuning.py is how they were chosen."""
 
 from __future__ import annotations
 

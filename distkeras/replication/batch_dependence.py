@@ -14,10 +14,10 @@ from distkeras import backends
 from distkeras.arrays import Merge
 from distkeras.data.binding import Batch, Binding
 from distkeras.model import internals
-from distkeras.model.batches import as_tensors
+from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.model.variables import as_array, name_of
-from distkeras.sending.observing import Observation, Subject, unreduced
+from distkeras.replication.trial_step import Observation, Subject, unreduced
 from distkeras.staleness.averaging import merged, weighted_mean
 
 _PARTS = (2, 3)  # unequal, so that a mean of means shows

@@ -5,8 +5,8 @@ from __future__ import annotations
 import keras
 
 from distkeras.errors import ModelError
-from distkeras.model.optimizing import internals
-from distkeras.model.optimizing.optimizers import leaf_optimizers, stock_name
+from distkeras.model.optimizers import internals
+from distkeras.model.optimizers.traits import leaf_optimizers, stock_name
 
 SWITCHED_OFF = "the workers' own momentum off (`worker_momentum=True` keeps it)"
 _optimizers = keras.optimizers

@@ -24,7 +24,7 @@ from pyspark import cloudpickle
 from distkeras import backends
 from distkeras.errors import ModelError
 from distkeras.model.inspection import is_from_keras, overrides
-from distkeras.sending import code, internals
+from distkeras.replication import closures, internals
 
 lock = threading.RLock()  # a check changes the caller's model for a moment, and Spark ML fits folds in threads
 _LONG_LIST = 1000
@@ -174,9 +174,9 @@ class _Pickler(cloudpickle.Pickler):
     def _reaches(self, thing: types.FunctionType | type) -> bool:
         if id(thing) not in self._reaching:
             is_plain = is_from_keras(thing) and not getattr(thing, "__closure__", None)
-            found = [] if is_plain else list(code.reachable(thing))
+            found = [] if is_plain else list(closures.reachable(thing))
             for function in [each for each in found if isinstance(each, types.FunctionType)]:
-                named = code.read_through_modules(function)
+                named = closures.read_through_modules(function)
                 self._unsent |= {name for name, each in named if self._objects.is_variable(each)}
             state = filter(self._has_state, found)
             self._reaching[id(thing)] = thing, any(not (self._shares and self._shares(each)) for each in state)

@@ -1,0 +1,1 @@
+"""A Spark ML stage as it is saved."""
