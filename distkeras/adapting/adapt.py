@@ -22,8 +22,8 @@ from distkeras import checks
 from distkeras.adapting import tasks
 from distkeras.adapting.moments import MomentsOf, combined, set_moments
 from distkeras.adapting.values import TABLE, Source
+from distkeras.data.columns.shapes import row_shape
 from distkeras.data.options import check_columns, listed
-from distkeras.data.shapes import row_shape
 from distkeras.errors import DataError, ModelError
 from distkeras.spark.frames.projection import Projection
 from distkeras.spark.frames.schema import check_frame

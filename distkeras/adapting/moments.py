@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from distkeras.adapting.values import numbers_of
-from distkeras.data.shapes import OpenShape, Shape, depth, fit_shape, leaves, row_shape
+from distkeras.data.columns.shapes import OpenShape, Shape, depth, fit_shape, leaves, row_shape
 from distkeras.errors import DataError
 
 Moments = tuple[int, np.ndarray, np.ndarray]  # count, mean, sum of squared deviations

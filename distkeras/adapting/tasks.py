@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from distkeras.adapting.moments import Moments, MomentsOf, combined
 from distkeras.adapting.values import numbers_of
-from distkeras.data.shapes import is_list, leaves
+from distkeras.data.columns.shapes import is_list, leaves
 from distkeras.errors import DataError
 from distkeras.spark.job.gpus import configure_backend
 

@@ -13,9 +13,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data import packed
-from distkeras.data.columns import Format, decode
-from distkeras.data.shapes import Shape
+from distkeras.data.columns import ragged
+from distkeras.data.columns.decode import Format, decode
+from distkeras.data.columns.shapes import Shape
 from distkeras.errors import DataError
 from distkeras.spark.frames.schema import as_it_is, is_vector, readable, resolve, unnested
 
@@ -70,4 +70,4 @@ def numbers_of(column: pa.Array, name: str, shape: Shape = (), *, whole: bool = 
     values, faults = decode(column, Format(shape, whole=whole))
     if faults.first:
         raise DataError(f"Column {name} of the {TABLE} data has a row with {faults.first}. Clean the column first.")
-    return packed.expanded(values)
+    return ragged.expanded(values)

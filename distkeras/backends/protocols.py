@@ -10,7 +10,7 @@ import numpy as np
 
 from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import LookUps, Selection
 
 if TYPE_CHECKING:

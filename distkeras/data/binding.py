@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distkeras.data import numbers
-from distkeras.data.columns import LabelRange
-from distkeras.data.packed import Values, expanded
-from distkeras.data.shapes import OpenShape, fit_shape
+from distkeras.data.columns import numbers
+from distkeras.data.columns.decode import LabelRange
+from distkeras.data.columns.ragged import Values, expanded
+from distkeras.data.columns.shapes import OpenShape, fit_shape
 from distkeras.errors import DataError
 
 Columns = dict[str, np.ndarray]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import keras
 
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.driver import embeddings, scaling
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DataError, ModelError

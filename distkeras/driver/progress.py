@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.history.history import History
 
 _LINE_SECONDS = 10.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distkeras.checkpoints.contents import Checkpoint
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.model.layout import ModelLayout

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from distkeras import backends
 from distkeras.backends.protocols import Replica
-from distkeras.data import culprits
+from distkeras.data import invalid_rows
 from distkeras.data.binding import Binding
-from distkeras.data.reader import Reader
-from distkeras.data.shares import chunked
+from distkeras.data.columns.decode import Reader
+from distkeras.data.loading.dataset import chunked
 from distkeras.errors import report_of
 from distkeras.inference.broadcast import BroadcastModels
 
@@ -43,11 +43,11 @@ class Evaluation:
         replica, binding, weights = self.broadcast.load(self.binding, self._replica)
         columns, good = self.reader.read(batch.columns)
         if self.reader.skip_invalid:
-            columns, good = culprits.without_culprits(binding, columns, good, self.batch_size)
+            columns, good = invalid_rows.without_culprits(binding, columns, good, self.batch_size)
         count = int(good.sum())
         parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
         batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)
-        bound = (culprits.bound(binding, batch, "a row of the evaluation data") for batch in batches)
+        bound = (invalid_rows.bound(binding, batch, "a row of the evaluation data") for batch in batches)
         metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
         result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
         result["rows"] += count

@@ -13,12 +13,12 @@ import pyarrow as pa
 from distkeras import backends
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import Outputs
-from distkeras.data import culprits, ragged
+from distkeras.data import invalid_rows
 from distkeras.data.binding import Batch, Binding
-from distkeras.data.columns import Kind
-from distkeras.data.packed import Values
-from distkeras.data.reader import Reader
-from distkeras.data.shapes import extent
+from distkeras.data.columns import ragged
+from distkeras.data.columns.decode import Kind, Reader
+from distkeras.data.columns.ragged import Values
+from distkeras.data.columns.shapes import extent
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.outputs import arrow_type, as_lists
@@ -86,9 +86,9 @@ class Prediction:
         """The rows that are not skipped, and their batch."""
         batch = {name: _taken(values, rows) for name, values in columns.items()}
         try:
-            return rows, culprits.bound(binding, batch, "a row of the input data")
+            return rows, invalid_rows.bound(binding, batch, "a row of the input data")
         except DataError:
-            batch, kept = culprits.without_culprits(binding, batch, np.ones(len(rows), bool), len(rows))
+            batch, kept = invalid_rows.without_culprits(binding, batch, np.ones(len(rows), bool), len(rows))
             if not self.skip_invalid or kept.all():
                 raise
         return rows[kept], binding.bind(batch, training=False) if kept.any() else []

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from distkeras import checks
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import overrides

@@ -70,7 +70,7 @@ class Borrow(Message, frozen=True):
 
 class LentBatch(Record, frozen=True):
     places: np.ndarray
-    columns: list[tuple[np.ndarray, np.ndarray]]  # see `data.loans`
+    columns: list[tuple[np.ndarray, np.ndarray]]  # see `data.loading.dataset`
 
 
 class Loan(Message, frozen=True):

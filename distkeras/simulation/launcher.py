@@ -10,8 +10,8 @@ import numpy as np
 
 from distkeras.backends.protocols import Replicas
 from distkeras.centre.base import Centre
-from distkeras.data.shares import Share
-from distkeras.data.space import Space
+from distkeras.data.loading.dataset import Share
+from distkeras.data.loading.store import Space
 from distkeras.model import internals
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState

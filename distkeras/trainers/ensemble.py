@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from distkeras import checks
-from distkeras.data.assignment import derive_seed
+from distkeras.data.partitioning import derive_seed
 from distkeras.history.history import History
 from distkeras.trainers.base import Start, options
 from distkeras.trainers.synchronous import AllReduce

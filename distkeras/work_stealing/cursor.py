@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from distkeras.data.binding import Batch
-from distkeras.data.shares import Chunk, Share, chunked
+from distkeras.data.loading.dataset import Chunk, Share, chunked
 from distkeras.errors import LostError
 from distkeras.protocol.routes import Borrow, Lender, LentBatch, Loan, Route, joined, split
 from distkeras.work_stealing.row_server import Lending

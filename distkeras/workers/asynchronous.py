@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Window
 from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import Selection
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start

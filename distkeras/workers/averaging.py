@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.gradients import folded
 from distkeras.embeddings.rows import Selection
 from distkeras.embeddings.sharding import OwnedRows

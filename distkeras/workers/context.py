@@ -9,8 +9,8 @@ from typing import Protocol, TypeVar
 
 from distkeras.backends.protocols import Replicas
 from distkeras.centre.base import Centre
-from distkeras.data.assignment import RowAssignment
-from distkeras.data.shares import Share
+from distkeras.data.loading.dataset import Share
+from distkeras.data.partitioning import RowAssignment
 from distkeras.model.step import OwnStep
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command

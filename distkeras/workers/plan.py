@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from distkeras import backends
 from distkeras.backends.protocols import Replicas
-from distkeras.data.assignment import RowAssignment
 from distkeras.data.binding import Binding
-from distkeras.data.building import ShareBuilder
-from distkeras.data.reader import Reader
-from distkeras.data.space import Space
+from distkeras.data.columns.decode import Reader
+from distkeras.data.loading.builder import ShareBuilder
+from distkeras.data.loading.store import Space
+from distkeras.data.partitioning import RowAssignment
 from distkeras.model.step import OwnStep
 from distkeras.workers.compression import Compression
 from distkeras.workers.context import WorkerContext

@@ -27,7 +27,7 @@ from distkeras.backends.protocols import (
     Steps,
 )
 from distkeras.data.binding import Batch
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import Selection
 from distkeras.model.step import OwnStep
 from distkeras.workers.pausing import in_own_thread

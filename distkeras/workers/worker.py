@@ -12,7 +12,7 @@ import numpy as np
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
-from distkeras.data.shares import Chunk, Share
+from distkeras.data.loading.dataset import Chunk, Share
 from distkeras.embeddings.rows import Selection
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate

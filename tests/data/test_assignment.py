@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.spark.frames.shuffle import SparkArithmetic
 from tests.support import places_of
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from distkeras.data import numbers, packed
-from distkeras.data.columns import Format, Kind, decode, from_numpy
-from distkeras.data.shapes import fit_shape, row_shape
+from distkeras.data.columns import numbers, ragged
+from distkeras.data.columns.decode import Format, Kind, decode, from_numpy
+from distkeras.data.columns.shapes import fit_shape, row_shape
 
 
 @given(arrays(st.sampled_from([np.int64, np.int8, np.bool_]), array_shapes(max_dims=4)), st.integers(0, 3))
@@ -67,7 +67,7 @@ def test_sequences_are_padded_to_the_longest_of_a_batch(rows):
     assert list(faults.bad) == [row is None or np.isnan(row).any() for row in rows]
     if good := [row for row, bad in zip(rows, faults.bad, strict=True) if not bad]:
         width = max(1, *map(len, good))
-        assert packed.expanded(values[~faults.bad]).tolist() == [row + [0] * (width - len(row)) for row in good]
+        assert ragged.expanded(values[~faults.bad]).tolist() == [row + [0] * (width - len(row)) for row in good]
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from([" {!r} ", "{:+.17E}"]))

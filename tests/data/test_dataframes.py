@@ -12,12 +12,11 @@ from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import functions as F
 
 from distkeras import Trainer
-from distkeras.data.assignment import RowAssignment
 from distkeras.data.binding import Binding, Slot
-from distkeras.data.building import ShareBuilder
-from distkeras.data.columns import Format
-from distkeras.data.reader import Reader
-from distkeras.data.space import Space
+from distkeras.data.columns.decode import Format, Reader
+from distkeras.data.loading.builder import ShareBuilder
+from distkeras.data.loading.store import Space
+from distkeras.data.partitioning import RowAssignment
 from distkeras.errors import DataError
 from distkeras.trainers import DOWNPOUR
 from tests.support import assert_same_weights, blobs, classifier, frame, slow_except

@@ -9,12 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.data.assignment import RowAssignment
-from distkeras.data.blocks import Block
-from distkeras.data.columns import Format, Kind, decode
-from distkeras.data.packed import expanded
-from distkeras.data.space import Space
-from distkeras.data.stores import StoreBuilder
+from distkeras.data.columns.decode import Format, Kind, decode
+from distkeras.data.columns.ragged import expanded
+from distkeras.data.loading.blocks import Block
+from distkeras.data.loading.store import Space, StoreBuilder
+from distkeras.data.partitioning import RowAssignment
 
 
 @pytest.mark.parametrize(

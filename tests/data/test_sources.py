@@ -9,7 +9,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from distkeras import Trainer, compare
-from distkeras.data.ahead import Ahead
+from distkeras.data.loading.dataset import Ahead
 from distkeras.driver.progress import Progress
 from distkeras.errors import DataError
 from distkeras.spark.frames import row_ids

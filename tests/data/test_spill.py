@@ -19,15 +19,14 @@ from pyspark.ml.feature import HashingTF
 from pyspark.sql import functions as F
 
 from distkeras import ClusterOptions, Trainer
-from distkeras.data import packed, stores
-from distkeras.data.assignment import RowAssignment, xxhash64
 from distkeras.data.binding import Binding, Slot
-from distkeras.data.blocks import Block
-from distkeras.data.building import ShareBuilder
-from distkeras.data.columns import Format
-from distkeras.data.reader import Reader
-from distkeras.data.space import Space
-from distkeras.data.stores import StoreBuilder
+from distkeras.data.columns import ragged
+from distkeras.data.columns.decode import Format, Reader
+from distkeras.data.loading import store as stores
+from distkeras.data.loading.blocks import Block
+from distkeras.data.loading.builder import ShareBuilder
+from distkeras.data.loading.store import Space, StoreBuilder
+from distkeras.data.partitioning import RowAssignment, xxhash64
 from distkeras.errors import RunError
 from distkeras.trainers import DOWNPOUR
 from tests.support import ROOT, blobs, classifier, distance, frame, slow_except
@@ -44,7 +43,7 @@ def open_in(folder, process=None):
 def test_rows_come_in_each_epochs_order_from_memory_or_from_many_buckets(rows, budget, shuffle, chance):
     count, assignment = len(rows), RowAssignment(len(rows), 0, 1, 1, shuffle, 7, 7)
     places = np.arange(count)
-    whole = Block([places, packed.of_bytes(rows, packed.as_bytes), np.stack([places, -places], axis=1)])
+    whole = Block([places, ragged.of_bytes(rows, ragged.as_bytes), np.stack([places, -places], axis=1)])
     with closing(Space(budget)) as space, patch.object(stores, "_PIECE_BYTES", (300, 600)):
         builder = StoreBuilder(whole, count, partial(assignment.keys, training=True), space)
         for part in np.array_split(chance.sample(range(count), count), min(count, 5)):
@@ -55,7 +54,7 @@ def test_rows_come_in_each_epochs_order_from_memory_or_from_many_buckets(rows, b
             wanted = (np.argsort(xxhash64(7, 2, epoch, places)) if shuffle else places)[start:stop]
             found, blobs_found, pairs = store.rows(epoch, start, stop).columns
             assert list(found) == list(pairs[:, 0]) == list(-pairs[:, 1]) == list(wanted)
-            assert list(packed.expanded(blobs_found)) == [rows[row] for row in wanted]
+            assert list(ragged.expanded(blobs_found)) == [rows[row] for row in wanted]
         assert 0 <= space.free <= budget
 
 
@@ -101,7 +100,7 @@ def test_spilling_goes_to_sparks_local_folder_and_changes_nothing(spark, tmp_pat
 
 
 def test_the_files_go_when_the_process_is_killed(tmp_path):
-    code = f"import distkeras.data.space as s; f = s.Space(0, {str(tmp_path)!r}).write(None, s.np.ones(1))"
+    code = f"import distkeras.data.loading.store as s; f = s.Space(0, {str(tmp_path)!r}).write(None, s.np.ones(1))"
     code += "; print(); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", code], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE

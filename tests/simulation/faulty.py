@@ -11,7 +11,7 @@ from distkeras import ClusterOptions, trainers
 from distkeras.centre.redis.address import RedisAddress, Server
 from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.checkpoints.folder import Folder
-from distkeras.data.assignment import RowAssignment
+from distkeras.data.partitioning import RowAssignment
 from distkeras.protocol.snapshots import AsynchronousSnapshot
 from distkeras.simulation import launcher
 from distkeras.simulation.fabric import Moment

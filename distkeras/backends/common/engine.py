@@ -15,7 +15,7 @@ import numpy as np
 from distkeras.backends.common import flat
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.model import internals
 from distkeras.model.inputs.nesting import nest
 from distkeras.model.layout import FlatLayout

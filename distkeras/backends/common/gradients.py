@@ -18,7 +18,7 @@ from distkeras.backends.common.losses import LossTerms
 from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, Portion
 from distkeras.data.binding import Batch, Binding
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import LookUps, Selection
 from distkeras.model import internals
 from distkeras.model.inspection import patched

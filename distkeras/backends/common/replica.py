@@ -15,9 +15,9 @@ from keras import ops
 from distkeras.backends.common.compact import CompactWeights
 from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
 from distkeras.backends.protocols import Steps
-from distkeras.data.assignment import derive_seed
 from distkeras.data.binding import Batch, Binding
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
+from distkeras.data.partitioning import derive_seed
 from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.embeddings.rows import Selection
 from distkeras.errors import ModelError

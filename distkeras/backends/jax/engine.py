@@ -20,7 +20,7 @@ from distkeras.backends.jax.compiled import distinct, holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch
-from distkeras.data.shares import Chunk
+from distkeras.data.loading.dataset import Chunk
 from distkeras.model.inspection import overrides
 from distkeras.model.internals import is_stateless
 

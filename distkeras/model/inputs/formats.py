@@ -8,9 +8,9 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distkeras.data import numbers
-from distkeras.data.columns import Format, Kind
-from distkeras.data.shapes import (
+from distkeras.data.columns import numbers
+from distkeras.data.columns.decode import Format, Kind
+from distkeras.data.columns.shapes import (
     OpenShape,
     Shape,
     depth,

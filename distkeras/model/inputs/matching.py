@@ -20,11 +20,10 @@ import pyarrow as pa
 
 from distkeras import checks
 from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
-from distkeras.data.columns import Format, Kind, decode
-from distkeras.data.culprits import blamed, culprits
-from distkeras.data.packed import Values
-from distkeras.data.reader import Reader
-from distkeras.data.shapes import OpenShape, is_list
+from distkeras.data.columns.decode import Format, Kind, Reader, decode
+from distkeras.data.columns.ragged import Values
+from distkeras.data.columns.shapes import OpenShape, is_list
+from distkeras.data.invalid_rows import blamed, culprits
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes

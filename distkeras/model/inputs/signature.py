@@ -12,9 +12,9 @@ import keras
 import numpy as np
 
 from distkeras.data.binding import Binding, Columns, Restricted, Slot, Transform, transform
-from distkeras.data.columns import LabelRange
+from distkeras.data.columns.decode import LabelRange
+from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.data.options import ColumnNames, listed
-from distkeras.data.shapes import OpenShape, Shape, fit_shape
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.labels import Labels, LossTraits, traits_by_output

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import functions as F
 
-from distkeras.data.columns import from_numpy
-from distkeras.data.shapes import OpenShape, extent
+from distkeras.data.columns.decode import from_numpy
+from distkeras.data.columns.shapes import OpenShape, extent
 from distkeras.errors import DataError
 from distkeras.spark.frames import projection
 from distkeras.spark.frames.projection import frame_total

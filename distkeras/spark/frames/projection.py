@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.data.shapes import OpenShape, extent
+from distkeras.data.columns.shapes import OpenShape, extent
 from distkeras.errors import DataError
 from distkeras.spark.frames.schema import as_it_is, readable, unnested
 from distkeras.spark.session.internals import to_arrow

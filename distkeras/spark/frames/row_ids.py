@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data.shapes import OpenShape
+from distkeras.data.columns.shapes import OpenShape
 from distkeras.spark.frames.projection import Projection
 from distkeras.spark.session.internals import physical_plan
 from distkeras.spark.session.settings import at_most, batches_for, check_width, setting

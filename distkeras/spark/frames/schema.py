@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks
-from distkeras.data.shapes import fit_shape
+from distkeras.data.columns.shapes import fit_shape
 from distkeras.errors import DataError
 from distkeras.spark.session.internals import spark_types
 from distkeras.spark.session.settings import setting

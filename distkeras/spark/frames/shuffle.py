@@ -9,8 +9,8 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.data.assignment import RowAssignment
-from distkeras.data.building import ShareBuilder
+from distkeras.data.loading.builder import ShareBuilder
+from distkeras.data.partitioning import RowAssignment
 from distkeras.spark.frames.row_ids import NumberedFrame
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from distkeras.data.shares import Share
+from distkeras.data.loading.dataset import Share
 from distkeras.errors import report_of
 from distkeras.protocol.reports import Failed
 from distkeras.spark.job.environment import TaskEnvironment

@@ -14,9 +14,9 @@ from pyspark import TaskContext
 
 from distkeras import backends
 from distkeras.centre.redis.address import RedisAddress
-from distkeras.data.ahead import Ahead
-from distkeras.data.assignment import derive_seed
-from distkeras.data.space import Space
+from distkeras.data.loading.dataset import Ahead
+from distkeras.data.loading.store import Space
+from distkeras.data.partitioning import derive_seed
 from distkeras.errors import report_of
 from distkeras.protocol.commands import Model
 from distkeras.protocol.reports import Failed, Hello, Loading

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from distkeras.data.binding import Batch, Binding, Columns, RefusedRows, row_count, taken
-from distkeras.data.packed import Values
+from distkeras.data.columns.ragged import Values
 from distkeras.errors import DataError
 
 _SHOWN = reprlib.Repr()

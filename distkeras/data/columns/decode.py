@@ -1,8 +1,12 @@
-"""One Arrow column as NumPy, with the rows that cannot be used."""
+"""One Arrow column as NumPy, with the rows that cannot be used.
+
+Reads the columns of one table, and refuses or marks its bad rows.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -12,9 +16,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distkeras.arrays import all_finite
-from distkeras.data import numbers, packed, ragged, raw
-from distkeras.data.packed import Packed, Values
-from distkeras.data.shapes import SPARSE, OpenShape, Shape, is_text, vector_sizes
+from distkeras.data.columns import numbers, ragged
+from distkeras.data.columns.ragged import (
+    ENTRY,
+    Packed,
+    Values,
+    as_bytes,
+    as_text,
+    expanded,
+    pack_raw,
+    padded,
+    scattered,
+)
+from distkeras.data.columns.shapes import SPARSE, OpenShape, Shape, is_text, vector_sizes
+from distkeras.errors import DataError
 
 
 class Kind(Enum):
@@ -94,7 +109,7 @@ def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
     """The rows of a column. Those that have a fault hold filler."""
     faults = Faults(len(column))
     if form.kind is Kind.RAW:
-        return raw.pack(column), faults
+        return pack_raw(column), faults
     _note_nulls(column, faults)
     if form.kind in (Kind.TEXT, Kind.BINARY):
         return _bytes(column, form), faults
@@ -104,8 +119,8 @@ def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
         lengths = _lengths(column)
         steps, inner = decode(column.flatten(), Format(form.shape, Kind.DENSE, form.whole, form.labels))
         faults.add(inner.bad, inner.first, lengths)
-        items = packed.expanded(steps).reshape(-1)
-        return Packed(items, lengths * math.prod(form.shape), partial(packed.padded, form.shape)), faults
+        items = expanded(steps).reshape(-1)
+        return Packed(items, lengths * math.prod(form.shape), partial(padded, form.shape)), faults
     if form.kind is Kind.SPARSE:
         rows = _sparse_vectors(column, form.shape[0], faults)
         _check(rows.items["value"], form, faults, rows.lengths)
@@ -169,7 +184,7 @@ def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
         values = column.to_numpy(zero_copy_only=False)
     else:
         found, inner = decode(column, Format(whole=form.whole, labels=form.labels))
-        values = packed.expanded(found)
+        values = expanded(found)
         faults.add(inner.bad, inner.first, items)
     return ragged.pack(ragged.split(values, levels), values.dtype, len(levels))
 
@@ -179,13 +194,13 @@ def _bytes(column: pa.Array, form: Format) -> Packed:
     _, offsets, data = filled.buffers()
     ends = np.frombuffer(offsets, np.int64)[filled.offset : filled.offset + len(filled) + 1]
     items = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
-    return Packed(items, np.diff(ends), packed.as_text if form.kind is Kind.TEXT else packed.as_bytes)
+    return Packed(items, np.diff(ends), as_text if form.kind is Kind.TEXT else as_bytes)
 
 
 def _dense_vectors(column: pa.StructArray, form: Format, faults: Faults) -> np.ndarray:
     kind, _, _, values = column.flatten()
     if pc.any(pc.equal(kind, SPARSE)).as_py():
-        return packed.expanded(_sparse_vectors(column, form.shape[0], faults))
+        return expanded(_sparse_vectors(column, form.shape[0], faults))
     return _nested(values, form.shape, form, faults)
 
 
@@ -197,8 +212,42 @@ def _sparse_vectors(column: pa.StructArray, size: int, faults: Faults) -> Packed
     kind, _, indices, values = column.flatten()
     is_sparse = kind.fill_null(SPARSE).to_numpy() == SPARSE
     lengths = np.where(wrong, 0, _lengths(values))
-    entries, listed = np.empty(lengths.sum(), packed.ENTRY), np.repeat(is_sparse, lengths)
+    entries, listed = np.empty(lengths.sum(), ENTRY), np.repeat(is_sparse, lengths)
     entries["value"] = values.filter(pa.array(~wrong)).flatten().to_numpy()
     entries["index"][listed] = indices.filter(pa.array(is_sparse & ~wrong)).flatten().to_numpy()
     entries["index"][~listed] = np.arange((~listed).sum()) % size
-    return Packed(entries, lengths, partial(packed.scattered, size))
+    return Packed(entries, lengths, partial(scattered, size))
+
+
+@dataclass(frozen=True)
+class Reader:
+    formats: Mapping[str, Format]  # by column, in the order in which they arrive
+    skip_invalid: bool
+    table: str  # as errors name it
+
+    @property
+    def is_dense(self) -> bool:
+        return all(form.kind is Kind.DENSE for form in self.formats.values())
+
+    def read(self, arrays: Sequence[pa.Array]) -> tuple[dict[str, Values], np.ndarray]:
+        """The good rows of each column, and which of the given rows those are."""
+        columns, good = {}, np.ones(len(arrays[0]), bool)
+        for (name, form), array in zip(self.formats.items(), arrays, strict=True):
+            columns[name], faults = decode(array, form)
+            if faults.first and not self.skip_invalid:
+                raise DataError(
+                    f"Column {name!r} of the {self.table} data has a row with {faults.first}. Expected "
+                    f'{_expected(form)} in every row. Clean the column, or pass `on_invalid="skip"` to skip such rows.'
+                )
+            good &= ~faults.bad
+        return (columns if good.all() else {name: values[good] for name, values in columns.items()}), good
+
+
+def _expected(form: Format) -> str:
+    if form.kind in (Kind.TEXT, Kind.BINARY):
+        return "a value"
+    if form.kind in (Kind.RAGGED, Kind.TEXTS):
+        return f"{'texts' if form.kind is Kind.TEXTS else 'finite numbers'} of shape {form.axes}"
+    if form.kind is Kind.SEQUENCE:
+        return "a sequence of finite numbers" + (f", with steps of shape {form.shape}" if form.shape else "")
+    return f"finite numbers of shape {form.shape}" if form.shape else "a valid, finite number"

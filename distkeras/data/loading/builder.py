@@ -1,26 +1,55 @@
-"""Takes in rows as they arrive, in any order, and makes the workers' shares of them."""
+"""Takes in rows as they arrive, in any order, and makes the workers' shares of them.
+
+Hashes that tell whether rows are the same as before. Checkpoints hold them, so they must never change.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from distkeras.data import culprits
-from distkeras.data.assignment import RowAssignment, xxhash64
+from distkeras.data import invalid_rows
 from distkeras.data.binding import Binding
-from distkeras.data.blocks import Block
-from distkeras.data.digests import row_hashes, total
-from distkeras.data.reader import Reader
-from distkeras.data.shares import Share
-from distkeras.data.space import Space
-from distkeras.data.stores import StoreBuilder
+from distkeras.data.columns.decode import Reader
+from distkeras.data.columns.ragged import Packed, Values
+from distkeras.data.loading.blocks import Block
+from distkeras.data.loading.dataset import Share
+from distkeras.data.loading.store import Space, StoreBuilder
+from distkeras.data.partitioning import RowAssignment, xxhash64
 from distkeras.errors import DataError, MissingRowsError
 
 _WRAP = 2**64
+
+
+def row_hashes(columns: Iterable[Values]) -> np.ndarray:
+    """64 bits for each row. They guard against mistakes, not against forgery."""
+    return xxhash64(*map(_column_hashes, columns))
+
+
+def total(hashes: np.ndarray) -> int:
+    """The same in any order."""
+    return int(hashes.view(np.uint64).sum())
+
+
+def _column_hashes(values: Values) -> np.ndarray:
+    if isinstance(values, Packed):
+        data = np.ascontiguousarray(values.items).view(np.uint8).data
+        ends = (np.cumsum(values.lengths) * values.items.itemsize).tolist()
+        return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise([0, *ends])], np.int64)
+    rows = np.ascontiguousarray(values).reshape(len(values), -1)
+    words = rows.view(f"u{min(rows.itemsize, 4)}")
+    return np.einsum("ij,j->i", words, _factors(words.shape[1]), dtype=np.uint64).view(np.int64)
+
+
+@lru_cache(16)
+def _factors(count: int) -> np.ndarray:
+    return xxhash64(np.arange(count)).view(np.uint64) | np.uint64(1)
 
 
 @dataclass
@@ -67,7 +96,7 @@ class ShareBuilder:
             raise self._changed(DataError)
         columns, good = self._reader.read(arrays)
         if self._reader.skip_invalid:
-            columns, good = culprits.without_culprits(self._binding, columns, good, self._assignment.batch_size)
+            columns, good = invalid_rows.without_culprits(self._binding, columns, good, self._assignment.batch_size)
         if not good.any():
             return
         stored = self._binding.bind(columns, training=self._training) if self._binds_now else columns.values()

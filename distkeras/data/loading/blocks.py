@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distkeras.arrays import aligned_empty
-from distkeras.data.packed import Packed, Values
+from distkeras.data.columns.ragged import Packed, Values
 
 INDEX_BYTES = 40  # that a row takes in memory beside its values: its key, and its turns in up to three epochs
 

@@ -1,28 +1,83 @@
-"""The rows that a worker holds, and the batches that it draws from them."""
+"""The rows that a worker holds, and the batches that it draws from them.
+
+Does some work on each batch before it is asked for.
+
+A column of a batch as it goes from one worker to another: its bytes, and the length of each row.
+
+Rows go as they are stored, so `preprocess` and `augment` are the borrower's work. Objects go as Arrow.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, pairwise, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from distkeras.data import culprits, loans
-from distkeras.data.ahead import Ahead
-from distkeras.data.assignment import RowAssignment, derive_seed
+from distkeras.arrays import aligned_copy
+from distkeras.data import invalid_rows
 from distkeras.data.binding import Batch, Binding, Columns
-from distkeras.data.blocks import Block, joined
-from distkeras.data.packed import Packed, expanded, of_array
-from distkeras.data.stores import Store
+from distkeras.data.columns import ragged
+from distkeras.data.columns.ragged import Packed, expanded, of_array
+from distkeras.data.loading.blocks import Block, joined
+from distkeras.data.loading.store import Store
+from distkeras.data.partitioning import RowAssignment, derive_seed
 from distkeras.seeding import seeded
 
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+Lent = tuple[np.ndarray, np.ndarray]
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_STEPS = 128
+
+
+class Ahead(Generic[K, T]):
+    """Its thread is not named as ours, so that a report of a stall says where it is: in the user's function."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "preprocess")
+        self._begun: Mapping[K, Future[T]] = {}
+
+    def results(
+        self, work: Callable[[K], T], wanted: Sequence[K], likely: Sequence[K], depth: Callable[[], int]
+    ) -> Iterator[Future[T]]:
+        """For each of `wanted`. Meanwhile it works on up to `depth` more, of those and then of the `likely` next."""
+        order = [*wanted, *likely]
+        begun = {key: self._begun[key] for key in self._begun.keys() & order}
+        for key in self._begun.keys() - begun.keys():
+            self._begun[key].cancel()
+        self._begun, reached = begun, 0
+        for index, key in enumerate(wanted):
+            for later in order[reached : (reached := max(reached, index + 1 + depth()))]:
+                if later not in begun:
+                    begun[later] = self._thread.submit(work, later)
+            yield begun.pop(key)
+
+    def close(self) -> None:
+        """A function that hangs is not waited for."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+def lend(rows: Packed) -> Lent:
+    if isinstance(rows.expand, ragged.Objects):
+        data = pa.record_batch([rows.expand.column(rows)], names=["lent"]).serialize()
+        return np.frombuffer(data, np.uint8), rows.lengths
+    return rows.items.view(np.uint8), rows.lengths
+
+
+def take_in(lent: Lent, like: Packed) -> np.ndarray:
+    """`like`: any of the borrower's own rows of that column."""
+    data, lengths = lent
+    if isinstance(like.expand, ragged.Objects):
+        batch = pa.ipc.read_record_batch(pa.py_buffer(data.copy()), pa.schema({"lent": like.expand.kind}))
+        return expanded(ragged.pack_raw(batch.column(0)))
+    return expanded(Packed(aligned_copy(data).view(like.items.dtype), lengths, like.expand))
 
 
 @dataclass(frozen=True)
@@ -110,14 +165,14 @@ class Share:
             group = batches[first : first + steps]
             yield Chunk(list(map(expanded, joined(list(map(self._rows, _merged(group)))).columns[1:])), _bounds(group))
 
-    def lend(self, batch: range) -> tuple[np.ndarray, list[loans.Lent]]:
+    def lend(self, batch: range) -> tuple[np.ndarray, list[Lent]]:
         """The places of a batch's rows, and its columns. Any thread may call it."""
         rows = self._rows(batch)
-        return rows.places, list(map(loans.lend, _packed(rows)))
+        return rows.places, list(map(lend, _packed(rows)))
 
-    def borrowed(self, places: np.ndarray, columns: Sequence[loans.Lent], owner: int, step: int) -> Batch:
+    def borrowed(self, places: np.ndarray, columns: Sequence[Lent], owner: int, step: int) -> Batch:
         """What another's `lend` gave, as that worker would have trained on it. This share must have a row."""
-        arrays = [loans.take_in(column, like) for column, like in zip(columns, _packed(self._any_row), strict=True)]
+        arrays = [take_in(column, like) for column, like in zip(columns, _packed(self._any_row), strict=True)]
         if self.columns is None:
             return arrays
         decoded = self._preprocessed(Block([places, *arrays]), owner, step)
@@ -173,7 +228,7 @@ class Share:
         with (
             self.lock,
             seeded(derive_seed(self.assignment.seed, *keys)) if augments else nullcontext(),
-            culprits.blaming(self.binding, columns, lambda i: self.name_row(int(places[i]))),
+            invalid_rows.blaming(self.binding, columns, lambda i: self.name_row(int(places[i]))),
         ):
             yield
 
