@@ -15,7 +15,7 @@ from benchmarks.models import BATCH, REFERENCE
 from benchmarks.ratios import heading, line
 from benchmarks.session import WORKERS, in_new_process, local_session, step_seconds, timed
 from distkeras import ClusterOptions, datasets
-from distkeras.driver.synchronous import SynchronousCoordinator
+from distkeras.driver.coordinators.synchronous import SynchronousCoordinator
 from distkeras.trainers import ADAG, AEASGD, AGN, DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, DynSGD, Forecast
 
 OPTIONS: dict[str, Any] = {"num_workers": WORKERS, "batch_size": BATCH, "seed": 0, "verbose": 0}

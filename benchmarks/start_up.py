@@ -15,7 +15,7 @@ from benchmarks.models import BATCH, REFERENCE
 from benchmarks.ratios import Repeat, Table, record
 from benchmarks.session import WORKERS, local_session, timed
 from distkeras import datasets
-from distkeras.driver import preparation
+from distkeras.driver import planning
 from distkeras.replication.verify import Checked, check
 from distkeras.trainers import AllReduce
 
@@ -30,7 +30,7 @@ def tiny(name: str, rows: DataFrame, x: Any, y: Any) -> Repeat:
         times["check"], checked = timed(lambda: check(*args, **options))
         return checked
 
-    with mock.patch.object(preparation, "check", timed_check):
+    with mock.patch.object(planning, "check", timed_check):
         ours = timed(lambda: AllReduce(REFERENCE[name](), num_workers=WORKERS, batch_size=BATCH, verbose=0).train(rows))
     return times | {"train": ours[0], "fit": timed(lambda: REFERENCE[name]().fit(x, y, WORKERS * BATCH, verbose=0))[0]}
 

@@ -18,7 +18,7 @@ from distkeras.analysis.comparison import Comparison, choose_metric
 from distkeras.analysis.results_folder import ResultsFolder
 from distkeras.analysis.runs import Run, conditions_of, options_of
 from distkeras.checkpoints.locations import within
-from distkeras.driver.progress import Progress, describe
+from distkeras.driver.reporting.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster

@@ -11,14 +11,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.driver.callbacks import wants_batches
-from distkeras.driver.checkpointing import Resumed
-from distkeras.driver.coordinator import Arrival, Coordinator
-from distkeras.driver.preparation import Prepared
-from distkeras.driver.progress import describe_run
-from distkeras.driver.recorder import Recorder
-from distkeras.driver.skipping import skipped_rows
+from distkeras.driver.coordinators.base import Arrival, Coordinator
+from distkeras.driver.planning import Prepared
+from distkeras.driver.reporting.checkpointing import Resumed
+from distkeras.driver.reporting.diagnostics import skipped_rows, stragglers
+from distkeras.driver.reporting.progress import describe_run
+from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunResult, RunSpec
-from distkeras.driver.stragglers import stragglers
 from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from distkeras.driver.asynchronous import AsynchronousCoordinator
-from distkeras.driver.checkpointing import Checkpointing
+from distkeras.driver.coordinators.asynchronous import AsynchronousCoordinator
+from distkeras.driver.coordinators.synchronous import SynchronousCoordinator
 from distkeras.driver.epochs import EpochLoop
 from distkeras.driver.launcher import Launcher
-from distkeras.driver.preparation import prepare
-from distkeras.driver.recorder import Recorder
+from distkeras.driver.planning import prepare
+from distkeras.driver.reporting.checkpointing import Checkpointing
+from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunResult, RunSpec
-from distkeras.driver.synchronous import SynchronousCoordinator
 from distkeras.history.history import History
 from distkeras.workers.asynchronous import AsynchronousScheme
 

@@ -254,8 +254,8 @@ class BaseTrainer:
     def _train_one(
         self, opening: Callable[[], AbstractContextManager[Launcher]], shuffle: bool, start: Start
     ) -> keras.Model:
+        from distkeras.driver.mlflow import tracked
         from distkeras.driver.run import run
-        from distkeras.driver.tracking import tracked
 
         began = time.perf_counter()
         with opening() as launcher:

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 
 from distkeras import Trainer, compare
 from distkeras.data.loading.dataset import Ahead
-from distkeras.driver.progress import Progress
+from distkeras.driver.reporting.progress import Progress
 from distkeras.errors import DataError
 from distkeras.spark.frames import row_ids
 from distkeras.spark.session.settings import at_most, setting

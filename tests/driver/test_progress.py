@@ -1,4 +1,4 @@
-from distkeras.driver.progress import Progress
+from distkeras.driver.reporting.progress import Progress
 
 
 def test_the_first_epochs_bar_does_not_count_the_time_of_loading(monkeypatch, capsys):

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras import SimulatedCluster
-from distkeras.driver import backlog, horizon
-from distkeras.driver.backlog import Backlog
-from distkeras.driver.horizon import Horizon
+from distkeras.driver.coordinators import backpressure
+from distkeras.driver.coordinators.backpressure import Backlog, Horizon
 from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.trainers import ADAG, DOWNPOUR
@@ -32,7 +31,7 @@ def held(monkeypatch):
 
     counts, original = [], Backlog.add
     monkeypatch.setattr(Backlog, "add", add)
-    monkeypatch.setattr(horizon, "_MODELS_BYTES", 1)
+    monkeypatch.setattr(backpressure, "_MODELS_BYTES", 1)
     return counts
 
 
@@ -73,7 +72,7 @@ def test_nobody_waits_for_a_late_worker_and_every_mark_is_still_validated_on_its
     roomy, expected = train(LATE)
     assert max(held) == EPOCHS * 2 // 3 - 1, "all that the other two can pass, but for the one that the driver is at"
     held.clear()
-    monkeypatch.setattr(backlog, "MEMORY_BYTES", 1)
+    monkeypatch.setattr(backpressure, "MEMORY_BYTES", 1)
     trainer, trained = train(LATE)
     commits = trainer.history.commits
     assert max(held) == 2
@@ -85,8 +84,8 @@ def test_nobody_waits_for_a_late_worker_and_every_mark_is_still_validated_on_its
 
 def test_marks_for_which_the_disk_has_no_room_either_are_not_validated(monkeypatch, tmp_path):
     roomy, expected = train(LATE)
-    monkeypatch.setattr(backlog, "MEMORY_BYTES", 1)
-    monkeypatch.setattr(backlog, "DISK_BYTES", 3000)
+    monkeypatch.setattr(backpressure, "MEMORY_BYTES", 1)
+    monkeypatch.setattr(backpressure, "DISK_BYTES", 3000)
     trainer, trained = train(LATE)
     losses = trainer.history.epochs["val_loss"]
     assert events(trainer) == ["skipped_marks"]

@@ -73,7 +73,7 @@ def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
 
 
 def store(name, folder):
-    from distkeras.driver.progress import Progress
+    from distkeras.driver.reporting.progress import Progress
 
     def stop_in_the_second_epoch(self, text, **kind):
         if text.endswith("rows into epoch 2."):

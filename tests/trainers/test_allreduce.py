@@ -99,7 +99,7 @@ def test_workers_default_to_the_slots_and_the_settings_are_logged(spark, capsys)
 
 
 def test_the_progress_bar_and_silence(capsys, monkeypatch):
-    monkeypatch.setattr("distkeras.driver.progress.tqdm", partial(tqdm, ncols=80))  # a narrow terminal
+    monkeypatch.setattr("distkeras.driver.reporting.progress.tqdm", partial(tqdm, ncols=80))  # a narrow terminal
     Trainer(classifier(), num_workers=2, verbose=1).simulate(blobs(), validation=0.2)
     assert "\rEpoch 1/1: 100%" in (printed := capsys.readouterr().out)
     assert "val_accuracy" in printed

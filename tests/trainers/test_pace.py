@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.driver.stragglers import stragglers
+from distkeras.driver.reporting.diagnostics import stragglers
 from distkeras.protocol.reports import Finished
 from distkeras.workers.pace import Pace
 

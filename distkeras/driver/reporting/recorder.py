@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from distkeras.arrays import all_finite
-from distkeras.driver.checkpointing import Checkpointing, Resumed
-from distkeras.driver.preparation import Prepared
-from distkeras.driver.progress import Progress
+from distkeras.driver.planning import Prepared
+from distkeras.driver.reporting.checkpointing import Checkpointing, Resumed
+from distkeras.driver.reporting.progress import Progress
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DivergedError
 from distkeras.history.history import History

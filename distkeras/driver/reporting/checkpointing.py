@@ -1,8 +1,14 @@
-"""Whether a run may go on from a checkpoint, and the writing of its own."""
+"""Whether a run may go on from a checkpoint, and the writing of its own.
+
+When the next snapshot is due.
+"""
 
 from __future__ import annotations
 
+import math
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +17,7 @@ import keras
 from distkeras.checkpoints.contents import Checkpoint
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.history_store import HistoryStore
-from distkeras.driver.preparation import Prepared
+from distkeras.driver.planning import Prepared
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import CheckpointError
 from distkeras.history.history import History
@@ -25,6 +31,8 @@ from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
 
 _WITHOUT_EFFECT = (keras.layers.InputLayer, keras.Model)
+_SECONDS = 20.0
+_COST_AT_MOST = 0.02  # of the time
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ class Checkpointing:
             traits.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         geometry = dict(found.geometry)
-        geometry.pop("scaling", None)  # see `driver.scaling`
+        geometry.pop("scaling", None)  # see `driver.planning`
         fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
         position, exact = found.position, fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_loans(found.snapshot))
@@ -149,3 +157,33 @@ def _architecture(layout: ModelLayout) -> dict[str, Any]:
 
 def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
+
+
+class SnapshotTimer:
+    """`given` is the user's interval, if any."""
+
+    def __init__(self, now: Callable[[], float], given: float | None) -> None:
+        self._now, self._given = now, given
+        self.interval = _SECONDS if given is None else given
+        self._cost = 0.0
+        self.restart()
+
+    @property
+    def due(self) -> bool:
+        return self._now() - self._last >= self.interval
+
+    def restart(self) -> None:
+        self._last = self._now()
+
+    def expire(self) -> None:
+        self._last = -math.inf
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Around a snapshot. One that is slow just once, as when it meets a fault, does not stretch the interval."""
+        began = self._now()
+        yield
+        self.restart()
+        before, self._cost = self._cost, self._last - began
+        if self._given is None:
+            self.interval = max(_SECONDS, min(before, self._cost) / _COST_AT_MOST)

@@ -1,30 +1,124 @@
-"""All that happens on the driver before any worker starts."""
+"""All that happens on the driver before any worker starts.
+
+Chooses the embeddings that a run takes a row at a time, and says what the others cost.
+
+Fits a trainer's scaling of the learning rate to a run, and words it.
+"""
 
 from __future__ import annotations
 
 import gc
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import keras
 
+from distkeras import backends
+from distkeras.checkpoints.contents import Checkpoint
+from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
-from distkeras.driver import embeddings, scaling
 from distkeras.driver.spec import RunSpec
+from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_stateless, synchronized_layers
 from distkeras.model.inputs.matching import Table, Tables
 from distkeras.model.layout import ModelLayout
-from distkeras.model.variables import name_of
+from distkeras.model.optimizers.internals import step_counter
+from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
+from distkeras.model.optimizers.traits import leaf_optimizers
+from distkeras.model.variables import as_array, name_of
 from distkeras.replication import pickling
 from distkeras.replication.build import build, continue_optimizers
-from distkeras.replication.clone import Copy
-from distkeras.replication.verify import check
+from distkeras.replication.clone import Copy, new_optimizer
+from distkeras.replication.verify import Checked, check
 from distkeras.seeding import seeded
 from distkeras.stowing import STOW_FROM
 from distkeras.workers.plan import Plan
+
+_ROW_WISE_FROM = 2**16  # weights; a smaller table is quicker to take whole
+_WORTH_SAYING_FROM = 2**20
+
+
+@dataclass(frozen=True)
+class Choice:
+    tables: tuple[int, ...] = ()  # their places among the trainable variables
+    notes: tuple[str, ...] = ()
+
+
+def choose(spec: RunSpec, checked: Checked, binding: Binding) -> Choice:
+    layout, lazy = checked.layout, spec.sparse_updates
+    layers = {
+        place: layer
+        for place, layer in embedding_layers(layout).items()
+        if lazy or layer.input_dim * layer.output_dim >= _ROW_WISE_FROM
+    }
+    if not layers:
+        return Choice()
+    if checked.own_step:
+        obstacles = dict.fromkeys(layers, "the model's step does more than take one gradient")
+    else:
+        obstacles = _obstacles(spec, layout, binding, layers)
+    notes = []
+    for place, layer in layers.items():
+        variable = layout.trainable.variables[place]
+        size = math.prod(variable.shape)
+        cost = f"all {size * (8 if variable.dtype == 'float64' else 4) / 1e6:.3g} MB of embedding {layer.name!r}"
+        if place in obstacles and (lazy or size >= _WORTH_SAYING_FROM):
+            notes.append(f"Every step goes over {cost}, because {obstacles[place]}.")
+        elif spec.scheme.dense_because and size >= _WORTH_SAYING_FROM:
+            notes.append(f"Every exchange moves {cost}, because {spec.scheme.dense_because}.")
+    return Choice(tuple(place for place in layers if place not in obstacles), tuple(notes))
+
+
+def _obstacles(spec: RunSpec, layout: ModelLayout, binding: Binding, layers: dict) -> dict[int, str]:
+    own = layout.model.optimizer
+    adapted = spec.scheme.adapt_optimizer(new_optimizer(own)) if spec.scheme.adapt_optimizer else own
+    found = {
+        place: layer_obstacle(layer, layout.trainable.dtype)
+        or optimizer_obstacle(adapted, layer.embeddings, lazy=spec.sparse_updates)
+        for place, layer in layers.items()
+    }
+    if rest := [place for place, obstacle in found.items() if not obstacle]:
+        in_step = backends.load().engine.row_obstacles(layout.model, [layers[place] for place in rest], binding)
+        found |= dict(zip(rest, in_step, strict=True))
+    return {place: obstacle for place, obstacle in found.items() if obstacle}
+
+
+def fitted(spec: RunSpec, layout: ModelLayout, assignment: RowAssignment) -> Scaling | None:
+    """A run that is resumed goes on at its place on the curve."""
+    if spec.growth is None or assignment.workers == 1 or not layout.optimizers:
+        return None
+    found, epoch_steps = spec.checkpoints and spec.checkpoints.found, assignment.epoch_steps
+    origins = _resumed_origins(found, layout, assignment) if found else _counts(layout)
+    check_scalable(*layout.optimizers)
+    return Scaling(spec.growth, assignment.workers, spec.epochs * epoch_steps, origins)
+
+
+def described(scaling: Scaling, layout: ModelLayout) -> str:
+    most, embeddings = scaling.peaks(leaf_optimizers(*layout.optimizers)[0])
+    apart = f" ({embeddings:.3g}x for embeddings)" * bool(embedding_layers(layout) and embeddings != most)
+    return (
+        f"The learning rate rises from {scaling.workers**scaling.growth.start:.3g}x to {most:.3g}x{apart} over "
+        f"{scaling.warm_up:.0f} steps"
+    ) + (f", and returns to 1x over the last {scaling.cool_down:.0f} of {scaling.steps}." if most > 1 else ".")
+
+
+def _counts(layout: ModelLayout) -> list[int]:
+    return [int(as_array(step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
+
+
+def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssignment) -> Sequence[int]:
+    """With steps of another size, or if that run had no scaling, its epoch begins again."""
+    stored = found.geometry.get("scaling")
+    if stored and stored["epoch_steps"] == assignment.epoch_steps:
+        return stored["origins"]
+    keys = {id(variable): key for key, variable in layout.optimizer_variables().items()}
+    counters = [step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
+    counts = [int(found.model.optimizer.get(keys[id(counter)], 0)) for counter in counters]
+    return [count - found.position.epoch * assignment.epoch_steps for count in counts]
 
 
 @dataclass(frozen=True)
@@ -62,7 +156,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         if len(checked.sent.archive) >= STOW_FROM:
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
-        choice = embeddings.choose(spec, checked, built.match.binding)
+        choice = choose(spec, checked, built.match.binding)
     if workers > 1 and not combines:
         _warn_of_separate_steps(built.layout)
     if combines and checked.own_step and spec.scheme.compression:
@@ -72,7 +166,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
             stacklevel=2,
         )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
-    sent, scaled = checked.sent, scaling.fitted(spec, checked.layout, assignment)
+    sent, scaled = checked.sent, fitted(spec, checked.layout, assignment)
     plan = Plan(
         spec.scheme,
         assignment,
@@ -85,7 +179,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         warms_up=spec.is_compared and not simulated,
     )
     notes = [("dense", text) for text in choice.notes]
-    notes += [("learning_rate", scaling.described(scaled, checked.layout))] if scaled else []
+    notes += [("learning_rate", described(scaled, checked.layout))] if scaled else []
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
 
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from distkeras.driver.callbacks import Mirror
-from distkeras.driver.checkpointing import Resumed
-from distkeras.driver.group import WorkerGroup
+from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.launcher import Launcher
-from distkeras.driver.preparation import Prepared
-from distkeras.driver.recorder import Recorder
-from distkeras.driver.snapshot_timer import SnapshotTimer
+from distkeras.driver.planning import Prepared
+from distkeras.driver.reporting.checkpointing import Resumed, SnapshotTimer
+from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.rows import no_rows
 from distkeras.protocol.commands import Restore, SetHeld, SetRates

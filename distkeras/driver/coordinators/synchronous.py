@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.driver.checkpointing import Resumed
-from distkeras.driver.coordinator import Arrival, Coordinator, Phase
+from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.launcher import Launcher
-from distkeras.driver.preparation import Prepared
-from distkeras.driver.recorder import Recorder
+from distkeras.driver.planning import Prepared
+from distkeras.driver.reporting.checkpointing import Resumed
+from distkeras.driver.reporting.diagnostics import Pacer
+from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
-from distkeras.driver.stragglers import Pacer
 from distkeras.protocol.commands import (
     Connect,
     GiveModel,

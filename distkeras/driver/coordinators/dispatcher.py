@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
-from distkeras.driver.group import WorkerGroup
-from distkeras.driver.recorder import Recorder
+from distkeras.driver.coordinators.worker_group import WorkerGroup
+from distkeras.driver.reporting.recorder import Recorder
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.commands import Reroute
 from distkeras.protocol.reports import Ready, Stranded

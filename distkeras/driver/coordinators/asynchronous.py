@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from distkeras.centre.base import fitted
 from distkeras.centre.sharding import first_values, shards_for
-from distkeras.driver.backlog import Backlog, Missing
-from distkeras.driver.checkpointing import Resumed
-from distkeras.driver.coordinator import Arrival, Coordinator, Phase
-from distkeras.driver.dispatcher import Dispatcher
-from distkeras.driver.horizon import Horizon
-from distkeras.driver.queueing import Queueing
-from distkeras.driver.supervisor import CentreSupervisor
+from distkeras.driver.coordinators.backpressure import Backlog, Horizon, Missing
+from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
+from distkeras.driver.coordinators.dispatcher import Dispatcher
+from distkeras.driver.coordinators.supervisor import CentreSupervisor
+from distkeras.driver.reporting.checkpointing import Resumed
+from distkeras.driver.reporting.diagnostics import Queueing
 from distkeras.errors import DistKerasError
 from distkeras.model.optimizers.traits import learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored

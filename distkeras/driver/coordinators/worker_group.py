@@ -1,21 +1,80 @@
-"""The workers as a coordinator deals with them: who is there, what they were asked, and what has been lost."""
+"""The workers as a coordinator deals with them: who is there, what they were asked, and what has been lost.
+
+Counts faults against `max_failures`.
+
+What to do about workers that live, but make no progress.
+"""
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
-from distkeras.driver.failures import Failures
 from distkeras.driver.launcher import Launcher
-from distkeras.driver.stalls import Stalls
+from distkeras.driver.reporting.progress import logger
 from distkeras.errors import DataError, RunError, error_from
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup
 from distkeras.protocol.events import Event, Lost, Stalled
 from distkeras.protocol.reports import Answer, Cut, Failed, Finished, FromWorker, Ready, Reply
 
+_FREE_LOSSES = 2  # of one worker in one recovery: Spark's first re-run dies too if its shuffle files are gone
 R = TypeVar("R", bound=Reply)
+
+
+class Failures:
+    """One fault has many signs: a dead executor takes its workers, their connections and often the job.
+
+    So all that goes wrong until the run has recovered counts once, unless it keeps happening.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._count = limit, 0
+        self._signs: Counter[int | str] = Counter()
+
+    def add(self, what: int | str, text: str) -> None:
+        """`what` was lost: a worker's rank, "connection", "centre" or "job"."""
+        first = not self._signs
+        if what == "job":
+            self._signs = Counter({what: self._signs[what]})
+        self._signs[what] += 1
+        self._count += first or self._signs[what] > (_FREE_LOSSES if isinstance(what, int) else 1)
+        if self._count > self._limit:
+            raise RunError(f"The run gave up at failure {self._count}, as `max_failures` is {self._limit}. {text}")
+
+    def end_recovery(self) -> bool:
+        """Whether there was anything to recover from."""
+        signs, self._signs = self._signs, Counter()
+        return bool(signs)
+
+
+class Stalls:
+    """A slow step looks the same, so they are given up only at the user's `deadline`. Until then the user is told."""
+
+    def __init__(self, launcher: Launcher, deadline: float | None) -> None:
+        self._launcher, self._deadline = launcher, deadline
+        self._told: defaultdict[int, float] = defaultdict(float)  # the longest stall of each that was told of
+
+    def forget(self, rank: int) -> None:
+        """Once it is ready: a slow start must not put off the warning of a hang."""
+        self._told.pop(rank, None)
+
+    def handle(self, stall: Stalled) -> None:
+        how = f"has made no progress for {stall.seconds:.0f} s {stall.where}"
+        if self._deadline is not None and stall.seconds >= self._deadline:
+            self._launcher.replace(stall.ranks, f"{how}, and `stall_timeout` is {self._deadline:g} s")
+        elif any(stall.seconds >= 2 * self._told[rank] for rank in stall.ranks):
+            self._told.update(dict.fromkeys(stall.ranks, stall.seconds))
+            who = (
+                f"worker {stall.ranks[0]}, which" if len(stall.ranks) == 1 else f"workers {stall.ranks}, each of which"
+            )
+            remedy = " It may just be slow. To give it a deadline, set `ClusterOptions(stall_timeout=...)`."
+            text = f"The run is waiting for {who} {how}.{remedy * (self._deadline is None)}"
+            logger.warning(text)
+            warnings.warn(text, stacklevel=2)
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Coordinators get the workers from one sync point to the next, through any fault."""

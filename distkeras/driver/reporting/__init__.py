@@ -1,0 +1,1 @@
+"""What a run tells and stores: the history, the progress bar, checkpoints and diagnostics."""
