@@ -26,7 +26,7 @@ from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.centre.redis.server import PrivateRedis
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
-from distkeras.transport.exchange import SocketExchange
+from distkeras.transport.collectives import SocketExchange
 from distkeras.transport.network import Network
 
 WEIGHTS, ROUNDS, SECONDS = 235_146, 200, 2.0

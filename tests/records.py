@@ -4,7 +4,7 @@ import numpy as np
 
 from distkeras.checkpoints.contents import Checkpoint, HistoryPart, StoredHistory
 from distkeras.history.commit_log import CommitLog
-from distkeras.protocol.position import RunPosition
+from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot
 
 MODEL = ModelState(np.ones((3, 5), "float32"), np.zeros(0), [np.array(7), np.zeros((0, 2), bool)], {})

@@ -13,7 +13,7 @@ from distkeras import Trainer, transformers, utils
 from distkeras.evaluators import AccuracyEvaluator
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import ADAG
-from distkeras.workers.step_log import StepLog
+from distkeras.workers.stats import StepLog
 from tests.support import blobs, classifier, frame
 
 

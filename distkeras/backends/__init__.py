@@ -6,7 +6,7 @@ import os
 import sys
 from functools import cache
 
-from distkeras.backends.backend import Backend
+from distkeras.backends.registry import Backend
 
 _backend = cache(Backend)
 

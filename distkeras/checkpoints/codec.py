@@ -1,7 +1,7 @@
 """A checkpoint, or a part of its history, as bytes.
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
-In versions 1 to 4, what lies between is the frames of one message (see `protocol.framing`), each after its length in
+In versions 1 to 4, what lies between is the frames of one message (see `protocol.codec`), each after its length in
 8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds; versions 2 and 3 lack some fields
 that have defaults.
 """
@@ -14,7 +14,8 @@ from typing import Any
 
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
-from distkeras.protocol import codec, framing
+from distkeras.protocol import codec
+from distkeras.protocol.codec import from_frames
 
 MAGIC, VERSION = b"distkeras checkpoint\n", 4
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -46,7 +47,7 @@ def decode(data: bytes, kind: type[codec.M]) -> codec.M:
         at += length
     if at != len(body):
         raise ValueError("Its last frame is cut short.")
-    fields = framing.decode(frames)
+    fields = from_frames(frames)
     try:
         return codec.checked(version_1.upgraded(fields) if version == 1 else fields, kind)
     except (AttributeError, LookupError, TypeError) as error:

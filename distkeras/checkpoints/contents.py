@@ -8,7 +8,7 @@ import numpy as np
 
 from distkeras.history.commit_log import CommitTotals
 from distkeras.protocol.codec import Message, Record
-from distkeras.protocol.position import RunPosition
+from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.snapshots import ModelState, Snapshot
 
 

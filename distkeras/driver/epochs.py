@@ -22,7 +22,7 @@ from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers.traits import uses_ema
-from distkeras.protocol.marks import Marks
+from distkeras.protocol.progress import Marks
 from distkeras.stowing import concatenated
 
 

@@ -8,8 +8,8 @@ from distkeras.centre.base import Centre
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Command
-from distkeras.protocol.events import Event
-from distkeras.protocol.routes import Recorded
+from distkeras.protocol.reports import Event
+from distkeras.protocol.schedules import Recorded
 from distkeras.workers.plan import Plan
 
 

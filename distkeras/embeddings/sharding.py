@@ -9,7 +9,7 @@ import numpy as np
 from distkeras.arrays import Moment
 from distkeras.embeddings.gradients import folded, packed, sums_a_row, unfolded, unpacked
 from distkeras.embeddings.rows import LookUps, Selection, Table
-from distkeras.transport.exchange import Exchange
+from distkeras.transport.collectives import Exchange
 
 _ID = np.dtype(np.uint32)
 

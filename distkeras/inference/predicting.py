@@ -125,7 +125,7 @@ class _Forward:
         self._compiled: dict[Any, Callable[[Batch], Outputs] | None] = {}
 
     def __call__(self, binding: Binding, batch: Batch) -> Outputs:
-        from distkeras.backends.common.forward import Forward
+        from distkeras.backends.common.predict import Forward
 
         candidates = binding.ever_more_fixed(batch, len(batch[0]))
         for candidate in candidates:

@@ -1,13 +1,77 @@
-"""Records to frames and back. What is read is checked against the record's annotations."""
+"""Records to frames and back. What is read is checked against the record's annotations.
+
+Nested data as frames: one of JSON, then the raw bytes of each array in turn.
+
+The control link and checkpoints use it, so a change needs a new version in `checkpoints.codec`. Nothing is unpickled.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
-from distkeras.protocol import framing
+from distkeras.arrays import raw
+
+FRAME_BYTES = 2**24  # a longer array is sent in pieces, so that sockets can refuse any larger frame
+Join = Callable[[Sequence[Any]], Any]  # makes one buffer of several
+_ARRAY = "__array__"
+_NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d{1,3}(_[a-z0-9]{1,12})?")
+
+
+def pieces(array: np.ndarray) -> list[memoryview]:
+    data = raw(array)
+    return [data[start : start + FRAME_BYTES] for start in range(0, len(data) or 1, FRAME_BYTES)]
+
+
+def joined(frames: Sequence[Any], dtype: np.dtype, join: Join = b"".join) -> np.ndarray:
+    """The flat array whose `pieces` these are."""
+    return np.frombuffer(frames[0] if len(frames) == 1 else join(frames), dtype)
+
+
+def to_frames(message: Any, fields_of: Callable[[Any], dict[str, Any]] = vars) -> list[Any]:
+    """`message` nests JSON's types, numeric arrays, and objects that `fields_of` knows."""
+    buffers: list[memoryview] = []
+
+    def refer(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, np.ndarray):
+            return fields_of(value)
+        if not _NUMERIC.fullmatch(value.dtype.name):
+            raise TypeError(f"A message cannot carry {value!r}.")
+        buffers.extend(pieces(value))
+        return {_ARRAY: [value.dtype.name, value.shape]}
+
+    return [json.dumps(message, default=refer).encode(), *buffers]
+
+
+def from_frames(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
+    """The fields of what `to_frames` was given, of which one is its "kind". Raises ValueError for anything else."""
+    rest = iter(frames[1:])
+
+    def resolve(fields: dict[str, Any]) -> Any:
+        if _ARRAY not in fields:
+            return fields
+        name, shape = fields[_ARRAY]
+        if not _NUMERIC.fullmatch(name) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("Malformed array.")
+        count = -(-math.prod(shape) * np.dtype(name).itemsize // FRAME_BYTES)
+        return joined([next(rest), *islice(rest, max(count - 1, 0))], np.dtype(name), join).reshape(shape)
+
+    try:
+        message = json.loads(bytes(frames[0]), object_hook=resolve)
+    except (TypeError, IndexError, OverflowError, RecursionError, StopIteration) as error:
+        raise ValueError("Malformed message.") from error
+    if not isinstance(message, dict) or not isinstance(message.get("kind"), str) or next(rest, None) is not None:
+        raise ValueError("Malformed message.")
+    return message
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,12 +87,12 @@ M = TypeVar("M", bound=Message)
 
 def encode(message: Message) -> list[Any]:
     """Large arrays are not copied."""
-    return framing.encode(message, _fields)
+    return to_frames(message, _fields)
 
 
-def decode(frames: Sequence[Any], kind: type[M], join: framing.Join = b"".join) -> M:
+def decode(frames: Sequence[Any], kind: type[M], join: Join = b"".join) -> M:
     """Raises ValueError unless the frames are those of a message of that kind."""
-    return checked(framing.decode(frames, join), kind)
+    return checked(from_frames(frames, join), kind)
 
 
 def checked(fields: Any, kind: type[M]) -> M:

@@ -6,8 +6,8 @@ import numpy as np
 
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
-from distkeras.protocol.marks import Marks
-from distkeras.protocol.routes import Route
+from distkeras.protocol.progress import Marks
+from distkeras.protocol.schedules import Route
 from distkeras.protocol.snapshots import ModelState, WorkerState
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
-from distkeras.protocol.routes import Stint
+from distkeras.protocol.schedules import Stint
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,7 +21,7 @@ class ModelState(Record, frozen=True):
 
 
 class StepRecords(Record, frozen=True):
-    """See `workers.step_log`."""
+    """See `workers.stats`."""
 
     step: np.ndarray
     seconds: np.ndarray

@@ -8,7 +8,7 @@ import numpy as np
 
 from distkeras.centre.base import Centre, Change, Standing, Window
 from distkeras.protocol.centre import Stored
-from distkeras.simulation.fabric import Fabric, Moment, Passing
+from distkeras.simulation.state import Fabric, Moment, Passing
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from functools import partial
 from distkeras.centre.memory import CentreHost, MemoryHost
 from distkeras.errors import LostError
 from distkeras.model.inputs.matching import Tables
-from distkeras.protocol.events import Lost, Stalled, Tick
+from distkeras.protocol.reports import Lost, Stalled, Tick
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.environment import SimulatedEnvironment
-from distkeras.simulation.fabric import Fabric, Moment
 from distkeras.simulation.launcher import SimulatedLauncher
-from distkeras.transport.inbox import Dismissed
+from distkeras.simulation.state import Fabric, Moment
+from distkeras.transport.queues import Dismissed
 
 DRIVER = None
 _TICK_SECONDS = 0.5

@@ -16,19 +16,17 @@ from distkeras.model import internals
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Allow, Command, Dismiss
-from distkeras.protocol.events import Event, Lost
-from distkeras.protocol.reports import FromWorker
+from distkeras.protocol.reports import Event, FromWorker, Lost
 from distkeras.seeding import seeded
 from distkeras.simulation.centre import SimulatedCentre
 from distkeras.simulation.environment import SimulatedEnvironment
-from distkeras.simulation.fabric import Fabric, Moment
+from distkeras.simulation.state import Fabric, Moment
 from distkeras.spark.frames.collect import LocalTable
-from distkeras.transport.event_queue import EventQueue
-from distkeras.transport.inbox import Dismissed
+from distkeras.transport.queues import Dismissed, EventQueue
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
-from distkeras.workers.turns import ReplicaViews, SharedReplicas
+from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas
 
 _ROWS_AT_ONCE = 8192
 _RESTART_SECONDS = 1.0

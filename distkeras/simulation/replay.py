@@ -9,7 +9,7 @@ import numpy as np
 
 from distkeras.errors import RunError
 from distkeras.history.history import History
-from distkeras.protocol.routes import Recorded, Stint, joined
+from distkeras.protocol.schedules import Recorded, Stint, joined
 from distkeras.simulation.scheduler import Scheduler
 
 _MISMATCH = "The replayed run made other commits than this one does. Use its data and its options."

@@ -11,7 +11,7 @@ from distkeras.model.optimizers import lr_constants
 from distkeras.staleness.averaging import OuterNesterov
 from distkeras.trainers.base import options
 from distkeras.trainers.synchronous import SynchronousTrainer
-from distkeras.workers.averaging import AveragingScheme
+from distkeras.workers.local_sgd import AveragingScheme
 from distkeras.workers.plan import Scheme
 
 

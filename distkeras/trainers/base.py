@@ -209,7 +209,7 @@ class BaseTrainer:
             cluster: The speeds and costs to simulate.
             shuffle: As in `train`.
         """
-        from distkeras.simulation.opening import in_simulation
+        from distkeras.simulation.open import in_simulation
 
         def launcher() -> AbstractContextManager[Launcher]:
             costs = cluster or SimulatedCluster()

@@ -8,10 +8,10 @@ from typing import ClassVar
 from distkeras import checks
 from distkeras.model.optimizers import lr_constants
 from distkeras.trainers.base import BaseTrainer, options
+from distkeras.transport.compression import Compression
 from distkeras.workers.allreduce import AllReduceScheme
-from distkeras.workers.compression import Compression
 from distkeras.workers.plan import Scheme
-from distkeras.workers.single import SingleScheme
+from distkeras.workers.synchronous import SingleScheme
 
 
 @options

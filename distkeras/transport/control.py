@@ -1,28 +1,53 @@
-"""The control link between the driver and each worker: commands one way, reports the other."""
+"""The control link between the driver and each worker: commands one way, reports the other.
+
+Says which code a worker is in, for the driver to tell the user when it makes no progress.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import zmq
 
 from distkeras.errors import RunError
 from distkeras.protocol import codec
+from distkeras.protocol.codec import FRAME_BYTES, Join
 from distkeras.protocol.commands import Command, Dismiss, ToWorker
-from distkeras.protocol.framing import FRAME_BYTES, Join
 from distkeras.protocol.reports import FromWorker, Pulse, Report
 from distkeras.stowing import let_go, stowed
-from distkeras.transport.inbox import Aborted, Dismissed, Inbox
 from distkeras.transport.network import Network
+from distkeras.transport.queues import Aborted, Dismissed, Inbox
 from distkeras.transport.sockets import POLL_MS, Sockets
-from distkeras.transport.whereabouts import whereabouts
+
+
+def whereabouts(worker: int) -> str:
+    """Of the thread with that id, and of any other that is not ours: a backend calls Python from its own."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("distkeras")}
+    frames = sys._current_frames()  # noqa: SLF001, as it is documented
+    others = (frame for ident, frame in frames.items() if ident != worker and ident not in ours)
+    return "; another thread is in ".join(", called by ".join(_places(f)) for f in (frames[worker], *others))
+
+
+def _places(innermost: FrameType) -> Iterator[str]:
+    """The three innermost calls, and the last one on the way into the user's code or a library."""
+    stack = [frame for frame, _ in walk_stack(innermost)]
+    foreign = len(
+        list(takewhile(lambda frame: not frame.f_globals.get("__name__", "").startswith("distkeras."), stack))
+    )
+    for depth, frame in enumerate(stack[: foreign + 1]):
+        if depth < 3 or (depth >= foreign - 1 and foreign < len(stack)):
+            yield f"`{frame.f_code.co_name}` ({frame.f_code.co_filename}:{frame.f_lineno})"
 
 
 def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:

@@ -13,7 +13,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from distkeras.errors import RunError
-from distkeras.protocol.framing import FRAME_BYTES
+from distkeras.protocol.codec import FRAME_BYTES
 from distkeras.transport.network import Network
 
 POLL_MS = 100  # no call blocks for longer, so that interrupts and failures are noticed

@@ -9,7 +9,7 @@ from functools import lru_cache
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk, Share, chunked
 from distkeras.errors import LostError
-from distkeras.protocol.routes import Borrow, Lender, LentBatch, Loan, Route, joined, split
+from distkeras.protocol.schedules import Borrow, Lender, LentBatch, Loan, Route, joined, split
 from distkeras.work_stealing.row_server import Lending
 from distkeras.work_stealing.windows import Windows
 

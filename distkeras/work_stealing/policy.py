@@ -14,7 +14,7 @@ from statistics import median
 
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.reports import REPORT_SECONDS
-from distkeras.protocol.routes import Stint, length, split
+from distkeras.protocol.schedules import Stint, length, split
 from distkeras.work_stealing.schedule import Ledger
 
 _ROUND_WINDOWS = 32  # at least

@@ -12,7 +12,7 @@ import zmq
 
 from distkeras.errors import RunError
 from distkeras.protocol import codec
-from distkeras.protocol.routes import Borrow, Loan
+from distkeras.protocol.schedules import Borrow, Loan
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import POLL_MS, Connection, Sockets
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CommitRecord
-from distkeras.protocol.routes import Stint, joined, length, split
+from distkeras.protocol.schedules import Stint, joined, length, split
 from distkeras.work_stealing.windows import Windows
 
 

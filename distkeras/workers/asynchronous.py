@@ -25,8 +25,8 @@ from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
 from distkeras.work_stealing.cursor import Itinerary, OutOfReach, Task, serve
 from distkeras.work_stealing.windows import Windows
+from distkeras.workers.base import Worker
 from distkeras.workers.context import Pending, WorkerContext, together
-from distkeras.workers.worker import Worker
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
 _PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # for another's rows, whichever is longer

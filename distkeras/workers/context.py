@@ -15,7 +15,7 @@ from distkeras.model.step import OwnStep
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
-from distkeras.transport.exchange import Exchange
+from distkeras.transport.collectives import Exchange
 from distkeras.work_stealing.row_server import Lending, Serve
 
 T = TypeVar("T", covariant=True)

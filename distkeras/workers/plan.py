@@ -15,9 +15,9 @@ from distkeras.data.loading.builder import ShareBuilder
 from distkeras.data.loading.store import Space
 from distkeras.data.partitioning import RowAssignment
 from distkeras.model.step import OwnStep
-from distkeras.workers.compression import Compression
+from distkeras.transport.compression import Compression
+from distkeras.workers.base import Worker
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.worker import Worker
 
 if TYPE_CHECKING:
     from distkeras.model.optimizers.lr_scaling import Scaling
@@ -80,7 +80,7 @@ class Plan:
         return builder(self.training_reader, training=True), builder(self.validation_reader, training=False)
 
     def replicas(self, archive: bytes) -> Replicas:
-        from distkeras.backends.common.replicas import ModelReplicas, Warming
+        from distkeras.backends.common.factory import ModelReplicas, Warming
         from distkeras.replication.clone import SentModel, receive
 
         model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)

@@ -1,24 +1,29 @@
-"""What the synchronous workers share: they go through the steps that the driver names, together."""
+"""What the synchronous workers share: they go through the steps that the driver names, together.
+
+The worker that trains alone, as `fit` does.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import slices
+from distkeras.backends.protocols import LocalReplica
 from distkeras.data.binding import Batch
 from distkeras.embeddings.sharding import OwnedRows
 from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train, Validate
 from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
-from distkeras.transport.exchange import Merge
-from distkeras.workers.compression import CompressedExchange, Compression
+from distkeras.transport.collectives import Merge
+from distkeras.transport.compression import CompressedExchange, Compression
+from distkeras.workers.base import R, Worker
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.worker import R, Worker
 
 STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause
 
@@ -157,3 +162,27 @@ class SynchronousWorker(Worker[R]):
         self.report(Progress(self.rows_trained - self._rows_reported, self._metrics))
         self._metrics, self._rows_reported = None, self.rows_trained
         self.link.check()
+
+
+@dataclass(frozen=True)
+class SingleScheme:
+    window = 1  # there is nobody to agree with
+    adapt_optimizer = compression = None
+    combines = overlap = share_rows = False
+    dense_because = None
+
+    def steps_the_model(self, workers: int) -> bool:
+        return True
+
+    def worker(self, context: WorkerContext) -> SingleWorker:
+        return SingleWorker(context, context.replicas.local())
+
+
+class SingleWorker(SynchronousWorker[LocalReplica]):
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
+        for first in range(0, len(batches), STEPS_AT_ONCE):
+            touched, chunks = self.looked_up(self.chunks(batches[first : first + STEPS_AT_ONCE]))
+            weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
+            touched.put(self.weights, weights)
+            self.add_progress(metrics)
+        self.exchanges += steps.stop == self.epoch_steps

@@ -9,7 +9,7 @@ import pytest
 from keras import layers
 
 from distkeras import DistKerasError, Trainer
-from distkeras.backends.common.replicas import ModelReplicas
+from distkeras.backends.common.factory import ModelReplicas
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR
 from tests.support import blobs, classifier, frame, on_tensorflow, run_python, slow_except, tf

@@ -12,8 +12,8 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from distkeras import ClusterOptions, DistKerasError, SimulatedCluster, compare
 from distkeras.checkpoints.folder import Folder
 from distkeras.ml import KerasEstimator
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, EnsembleTrainer, Forecast
 from tests.faults import (
     assert_counted,

@@ -1,8 +1,8 @@
 import keras
 import pytest
 
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.trainers import DOWNPOUR
 from tests.faults import events
 from tests.support import blobs, classifier

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.protocol.routes import split
+from distkeras.protocol.schedules import split
 from distkeras.work_stealing.schedule import Ledger
 from distkeras.work_stealing.windows import Windows
 

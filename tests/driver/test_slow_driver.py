@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from distkeras import SimulatedCluster
 from distkeras.driver.coordinators import backpressure
 from distkeras.driver.coordinators.backpressure import Backlog, Horizon
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.trainers import ADAG, DOWNPOUR
 from tests.faults import events
 from tests.support import blobs, classifier, distance, frame

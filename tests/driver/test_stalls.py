@@ -9,8 +9,8 @@ from pyspark import TaskContext
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
 from distkeras.protocol.reports import Pulse
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.spark.job.attempts import Attempt, Pulses
 from distkeras.trainers import DOWNPOUR
 from distkeras.transport.control import DriverLink, WorkerLink

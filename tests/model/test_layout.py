@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes
 
 from distkeras import backends
 from distkeras.arrays import ALIGNMENT
-from distkeras.backends.common import flat as in_graph
+from distkeras.backends.common import engine as in_graph
 from distkeras.backends.common.engine import Touched
 from distkeras.model.layout import FlatLayout
 from distkeras.model.optimizers.traits import state_variables

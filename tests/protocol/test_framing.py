@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from distkeras.protocol import framing
+from distkeras.protocol import codec
 
 dtypes = st.sampled_from(["float16", "float32", "float64", "int64", "uint8", "bool"])
 
@@ -12,17 +12,17 @@ dtypes = st.sampled_from(["float16", "float32", "float64", "int64", "uint8", "bo
 @given(st.lists(arrays(dtypes, array_shapes(min_dims=0, min_side=0)), max_size=3), st.text(), st.integers())
 def test_a_message_survives_the_wire(values, text, number):
     message = {"kind": text, "nested": {"arrays": [value.T for value in values], "number": number}}
-    decoded = framing.decode([bytes(frame) for frame in framing.encode(message)])
+    decoded = codec.from_frames([bytes(frame) for frame in codec.to_frames(message)])
     assert (decoded["kind"], decoded["nested"]["number"]) == (text, number)
     for found, sent in zip(decoded["nested"]["arrays"], message["nested"]["arrays"], strict=True):
         np.testing.assert_array_equal(found, sent, strict=True)
 
 
 def test_a_long_array_travels_in_pieces_that_a_socket_accepts():
-    array = np.arange(framing.FRAME_BYTES // 2 + 3, dtype=np.float32)
-    sent = framing.encode({"kind": "x", "long": array, "after": np.ones(2)})
-    assert [len(frame) for frame in sent[1:]] == [framing.FRAME_BYTES, framing.FRAME_BYTES, 12, 16]
-    assert np.array_equal(framing.decode(sent)["long"], array)
+    array = np.arange(codec.FRAME_BYTES // 2 + 3, dtype=np.float32)
+    sent = codec.to_frames({"kind": "x", "long": array, "after": np.ones(2)})
+    assert [len(frame) for frame in sent[1:]] == [codec.FRAME_BYTES, codec.FRAME_BYTES, 12, 16]
+    assert np.array_equal(codec.from_frames(sent)["long"], array)
 
 
 @pytest.mark.parametrize(
@@ -36,4 +36,4 @@ def test_a_long_array_travels_in_pieces_that_a_socket_accepts():
 )
 def test_anything_else_is_a_value_error(head):
     with pytest.raises(ValueError):
-        framing.decode([head, b"12345678"])
+        codec.from_frames([head, b"12345678"])

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.protocol.marks import Marks
+from distkeras.protocol.progress import Marks
 
 intervals = st.none() | st.integers(1, 40)
 

@@ -14,8 +14,8 @@ from distkeras.checkpoints.folder import Folder
 from distkeras.data.partitioning import RowAssignment
 from distkeras.protocol.snapshots import AsynchronousSnapshot
 from distkeras.simulation import launcher
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from tests import faults
 from tests.support import blobs, places_of
 

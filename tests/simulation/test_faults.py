@@ -8,8 +8,8 @@ import pytest
 from distkeras import DistKerasError, Trainer
 from distkeras.centre.memory import MemoryCentre
 from distkeras.centre.redis import scripts
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from tests.faults import events
 from tests.simulation.faulty import SYNCHRONOUS, Case, RealRedis, check, random_case, simulate, undisturbed
 from tests.support import distance, slow_except

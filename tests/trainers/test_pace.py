@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from distkeras.driver.reporting.diagnostics import stragglers
 from distkeras.protocol.reports import Finished
-from distkeras.workers.pace import Pace
+from distkeras.workers.stats import Pace
 
 BATCH, DATA, COMPUTE = 4, 0.001, 0.01  # rows, and the seconds of one
 CALLS = st.lists(st.lists(st.tuples(st.integers(1, BATCH), st.integers(1, 2)), min_size=1, max_size=3), max_size=20)

@@ -11,8 +11,8 @@ import pytest
 from pyspark import TaskContext
 
 from distkeras import SimulatedCluster
-from distkeras.simulation.fabric import Moment
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.trainers import ADAG, DOWNPOUR, AllReduce, Forecast
 from distkeras.work_stealing import cursor
 from tests import faults

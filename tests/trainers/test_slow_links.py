@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from distkeras import ClusterOptions, SimulatedCluster
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, Forecast
-from distkeras.workers.compression import packed, unpacked
+from distkeras.transport.compression import packed, unpacked
 from tests.faults import (
     ROWS,
     assert_counted,

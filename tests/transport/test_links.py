@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from distkeras.arrays import slices
 from distkeras.errors import LostError, RunError
+from distkeras.protocol.codec import FRAME_BYTES
 from distkeras.protocol.commands import Ask, Finish, GiveModel, Ping, Regroup, SetRates, Welcome
-from distkeras.protocol.framing import FRAME_BYTES
 from distkeras.protocol.reports import Hello
 from distkeras.spark.job.attempts import Attempt, TaskAttempts
 from distkeras.spark.job.environment import Background
+from distkeras.transport.collectives import SocketExchange
 from distkeras.transport.control import DriverLink, WorkerLink
-from distkeras.transport.exchange import SocketExchange
-from distkeras.transport.inbox import Aborted, Dismissed, Interrupted
+from distkeras.transport.queues import Aborted, Dismissed, Interrupted
 from tests.support import eventually, loopback
 
 

@@ -21,8 +21,8 @@ from distkeras.protocol import codec
 from distkeras.protocol.reports import Answer, FromWorker, Hello, Validated
 from distkeras.spark.session.base import Cluster
 from distkeras.trainers import DOWNPOUR
+from distkeras.transport.collectives import SocketExchange
 from distkeras.transport.control import DriverLink, WorkerLink
-from distkeras.transport.exchange import SocketExchange
 from tests.support import blobs, classifier, distance, frame, loopback
 from tests.transport.proxy import faulty_proxy
 

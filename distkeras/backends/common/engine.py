@@ -1,4 +1,7 @@
-"""What a replica asks of a backend. The defaults suit one that runs code as it comes."""
+"""What a replica asks of a backend. The defaults suit one that runs code as it comes.
+
+A `FlatLayout`'s joining and splitting, inside a compiled function.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
+from keras import ops
 
-from distkeras.backends.common import flat
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
@@ -24,6 +27,27 @@ from distkeras.model.step import StepParts
 Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
 Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Total = Callable[[Any], Any]  # the sum of a tensor over the workers
+
+
+def flattened(layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
+    """Of the variables themselves by default."""
+    tensors = [variable.value for variable in layout.variables] if tensors is None else tensors
+    parts = [ops.cast(ops.reshape(tensor, [-1]), layout.dtype) for tensor in tensors]
+    return ops.concatenate(parts) if parts else ops.zeros([0], layout.dtype)
+
+
+def unflattened(layout: FlatLayout, flat: Any) -> list[Any]:
+    """A part that starts at an aligned address is not copied."""
+    return [shaped(flat[span], variable) for span, variable in zip(layout.spans, layout.variables, strict=True)]
+
+
+def shaped(values: Any, variable: Any) -> Any:
+    return ops.cast(ops.reshape(values, tuple(variable.shape)), variable.dtype)
+
+
+def as_rows(values: Any, variable: Any) -> Any:
+    """Some of an embedding's."""
+    return ops.cast(ops.reshape(values, [-1, *variable.shape[1:]]), variable.dtype)
 
 
 @dataclass(frozen=True)
@@ -155,11 +179,11 @@ class Engine(ABC):
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
         """Of the variables themselves by default."""
-        return flat.join(layout, tensors)
+        return flattened(layout, tensors)
 
     def load(self, layout: FlatLayout, values: Any) -> None:
         """The reverse, into the variables."""
-        for variable, value in zip(layout.variables, flat.split(layout, values), strict=True):
+        for variable, value in zip(layout.variables, unflattened(layout, values), strict=True):
             self.assign(variable, value)
 
     def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:

@@ -12,8 +12,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import slices
-from distkeras.backends.common import flat
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, as_rows, unflattened
 from distkeras.backends.common.losses import LossTerms
 from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, Portion
@@ -182,12 +181,12 @@ class SplitReplica(BaseReplica):
 
         def apply(*arguments: Any) -> list[Any]:
             ids, (dense, *sparse) = self._load(arguments)
-            gradients = dict(zip(map(id, dense_layout.variables), flat.split(dense_layout, dense), strict=True))
+            gradients = dict(zip(map(id, dense_layout.variables), unflattened(dense_layout, dense), strict=True))
             for place, weight in enumerate(self._optional, dense_layout.size):
                 if not dense[place]:
                     del gradients[id(weight)]
             for weight, indices, values in zip(self._sparse, sparse[::2], sparse[1::2], strict=True):
-                gradients[id(weight)] = self.engine.sparse(weight, indices, flat.as_rows(values, weight))
+                gradients[id(weight)] = self.engine.sparse(weight, indices, as_rows(values, weight))
             self.engine.apply(self.optimizer, [gradients.get(id(each)) for each in layout.variables], layout.variables)
             return [self._weights.dump(ids)]
 

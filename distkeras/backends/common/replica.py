@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.compact import CompactWeights
+from distkeras.backends.common.embeddings import CompactWeights
 from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding

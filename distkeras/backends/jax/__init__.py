@@ -1,1 +1,1 @@
-"""The JAX backend. See `backends.backend` for what its files must offer."""
+"""The JAX backend. See `backends.registry` for what its files must offer."""

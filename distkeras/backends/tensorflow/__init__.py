@@ -1,1 +1,1 @@
-"""The TensorFlow backend. See `backends.backend` for what its files must offer."""
+"""The TensorFlow backend. See `backends.registry` for what its files must offer."""

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from distkeras.backends.common.engine import Compiled, Engine, RowWise, Spec, Step, Total, Touched
 from distkeras.backends.protocols import Swap
-from distkeras.backends.tensorflow import compiled, tables
-from distkeras.backends.tensorflow.fusing import fuse
-from distkeras.backends.tensorflow.statistics import Moments
+from distkeras.backends.tensorflow import compiled, embeddings
+from distkeras.backends.tensorflow.fused_adam import fuse
+from distkeras.backends.tensorflow.sync_batch_norm import Moments
 from distkeras.data.binding import Binding
 from distkeras.model import internals
 from distkeras.model.checks import synchronized_layers
@@ -82,10 +82,10 @@ class GraphEngine(Engine):
         variable.value.assign(value, read_value=False)
 
     def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        return list(map(tables.LookUps(model, layers, binding).obstacle, range(len(layers))))
+        return list(map(embeddings.LookUps(model, layers, binding).obstacle, range(len(layers))))
 
     def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
-        return tables.RowWise(model, layers, binding)
+        return embeddings.RowWise(model, layers, binding)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None

@@ -1,1 +1,1 @@
-"""The PyTorch backend. See `backends.backend` for what its files must offer."""
+"""The PyTorch backend. See `backends.registry` for what its files must offer."""

@@ -19,10 +19,9 @@ from distkeras.errors import DistKerasError
 from distkeras.model.optimizers.traits import learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
-from distkeras.protocol.events import Event, Tick
-from distkeras.protocol.marks import Marks
-from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Given, Ready, ShareDone, Validated
-from distkeras.protocol.routes import Route
+from distkeras.protocol.progress import Marks
+from distkeras.protocol.reports import AtMark, Commits, Cut, Event, FromWorker, Given, Ready, ShareDone, Tick, Validated
+from distkeras.protocol.schedules import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
 from distkeras.work_stealing.schedule import Ledger
 from distkeras.workers.asynchronous import AsynchronousScheme

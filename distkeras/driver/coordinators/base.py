@@ -18,9 +18,8 @@ from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.rows import no_rows
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
-from distkeras.protocol.events import Event, Tick
-from distkeras.protocol.marks import Marks
-from distkeras.protocol.reports import FromWorker, Loading, Ready, Validated
+from distkeras.protocol.progress import Marks
+from distkeras.protocol.reports import Event, FromWorker, Loading, Ready, Tick, Validated
 from distkeras.protocol.snapshots import ModelState
 
 

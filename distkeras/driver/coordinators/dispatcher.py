@@ -11,7 +11,7 @@ from distkeras.driver.reporting.recorder import Recorder
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.commands import Reroute
 from distkeras.protocol.reports import Ready, Stranded
-from distkeras.protocol.routes import Lender, Route, Stint, length, split
+from distkeras.protocol.schedules import Lender, Route, Stint, length, split
 from distkeras.work_stealing.policy import Balance, Move
 from distkeras.work_stealing.schedule import Ledger
 from distkeras.workers.asynchronous import AsynchronousScheme

@@ -17,9 +17,20 @@ from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
 from distkeras.protocol.centre import CentreState, CommitRecord, Stored, from_summary
 from distkeras.protocol.commands import Start
-from distkeras.protocol.events import Event, Lost, Tick
-from distkeras.protocol.reports import AtMark, Commits, Cut, FromWorker, Ready, ShareDone, Stranded, WarmedUp
-from distkeras.protocol.routes import Route
+from distkeras.protocol.reports import (
+    AtMark,
+    Commits,
+    Cut,
+    Event,
+    FromWorker,
+    Lost,
+    Ready,
+    ShareDone,
+    Stranded,
+    Tick,
+    WarmedUp,
+)
+from distkeras.protocol.schedules import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, StreamState
 
 Orders = Callable[[int, int, Route], Start]  # given a worker, its fencing token and its route

@@ -27,9 +27,19 @@ from distkeras.protocol.commands import (
     Train,
     Validate,
 )
-from distkeras.protocol.events import Event, Lost
-from distkeras.protocol.marks import Marks
-from distkeras.protocol.reports import Connected, Cut, FromWorker, Given, Progress, Reply, Trained, Validated
+from distkeras.protocol.progress import Marks
+from distkeras.protocol.reports import (
+    Connected,
+    Cut,
+    Event,
+    FromWorker,
+    Given,
+    Lost,
+    Progress,
+    Reply,
+    Trained,
+    Validated,
+)
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
 from distkeras.stowing import concatenated
 from distkeras.workers.synchronous import STEPS_AT_ONCE

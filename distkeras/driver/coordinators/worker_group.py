@@ -18,8 +18,7 @@ from distkeras.driver.launcher import Launcher
 from distkeras.driver.reporting.progress import logger
 from distkeras.errors import DataError, RunError, error_from
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup
-from distkeras.protocol.events import Event, Lost, Stalled
-from distkeras.protocol.reports import Answer, Cut, Failed, Finished, FromWorker, Ready, Reply
+from distkeras.protocol.reports import Answer, Cut, Event, Failed, Finished, FromWorker, Lost, Ready, Reply, Stalled
 
 _FREE_LOSSES = 2  # of one worker in one recovery: Spark's first re-run dies too if its shuffle files are gone
 R = TypeVar("R", bound=Reply)

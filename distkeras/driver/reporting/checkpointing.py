@@ -24,7 +24,7 @@ from distkeras.history.history import History
 from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers import traits
-from distkeras.protocol.position import RunPosition
+from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Snapshot
 from distkeras.workers.asynchronous import AsynchronousScheme

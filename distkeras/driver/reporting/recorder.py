@@ -18,7 +18,7 @@ from distkeras.driver.spec import RunSpec
 from distkeras.errors import DivergedError
 from distkeras.history.history import History
 from distkeras.model.optimizers.traits import leaf_optimizers, learning_rates
-from distkeras.protocol.position import RunPosition
+from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import ModelState, Snapshot
 

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from distkeras.protocol.commands import Abort, Command, Dismiss, Ping
-from distkeras.protocol.events import Stalled
-from distkeras.protocol.reports import Pulse
+from distkeras.protocol.reports import Pulse, Stalled
 from distkeras.transport.control import DriverLink
 
 

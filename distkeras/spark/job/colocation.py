@@ -14,11 +14,10 @@ from distkeras.errors import report_of
 from distkeras.protocol.reports import Failed
 from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.transport.control import WorkerLink
-from distkeras.transport.inbox import Aborted, Dismissed
+from distkeras.transport.queues import Aborted, Dismissed
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.pausing import settle
 from distkeras.workers.plan import Plan
-from distkeras.workers.turns import ReplicaViews, SharedReplicas
+from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas, settle
 
 _END_SECONDS = 10.0  # for the others to end, once one has failed
 

@@ -17,8 +17,8 @@ from distkeras.protocol.reports import Spare
 from distkeras.spark.session.base import Batches, Cluster, Job
 from distkeras.spark.session.slots import patience
 from distkeras.transport.control import DriverLink, WorkerLink
-from distkeras.transport.inbox import Dismissed
 from distkeras.transport.network import Network
+from distkeras.transport.queues import Dismissed
 
 
 class Elasticity:

@@ -21,10 +21,10 @@ from distkeras.centre.base import Centre
 from distkeras.centre.redis.address import RedisAddress
 from distkeras.centre.redis.centre import RedisCentre
 from distkeras.protocol.centre import Shard
+from distkeras.transport.collectives import Exchange, SocketExchange
 from distkeras.transport.control import WorkerLink
-from distkeras.transport.exchange import Exchange, SocketExchange
-from distkeras.transport.inbox import Interrupted
 from distkeras.transport.network import Network
+from distkeras.transport.queues import Interrupted
 from distkeras.work_stealing.row_server import Lending, Serve, SocketLending
 
 T = TypeVar("T")

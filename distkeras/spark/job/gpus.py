@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pyspark import TaskContext
 
 from distkeras import backends
-from distkeras.backends.backend import Backend
+from distkeras.backends.registry import Backend
 from distkeras.errors import RunError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -18,9 +18,8 @@ from distkeras.errors import MissingRowsError, RunError
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
-from distkeras.protocol.events import Event, Lost, Stalled, Tick
-from distkeras.protocol.reports import Cut, Failed, FromWorker, Hello, Pulse, Spare
-from distkeras.protocol.routes import Recorded
+from distkeras.protocol.reports import Cut, Event, Failed, FromWorker, Hello, Lost, Pulse, Spare, Stalled, Tick
+from distkeras.protocol.schedules import Recorded
 from distkeras.replication.pickling import dumps
 from distkeras.spark.frames import shuffle
 from distkeras.spark.frames.row_ids import NumberedFrame
@@ -32,8 +31,8 @@ from distkeras.spark.session.base import Cluster
 from distkeras.spark.session.errors import failure_of, lost_a_process
 from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.control import DriverLink
-from distkeras.transport.event_queue import EventQueue
 from distkeras.transport.network import Network
+from distkeras.transport.queues import EventQueue
 from distkeras.transport.sockets import POLL_MS
 from distkeras.workers.plan import Plan
 

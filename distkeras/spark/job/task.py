@@ -25,8 +25,8 @@ from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.spark.job.gpus import configure_backend
 from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.control import WorkerLink
-from distkeras.transport.inbox import Aborted, Dismissed
 from distkeras.transport.network import Network
+from distkeras.transport.queues import Aborted, Dismissed
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
 

@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from distkeras.errors import RunError
 from distkeras.spark.session.settings import heap_setting
-from distkeras.transport.inbox import Dismissed
+from distkeras.transport.queues import Dismissed
 
 
 def failure_of(error: Exception, job: str) -> RunError:

@@ -12,9 +12,9 @@ from distkeras.centre.memory import MemoryHost
 from distkeras.model.inputs.matching import Tables, fraction
 from distkeras.model.inputs.signature import Signature
 from distkeras.simulation.cluster import SimulatedCluster
-from distkeras.simulation.fabric import Fabric
 from distkeras.simulation.faults import FaultyCluster, FaultyLauncher
 from distkeras.simulation.launcher import SimulatedLauncher
+from distkeras.simulation.state import Fabric
 from distkeras.spark.frames.collect import LocalData
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 import keras
 
+from distkeras.backends.common.custom_step import InterceptingReplica
 from distkeras.backends.common.engine import Engine
 from distkeras.backends.common.gradients import SplitReplica
 from distkeras.backends.common.replica import BaseReplica, LoopingReplica
-from distkeras.backends.common.stepping import InterceptingReplica
 from distkeras.backends.protocols import GradientReplica, LocalReplica, SteppingReplica
 from distkeras.data.binding import Binding
 from distkeras.model.step import OwnStep, StepParts

@@ -26,7 +26,7 @@ class Backend:
 
     @cached_property
     def objects(self) -> Objects:
-        return import_module(f"{self._package}.objects").OBJECTS
+        return import_module(f"{self._package}.pickling").OBJECTS
 
     @cached_property
     def engine(self) -> Engine:

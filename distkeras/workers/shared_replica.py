@@ -1,20 +1,28 @@
 """One compiled replica for all the workers in a process. Each worker's own state is swapped in when it calls.
 
 That is how the simulator runs its workers, and how a task of a run that has shrunk runs several.
+
+Lets a worker that takes turns with others wait for its peers in the middle of a step.
+
+Keras and the backends keep a step's tapes and scopes by thread, and greenlets share one. So the step has a thread of
+its own, and hands each exchange to the worker's greenlet. Only one of the two runs at any time.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
 import keras
 import numpy as np
 
 from distkeras import backends
-from distkeras.arrays import Moment
+from distkeras.arrays import Merge, Moment
 from distkeras.backends.protocols import (
     Gradient,
     GradientReplica,
@@ -30,9 +38,47 @@ from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import Selection
 from distkeras.model.step import OwnStep
-from distkeras.workers.pausing import in_own_thread
 
+T = TypeVar("T")
+_Request = tuple[Callable[[], Any], Future[Any]]
 R = TypeVar("R", bound=Replica)
+
+
+@dataclass(frozen=True)
+class _Relay:
+    peers: Peers
+    requests: SimpleQueue[_Request | None]
+
+    @property
+    def share(self) -> float:
+        return self.peers.share
+
+    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray:
+        return self._ask(partial(self.peers.merge, site, how, values))
+
+    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
+        return self._ask(partial(self.peers.gather, site, values))
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        answer: Future[T] = Future()
+        self.requests.put((call, answer))
+        return answer.result()
+
+
+def in_own_thread(step: Callable[[Peers], T], peers: Peers) -> T:
+    relay, outcome = _Relay(peers, SimpleQueue()), Future[T]()
+    outcome.add_done_callback(lambda _: relay.requests.put(None))
+    threading.Thread(target=settle, args=(partial(step, relay), outcome), daemon=True).start()
+    while request := relay.requests.get():
+        settle(*request)
+    return outcome.result()
+
+
+def settle(call: Callable[[], Any], future: Future[Any]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:  # also the end of a greenlet, which the step's thread raises back
+        future.set_exception(error)
 
 
 class Occupant(Protocol):

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common import flat
-from distkeras.backends.common.engine import Engine, Spec
+from distkeras.backends.common.engine import Engine, Spec, as_rows, shaped
 from distkeras.data.binding import Batch, Binding
 from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.embeddings.rows import Selection, no_rows
@@ -50,10 +49,10 @@ class CompactWeights:
         for variable, span in zip(self._layout.variables, self._layout.spans, strict=True):
             if (own := rows.get(id(variable))) is None:
                 stop = start + span.stop - span.start
-                self._engine.assign(variable, flat.shaped(weights[start:stop], variable))
+                self._engine.assign(variable, shaped(weights[start:stop], variable))
             else:
                 stop = start + ops.size(own) * variable.shape[1]
-                self._rows.write(variable, own, flat.as_rows(weights[start:stop], variable))
+                self._rows.write(variable, own, as_rows(weights[start:stop], variable))
             start = stop
 
     def dump(self, ids: Sequence[Any]) -> Any:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 
 from distkeras.centre.memory import CentreHost
-from distkeras.protocol.routes import Borrow, Loan
+from distkeras.protocol.schedules import Borrow, Loan
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.replay import Replay
 from distkeras.simulation.scheduler import Scheduler

@@ -15,9 +15,9 @@ import zmq
 
 from distkeras.arrays import aligned_empty, slices
 from distkeras.errors import LostError, RunError
-from distkeras.protocol.framing import joined, pieces
-from distkeras.transport.neighbours import Neighbour, Neighbourhood
+from distkeras.protocol.codec import joined, pieces
 from distkeras.transport.network import Network
+from distkeras.transport.shared_memory import Neighbour, Neighbourhood
 from distkeras.transport.sockets import POLL_MS, Connection, Sockets
 
 _HEADER = struct.Struct("!IQI")  # generation, round, sender

@@ -16,8 +16,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import Merge, aligned_copy
-from distkeras.backends.common import flat
-from distkeras.backends.common.engine import Engine
+from distkeras.backends.common.engine import Engine, as_rows, unflattened
 from distkeras.backends.common.losses import LossTerms
 from distkeras.backends.common.replica import BaseReplica
 from distkeras.backends.protocols import Peers, Steps
@@ -137,7 +136,7 @@ class InterceptingReplica(BaseReplica):
                 indices = self._gathered(site, ops.cast(sparse[0], "int64"))
                 values = self.engine.join(FlatLayout([variable]), [sparse[1]])
                 values = self._gathered(site, values * ops.cast(self._factor(), values.dtype))
-                gradients[index] = self.engine.sparse(variable, indices, flat.as_rows(values, variable))
+                gradients[index] = self.engine.sparse(variable, indices, as_rows(values, variable))
             elif gradient is not None:  # a float8 layer's are new values of its state
                 dense["max" if getattr(variable, "overwrite_with_gradient", False) else "sum"].append(index)
         for how, places in dense.items():
@@ -145,7 +144,7 @@ class InterceptingReplica(BaseReplica):
                 layout = FlatLayout([variables[index] for index in places])
                 values = self.engine.join(layout, [gradients[index] for index in places])
                 values = values * ops.cast(self._factor(), values.dtype) if how == "sum" else values
-                for index, part in zip(places, flat.split(layout, self._merge(site, how, values)), strict=True):
+                for index, part in zip(places, unflattened(layout, self._merge(site, how, values)), strict=True):
                     gradients[index] = part
         return gradients
 

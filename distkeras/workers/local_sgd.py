@@ -18,7 +18,7 @@ from distkeras.embeddings.rows import Selection
 from distkeras.embeddings.sharding import OwnedRows
 from distkeras.protocol.snapshots import OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
-from distkeras.workers.compression import Compression
+from distkeras.transport.compression import Compression
 from distkeras.workers.context import Pending, WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 

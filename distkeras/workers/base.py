@@ -18,10 +18,9 @@ from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
 from distkeras.protocol.snapshots import Arrays, WorkerState
-from distkeras.transport.inbox import Interrupted
+from distkeras.transport.queues import Interrupted
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.pace import Pace
-from distkeras.workers.step_log import StepLog
+from distkeras.workers.stats import Pace, StepLog
 
 R = TypeVar("R", bound=Replica, covariant=True)
 

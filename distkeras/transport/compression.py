@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 from distkeras.arrays import aligned_empty, all_finite, slices
 from distkeras.protocol.snapshots import Arrays
-from distkeras.transport.exchange import Exchange, rounds
+from distkeras.transport.collectives import Exchange, rounds
 
 Compression = Literal["bfloat16", "int8"]
 _BLOCK = 512  # values of int8 that share a scale

@@ -1,0 +1,160 @@
+"""The control link in virtual time, on which messages take none.
+
+The slice exchange in memory, with its cost in virtual time.
+
+Rows from one simulated worker to another, with their cost in virtual time.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from greenlet import getcurrent
+
+from distkeras.errors import LostError
+from distkeras.protocol.commands import Command
+from distkeras.protocol.reports import Answer, FromWorker, Report
+from distkeras.protocol.schedules import Borrow, Loan
+from distkeras.simulation.scheduler import Scheduler
+from distkeras.simulation.state import Fabric, Moment, Passing, Round
+from distkeras.transport.collectives import Exchange
+from distkeras.transport.queues import Inbox, Interrupted
+from distkeras.work_stealing.row_server import Serve
+
+
+class SimulatedLink:
+    """`workers.context.Link`."""
+
+    def __init__(self, rank: int, scheduler: Scheduler, hear: Callable[[FromWorker], None], passing: Passing) -> None:
+        self._rank, self._scheduler, self._hear, self._passing = rank, scheduler, hear, passing
+        self._arrived: deque[Command] = deque()
+        self._inbox = Inbox()
+        self._waiters: list[Any] = []
+        self.cancelled: set[Any] = set()  # greenlets in the background that are to end
+
+    def deliver(self, command: Command) -> None:
+        """For the driver."""
+        self._arrived.append(command)
+        self.wake()
+
+    def wake(self) -> None:
+        self._scheduler.notify(self._waiters)
+
+    def doze(self) -> None:
+        """Until a command comes, or `wake` is called."""
+        self._scheduler.wait(self._waiters)
+
+    def send(self, report: Report, generation: int) -> None:
+        self._passing(Moment.REPORT)
+        sent = deepcopy(report) if isinstance(report, Answer) else report  # which may hold the live weights
+        self._hear(FromWorker(self._rank, generation, sent))
+
+    def receive(self) -> Command:
+        self.wait()
+        return self._inbox.pop()
+
+    def wait(self) -> None:
+        while not self._take_in():
+            self.doze()
+
+    def poll(self) -> Command | None:
+        self.check()
+        return self._inbox.pop() if self._inbox else None
+
+    def check(self) -> None:
+        if getcurrent() in self.cancelled:
+            raise Interrupted
+        self._take_in().check()
+
+    def progressed(self) -> None:
+        pass
+
+    def _take_in(self) -> Inbox:
+        self._inbox.check_end()
+        while self._arrived:
+            self._inbox.add(self._arrived.popleft())
+        return self._inbox
+
+
+class SimulatedExchange(Exchange):
+    """An exchange ends one latency, plus a worker's bytes over the bandwidth, after the last worker arrives."""
+
+    def __init__(self, rank: int, workers: int, fabric: Fabric, link: SimulatedLink, passing: Passing) -> None:
+        super().__init__(rank, workers)
+        self._fabric, self._link, self._passing = fabric, link, passing
+        self._generation = self._round = 0
+
+    def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        self._generation, self._round = generation, 0
+
+    def disconnect(self) -> None:
+        pass
+
+    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self._round += 1
+        fabric, key = self._fabric, (self._generation, self._round)
+        this = fabric.rounds.setdefault(key, Round())
+        this.parts[self.rank] = parts
+        if len(this.parts) < self.workers:
+            this.wakers.append(self._link.wake)
+        else:
+            del fabric.rounds[key]
+            if self.workers > 1:
+                sent = this.parts[0][0].nbytes * (self.workers - 1)
+                fabric.scheduler.sleep(fabric.cluster.latency + sent / fabric.cluster.bandwidth)
+            this.ended = fabric.scheduler.now
+            for wake in this.wakers:
+                wake()
+        self._passing(Moment.EXCHANGE)
+        while this.ended is None:
+            self._link.check()
+            self._link.doze()
+        return [this.parts[rank][self.rank] for rank in range(self.workers)]
+
+
+class SimulatedLending:
+    """`work_stealing.row_server.Lending`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
+
+    def __init__(self, fabric: Fabric, serve: Serve, passing: Passing, is_silent: Callable[[], bool]) -> None:
+        self._fabric, self._serve, self._passing, self._is_silent = fabric, serve, passing, is_silent
+        self.endpoint, self.bytes_in, self.bytes_out = f"process {len(fabric.lenders)}", 0, 0
+        fabric.lenders[self.endpoint] = self.lend
+        self._free_at = 0.0
+        self._asked: dict[str, tuple[Borrow, tuple[Loan, float] | None]] = {}
+
+    def lend(self, request: Borrow) -> tuple[Loan, float] | None:
+        """And when it arrives."""
+        if self._is_silent():
+            return None
+        cluster, loan = self._fabric.cluster, self._serve(request)
+        self.bytes_out += _size(loan)
+        self._free_at = (
+            max(self._free_at, self._fabric.scheduler.now + cluster.latency) + _size(loan) / cluster.bandwidth
+        )
+        return loan, self._free_at + cluster.latency
+
+    def ask(self, endpoint: str, request: Borrow) -> None:
+        if endpoint not in self._asked or self._asked[endpoint][0] != request:
+            self._asked[endpoint] = request, self._fabric.lenders[endpoint](request)
+
+    def take(self, endpoint: str, request: Borrow, seconds: float) -> Loan | None:
+        self.ask(endpoint, request)
+        scheduler, answer = self._fabric.scheduler, self._asked.pop(endpoint)[1]
+        try:
+            self._passing(Moment.BORROW)
+        except LostError:
+            answer = None
+        if answer is None or (answer[1] > scheduler.now + seconds and not self._fabric.replay):
+            scheduler.sleep(seconds)
+            return None
+        scheduler.sleep(max(answer[1] - scheduler.now, 0))
+        self.bytes_in += _size(answer[0])
+        return answer[0]
+
+
+def _size(loan: Loan) -> int:
+    return sum(batch.places.nbytes + sum(a.nbytes + b.nbytes for a, b in batch.columns) for batch in loan.batches)
