@@ -16,9 +16,9 @@ from pyspark.sql import types as T
 
 from distkeras.data.options import ColumnNames, check_label_options
 from distkeras.errors import DataError, ModelError, error_from
-from distkeras.inference import evaluating
+from distkeras.inference import evaluate
 from distkeras.inference.broadcast import BroadcastModels
-from distkeras.inference.scorer import Scorer
+from distkeras.inference.options import Scorer
 from distkeras.spark.frames import projection
 from distkeras.spark.frames.schema import check_frame, has_column, resolve
 from distkeras.spark.session.detect import cluster_of
@@ -73,12 +73,10 @@ class ModelEvaluator(Scorer):
             sent, matched = send(built.copy.model, built.layout.parts), built.match
             warn_unless_additive(built.copy.model, matched.binding, matched.example)
             broadcast = BroadcastModels.of(cluster, [sent])
-            task = evaluating.Evaluation(
-                broadcast, dumps(matched.binding), matched.readers[table], int(self.batch_size)
-            )
+            task = evaluate.Evaluation(broadcast, dumps(matched.binding), matched.readers[table], int(self.batch_size))
             try:
                 with batches_for(rows.sparkSession, sample.row_bytes):
-                    parts = cluster.map_partitions(rows, task, evaluating.SCHEMA).collect()
+                    parts = cluster.map_partitions(rows, task, evaluate.SCHEMA).collect()
             except PySparkException as error:
                 raise failure_of(error, "the evaluation") from None
         for part in parts:

@@ -15,9 +15,9 @@ from distkeras import checks
 from distkeras.data.options import check_columns
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
+from distkeras.inference.options import Scorer, members_of
 from distkeras.inference.outputs import spark_type
-from distkeras.inference.predicting import Prediction
-from distkeras.inference.scorer import Scorer, members_of
+from distkeras.inference.predict import Prediction
 from distkeras.spark.frames.projection import aliased
 from distkeras.spark.frames.schema import has_column
 from distkeras.spark.session.detect import cluster_of
@@ -57,7 +57,7 @@ class ModelPredictor(Scorer):
 
     def predict(self, dataframe: DataFrame) -> DataFrame:
         """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
-        from distkeras.inference.output_types import output_types
+        from distkeras.inference.outputs import output_types
         from distkeras.model.checks import check_adapted, check_stateless
         from distkeras.model.inputs.signature import Signature
         from distkeras.model.internals import uncompiled_view

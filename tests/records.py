@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distkeras.checkpoints.contents import Checkpoint, HistoryPart, StoredHistory
+from distkeras.checkpoints.format import Checkpoint, HistoryPart, StoredHistory
 from distkeras.history.commit_log import CommitLog
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot

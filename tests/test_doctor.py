@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from distkeras import ClusterOptions, doctor
 from distkeras.centre.redis import server
-from distkeras.doctor import judging
+from distkeras.doctor import findings
+from distkeras.doctor.findings import TOPICS
 from distkeras.doctor.probe import Seen
-from distkeras.doctor.report import TOPICS
 from tests.cluster.test_slots import settings
 from tests.support import redis_children
 
@@ -88,7 +88,7 @@ def test_the_command(tmp_path, arguments, code, text):
     ],
 )
 def test_memory(given, has, remedy):
-    (finding,) = judging.memory(settings(given), [replace(SEEN, memory=has * GIB)] * 2, GIB)
+    (finding,) = findings.memory(settings(given), [replace(SEEN, memory=has * GIB)] * 2, GIB)
     assert (finding.level == "ok", remedy in finding.remedy) == (not remedy, True)
 
 
@@ -103,13 +103,13 @@ def test_memory(given, has, remedy):
     ],
 )
 def test_gpus(given, gpus, remedy):
-    finding = judging.gpus(settings(given), [replace(SEEN, gpus_given=gpus[0], gpus_found=gpus[1])])
+    finding = findings.gpus(settings(given), [replace(SEEN, gpus_given=gpus[0], gpus_found=gpus[1])])
     assert (finding.level == "ok", remedy in finding.remedy) == (not remedy, True)
 
 
 def test_a_call_that_fails_in_one_direction_and_a_version_that_differs():
     seen = [replace(SEEN, peers={"tcp://b:1": True}), replace(SEEN, host="b", peers={"tcp://a:1": False})]
-    assert "1 of 2 calls between executors failed" in list(judging.network("tcp://d:1", seen))[-1].text
-    assert [each.text for each in judging.versions({"Keras": "3.9.2"}, seen[:1])] == [
+    assert "1 of 2 calls between executors failed" in list(findings.network("tcp://d:1", seen))[-1].text
+    assert [each.text for each in findings.versions({"Keras": "3.9.2"}, seen[:1])] == [
         "Unlike the driver, a has Keras 3.9.0."
     ]

@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from distkeras.checkpoints import codec
-from distkeras.checkpoints.contents import Checkpoint
+from distkeras.checkpoints import format
+from distkeras.checkpoints.format import Checkpoint
 from distkeras.errors import CheckpointError
 from distkeras.protocol import codec as wire
 from distkeras.protocol.reports import Answer, FromWorker, Given
@@ -43,7 +43,7 @@ def mutated_frames(chance):
 
 def mutated_checkpoints(chance):
     """Most get a right checksum again, or nothing would reach the parser."""
-    whole = b"".join(codec.encode(MESSAGE))
+    whole = b"".join(format.encode(MESSAGE))
     while True:
         body = mutated(whole[:-32], chance)
         yield body + hashlib.sha256(body).digest() if chance.random() < 0.9 else mutated(whole, chance)
@@ -52,7 +52,7 @@ def mutated_checkpoints(chance):
 def mutated_version_1(chance):
     """Long ones: only the beginning, which says what the arrays are, is changed."""
     whole = next((ROOT / "tests/fixtures/checkpoint-v1/forecast").iterdir()).read_bytes()
-    start = len(codec.MAGIC) + 12
+    start = len(format.MAGIC) + 12
     length = int.from_bytes(whole[start - 8 : start])
     while True:
         head = mutated(whole[start : start + length], chance)
@@ -65,8 +65,8 @@ def mutated_version_1(chance):
     ("read", "kind", "inputs"),
     [
         (wire.decode, FromWorker, mutated_frames),
-        (codec.decode, Checkpoint, mutated_checkpoints),
-        (codec.decode, Checkpoint, mutated_version_1),
+        (format.decode, Checkpoint, mutated_checkpoints),
+        (format.decode, Checkpoint, mutated_version_1),
     ],
 )
 def test_a_reader_gives_a_record_or_refuses_within_its_caps(read, kind, inputs, count):

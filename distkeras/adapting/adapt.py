@@ -20,8 +20,8 @@ from pyspark.sql import types as T
 
 from distkeras import checks
 from distkeras.adapting import tasks
-from distkeras.adapting.moments import MomentsOf, combined, set_moments
-from distkeras.adapting.values import TABLE, Source
+from distkeras.adapting.columns import TABLE, Source
+from distkeras.adapting.tasks import MomentsOf, combined, set_moments
 from distkeras.data.columns.shapes import row_shape
 from distkeras.data.options import check_columns, listed
 from distkeras.errors import DataError, ModelError

@@ -15,9 +15,8 @@ import numpy as np
 
 from distkeras import checks
 from distkeras.analysis.comparison import Comparison, choose_metric
-from distkeras.analysis.results_folder import ResultsFolder
-from distkeras.analysis.runs import Run, conditions_of, options_of
-from distkeras.checkpoints.locations import within
+from distkeras.analysis.storage import ResultsFolder, Run, conditions_of, options_of
+from distkeras.checkpoints.folder import within
 from distkeras.driver.reporting.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.history.history import History

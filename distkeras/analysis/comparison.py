@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 
 from distkeras.analysis.curves import Curve, temporal_efficiency
-from distkeras.analysis.runs import COMPARISON, Run, from_json, to_json
-from distkeras.analysis.summary import summary
-from distkeras.analysis.verdict import verdict
+from distkeras.analysis.report import summary, verdict
+from distkeras.analysis.storage import COMPARISON, Run, from_json, to_json
 from distkeras.history.file import write_atomically
 from distkeras.history.history import History
 
@@ -122,7 +121,7 @@ class Comparison:
 
     def plot(self) -> Figure:
         """The metric against time and against rows: the mean over the seeds, in a band of their range."""
-        from distkeras.analysis.comparison_plots import convergence
+        from distkeras.analysis.plots import convergence
 
         firsts = [own[0] for own in self.histories.values()]
         return convergence(self.curves, firsts, self.table["status"], self.metric, self.target, self.caption)

@@ -1,15 +1,22 @@
-"""A comparison as HTML. Users' names are escaped, and the plot is an embedded picture."""
+"""A comparison as HTML. Users' names are escaped, and the plot is an embedded picture.
+
+A comparison's table, as a person reads it.
+
+What a comparison shows, in words.
+"""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
+from statistics import fmean
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from distkeras.history.figures import png
+from distkeras.history.plots import png
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -35,6 +42,10 @@ small {{ color: #555; }}
 </body>
 </html>
 """
+_PREFIXES = ("", "k", "M", "G", "T", "P")
+_ENOUGH_SEEDS = 3  # by chance alone, three runs all beat three others once in twenty times
+
+Samples = Mapping[str, Sequence[float]]  # by trainer's name, a value for each seed
 
 
 def body_html(summary: pd.DataFrame, conditions: Mapping[str, str], verdict: str) -> str:
@@ -47,3 +58,69 @@ def body_html(summary: pd.DataFrame, conditions: Mapping[str, str], verdict: str
 def page(caption: str, plot: Figure, body: str) -> str:
     plot.suptitle("")
     return _PAGE.format(caption=escape(caption), picture=base64.b64encode(png(plot)).decode(), body=body)
+
+
+def summary(table: pd.DataFrame, seeds: int) -> pd.DataFrame:
+    return pd.DataFrame.from_dict({name: _row(row, seeds) for name, row in table.iterrows()}, orient="index")
+
+
+def _row(row: pd.Series, seeds: int) -> dict[str, str]:
+    missed = f"{row['seeds_at_target']} of {seeds} seeds" if row["seeds_at_target"] else "never"
+    beside = {"start-up, s": _number(row["start_up_seconds"]), "validation, s": _number(row["validation_seconds"])}
+    return {
+        "trainer": row["trainer"],
+        "workers × batch": f"{row['workers']} × {row['batch_size']}",  # noqa: RUF001
+        "rate": f"{row['optimizer']} {row['learning_rate']}",
+        "window": str(row["window"]),
+        "options": row["options"] or "-",
+        "status": row["status"],
+        "final": _number(row["final"], 4) + f" ± {row['final_std']:.2g}" * (not math.isnan(row["final_std"])),
+        "best": _number(row["best"], 4),
+        "to target, s": missed if math.isnan(row["seconds_to_target"]) else _number(row["seconds_to_target"]),
+        "rows to target": _large(row["rows_to_target"]),
+        "training, s": _number(row["seconds"]),
+        **(beside if row["clock"] == "real" else {}),
+        "bytes": _large(row["bytes_moved"]),
+        "staleness": _number(row["mean_staleness"]),
+    }
+
+
+def _number(value: float, digits: int = 3) -> str:
+    return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.{digits}g}"
+
+
+def _large(value: float) -> str:
+    power = min(int(math.log10(value) // 3), len(_PREFIXES) - 1) if value >= 1 else 0
+    return _number(value / 1000**power) + _PREFIXES[power]
+
+
+def verdict(seconds: Samples, finals: Samples, statuses: Mapping[str, str], metric: str, higher: bool) -> str:
+    """A trainer that lacks a time or a final value for some seed is left out of that ranking."""
+    seconds, finals = _complete(seconds), _complete(finals)
+    sentences = [
+        _ranked(seconds, "is first to the target", "in {:.3g} s".format, higher=False)
+        if seconds
+        else "No trainer reaches the target with every seed.",
+        _ranked(finals, "ends best", lambda value: f"at {metric} {value:.4g}", higher=higher) if finals else "",
+        *(f"{name}: {status}." for name, status in statuses.items() if status != "ok"),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _complete(samples: Samples) -> Samples:
+    return {name: own for name, own in samples.items() if all(map(math.isfinite, own))}
+
+
+def _ranked(samples: Samples, feat: str, amount: Callable[[float], str], *, higher: bool) -> str:
+    first, *others = sorted(samples, key=lambda name: fmean(samples[name]), reverse=higher)
+    sentence = f"{first} {feat}, {amount(fmean(samples[first]))}"
+    if not others:
+        return f"{sentence}, and has no rival."
+    sentence += f"; next is {others[0]}, {amount(fmean(samples[others[0]]))}."
+    if (seeds := len(samples[first])) < _ENOUGH_SEEDS:
+        return f"{sentence} {seeds} seed{'s' * (seeds > 1)} cannot tell them apart: use {_ENOUGH_SEEDS} or more."
+    own = samples[first]
+    close = [name for name in others if min(own) <= max(samples[name]) and min(samples[name]) <= max(own)]
+    if close:
+        return f"{sentence} The seeds cannot tell it from {' or '.join(close)}."
+    return f"{sentence} The seeds tell it apart: its worst run beats every other trainer's best."

@@ -35,7 +35,7 @@ class Sweep:
 
     def plot(self, column: str = "final") -> Figure:
         """A heat map of one column of the table. Brighter is better."""
-        from distkeras.analysis.comparison_plots import heat_map
+        from distkeras.analysis.plots import heat_map
 
         checks.choice("column", column, list(self.table.select_dtypes("number").columns))
         comparison = self.comparison

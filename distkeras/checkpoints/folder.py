@@ -1,7 +1,11 @@
-"""The checkpoints of one run, in a folder on any of Arrow's file systems. Only the driver touches it."""
+"""The checkpoints of one run, in a folder on any of Arrow's file systems. Only the driver touches it.
+
+`checkpoint_dir` as text: a local path, or a URI that may hold credentials.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import secrets
@@ -13,15 +17,44 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from distkeras.checkpoints import codec
-from distkeras.checkpoints.contents import Checkpoint, HistoryPart
-from distkeras.checkpoints.locations import Location, is_uri, without_secrets
+from distkeras.checkpoints import format
+from distkeras.checkpoints.format import Checkpoint, HistoryPart
 from distkeras.errors import CheckpointError
 
+Location = str | os.PathLike[str]
+_PUBLIC_OPTIONS = ("allow_bucket_creation=", "endpoint_override=", "region=", "scheme=")
 _NAME = re.compile(r"checkpoint-(\d+)\.distkeras")
 _HISTORY = re.compile(r"history-[0-9a-f]{16}\.distkeras")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
 _RENAMING = ("local", "hdfs")  # a store shows an object only once it is whole, and may not be able to move one
+
+
+def is_uri(location: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+:/", location))
+
+
+def within(location: Location | None, *names: object) -> str | None:
+    """A folder inside another. Different names never give the same one, even where case does not count."""
+    if location is None:
+        return None
+    text = os.fspath(location)
+    path, mark, query = text.partition("?") if is_uri(text) else (text, "", "")
+    return "/".join([path.rstrip("/"), *(_safe(str(name)) for name in names)]) + mark + query
+
+
+def without_secrets(location: Location) -> str:
+    text = os.fspath(location)
+    if not is_uri(text):
+        return text
+    path, _, query = re.sub(r"://[^/@:]*:.*@", "://", text).partition("?")
+    options = "&".join(option for option in query.split("&") if option.startswith(_PUBLIC_OPTIONS))
+    return f"{path}?{options}" if options else path
+
+
+def _safe(name: str) -> str:
+    if re.fullmatch(r"[a-z0-9-]{1,60}", name):
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 class _CannotRename(OSError):
@@ -68,7 +101,7 @@ class Folder:
         """Returns the file's name. It gets that name only once it is whole."""
         with self._naming("write"):
             name = _name(self._newest + 1)
-            self._put(name, codec.encode(checkpoint))
+            self._put(name, format.encode(checkpoint))
             self._newest += 1
             before, self._last_good = self._last_good, {name, *checkpoint.history.files}
             for other in set(self._listing()) - before - self._last_good:
@@ -80,7 +113,7 @@ class Folder:
         """Returns the file's name. It stays for as long as a checkpoint names it."""
         name = f"history-{secrets.token_hex(8)}.distkeras"
         with self._naming("write"):
-            self._put(name, codec.encode(part))
+            self._put(name, format.encode(part))
         return name
 
     def read_history(self, name: str) -> HistoryPart | None:
@@ -88,7 +121,7 @@ class Folder:
         try:
             if not _HISTORY.fullmatch(name):
                 raise ValueError("That is not the name of such a file.")
-            return codec.decode(self._read(name), HistoryPart)
+            return format.decode(self._read(name), HistoryPart)
         except (CheckpointError, ValueError) as error:
             warnings.warn(f"The history lacks the rows that were in {name} in {self.name}. {error}", stacklevel=2)
             return None
@@ -121,7 +154,7 @@ class Folder:
             name = _name(number)
             data = self._read(name)
             try:
-                return number, codec.decode(data, Checkpoint)
+                return number, format.decode(data, Checkpoint)
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot go on from {name} in {self.name}. {error}") from None
             except ValueError as error:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.arrays import concatenated
 from distkeras.driver.callbacks import wants_batches
 from distkeras.driver.coordinators.base import Arrival, Coordinator
 from distkeras.driver.planning import Prepared
@@ -23,7 +24,6 @@ from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers.traits import uses_ema
 from distkeras.protocol.progress import Marks
-from distkeras.stowing import concatenated
 
 
 class EpochLoop:

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 import keras
 
 from distkeras import backends
-from distkeras.checkpoints.contents import Checkpoint
+from distkeras.arrays import STOW_FROM
+from distkeras.checkpoints.format import Checkpoint
 from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
 from distkeras.driver.spec import RunSpec
@@ -35,7 +36,6 @@ from distkeras.replication.build import build, continue_optimizers
 from distkeras.replication.clone import Copy, new_optimizer
 from distkeras.replication.verify import Checked, check
 from distkeras.seeding import seeded
-from distkeras.stowing import STOW_FROM
 from distkeras.workers.plan import Plan
 
 _ROW_WISE_FROM = 2**16  # weights; a smaller table is quicker to take whole

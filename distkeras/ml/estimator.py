@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distkeras import checks, trainers
-from distkeras.checkpoints.locations import within, without_secrets
+from distkeras.checkpoints.folder import within, without_secrets
 from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel, task_of
 from distkeras.ml.params import ModelParams, getter, param, setter

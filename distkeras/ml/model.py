@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from distkeras.data.options import listed
 from distkeras.errors import DataError, ModelError
 from distkeras.history.history import History
-from distkeras.inference.scorer import members_of
+from distkeras.inference.options import members_of
 from distkeras.ml.params import ModelParams
 from distkeras.ml.storage.stage import StageReader, StageWriter
 from distkeras.predictors import ModelPredictor

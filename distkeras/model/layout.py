@@ -10,14 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.arrays import aligned_empty
+from distkeras.arrays import aligned_empty, let_go
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign
 from distkeras.protocol.snapshots import ModelState
-from distkeras.stowing import let_go
 
 
 class FlatLayout:

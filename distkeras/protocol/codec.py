@@ -2,7 +2,7 @@
 
 Nested data as frames: one of JSON, then the raw bytes of each array in turn.
 
-The control link and checkpoints use it, so a change needs a new version in `checkpoints.codec`. Nothing is unpickled.
+The control link and checkpoints use it, so a change needs a new version in `checkpoints.format`. Nothing is unpickled.
 """
 
 from __future__ import annotations

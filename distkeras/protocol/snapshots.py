@@ -1,4 +1,4 @@
-"""The state that a run goes back to. Checkpoints hold these, so a change needs a version in `checkpoints.codec`."""
+"""The state that a run goes back to. Checkpoints hold these, so a change needs a version in `checkpoints.format`."""
 
 from __future__ import annotations
 

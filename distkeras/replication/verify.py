@@ -14,6 +14,7 @@ import keras
 import numpy as np
 
 from distkeras import backends
+from distkeras.arrays import let_go, stowed
 from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
@@ -29,7 +30,6 @@ from distkeras.replication.batch_dependence import ROWS, Split, differ, split, v
 from distkeras.replication.build import Built
 from distkeras.replication.clone import SentModel, receive, send, variables_among
 from distkeras.replication.trial_step import Observation, Subject
-from distkeras.stowing import let_go, stowed
 
 
 def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> None:

@@ -14,8 +14,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from distkeras import checks
-from distkeras.checkpoints.folder import Folder
-from distkeras.checkpoints.locations import Location, within
+from distkeras.checkpoints.folder import Folder, Location, within
 from distkeras.data.binding import Transform
 from distkeras.data.options import ColumnNames, check_class_weight, check_label_options, check_reading_options
 from distkeras.driver.spec import RunSpec

@@ -20,12 +20,12 @@ from typing import Any
 
 import zmq
 
+from distkeras.arrays import let_go, stowed
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.codec import FRAME_BYTES, Join
 from distkeras.protocol.commands import Command, Dismiss, ToWorker
 from distkeras.protocol.reports import FromWorker, Pulse, Report
-from distkeras.stowing import let_go, stowed
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Aborted, Dismissed, Inbox
 from distkeras.transport.sockets import POLL_MS, Sockets

@@ -9,7 +9,7 @@ import pytest
 
 from distkeras import Comparison, DistKerasError, History, SimulatedCluster, Trainer, advise, compare, sweep
 from distkeras.analysis.curves import Curve, temporal_efficiency
-from distkeras.analysis.runs import Run
+from distkeras.analysis.storage import Run
 from distkeras.staleness import Rule, Update
 from distkeras.trainers import AGN, DOWNPOUR, Asynchronous, EnsembleTrainer
 from tests.support import ROOT, blobs, classifier, frame

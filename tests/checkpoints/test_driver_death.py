@@ -29,7 +29,7 @@ def doomed_driver(folder):
 
     from pyspark.sql import SparkSession
 
-    from distkeras.checkpoints import codec
+    from distkeras.checkpoints import format
     from tests.faults import striking
     from tests.support import WARM_WORKERS
 
@@ -40,7 +40,7 @@ def doomed_driver(folder):
                 time.sleep(300)
             yield piece
 
-    encode, codec.encode, halted = codec.encode, halting, threading.Semaphore(0)
+    encode, format.encode, halted = format.encode, halting, threading.Semaphore(0)
     spark = SparkSession.builder.master("local[6]").config(map={**WARM_WORKERS, "spark.ui.enabled": "false"})
     spark = spark.getOrCreate()
     for kind in KINDS:

@@ -8,10 +8,9 @@ import pytest
 from pyarrow import fs
 
 from distkeras import DistKerasError, Trainer
-from distkeras.checkpoints import codec
 from distkeras.checkpoints import folder as folders
-from distkeras.checkpoints.folder import Folder
-from distkeras.checkpoints.locations import within, without_secrets
+from distkeras.checkpoints import format
+from distkeras.checkpoints.folder import Folder, within, without_secrets
 from tests.records import checkpoint
 from tests.support import blobs, classifier, distance
 
@@ -44,9 +43,9 @@ def test_a_run_does_not_begin_anew_over_checkpoints_that_are_all_damaged(tmp_pat
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
-    body = codec.MAGIC + (codec.VERSION + 1).to_bytes(4) + b"anything"
+    body = format.MAGIC + (format.VERSION + 1).to_bytes(4) + b"anything"
     filled(tmp_path)[-1].write_bytes(body + hashlib.sha256(body).digest())
-    with pytest.raises(DistKerasError, match=f"format version {codec.VERSION + 1}.*Upgrade"):
+    with pytest.raises(DistKerasError, match=f"format version {format.VERSION + 1}.*Upgrade"):
         Folder(tmp_path, resume=True)
 
 

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from distkeras import History
-from distkeras.checkpoints import history_store
+from distkeras.checkpoints import history as history_store
 from distkeras.checkpoints.folder import Folder
-from distkeras.checkpoints.history_store import HistoryStore
+from distkeras.checkpoints.history import HistoryStore
 from distkeras.history import commit_log
 from distkeras.protocol.centre import CommitRecord
 from distkeras.trainers import DOWNPOUR

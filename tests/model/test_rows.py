@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras import stowing
+from distkeras import arrays as stowing
 from distkeras.embeddings.gradients import folded, packed, unfolded, unpacked
 from distkeras.embeddings.rows import Selection, Table
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from distkeras.checkpoints.contents import Checkpoint
+from distkeras.checkpoints.format import Checkpoint
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.centre import CommitRecord, from_summary, summary

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.arrays import concatenated
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import Prepared
@@ -41,7 +42,6 @@ from distkeras.protocol.reports import (
     Validated,
 )
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
-from distkeras.stowing import concatenated
 from distkeras.workers.synchronous import STEPS_AT_ONCE
 
 R = TypeVar("R", bound=Reply)

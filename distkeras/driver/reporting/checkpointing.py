@@ -14,9 +14,9 @@ from typing import Any
 
 import keras
 
-from distkeras.checkpoints.contents import Checkpoint
 from distkeras.checkpoints.folder import Folder
-from distkeras.checkpoints.history_store import HistoryStore
+from distkeras.checkpoints.format import Checkpoint
+from distkeras.checkpoints.history import HistoryStore
 from distkeras.driver.planning import Prepared
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import CheckpointError

@@ -15,9 +15,9 @@ from pyspark.sql import SparkSession
 from distkeras import checks
 from distkeras.centre.redis.connection import address_of
 from distkeras.centre.redis.host import RedisHost
-from distkeras.doctor import judging, probe
+from distkeras.doctor import findings, probe
+from distkeras.doctor.findings import Finding, Report
 from distkeras.doctor.probe import Probe, Seen
-from distkeras.doctor.report import Finding, Report
 from distkeras.errors import DistKerasError
 from distkeras.model.keras_names import check_keras
 from distkeras.spark.session.base import DEFAULT_WORKERS_AT_MOST, Cluster, Job
@@ -58,8 +58,8 @@ def _findings(spark: SparkSession, options: ClusterOptions, urls: list[str], dea
         remedy = "Install it, or set KERAS_BACKEND to the one of tensorflow, jax and torch that is there."
         yield Finding("versions", "problem", f"Keras does not load on the driver: {error}.", remedy)
         return
-    yield Finding("versions", "ok", f"The driver has Spark {spark.version}, {judging.listed(own)}.")
-    yield from judging.floors()
+    yield Finding("versions", "ok", f"The driver has Spark {spark.version}, {findings.listed(own)}.")
+    yield from findings.floors()
     if limit := cluster.memory_limit():
         yield Finding("memory", "problem", limit)
     tasks, finding = _slots(cluster)
@@ -128,12 +128,12 @@ def _of_executors(
         yield _failure(job.failure)
     else:
         seen = [msgspec.msgpack.decode(row[0], type=Seen) for row in job.rows]
-        yield from judging.versions(own, seen)
+        yield from findings.versions(own, seen)
         if not cluster.memory_limit():
-            yield from judging.memory(cluster.setting, seen, options.memory_budget)
-        yield from judging.network(endpoint, seen)
+            yield from findings.memory(cluster.setting, seen, options.memory_budget)
+        yield from findings.network(endpoint, seen)
         yield from _redis(urls, seen) if redis else ()
-        yield judging.gpus(cluster.setting, seen)
+        yield findings.gpus(cluster.setting, seen)
 
 
 def _introduce(listener: zmq.Socket, job: Job, tasks: int, deadline: float) -> None:

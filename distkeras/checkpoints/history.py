@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from distkeras.checkpoints.contents import HistoryPart, StoredHistory
 from distkeras.checkpoints.folder import Folder
+from distkeras.checkpoints.format import HistoryPart, StoredHistory
 from distkeras.history.history import History
 
 TABLE_ROWS, COMMITS = 256, 1024  # fewer stay in the checkpoint itself; as many get a file, which later ones name

@@ -1,23 +1,64 @@
-"""From Spark's settings and what the executors saw, to findings."""
+"""From Spark's settings and what the executors saw, to findings.
+
+What the doctor found.
+"""
 
 from __future__ import annotations
 
 import math
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
+from typing import Literal
 
 from packaging.requirements import Requirement
 
 from distkeras import backends
 from distkeras.doctor.probe import Seen
-from distkeras.doctor.report import Finding
 from distkeras.spark.session import slots
 
+TOPICS = ("versions", "slots", "memory", "network", "Redis", "GPUs")
+_INDENT, _WIDTH = 19, 110
 _GIB = 2**30
 _PORTS = "`ClusterOptions(ports=range(40000, 40100))` confines the ports, for a firewall to allow"
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    level: Literal["ok", "warning", "problem"]  # a warning holds back some trainers, or some sizes
+    text: str
+    remedy: str = ""  # unless the text says it
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """It shows as a table, in a notebook and when it is printed."""
+
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no problem. There may be warnings."""
+        return all(finding.level != "problem" for finding in self.findings)
+
+    def __repr__(self) -> str:
+        lines = []
+        for finding in sorted(self.findings, key=lambda each: TOPICS.index(each.topic)):
+            lines.append(_wrapped(f"{finding.level:9}{finding.topic}", finding.text))
+            lines += [_wrapped("", f"To mend it: {finding.remedy}")] * bool(finding.remedy)
+        return "\n".join([*lines, "", "No problem was found." if self.ok else "Mend the problems before you train."])
+
+
+def _wrapped(head: str, text: str) -> str:
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, head.ljust(_INDENT), " " * _INDENT, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.fill(text)
 
 
 def listed(versions: Mapping[str, str]) -> str:

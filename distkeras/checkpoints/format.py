@@ -2,8 +2,10 @@
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
 In versions 1 to 4, what lies between is the frames of one message (see `protocol.codec`), each after its length in
-8 bytes. Numbers are big-endian. `checkpoints.contents` says what the message holds; versions 2 and 3 lack some fields
+8 bytes. Numbers are big-endian. `checkpoints.format` says what the message holds; versions 2 and 3 lack some fields
 that have defaults.
+
+What a checkpoint holds. A change needs a new version in `checkpoints.format`.
 """
 
 from __future__ import annotations
@@ -12,10 +14,15 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
+from distkeras.history.commit_log import CommitTotals
 from distkeras.protocol import codec
-from distkeras.protocol.codec import from_frames
+from distkeras.protocol.codec import Message, Record, from_frames
+from distkeras.protocol.progress import RunPosition
+from distkeras.protocol.snapshots import ModelState, Snapshot
 
 MAGIC, VERSION = b"distkeras checkpoint\n", 4
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -52,3 +59,31 @@ def decode(data: bytes, kind: type[codec.M]) -> codec.M:
         return codec.checked(version_1.upgraded(fields) if version == 1 else fields, kind)
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"It lacks a part: {error!r}.") from error
+
+
+class HistoryPart(Message, frozen=True, tag="history"):
+    """Consecutive rows of the history's tables, and of its commits."""
+
+    tables: dict[str, list[dict[str, Any]]] = {}
+    commits: dict[str, np.ndarray] = {}  # by column
+
+
+class StoredHistory(Record, frozen=True):
+    files: list[str]  # in the same folder, each with an earlier part
+    rest: HistoryPart
+    totals: CommitTotals
+
+
+class Checkpoint(Message, frozen=True, tag="checkpoint"):
+    """The model, the position, the snapshot and the history are all of one moment of the run."""
+
+    identity: dict[str, Any]  # the trainer, model, optimizer, loss, seed and number of rows; any other is refused
+    content: int  # a digest of the training rows in any order; any other is refused
+    geometry: dict[str, Any]  # all that gives `snapshot` its meaning; with any other, the epoch under way begins again
+    first_rates: list[float | None]  # the learning rates that the trainer was given
+    rates: list[float | None]
+    model: ModelState
+    position: RunPosition
+    snapshot: Snapshot
+    history: StoredHistory
+    seconds: float

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from distkeras.analysis.curves import Curve
-from distkeras.history.figures import panels, plain, time_label, trainer_styles
 from distkeras.history.history import History
+from distkeras.history.plots import panels, plain, time_label, trainer_styles
 
 _NEAR = 0.75  # of the best gain
 
