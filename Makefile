@@ -38,7 +38,7 @@ test-jax test-torch: test-%: .venvs/others/.installed
 
 # The tests of Redis against Valkey, whose package from conda-forge also has a `redis-server`.
 test-valkey: setup .venvs/valkey
-	PATH=$(CURDIR)/.venvs/valkey/bin:$$PATH $(PYTEST) -m "not slow" tests/transport/test_redis_*.py $(ARGS)
+	PATH=$(CURDIR)/.venvs/valkey/bin:$$PATH $(PYTEST) -m "not slow" tests/centre $(ARGS)
 
 .venvs/valkey:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge valkey-server

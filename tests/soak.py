@@ -16,8 +16,8 @@ from pyspark.sql import SparkSession
 
 from distkeras import ClusterOptions, trainers
 from tests import faults
+from tests.centre.servers import RedisCluster
 from tests.support import WARM_WORKERS, assert_same_weights, blobs, classifier, eventually, frame, redis_children
-from tests.transport.servers import RedisCluster
 
 PORTS, FAULTS, SEED = range(29150, 29170), 100, int(os.environ.get("SOAK_SEED", 0))
 SYNCHRONOUS = ["AllReduce", "AveragingTrainer", "DiLoCo", "SingleTrainer", "EnsembleTrainer"]

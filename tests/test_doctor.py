@@ -11,7 +11,7 @@ from distkeras.centre.redis import server
 from distkeras.doctor import findings
 from distkeras.doctor.findings import TOPICS
 from distkeras.doctor.probe import Seen
-from tests.cluster.test_slots import settings
+from tests.spark.test_slots import settings
 from tests.support import redis_children
 
 GIB = 2**30

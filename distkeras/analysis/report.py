@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from distkeras.history.plots import png
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -56,6 +57,8 @@ def body_html(summary: pd.DataFrame, conditions: Mapping[str, str], verdict: str
 
 
 def page(caption: str, plot: Figure, body: str) -> str:
+    from distkeras.history.plots import png
+
     plot.suptitle("")
     return _PAGE.format(caption=escape(caption), picture=base64.b64encode(png(plot)).decode(), body=body)
 

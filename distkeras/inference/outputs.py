@@ -8,21 +8,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from distkeras import backends
 from distkeras.errors import ModelError
-from distkeras.model import internals
-from distkeras.model.inputs.matching import match
-from distkeras.model.inputs.nesting import as_tensors
-from distkeras.model.inputs.signature import Signature
-from distkeras.replication.clone import copy_of
 from distkeras.spark.frames.projection import FirstRows
+
+if TYPE_CHECKING:
+    from distkeras.model.inputs.signature import Signature
 
 # Keras's name of a type: the narrowest of Spark's that holds it, and Arrow's for that. All others become float.
 _TYPES = {
@@ -67,6 +64,8 @@ def as_lists(parts: Sequence[np.ndarray], rows: Sequence[int], dtype: str) -> pa
 
 def output_types(signature: Signature, inputs: DataFrame) -> dict[int | str, str]:
     """By position, and by key too. Nothing, if they cannot be found out."""
+    import keras
+
     found = [
         (path, each) for path, each in keras.tree.flatten_with_path(_outputs(signature, inputs)) if each is not None
     ]
@@ -77,6 +76,11 @@ def output_types(signature: Signature, inputs: DataFrame) -> dict[int | str, str
 
 def _outputs(signature: Signature, inputs: DataFrame) -> Any:
     """The types that a model declares are not always those that it gives, so it is traced, or tried on real rows."""
+    from distkeras.model import internals
+    from distkeras.model.inputs.matching import match
+    from distkeras.model.inputs.nesting import as_tensors
+    from distkeras.replication.clone import copy_of
+
     model, step = signature.model, backends.load().engine.step
     with suppress(Exception):  # the tasks skip such rows, or say what is wrong with them or with the model
         if (declared := internals.input_structure(model)) is not None:

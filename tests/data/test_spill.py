@@ -22,7 +22,7 @@ from distkeras import ClusterOptions, Trainer
 from distkeras.data.binding import Binding, Slot
 from distkeras.data.columns import ragged
 from distkeras.data.columns.decode import Format, Reader
-from distkeras.data.loading import store as stores
+from distkeras.data.loading import store as store_module
 from distkeras.data.loading.blocks import Block
 from distkeras.data.loading.builder import ShareBuilder
 from distkeras.data.loading.store import Space, StoreBuilder
@@ -44,7 +44,7 @@ def test_rows_come_in_each_epochs_order_from_memory_or_from_many_buckets(rows, b
     count, assignment = len(rows), RowAssignment(len(rows), 0, 1, 1, shuffle, 7, 7)
     places = np.arange(count)
     whole = Block([places, ragged.of_bytes(rows, ragged.as_bytes), np.stack([places, -places], axis=1)])
-    with closing(Space(budget)) as space, patch.object(stores, "_PIECE_BYTES", (300, 600)):
+    with closing(Space(budget)) as space, patch.object(store_module, "_PIECE_BYTES", (300, 600)):
         builder = StoreBuilder(whole, count, partial(assignment.keys, training=True), space)
         for part in np.array_split(chance.sample(range(count), count), min(count, 5)):
             builder.add(whole[part])

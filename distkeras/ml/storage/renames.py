@@ -17,7 +17,11 @@ _MODULES = {
     "distkeras.analysis.history": "distkeras.history.history",
     "distkeras.analysis.commit_log": "distkeras.history.commit_log",
     "distkeras.analysis.simulator.cluster": "distkeras.simulation.cluster",
-    "distkeras.scoring": "distkeras.inference.scorer",
+    "distkeras.cluster.options": "distkeras.spark.session.options",
+    "distkeras.doctor.examining": "distkeras.doctor.run",
+    "distkeras.doctor.report": "distkeras.doctor.findings",
+    "distkeras.model.packing": "distkeras.ml.storage.archive",
+    "distkeras.scoring": "distkeras.inference.options",
     "distkeras.trainers.named": "distkeras.trainers",
 }
 _CLASSES = {("distkeras.trainers.legacy", "LastRun"): ("distkeras.history.steps", "RecordedSteps")}

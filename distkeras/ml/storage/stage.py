@@ -3,8 +3,8 @@
 It has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` added, and a Parquet `data` of
 (`part`, `index`, `bytes`). Its parts, cut into pieces, are `archive/<i>` and `recipe/<i>` for each packed model
 (see `ml.storage.archive`), and `settings`, a pickled dict. The pickles name Keras's configurations, NumPy arrays,
-`ml.storage.archive.from_config` and the user's own code, which is stored by value where it cannot be imported. That code
-may name any of our classes, so `ml.storage.renames` must know every one that has left its module.
+`ml.storage.archive.from_config` and the user's own code, which is stored by value where it cannot be imported. That
+code may name any of our classes, so `ml.storage.renames` must know every one that has left its module.
 
 Version 2 adds to the recipe what the archive loses, and stores variables outside the model as persistent ids. Version 1
 is read by the same code.

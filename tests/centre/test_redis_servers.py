@@ -19,8 +19,8 @@ from distkeras.centre.redis.connection import address_of
 from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
+from tests.centre.servers import UsersServer, free_port
 from tests.support import ROOT, eventually, has_ended, loopback, redis_children
-from tests.transport.servers import UsersServer, free_port
 
 
 def test_the_private_server_is_closed_to_others_and_leaves_nothing():

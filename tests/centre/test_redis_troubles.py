@@ -14,8 +14,8 @@ from distkeras.centre.redis.address import RedisAddress, Server, servers_behind
 from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
+from tests.centre.servers import RedisCluster, UsersServer, with_replica
 from tests.support import eventually
-from tests.transport.servers import RedisCluster, UsersServer, with_replica
 
 WORKERS = 4
 SHARDS = cut(Shard("trainable", 0, 60_000, 1, "float32"), 40_000)

@@ -16,9 +16,9 @@ from distkeras.simulation.state import Moment
 from distkeras.trainers import ADAG, DOWNPOUR, AllReduce, Forecast
 from distkeras.work_stealing import cursor
 from tests import faults
+from tests.centre.servers import free_port
 from tests.faults import assert_counted, counting, counting_arrays, counting_data, events, striking
 from tests.support import assert_same_weights, blobs, classifier, frame, from_arrow, slow_except
-from tests.transport.servers import free_port
 
 ONE_SLOW = SimulatedCluster(step_seconds=0.1, speeds=[1, 1, 1, 0.25])
 
