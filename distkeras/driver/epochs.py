@@ -23,7 +23,7 @@ from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers.traits import uses_ema
-from distkeras.protocol.progress import Marks
+from distkeras.protocol.progress import SyncPoints
 
 
 class EpochLoop:
@@ -103,13 +103,13 @@ class EpochLoop:
                 warnings.warn(detail, stacklevel=2)
                 self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
         hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
-        coordinator.start(model, Marks(rows, spec.validation_every, hooks_every), resumed)
+        coordinator.start(model, SyncPoints(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
         if spec.is_compared and not resumed:
             self._validate(0.0)
 
     def _epoch(self, epoch: int) -> dict[str, Any]:
-        recorder, callbacks, epoch_rows = self._recorder, self._callbacks, self._coordinator.marks.epoch_rows
+        recorder, callbacks, epoch_rows = self._recorder, self._callbacks, self._coordinator.sync_points.epoch_rows
         end = recorder.position.began + epoch_rows
         recorder.progress.begin_epoch(epoch, epoch_rows)
         arrival = self._train_until(end)
@@ -131,22 +131,22 @@ class EpochLoop:
 
     def _train_until(self, end: int) -> Arrival:
         """From mark to mark, unless a callback stops the run."""
-        recorder, marks, step_rows = self._recorder, self._coordinator.marks, self._assignment.step_rows
+        recorder, sync_points, step_rows = self._recorder, self._coordinator.sync_points, self._assignment.step_rows
         arrival, at_hook = Arrival(recorder.elapsed()), True
-        while (before := recorder.position.marked) < end and not self._model.stop_training:
+        while (before := recorder.position.synced) < end and not self._model.stop_training:
             if self._has_batch_hooks and at_hook:
                 self._callbacks.on_train_batch_begin((before - recorder.position.began) // step_rows)
             self._coordinator.pass_on_changes()
             arrival = self._coordinator.advance()
             after = recorder.position.rows
-            recorder.position = replace(recorder.position, marked=after)
-            at_hook = marks.hook_between(before, after)
+            recorder.position = replace(recorder.position, synced=after)
+            at_hook = sync_points.hook_between(before, after)
             if self._spec.callbacks and at_hook:
                 self._load_model()
             if self._has_batch_hooks and at_hook:
                 step = (recorder.position.into_epoch - 1) // step_rows
                 self._callbacks.on_train_batch_end(step, recorder.training_logs())
-            is_due = marks.validation_between(before, after) and after < end
+            is_due = sync_points.validation_between(before, after) and after < end
             if is_due and arrival.has_model and not self._model.stop_training:
                 self._validate(arrival.seconds)
         return arrival
@@ -160,7 +160,7 @@ class EpochLoop:
         return results
 
     def _load_model(self) -> None:
-        model = self._coordinator.model_at_mark()
+        model = self._coordinator.model_at_sync_point()
         self._recorder.check_finite(model)
         self._coordinator.mirror.load(model)
 

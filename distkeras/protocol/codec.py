@@ -102,5 +102,5 @@ def checked(fields: Any, kind: type[M]) -> M:
 def _fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, Record):
         raise TypeError(f"A message cannot carry {value!r}.")
-    fields = msgspec.structs.asdict(value)
+    fields = dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
     return {"kind": value.__struct_config__.tag, **fields} if isinstance(value, Message) else fields

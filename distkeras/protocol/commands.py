@@ -6,7 +6,7 @@ import numpy as np
 
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
-from distkeras.protocol.progress import Marks
+from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.schedules import Route
 from distkeras.protocol.snapshots import ModelState, WorkerState
 
@@ -24,7 +24,7 @@ class Train(Message, frozen=True):
     epoch: int
     first: int
     stop: int
-    ends_at_mark: bool
+    ends_at_sync_point: bool
     paces: list[float] | None  # the part of its rows that each worker is to take, if not all
 
 
@@ -86,7 +86,7 @@ class Start(Message, frozen=True):
     counts: tuple[int, int]  # the steps and rows of those windows
     epochs: list[int]  # see `AsynchronousSnapshot`
     warmup_steps: int
-    marks: Marks
+    sync_points: SyncPoints
     seconds: float  # that the run has lasted
     checkpoints: bool  # whether the centre at the end of an epoch must be sent whole
     last_row: int  # of the run, as the centre counts them

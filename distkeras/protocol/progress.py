@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from distkeras.protocol.codec import Record
 
 
-class RunPosition(Record, frozen=True):
+class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
     """Rows count from the start of the run, and include those that a slow worker left out."""
 
     metrics: np.ndarray  # their state, for the epoch under way
     epoch: int = 0  # the one under way, from 0
     rows: int = 0
-    marked: int = 0  # rows at the last mark
+    synced: int = 0  # rows at the last mark
     began: int = 0  # rows at the start of the epoch
     dropped: int = 0  # in the epoch
     dropped_before: int = 0  # in earlier ones
@@ -48,10 +48,10 @@ class RunPosition(Record, frozen=True):
 
     @staticmethod
     def _beginning(epoch: int, rows: int, dropped: int, metrics: int) -> RunPosition:
-        return RunPosition(np.zeros(metrics), epoch, rows, marked=rows, began=rows, dropped_before=dropped)
+        return RunPosition(np.zeros(metrics), epoch, rows, synced=rows, began=rows, dropped_before=dropped)
 
 
-class Marks(Record, frozen=True):
+class SyncPoints(Record, frozen=True):
     epoch_rows: int
     validation_every: int | None  # counted from the start of the run
     hooks_every: int | None  # counted from the start of each epoch
@@ -62,10 +62,10 @@ class Marks(Record, frozen=True):
         return min(self.epoch_rows, self.validation_every or self.epoch_rows, self.hooks_every or self.epoch_rows)
 
     def next_after(self, rows: int) -> int:
-        marks = [_next_multiple(rows, self.epoch_rows), self._next_hook(rows)]
+        sync_points = [_next_multiple(rows, self.epoch_rows), self._next_hook(rows)]
         if self.validation_every:
-            marks.append(_next_multiple(rows, self.validation_every))
-        return min(marks)
+            sync_points.append(_next_multiple(rows, self.validation_every))
+        return min(sync_points)
 
     def validation_between(self, before: int, after: int) -> bool:
         return self.validation_every is not None and _next_multiple(before, self.validation_every) <= after

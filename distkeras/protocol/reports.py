@@ -116,7 +116,7 @@ class Commits(Message, frozen=True):
     queued_seconds: float = 0.0  # for which they kept the worker waiting behind others
 
 
-class AtMark(Message, frozen=True):
+class AtSyncPoint(Message, frozen=True):
     """The centre as the commit that passed a mark left it. It comes before that commit's record."""
 
     centre: CentreState  # the weights alone, unless a checkpoint is to be made of it
@@ -167,7 +167,7 @@ Report = (
     | Ready
     | Progress
     | Commits
-    | AtMark
+    | AtSyncPoint
     | WarmedUp
     | ShareDone
     | Stranded

@@ -38,7 +38,7 @@ class OpenWindow(Record, frozen=True):
     velocity: np.ndarray | None  # the outer momentum of this worker's slice
 
 
-class WorkerState(Record, frozen=True):
+class WorkerState(Record, frozen=True, rename={"unsynced_rows": "unmarked_rows"}):
     """What a worker needs, beside the model, to go on as another would have."""
 
     variables: list[np.ndarray]  # see `Replica.own_values`
@@ -47,16 +47,16 @@ class WorkerState(Record, frozen=True):
     rows: int
     exchanges: int
     optimizer: Arrays = {}  # if it has one of its own
-    unmarked_rows: np.ndarray | None = None  # synchronous: each worker's, since the last mark
+    unsynced_rows: np.ndarray | None = None  # synchronous: each worker's, since the last mark
     window: OpenWindow | None = None  # averaging
     rule: Arrays = {}  # asynchronous: the rule's `worker_state`
     carried: Arrays = {}  # synchronous: what compression has left out, and what an overlapped exchange has brought
 
 
-class SynchronousSnapshot(Message, frozen=True, tag="synchronous"):
+class SynchronousSnapshot(Message, frozen=True, tag="synchronous", rename={"synced_step": "marked_step"}):
     workers: list[WorkerState]
     step: int  # of the epoch
-    marked_step: int
+    synced_step: int
 
 
 class StreamState(Record, frozen=True):

@@ -19,7 +19,7 @@ from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import Selection
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
-from distkeras.protocol.reports import AtMark, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
+from distkeras.protocol.reports import AtSyncPoint, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
@@ -101,7 +101,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._rule_state: Arrays = {}
         self._unreported: list[CommitRecord] = []
         self._origin = self._window_seconds = self._queued = 0.0
-        self._next_mark = 0
+        self._next_sync_point = 0
         self._allowed_rows = math.inf
 
     def endpoint(self) -> str:
@@ -146,7 +146,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def _start(self, orders: Start) -> tuple[Centre, Itinerary]:
         self._orders, self._origin = orders, self.environment.now() - orders.seconds
-        self._unreported, self._next_mark = [], 0
+        self._unreported, self._next_sync_point = [], 0
         self._centre = centre = self._centre or self.environment.open_centre(orders.shards)
         centre.token, centre.gives_windows = orders.token, orders.checkpoints
         self._count_from(*orders.counts)
@@ -311,14 +311,18 @@ class AsynchronousWorker(Worker[LocalReplica]):
             scale=receipt.scale,
         )
         self._unreported.append(record)
-        marks, before, after = self._orders.marks, receipt.rows_before, receipt.rows_before + outgoing.record.rows
-        if marks.next_after(before) <= after:  # the driver wants to see the centre as it is now
-            ends_epoch = before // marks.epoch_rows != after // marks.epoch_rows
+        sync_points, before, after = (
+            self._orders.sync_points,
+            receipt.rows_before,
+            receipt.rows_before + outgoing.record.rows,
+        )
+        if sync_points.next_after(before) <= after:  # the driver wants to see the centre as it is now
+            ends_epoch = before // sync_points.epoch_rows != after // sync_points.epoch_rows
             centre = self._committer.as_centre(view, whole=ends_epoch and self._orders.checkpoints)
             optimizer = self._optimizer_at(outgoing.last_step, after) if ends_epoch else {}
-            self.report(AtMark(centre, self.replica.counters(), optimizer))
-        if after >= self._next_mark or self.report_is_due():  # the driver needs every commit up to a mark
-            self._next_mark = marks.next_after(after)
+            self.report(AtSyncPoint(centre, self.replica.counters(), optimizer))
+        if after >= self._next_sync_point or self.report_is_due():  # the driver needs every commit up to a mark
+            self._next_sync_point = sync_points.next_after(after)
             self._report()
 
     def _optimizer_at(self, step: int, rows: int) -> Arrays:

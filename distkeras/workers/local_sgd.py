@@ -162,7 +162,7 @@ class ProgressWorker(AveragingWorker):
         self._pending: Pending[np.ndarray] | None = None
         self._arrived: np.ndarray | None = None
 
-    def come_to_mark(self) -> None:
+    def reach_sync_point(self) -> None:
         self._take_in()
 
     def drop_work(self) -> None:

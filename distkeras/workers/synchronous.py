@@ -39,7 +39,7 @@ class SynchronousWorker(Worker[R]):
         self.owned = OwnedRows(self.exchange, ())  # a subclass may name tables
         self.epoch_steps = 0
         self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
-        self._shares = self._unmarked_rows = np.zeros(self.assignment.workers, int)
+        self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
 
@@ -77,7 +77,7 @@ class SynchronousWorker(Worker[R]):
         A worker whose share has run out has fewer `batches`, but joins every exchange.
         """
 
-    def come_to_mark(self) -> None:
+    def reach_sync_point(self) -> None:
         """End any exchange that is under way."""
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
@@ -96,12 +96,12 @@ class SynchronousWorker(Worker[R]):
 
     def own_state(self) -> WorkerState:
         carried = self.compressed.left_out if self.compressed else {}
-        return replace(super().own_state(), unmarked_rows=self._unmarked_rows, carried=carried)
+        return replace(super().own_state(), unsynced_rows=self._unsynced_rows, carried=carried)
 
     def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
-        assert own.unmarked_rows is not None
-        self._unmarked_rows = own.unmarked_rows
+        assert own.unsynced_rows is not None
+        self._unsynced_rows = own.unsynced_rows
         if self.compressed:
             self.compressed.left_out = own.carried
 
@@ -144,10 +144,10 @@ class SynchronousWorker(Worker[R]):
         rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
         own = zip(self.training.batches(command.epoch, steps), rows[self.rank], strict=False)
         self.train(steps, [batch[:count] for batch, count in own], rows)
-        self._unmarked_rows = self._unmarked_rows + rows.sum(axis=1)
-        if command.ends_at_mark:
-            self.come_to_mark()
-            weights, self._unmarked_rows = self._unmarked_rows.tolist(), np.zeros_like(self._shares)
+        self._unsynced_rows = self._unsynced_rows + rows.sum(axis=1)
+        if command.ends_at_sync_point:
+            self.reach_sync_point()
+            weights, self._unsynced_rows = self._unsynced_rows.tolist(), np.zeros_like(self._shares)
             if len(moving := self.replica.moving()):
                 self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
         self._report_progress()

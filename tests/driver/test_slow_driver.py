@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from distkeras import SimulatedCluster
 from distkeras.driver.coordinators import backpressure
-from distkeras.driver.coordinators.backpressure import Backlog, Horizon
+from distkeras.driver.coordinators.backpressure import Backlog, Backpressure
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
 from distkeras.trainers import ADAG, DOWNPOUR
@@ -96,10 +96,10 @@ def test_marks_for_which_the_disk_has_no_room_either_are_not_validated(monkeypat
 
 @given(st.integers(1, 10**7), st.integers(1, 10**10), st.integers(1, 64), st.integers(1, 10**4), st.integers(0, 10**9))
 def test_the_horizon_lies_ahead_of_a_driver_that_has_caught_up_and_stays_for_one_that_has_not(
-    mark_rows, model_bytes, workers, window_rows, position
+    sync_rows, model_bytes, workers, window_rows, position
 ):
-    limit = Horizon(0, mark_rows, model_bytes, workers, window_rows)
+    limit = Backpressure(0, sync_rows, model_bytes, workers, window_rows)
     assert not limit.move(position, position + limit.span)
     limit.move(position, position)
     assert position + workers * window_rows < limit.rows <= position + limit.span
-    assert (limit.span - 2 * workers * window_rows) / mark_rows * model_bytes <= max(2**26, 2 * model_bytes)
+    assert (limit.span - 2 * workers * window_rows) / sync_rows * model_bytes <= max(2**26, 2 * model_bytes)

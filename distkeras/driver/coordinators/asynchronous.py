@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from distkeras.centre.base import fitted
 from distkeras.centre.sharding import first_values, shards_for
-from distkeras.driver.coordinators.backpressure import Backlog, Horizon, Missing
+from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.coordinators.dispatcher import Dispatcher
 from distkeras.driver.coordinators.supervisor import CentreSupervisor
@@ -19,8 +19,19 @@ from distkeras.errors import DistKerasError
 from distkeras.model.optimizers.traits import learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
 from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
-from distkeras.protocol.progress import Marks
-from distkeras.protocol.reports import AtMark, Commits, Cut, Event, FromWorker, Given, Ready, ShareDone, Tick, Validated
+from distkeras.protocol.progress import SyncPoints
+from distkeras.protocol.reports import (
+    AtSyncPoint,
+    Commits,
+    Cut,
+    Event,
+    FromWorker,
+    Given,
+    Ready,
+    ShareDone,
+    Tick,
+    Validated,
+)
 from distkeras.protocol.schedules import Route
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
 from distkeras.work_stealing.schedule import Ledger
@@ -41,18 +52,18 @@ class AsynchronousCoordinator(Coordinator):
     _supervisor: CentreSupervisor
     _rates: SetRates | None = None
     _held = SetHeld({})  # all that callbacks have assigned
-    _marked_by: CommitRecord | None = None  # the commit that passed the last mark
-    _at_mark: CentreState | Missing = Missing.UNREPORTED
+    _synced_by: CommitRecord | None = None  # the commit that passed the last mark
+    _at_sync_point: CentreState | Missing = Missing.UNREPORTED
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
 
     def needs_everyone(self) -> bool:
         return self.warms_up or self.spec.skip_invalid or self.launcher.recorded is not None
 
-    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+    def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         scheme, recorder, epochs = self.spec.scheme, self.recorder, self.spec.epochs
         assert isinstance(scheme, AsynchronousScheme)
-        self.marks, self._model, self._first_model = marks, model, model
-        self._last_row = recorder.position.began + marks.epoch_rows * (epochs - recorder.position.epoch)
+        self.sync_points, self._model, self._first_model = sync_points, model, model
+        self._last_row = recorder.position.began + sync_points.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
         if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs:
             snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
@@ -68,11 +79,13 @@ class AsynchronousCoordinator(Coordinator):
         snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
-            self._marked_by, self._at_mark = snapshot.stream.last, snapshot.centre
+            self._synced_by, self._at_sync_point = snapshot.stream.last, snapshot.centre
 
         model_bytes = sum(shard.nbytes for shard in snapshot.centre.shards) + self.layout.optimizer_bytes()
-        window_rows = scheme.window * min(self.assignment.batch_size, -(-marks.epoch_rows // self.group.size))
-        self._horizon = Horizon(snapshot.stream.rows, marks.spacing, model_bytes, self.group.size, window_rows)
+        window_rows = scheme.window * min(self.assignment.batch_size, -(-sync_points.epoch_rows // self.group.size))
+        self._backpressure = Backpressure(
+            snapshot.stream.rows, sync_points.spacing, model_bytes, self.group.size, window_rows
+        )
         self._backlog = Backlog(model_bytes)
         for rank in self.group.ready:
             self._brief(rank, self._own[rank], None)
@@ -93,9 +106,9 @@ class AsynchronousCoordinator(Coordinator):
 
     def advance(self) -> Arrival:
         supervisor, recorder = self._supervisor, self.recorder
-        mark = self.marks.next_after(recorder.position.marked)
-        epoch_end = recorder.position.began + self.marks.epoch_rows
-        while (rows := recorder.position.rows) < mark:
+        sync_point = self.sync_points.next_after(recorder.position.synced)
+        epoch_end = recorder.position.began + self.sync_points.epoch_rows
+        while (rows := recorder.position.rows) < sync_point:
             stream = supervisor.stream
             if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
                 part = min(stream.rows, epoch_end) - rows
@@ -105,19 +118,19 @@ class AsynchronousCoordinator(Coordinator):
                 if self.launcher.may_grow:
                     self._gather_states()
                     self.launcher.grow()
-                self._move_horizon()
+                self._update_backpressure()
                 supervisor.follow()
         last = supervisor.stream.last
         assert last is not None
-        if last is not self._marked_by:  # one commit may pass several marks
+        if last is not self._synced_by:  # one commit may pass several marks
             self._take_model(last)
         if recorder.position.rows == self._last_row:  # the last commit at one shard need not be the last at the others
             supervisor.finish(self._last_row)
-            self.phase, self._marked_by = Phase.TRAINED, supervisor.stream.last
+            self.phase, self._synced_by = Phase.TRAINED, supervisor.stream.last
             self._show(supervisor.snapshot.centre)
-        return Arrival((self._marked_by or last).seconds, has_model=self._at_mark is not Missing.DROPPED)
+        return Arrival((self._synced_by or last).seconds, has_model=self._at_sync_point is not Missing.DROPPED)
 
-    def model_at_mark(self) -> ModelState:
+    def model_at_sync_point(self) -> ModelState:
         """Workers hear late of what a callback assigns, so their values must not come back in its place."""
         counters = enumerate(self._model.counters, -len(self.layout.counters))
         return replace(self._model, counters=[self._held.values.get(place, value) for place, value in counters])
@@ -130,7 +143,7 @@ class AsynchronousCoordinator(Coordinator):
 
     def checkpoint(self) -> None:
         self._gather_states()
-        centre, supervisor = self._at_mark, self._supervisor
+        centre, supervisor = self._at_sync_point, self._supervisor
         if isinstance(centre, CentreState) and supervisor.is_current(centre):
             self._write(centre)
         else:  # a fault has taken that centre, or undone its commit
@@ -142,7 +155,7 @@ class AsynchronousCoordinator(Coordinator):
             self._brief(event.rank, self._own[event.rank], self._supervisor.done.get(event.rank))
         if self.phase is Phase.TRAINING:
             self._supervisor.handle(event)
-            self._move_horizon()
+            self._update_backpressure()
             if isinstance(event, Tick):  # all that the workers have sent has been taken in
                 self._supervisor.balance(range(self.group.size), self.recorder.elapsed())
         if (
@@ -175,29 +188,31 @@ class AsynchronousCoordinator(Coordinator):
             self._backlog.close()
 
     def _take_model(self, commit: CommitRecord) -> None:
-        self._marked_by, found = commit, self._backlog.take(commit.number)
-        if isinstance(found, AtMark):
+        self._synced_by, found = commit, self._backlog.take(commit.number)
+        if isinstance(found, AtSyncPoint):
             optimizer = found.optimizer or self._model.optimizer
             self._model = replace(self._model, counters=found.counters, optimizer=optimizer)
             self._show(found.centre)
             return
         if found is Missing.UNREPORTED:
             self._show(self._supervisor.read())  # the nearest that there is
-        elif self._at_mark is not Missing.DROPPED:
+        elif self._at_sync_point is not Missing.DROPPED:
             self.recorder.event("skipped_marks", _DROPPED)
-        self._at_mark = found
+        self._at_sync_point = found
 
     def _show(self, centre: CentreState) -> None:
-        self._at_mark, self._model = centre, self._with_weights_of(centre)
+        self._at_sync_point, self._model = centre, self._with_weights_of(centre)
 
     def _with_weights_of(self, centre: CentreState) -> ModelState:
-        return replace(self.model_at_mark(), trainable=centre.weights("trainable"), moving=centre.weights("moving"))
+        return replace(
+            self.model_at_sync_point(), trainable=centre.weights("trainable"), moving=centre.weights("moving")
+        )
 
-    def _move_horizon(self) -> None:
+    def _update_backpressure(self) -> None:
         """While a worker is absent the driver may be unable to follow, and the others are not held back for that."""
         stream = self._supervisor.stream
-        if self._horizon.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of):
-            self.group.broadcast(Allow(self._horizon.rows))
+        if self._backpressure.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of):
+            self.group.broadcast(Allow(self._backpressure.rows))
 
     def _keep_snapshots(self) -> None:
         """Called between commits, when all that have been followed are counted."""
@@ -253,7 +268,7 @@ class AsynchronousCoordinator(Coordinator):
     def _brief(self, rank: int, own: WorkerState | None, done: ShareDone | None) -> None:
         """Its counts begin where the run's did, however late it comes. It takes its weights from the centre."""
         self.launcher.send(rank, Restore(self._first_model, own, (done.steps, done.rows) if done else None))
-        self.launcher.send(rank, Allow(self._horizon.rows))
+        self.launcher.send(rank, Allow(self._backpressure.rows))
         if self._rates:
             self.launcher.send(rank, self._rates)
         if self._held.values:
@@ -269,7 +284,7 @@ class AsynchronousCoordinator(Coordinator):
             counts=self._ledger.counts(rank, route.position),
             epochs=epochs,
             warmup_steps=warmup_steps,
-            marks=self.marks,
+            sync_points=self.sync_points,
             seconds=self.recorder.elapsed(),
             checkpoints=self.spec.checkpoints is not None,
             last_row=self._last_row,

@@ -16,21 +16,21 @@ from enum import Enum, auto
 from typing import IO
 
 from distkeras.protocol import codec
-from distkeras.protocol.reports import AtMark
+from distkeras.protocol.reports import AtSyncPoint
 
 _MODELS_BYTES = 2**26
-_MARKS = 2, 256  # at least, and at most
+_SYNC_POINTS = 2, 256  # at least, and at most
 _COMMITS = 100_000  # whose records may wait, where marks are far apart
 MEMORY_BYTES, DISK_BYTES = 2**27, 2**33
 _ALWAYS_IN_MEMORY = 2  # however large
 
 
-class Horizon:
+class Backpressure:
     """`rows` is how many the centre may have had when a worker begins a window."""
 
-    def __init__(self, position: int, mark_rows: int, model_bytes: int, workers: int, window_rows: int) -> None:
-        marks = min(max(_MODELS_BYTES // model_bytes, _MARKS[0]), _MARKS[1])
-        self.span = min(marks * mark_rows, _COMMITS * window_rows) + 2 * workers * window_rows
+    def __init__(self, position: int, sync_rows: int, model_bytes: int, workers: int, window_rows: int) -> None:
+        sync_points = min(max(_MODELS_BYTES // model_bytes, _SYNC_POINTS[0]), _SYNC_POINTS[1])
+        self.span = min(sync_points * sync_rows, _COMMITS * window_rows) + 2 * workers * window_rows
         self.rows = position + self.span
 
     def move(self, position: int, heard_of: int) -> bool:
@@ -61,22 +61,22 @@ class Backlog:
 
     def __init__(self, model_bytes: int) -> None:
         self._room = max(_ALWAYS_IN_MEMORY, MEMORY_BYTES // model_bytes)
-        self._in_memory: dict[int, AtMark] = {}
+        self._in_memory: dict[int, AtSyncPoint] = {}
         self._elsewhere: dict[int, _OnDisk | Missing] = {}
         self._file: IO[bytes] | None = None
 
-    def add(self, mark: AtMark) -> None:
+    def add(self, sync_point: AtSyncPoint) -> None:
         if len(self._in_memory) < self._room:
-            self._in_memory[mark.centre.commits - 1] = mark
+            self._in_memory[sync_point.centre.commits - 1] = sync_point
         else:
-            self._elsewhere[mark.centre.commits - 1] = self._spill(mark)
+            self._elsewhere[sync_point.centre.commits - 1] = self._spill(sync_point)
 
-    def take(self, number: int) -> AtMark | Missing:
+    def take(self, number: int) -> AtSyncPoint | Missing:
         found = self._in_memory.pop(number, None) or self._elsewhere.pop(number, Missing.UNREPORTED)
         if isinstance(found, _OnDisk):
             assert self._file is not None
             self._file.seek(found.start)
-            found = codec.decode([self._file.read(length) for length in found.lengths], AtMark)
+            found = codec.decode([self._file.read(length) for length in found.lengths], AtSyncPoint)
         if not self._elsewhere:
             self._close_file()
         return found
@@ -86,7 +86,7 @@ class Backlog:
         self._elsewhere.pop(number, None)
 
     def keep_only(self, numbers: range) -> None:
-        self._in_memory = {number: mark for number, mark in self._in_memory.items() if number in numbers}
+        self._in_memory = {number: sync_point for number, sync_point in self._in_memory.items() if number in numbers}
         self._elsewhere = {number: place for number, place in self._elsewhere.items() if number in numbers}
 
     def close(self) -> None:
@@ -99,8 +99,8 @@ class Backlog:
                 self._file.close()
         self._file = None
 
-    def _spill(self, mark: AtMark) -> _OnDisk | Missing:
-        frames = codec.encode(mark)
+    def _spill(self, sync_point: AtSyncPoint) -> _OnDisk | Missing:
+        frames = codec.encode(sync_point)
         with suppress(OSError):
             self._file = self._file or tempfile.TemporaryFile(prefix="distkeras-")  # noqa: SIM115
             start, lengths = self._file.seek(0, 2), list(map(len, frames))

@@ -18,7 +18,7 @@ from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.rows import no_rows
 from distkeras.protocol.commands import Restore, SetHeld, SetRates
-from distkeras.protocol.progress import Marks
+from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import Event, FromWorker, Loading, Ready, Tick, Validated
 from distkeras.protocol.snapshots import ModelState
 
@@ -41,7 +41,7 @@ class Arrival:
 class Coordinator(ABC):
     """Gets training from mark to mark, and mends faults on the way, so that none shows to the loop."""
 
-    marks: Marks  # set by `start`
+    sync_points: SyncPoints  # set by `start`
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
@@ -54,7 +54,7 @@ class Coordinator(ABC):
         self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf)
 
     @abstractmethod
-    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+    def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         """Let the workers begin at the recorder's position."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Coordinator(ABC):
         """Return at the next mark, counting rows and taking snapshots on the way."""
 
     @abstractmethod
-    def model_at_mark(self) -> ModelState: ...
+    def model_at_sync_point(self) -> ModelState: ...
 
     @abstractmethod
     def validate(self) -> list[Validated]:

@@ -18,7 +18,7 @@ from distkeras.history.commit_log import CommitLog
 from distkeras.protocol.centre import CentreState, CommitRecord, Stored, from_summary
 from distkeras.protocol.commands import Start
 from distkeras.protocol.reports import (
-    AtMark,
+    AtSyncPoint,
     Commits,
     Cut,
     Event,
@@ -132,8 +132,8 @@ class CentreSupervisor:
                 self.balance([event.rank, *self.done], report.commits[-1].seconds)
             case FromWorker(report=Stranded() as stranded):
                 self._mending(lambda: self._dispatcher.rescue(event.rank, stranded, self._revise))
-            case FromWorker(report=AtMark() as mark):
-                self._backlog.add(mark)
+            case FromWorker(report=AtSyncPoint() as sync_point):
+                self._backlog.add(sync_point)
             case FromWorker(report=ShareDone() as done):
                 self._resting[event.rank] = done
             case FromWorker(report=WarmedUp()):

@@ -28,7 +28,7 @@ from distkeras.protocol.commands import (
     Train,
     Validate,
 )
-from distkeras.protocol.progress import Marks
+from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import (
     Connected,
     Cut,
@@ -61,38 +61,38 @@ class SynchronousCoordinator(Coordinator):
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         super().__init__(spec, prepared, launcher, recorder)
-        self._step = self._marked_step = 0  # of the epoch
+        self._step = self._synced_step = 0  # of the epoch
         self._stretch = 1.0  # steps in the next `Train`
         self._pacer = Pacer(spec.min_share)
         self._journal: list[Train | Validate | Restore | SetRates | SetHeld] = []
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
 
-    def start(self, model: ModelState, marks: Marks, resumed: Resumed | None) -> None:
+    def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         self._shares = [report.training.usable for report in self.group.await_everyone()]
         self._steps = -(-max(self._shares) // self.assignment.batch_size)
-        self.marks, self._window = marks, self.spec.scheme.window or self._steps
+        self.sync_points, self._window = sync_points, self.spec.scheme.window or self._steps
         self._model, self._snapshot_position = model, self.recorder.position
         if resumed and resumed.exact and isinstance(snapshot := resumed.snapshot, SynchronousSnapshot):
-            self._own, self._step, self._marked_step = snapshot.workers, snapshot.step, snapshot.marked_step
+            self._own, self._step, self._synced_step = snapshot.workers, snapshot.step, snapshot.synced_step
         elif self.launcher.can_fail:
             self.take_snapshot()  # a worker that has trained cannot find its own first state again
         self.end_start_up(resumed)
 
     def advance(self) -> Arrival:
-        marked = self.recorder.position.marked
-        mark = self.marks.next_after(marked)
-        windows = -(-(mark - marked) // (self._window * self.assignment.step_rows))
-        last = min(self._marked_step + windows * self._window, self._steps)
-        last = self._steps if mark % self.marks.epoch_rows == 0 else last
+        synced = self.recorder.position.synced
+        sync_point = self.sync_points.next_after(synced)
+        windows = -(-(sync_point - synced) // (self._window * self.assignment.step_rows))
+        last = min(self._synced_step + windows * self._window, self._steps)
+        last = self._steps if sync_point % self.sync_points.epoch_rows == 0 else last
         while self._step < last:
             if self.timer.due or self.launcher.may_grow:
                 self.checkpoint()
                 self.launcher.grow()
             self._train(self._end_of_stretch(last), last)
-        self._step = self._marked_step = last % self._steps
+        self._step = self._synced_step = last % self._steps
         return Arrival(self.recorder.elapsed())
 
-    def model_at_mark(self) -> ModelState:
+    def model_at_sync_point(self) -> ModelState:
         return self._merged(self._perform(GiveModel(), Given))
 
     def validate(self) -> list[Validated]:
@@ -125,7 +125,7 @@ class SynchronousCoordinator(Coordinator):
         self._own = own = [answer.own for answer in answers if answer.own]
         self._model, self._snapshot_position = self._merged(answers), self.recorder.position
         self._journal = [*[entry for entry in self._journal if isinstance(entry, SetRates)][-1:]]
-        return SynchronousSnapshot(own, self._step, self._marked_step)
+        return SynchronousSnapshot(own, self._step, self._synced_step)
 
     def _end_of_stretch(self, last: int) -> int:
         """Where a worker would end a compiled call anyway, so that the timing cannot change a single bit."""
@@ -133,9 +133,9 @@ class SynchronousCoordinator(Coordinator):
         soonest = min(self._step + STEPS_AT_ONCE, self._step + self._window - self._step % self._window)
         return last if goal == last else min(max(goal - goal % self._window % STEPS_AT_ONCE, soonest), last)
 
-    def _train(self, until: int, mark: int) -> None:
+    def _train(self, until: int, sync_point: int) -> None:
         began, epoch = self.launcher.now(), self.recorder.position.epoch
-        answers = self._perform(Train(epoch, self._step, until, until == mark, self._pacer.paces), Trained)
+        answers = self._perform(Train(epoch, self._step, until, until == sync_point, self._pacer.paces), Trained)
         self.recorder.count(0, dropped=sum(answer.dropped for answer in answers))
         seconds = self.timer.interval / _STRETCHES_A_SNAPSHOT
         if self.spec.min_share < 1:
