@@ -142,11 +142,11 @@ def _introduce(listener: zmq.Socket, job: Job, tasks: int, deadline: float) -> N
     due = deadline
     while not job.ended and time.monotonic() < deadline:
         if listener.poll(50):
-            route, endpoint = listener.recv_multipart()
-            waiting[route], due = endpoint, min(due, time.monotonic() + probe.MEETING_SECONDS)
+            routing_id, endpoint = listener.recv_multipart()
+            waiting[routing_id], due = endpoint, min(due, time.monotonic() + probe.MEETING_SECONDS)
         if waiting and (len(waiting) == tasks or time.monotonic() > due):
-            for route in waiting:
-                listener.send_multipart([route, b" ".join(waiting.values())])
+            for routing_id in waiting:
+                listener.send_multipart([routing_id, b" ".join(waiting.values())])
             tasks, waiting, due = tasks - len(waiting), {}, deadline
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
 from distkeras.protocol.progress import SyncPoints
-from distkeras.protocol.schedules import Route
+from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import ModelState, WorkerState
 
 
@@ -82,7 +82,7 @@ class Start(Message, frozen=True):
 
     shards: list[Shard]
     token: int  # the fencing token
-    route: Route
+    schedule: Schedule
     counts: tuple[int, int]  # the steps and rows of those windows
     epochs: list[int]  # see `AsynchronousSnapshot`
     warmup_steps: int
@@ -94,10 +94,10 @@ class Start(Message, frozen=True):
     pulls: list[int]  # in a replay: the positions at which the recorded worker read the centre anew
 
 
-class Reroute(Message, frozen=True):
+class Reschedule(Message, frozen=True):
     """To an asynchronous worker: in place of what it was to do from that position on."""
 
-    route: Route
+    schedule: Schedule
 
 
 class Allow(Message, frozen=True):
@@ -127,7 +127,7 @@ class Abort(Message, frozen=True):
 
 
 Command = (
-    Ask | Regroup | Restore | SetRates | SetHeld | Start | Reroute | Allow | Welcome | Model | Ping | Dismiss | Abort
+    Ask | Regroup | Restore | SetRates | SetHeld | Start | Reschedule | Allow | Welcome | Model | Ping | Dismiss | Abort
 )
 
 

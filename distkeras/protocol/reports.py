@@ -136,7 +136,7 @@ class ShareDone(Message, frozen=True):
     rows: int
 
 
-class Stranded(Message, frozen=True):
+class FetchFailed(Message, frozen=True):
     """An asynchronous worker cannot get the rows of its next window. It rests until it has a new route."""
 
     revision: int  # of the one that it has
@@ -170,7 +170,7 @@ Report = (
     | AtSyncPoint
     | WarmedUp
     | ShareDone
-    | Stranded
+    | FetchFailed
     | Cut
     | Failed
 )

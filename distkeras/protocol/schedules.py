@@ -9,7 +9,7 @@ import numpy as np
 from distkeras.protocol.codec import Message, Record
 
 
-class Stint(Record, frozen=True):
+class WindowRange(Record, frozen=True):
     """Consecutive windows of one worker's share, by their numbers from 0."""
 
     owner: int
@@ -21,67 +21,67 @@ class Stint(Record, frozen=True):
         return self.stop - self.first
 
 
-def length(stints: Iterable[Stint]) -> int:
-    return sum(stint.windows for stint in stints)
+def length(spans: Iterable[WindowRange]) -> int:
+    return sum(span.windows for span in spans)
 
 
-def split(stints: Iterable[Stint], windows: int) -> tuple[list[Stint], list[Stint]]:
+def split(spans: Iterable[WindowRange], windows: int) -> tuple[list[WindowRange], list[WindowRange]]:
     """So many windows, and the rest."""
     head, tail = [], []
-    for stint in stints:
-        middle = stint.first + min(max(windows, 0), stint.windows)
-        head.append(Stint(stint.owner, stint.first, middle))
-        tail.append(Stint(stint.owner, middle, stint.stop))
-        windows -= stint.windows
+    for span in spans:
+        middle = span.first + min(max(windows, 0), span.windows)
+        head.append(WindowRange(span.owner, span.first, middle))
+        tail.append(WindowRange(span.owner, middle, span.stop))
+        windows -= span.windows
     return joined(head), joined(tail)
 
 
-def joined(stints: Iterable[Stint]) -> list[Stint]:
+def joined(spans: Iterable[WindowRange]) -> list[WindowRange]:
     """The same windows in the same order, in as few stints as can be."""
-    result: list[Stint] = []
-    for stint in stints:
-        if result and (result[-1].owner, result[-1].stop) == (stint.owner, stint.first):
-            result[-1] = Stint(stint.owner, result[-1].first, stint.stop)
-        elif stint.windows:
-            result.append(stint)
+    result: list[WindowRange] = []
+    for span in spans:
+        if result and (result[-1].owner, result[-1].stop) == (span.owner, span.first):
+            result[-1] = WindowRange(span.owner, result[-1].first, span.stop)
+        elif span.windows:
+            result.append(span)
     return result
 
 
-class Lender(Record, frozen=True):
+class RowServerAddress(Record, frozen=True):
     endpoint: str
     rows: int  # of its share
 
 
-class Route(Record, frozen=True):
+class Schedule(Record, frozen=True):
     """A worker's windows after its first `position` ones."""
 
     revision: int
     position: int
-    stints: list[Stint]
-    lenders: dict[int, Lender]  # the other owners in them
+    spans: list[WindowRange]
+    row_servers: dict[int, RowServerAddress]  # the other owners in them
 
 
-class Borrow(Message, frozen=True):
+class RowFetch(Message, frozen=True):
     """From one worker to another: the rows of these steps, counted from the start of the first epoch."""
 
     first: int
     stop: int
 
 
-class LentBatch(Record, frozen=True):
+class FetchedBatch(Record, frozen=True):
     places: np.ndarray
     columns: list[tuple[np.ndarray, np.ndarray]]  # see `data.loading.dataset`
 
 
-class Loan(Message, frozen=True):
+class FetchedRows(Message, frozen=True):
     """The first steps that were asked for; all of them, unless they are large."""
 
-    request: Borrow
-    batches: list[LentBatch]
+    request: RowFetch
+    batches: list[FetchedBatch]
 
 
 class Recorded(Record, frozen=True):
     """What each worker did in a run that is replayed."""
 
-    routes: list[list[Stint]]
+    schedules: list[list[WindowRange]]
     pulls: list[list[int]]  # see `Start.pulls`

@@ -6,7 +6,7 @@ import numpy as np
 
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
-from distkeras.protocol.schedules import Stint
+from distkeras.protocol.schedules import WindowRange
 
 Arrays = dict[str, np.ndarray]
 
@@ -68,13 +68,13 @@ class StreamState(Record, frozen=True):
     ahead: list[CommitRecord] = []  # that the centre has, and the driver has yet to follow
 
 
-class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous"):
+class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous", rename={"schedules": "routes"}):
     workers: list[WorkerState | None]  # they may be older or newer than the centre
     centre: CentreState
     stream: StreamState
     epochs: list[int]  # at which a window must end: where the run began, and where it was to end each time
     warmup_steps: int
-    routes: list[list[Stint]] = []  # of each worker; a window that is in none is its owner's, after those
+    schedules: list[list[WindowRange]] = []  # of each worker; a window that is in none is its owner's, after those
 
 
 Snapshot = SynchronousSnapshot | AsynchronousSnapshot

@@ -18,11 +18,11 @@ from distkeras.centre.base import Centre
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.reports import FromWorker
 from distkeras.simulation.centre import SimulatedCentre
-from distkeras.simulation.network import SimulatedExchange, SimulatedLending, SimulatedLink
+from distkeras.simulation.network import SimulatedExchange, SimulatedLink, SimulatedRowServer
 from distkeras.simulation.scheduler import Scheduler
 from distkeras.simulation.state import Fabric, Moment
 from distkeras.transport.collectives import Exchange
-from distkeras.work_stealing.row_server import Lending, Serve
+from distkeras.work_stealing.row_server import RowServer, Serve
 
 T = TypeVar("T")
 
@@ -103,8 +103,8 @@ class SimulatedEnvironment:
     def open_centre(self, shards: Sequence[Shard]) -> Centre:
         return SimulatedCentre(self._fabric.host.connect(shards), self._fabric, self.rank, self.passing)
 
-    def open_lending(self, workers: int, serve: Serve) -> Lending:
-        return SimulatedLending(self._fabric, serve, self.passing, lambda: self.now() < self.silent_until)
+    def open_row_server(self, workers: int, serve: Serve) -> RowServer:
+        return SimulatedRowServer(self._fabric, serve, self.passing, lambda: self.now() < self.silent_until)
 
     def start(self, call: Callable[[], T]) -> SimulatedPending[T]:
         return SimulatedPending(call, self._fabric.scheduler, self.link)

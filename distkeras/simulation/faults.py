@@ -37,7 +37,7 @@ class Harm(Enum):
 
 
 _ONLY_AT = {
-    Harm.CUT: (Moment.EXCHANGE, Moment.COMMIT, Moment.COMMITTED, Moment.BORROW, Moment.CENTRE),
+    Harm.CUT: (Moment.EXCHANGE, Moment.COMMIT, Moment.COMMITTED, Moment.FETCH, Moment.CENTRE),
     Harm.LOSE_REPLY: (Moment.COMMITTED,),
 }
 

@@ -18,7 +18,7 @@ from greenlet import getcurrent
 from distkeras.errors import LostError
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Answer, FromWorker, Report
-from distkeras.protocol.schedules import Borrow, Loan
+from distkeras.protocol.schedules import FetchedRows, RowFetch
 from distkeras.simulation.scheduler import Scheduler
 from distkeras.simulation.state import Fabric, Moment, Passing, Round
 from distkeras.transport.collectives import Exchange
@@ -116,36 +116,36 @@ class SimulatedExchange(Exchange):
         return [this.parts[rank][self.rank] for rank in range(self.workers)]
 
 
-class SimulatedLending:
-    """`work_stealing.row_server.Lending`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
+class SimulatedRowServer:
+    """`work_stealing.row_server.RowServer`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
 
     def __init__(self, fabric: Fabric, serve: Serve, passing: Passing, is_silent: Callable[[], bool]) -> None:
         self._fabric, self._serve, self._passing, self._is_silent = fabric, serve, passing, is_silent
         self.endpoint, self.bytes_in, self.bytes_out = f"process {len(fabric.lenders)}", 0, 0
-        fabric.lenders[self.endpoint] = self.lend
+        fabric.row_servers[self.endpoint] = self.lend
         self._free_at = 0.0
-        self._asked: dict[str, tuple[Borrow, tuple[Loan, float] | None]] = {}
+        self._asked: dict[str, tuple[RowFetch, tuple[FetchedRows, float] | None]] = {}
 
-    def lend(self, request: Borrow) -> tuple[Loan, float] | None:
+    def lend(self, request: RowFetch) -> tuple[FetchedRows, float] | None:
         """And when it arrives."""
         if self._is_silent():
             return None
-        cluster, loan = self._fabric.cluster, self._serve(request)
-        self.bytes_out += _size(loan)
+        cluster, fetched = self._fabric.cluster, self._serve(request)
+        self.bytes_out += _size(fetched)
         self._free_at = (
-            max(self._free_at, self._fabric.scheduler.now + cluster.latency) + _size(loan) / cluster.bandwidth
+            max(self._free_at, self._fabric.scheduler.now + cluster.latency) + _size(fetched) / cluster.bandwidth
         )
-        return loan, self._free_at + cluster.latency
+        return fetched, self._free_at + cluster.latency
 
-    def ask(self, endpoint: str, request: Borrow) -> None:
+    def ask(self, endpoint: str, request: RowFetch) -> None:
         if endpoint not in self._asked or self._asked[endpoint][0] != request:
-            self._asked[endpoint] = request, self._fabric.lenders[endpoint](request)
+            self._asked[endpoint] = request, self._fabric.row_servers[endpoint](request)
 
-    def take(self, endpoint: str, request: Borrow, seconds: float) -> Loan | None:
+    def take(self, endpoint: str, request: RowFetch, seconds: float) -> FetchedRows | None:
         self.ask(endpoint, request)
         scheduler, answer = self._fabric.scheduler, self._asked.pop(endpoint)[1]
         try:
-            self._passing(Moment.BORROW)
+            self._passing(Moment.FETCH)
         except LostError:
             answer = None
         if answer is None or (answer[1] > scheduler.now + seconds and not self._fabric.replay):
@@ -156,5 +156,5 @@ class SimulatedLending:
         return answer[0]
 
 
-def _size(loan: Loan) -> int:
-    return sum(batch.places.nbytes + sum(a.nbytes + b.nbytes for a, b in batch.columns) for batch in loan.batches)
+def _size(fetched: FetchedRows) -> int:
+    return sum(batch.places.nbytes + sum(a.nbytes + b.nbytes for a, b in batch.columns) for batch in fetched.batches)

@@ -9,7 +9,7 @@ import numpy as np
 
 from distkeras.errors import RunError
 from distkeras.history.history import History
-from distkeras.protocol.schedules import Recorded, Stint, joined
+from distkeras.protocol.schedules import Recorded, WindowRange, joined
 from distkeras.simulation.scheduler import Scheduler
 
 _MISMATCH = "The replayed run made other commits than this one does. Use its data and its options."
@@ -29,8 +29,8 @@ class Replay:
         self._script = deque((action, worker) for _, _, action, worker in sorted(events))
         own = [commits[commits["worker"] == worker] for worker in range(workers)]
         windows = [zip(each["owner"].tolist(), each["owners_window"].tolist(), strict=True) for each in own]
-        routes = [joined(Stint(owner, number, number + 1) for owner, number in each) for each in windows]
-        self.recorded = Recorded(routes, [np.flatnonzero(each["pulled"]).tolist() for each in own])
+        schedules = [joined(WindowRange(owner, number, number + 1) for owner, number in each) for each in windows]
+        self.recorded = Recorded(schedules, [np.flatnonzero(each["pulled"]).tolist() for each in own])
         self._waiters: list[Any] = []
 
     def await_pull(self, worker: int, scheduler: Scheduler) -> None:

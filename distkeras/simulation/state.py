@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 
 from distkeras.centre.memory import CentreHost
-from distkeras.protocol.schedules import Borrow, Loan
+from distkeras.protocol.schedules import FetchedRows, RowFetch
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.replay import Replay
 from distkeras.simulation.scheduler import Scheduler
@@ -25,7 +25,7 @@ class Moment(Enum):
     EXCHANGE = auto()  # a worker has given its slices, and has yet to get the others'
     COMMIT = auto()  # it holds a shard's new value, and has yet to write it
     COMMITTED = auto()  # it has written, and has yet to hear so
-    BORROW = auto()  # it waits for another's rows
+    FETCH = auto()  # it waits for another's rows
     CENTRE = auto()  # before any other call to the centre, the driver's too
     LISTEN = auto()  # the driver, before it takes an event
 
@@ -49,4 +49,4 @@ class Fabric:
         self.replay = Replay(cluster.replay, workers) if cluster.replay else None
         self.rounds: dict[tuple[int, int], Round] = {}  # by generation and number, until all have arrived
         self.servers_free_at = [0.0] * cluster.servers
-        self.lenders: dict[str, Callable[[Borrow], tuple[Loan, float] | None]] = {}  # by endpoint
+        self.row_servers: dict[str, Callable[[RowFetch], tuple[FetchedRows, float] | None]] = {}  # by endpoint

@@ -83,10 +83,10 @@ class DriverLink:
         self._socket.router_mandatory = True
         self.endpoint = f"tcp://{network.driver_host}:{port}"
 
-    def send(self, route: bytes, command: Command) -> bool:
+    def send(self, routing_id: bytes, command: Command) -> bool:
         """False if that connection has ended."""
         try:
-            self._socket.send_multipart([route, *codec.encode(ToWorker(command))], copy=False)
+            self._socket.send_multipart([routing_id, *codec.encode(ToWorker(command))], copy=False)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
@@ -98,8 +98,8 @@ class DriverLink:
         let_go()  # of what ZeroMQ has sent
         if not self._socket.poll(wait_ms):
             return None
-        route, *body = self._socket.recv_multipart(copy=False)
-        return route.bytes, _decoded(body, FromWorker, "A worker", stowed)
+        routing_id, *body = self._socket.recv_multipart(copy=False)
+        return routing_id.bytes, _decoded(body, FromWorker, "A worker", stowed)
 
     def close(self) -> None:
         self._sockets.close()

@@ -9,11 +9,11 @@ from functools import lru_cache
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk, Share, chunked
 from distkeras.errors import LostError
-from distkeras.protocol.schedules import Borrow, Lender, LentBatch, Loan, Route, joined, split
-from distkeras.work_stealing.row_server import Lending
+from distkeras.protocol.schedules import FetchedBatch, FetchedRows, RowFetch, RowServerAddress, Schedule, joined, split
+from distkeras.work_stealing.row_server import RowServer
 from distkeras.work_stealing.windows import Windows
 
-_LOAN_BYTES = 2**24
+_FETCH_BYTES = 2**24
 
 
 class OutOfReach(Exception):
@@ -33,71 +33,78 @@ class Task:
     endpoint: str  # of its owner; empty for the worker's own
 
 
-def serve(share: Share, request: Borrow) -> Loan:
+def serve(share: Share, request: RowFetch) -> FetchedRows:
     """On the thread that lends."""
     batches, size = [], 0
     for step in range(request.first, request.stop):
-        batches.append(LentBatch(*share.lend(share.batch(step))))
-        if (size := size + sum(data.nbytes for data, _ in batches[-1].columns)) >= _LOAN_BYTES:
+        batches.append(FetchedBatch(*share.lend(share.batch(step))))
+        if (size := size + sum(data.nbytes for data, _ in batches[-1].columns)) >= _FETCH_BYTES:
             break
-    return Loan(request, batches)
+    return FetchedRows(request, batches)
 
 
-class Itinerary:
+class Cursor:
     """`windows_of` is given an owner and the rows of its share."""
 
     def __init__(
-        self, rank: int, own: Share, lending: Lending | None, windows_of: Callable[[int, int], Windows], route: Route
+        self,
+        rank: int,
+        own: Share,
+        row_server: RowServer | None,
+        windows_of: Callable[[int, int], Windows],
+        schedule: Schedule,
     ) -> None:
-        self._rank, self._own, self._lending, self._windows_of = rank, own, lending, lru_cache(None)(windows_of)
-        self.revision, self.position, self._stints = route.revision, route.position, route.stints
-        self._lenders = {rank: Lender("", len(own))} | route.lenders
+        self._rank, self._own, self._row_server, self._windows_of = rank, own, row_server, lru_cache(None)(windows_of)
+        self.revision, self.position, self._spans = schedule.revision, schedule.position, schedule.spans
+        self._row_servers = {rank: RowServerAddress("", len(own))} | schedule.row_servers
 
-    def reroute(self, route: Route) -> None:
-        if route.position < self.position:
+    def reschedule(self, schedule: Schedule) -> None:
+        if schedule.position < self.position:
             raise LostError(f"Worker {self._rank} has passed the start of its new route: the centre has lost commits.")
-        self._stints = joined([*split(self._stints, route.position - self.position)[0], *route.stints])
-        self.revision, self._lenders = route.revision, self._lenders | route.lenders
+        self._spans = joined([*split(self._spans, schedule.position - self.position)[0], *schedule.spans])
+        self.revision, self._row_servers = schedule.revision, self._row_servers | schedule.row_servers
 
     def next(self, later: int = 0) -> Task | None:
-        for stint in self._stints:
-            if (number := stint.first + later) < stint.stop:
-                lender = self._lenders[stint.owner]
-                windows = self._windows_of(stint.owner, lender.rows)
+        for span in self._spans:
+            if (number := span.first + later) < span.stop:
+                server = self._row_servers[span.owner]
+                windows = self._windows_of(span.owner, server.rows)
                 steps, rows = windows.steps(number, number + 1), windows.rows(number, number + 1)
                 first = steps.start - windows.first_step
-                return Task(stint.owner, number, steps, first, rows, number < windows.warmup, lender.endpoint)
-            later -= stint.windows
+                return Task(span.owner, number, steps, first, rows, number < windows.warmup, server.endpoint)
+            later -= span.windows
         return None
 
     def advance(self) -> None:
-        self.position, self._stints = self.position + 1, split(self._stints[:1], 1)[1] + self._stints[1:]
+        self.position, self._spans = self.position + 1, split(self._spans[:1], 1)[1] + self._spans[1:]
 
     def chunks(self, task: Task, patience: float) -> Iterator[Chunk]:
         """Of the next window. Borrowed rows begin to arrive before this returns, and those after them are asked for."""
         if task.owner == self._rank:
             self._ask_ahead()
             return self._own.chunks(list(map(self._own.batch, task.steps)), task.owner, task.step)
-        return chunked(self._borrowed(task, self._loan(task, task.steps.start, patience), patience))
+        return chunked(self._fetched_batches(task, self._fetch(task, task.steps.start, patience), patience))
 
-    def _borrowed(self, task: Task, loan: Loan, patience: float) -> Iterator[Batch]:
+    def _fetched_batches(self, task: Task, fetched: FetchedRows, patience: float) -> Iterator[Batch]:
         while True:
-            for step, lent in enumerate(loan.batches, task.step + loan.request.first - task.steps.start):
-                yield self._own.borrowed(lent.places, lent.columns, task.owner, step)
-            if (first := loan.request.first + len(loan.batches)) == task.steps.stop:
+            for step, lent in enumerate(fetched.batches, task.step + fetched.request.first - task.steps.start):
+                yield self._own.fetched_batch(lent.places, lent.columns, task.owner, step)
+            if (first := fetched.request.first + len(fetched.batches)) == task.steps.stop:
                 return
-            loan = self._loan(task, first, patience)
+            fetched = self._fetch(task, first, patience)
 
-    def _loan(self, task: Task, first: int, patience: float) -> Loan:
-        lending = self._lending if task.endpoint else None
-        if not lending or not (loan := lending.take(task.endpoint, Borrow(first, task.steps.stop), patience)):
+    def _fetch(self, task: Task, first: int, patience: float) -> FetchedRows:
+        row_server = self._row_server if task.endpoint else None
+        if not row_server or not (
+            fetched := row_server.take(task.endpoint, RowFetch(first, task.steps.stop), patience)
+        ):
             raise OutOfReach
-        if (rest := first + len(loan.batches)) < task.steps.stop:
-            lending.ask(task.endpoint, Borrow(rest, task.steps.stop))
+        if (rest := first + len(fetched.batches)) < task.steps.stop:
+            row_server.ask(task.endpoint, RowFetch(rest, task.steps.stop))
         else:
             self._ask_ahead()
-        return loan
+        return fetched
 
     def _ask_ahead(self) -> None:
-        if self._lending and (task := self.next(1)) and task.endpoint:
-            self._lending.ask(task.endpoint, Borrow(task.steps.start, task.steps.stop))
+        if self._row_server and (task := self.next(1)) and task.endpoint:
+            self._row_server.ask(task.endpoint, RowFetch(task.steps.start, task.steps.stop))

@@ -14,8 +14,8 @@ from statistics import median
 
 from distkeras.protocol.centre import CommitRecord
 from distkeras.protocol.reports import REPORT_SECONDS
-from distkeras.protocol.schedules import Stint, length, split
-from distkeras.work_stealing.schedule import Ledger
+from distkeras.protocol.schedules import WindowRange, length, split
+from distkeras.work_stealing.schedule import ScheduleTable
 
 _ROUND_WINDOWS = 32  # at least
 _TOLERATED = 0.5  # of a round, by which a worker may lag before the last one
@@ -43,8 +43,8 @@ class Move:
 class Balance:
     """Wrong guesses cost only time. `ahead`: the windows that a worker may have begun beyond its commits."""
 
-    def __init__(self, ledger: Ledger, window: int, ahead: int, last_epoch: int) -> None:
-        self._ledger, self._window, self._ahead, self._last_epoch = ledger, window, ahead, last_epoch
+    def __init__(self, schedule_table: ScheduleTable, window: int, ahead: int, last_epoch: int) -> None:
+        self._schedule_table, self._window, self._ahead, self._last_epoch = schedule_table, window, ahead, last_epoch
         self.running: dict[int, _Pace] = {}
 
     def start(self, rank: int, position: int, now: float) -> None:
@@ -54,13 +54,13 @@ class Balance:
     def hear(self, commit: CommitRecord) -> None:
         if pace := self.running.get(commit.worker):
             if not (commit.pulled and pace.commits):  # else it has waited
-                steps = self._ledger.windows[commit.owner].steps(commit.owners_window, commit.owners_window + 1)
+                steps = self._schedule_table.windows[commit.owner].steps(commit.owners_window, commit.owners_window + 1)
                 pace.commits, before = pace.commits + 1, pace.step_seconds or 0.0
                 seconds = max((commit.seconds - pace.heard) / len(steps), 1e-9)
                 pace.step_seconds = before + (seconds - before) / min(pace.commits, _MEMORY)
             pace.position, pace.heard = commit.window, commit.seconds
 
-    def move_to(self, taker: int, now: float, may_lend: Callable[[int], bool]) -> Move | None:
+    def move_to(self, taker: int, now: float, can_serve: Callable[[int], bool]) -> Move | None:
         if not (own := self.running[taker].step_seconds):
             return None
         epoch, round_steps = self._round_of(taker)
@@ -74,25 +74,25 @@ class Balance:
         for giver, (end, pace) in sorted(outlook.items(), key=lambda item: -item[1][0]):
             if end < ends + margin:
                 break
-            free = self._ledger.rest(giver, self.running[giver].position + self._ahead)
-            offered = self.offered(free, epoch, lambda owner: owner == taker or may_lend(owner))
+            free = self._schedule_table.rest(giver, self.running[giver].position + self._ahead)
+            offered = self.offered(free, epoch, lambda owner: owner == taker or can_serve(owner))
             if giver != taker and offered:
-                steps = self._ledger.steps(offered) / length(offered)
+                steps = self._schedule_table.steps(offered) / length(offered)
                 share = max(1, min(math.ceil((end - fair) / (steps * pace)), int((fair - ends) / (steps * own))))
                 gainful = int((end - ends - window + steps * pace) / (steps * (own + pace)))
                 if count := min(share, gainful, length(offered)):
                     return Move(giver, taker, count, epoch)
         return None
 
-    def offered(self, stints: Sequence[Stint], epoch: int, can_go: Callable[[int], bool]) -> list[Stint]:
-        return [stint for stint in self.parted(stints, epoch)[0] if can_go(stint.owner)]
+    def offered(self, spans: Sequence[WindowRange], epoch: int, can_go: Callable[[int], bool]) -> list[WindowRange]:
+        return [span for span in self.parted(spans, epoch)[0] if can_go(span.owner)]
 
-    def parted(self, stints: Sequence[Stint], epoch: int) -> tuple[list[Stint], list[Stint]]:
+    def parted(self, spans: Sequence[WindowRange], epoch: int) -> tuple[list[WindowRange], list[WindowRange]]:
         """The windows that begin before an epoch, and the others."""
         before, after = [], []
-        for stint in stints:
-            windows = self._ledger.windows[stint.owner]
-            head, tail = split([stint], windows.number_at(epoch * windows.epoch_steps) - stint.first)
+        for span in spans:
+            windows = self._schedule_table.windows[span.owner]
+            head, tail = split([span], windows.number_at(epoch * windows.epoch_steps) - span.first)
             before += head
             after += tail
         return before, after
@@ -103,18 +103,18 @@ class Balance:
 
     def _round_of(self, rank: int) -> tuple[int, int]:
         """The epoch at which the round that a worker is in ends, and a round's steps."""
-        epoch_steps = self._ledger.windows[rank].epoch_steps
+        epoch_steps = self._schedule_table.windows[rank].epoch_steps
         epochs = -(-_ROUND_WINDOWS * self._window // epoch_steps)
-        for stint in self._ledger.rest(rank, self.running[rank].position)[:1]:
-            windows = self._ledger.windows[stint.owner]
-            epoch = windows.steps(stint.first, stint.stop).start // windows.epoch_steps
+        for span in self._schedule_table.rest(rank, self.running[rank].position)[:1]:
+            windows = self._schedule_table.windows[span.owner]
+            epoch = windows.steps(span.first, span.stop).start // windows.epoch_steps
             return min((epoch // epochs + 1) * epochs, self._last_epoch), epochs * epoch_steps
         return self._last_epoch, epochs * epoch_steps
 
     def _end(self, rank: int, epoch: int, now: float, usual: float) -> tuple[float, float]:
         """When a worker will have trained on its windows before an epoch, and its seconds for a step."""
         pace = self.running[rank]
-        steps = self._ledger.steps(self.parted(self._ledger.rest(rank, pace.position), epoch)[0])
+        steps = self._schedule_table.steps(self.parted(self._schedule_table.rest(rank, pace.position), epoch)[0])
         seconds, silence = pace.step_seconds or usual, now - pace.heard - REPORT_SECONDS
         if steps and silence > (self._ahead + 1) * self._window * seconds:  # it has stalled
             return now + steps * silence / self._window, silence / self._window

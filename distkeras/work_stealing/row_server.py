@@ -12,35 +12,35 @@ import zmq
 
 from distkeras.errors import RunError
 from distkeras.protocol import codec
-from distkeras.protocol.schedules import Borrow, Loan
+from distkeras.protocol.schedules import FetchedRows, RowFetch
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import POLL_MS, Connection, Sockets
 
-Serve = Callable[[Borrow], Loan]
+Serve = Callable[[RowFetch], FetchedRows]
 
 
-class Lending(Protocol):
+class RowServer(Protocol):
     """Serves a worker's own rows, whatever else it is doing, and fetches those of others."""
 
     endpoint: str  # empty if it cannot serve
     bytes_in: int
     bytes_out: int
 
-    def ask(self, endpoint: str, request: Borrow) -> None:
+    def ask(self, endpoint: str, request: RowFetch) -> None:
         """The answer travels while the worker goes on."""
 
-    def take(self, endpoint: str, request: Borrow, seconds: float) -> Loan | None:
+    def take(self, endpoint: str, request: RowFetch, seconds: float) -> FetchedRows | None:
         """Asks first, unless that was the last thing asked there. None if no answer comes in time."""
 
 
-class SocketLending:
+class SocketRowServer:
     """A thread of its own serves, so a worker that hangs in the user's code still lends."""
 
     def __init__(self, network: Network, workers: int, serve: Serve, check: Callable[[], None]) -> None:
         self.endpoint, self.bytes_in, self.bytes_out = "", 0, 0
         self._sockets, self._check, self._timeout = Sockets(network, workers), check, network.timeout
-        self._lenders: dict[str, Connection] = {}
-        self._asked: dict[str, Borrow] = {}
+        self._row_servers: dict[str, Connection] = {}
+        self._asked: dict[str, RowFetch] = {}
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         with suppress(RunError):  # no port is left, say. The driver tells of that, if rows are ever wanted
@@ -52,25 +52,25 @@ class SocketLending:
             )
             self._thread.start()
 
-    def ask(self, endpoint: str, request: Borrow) -> None:
+    def ask(self, endpoint: str, request: RowFetch) -> None:
         if self._asked.get(endpoint) != request:
-            if endpoint not in self._lenders:
-                self._lenders[endpoint] = self._sockets.connect(zmq.DEALER, endpoint)
-            self._lenders[endpoint].socket.send_multipart(codec.encode(request))
+            if endpoint not in self._row_servers:
+                self._row_servers[endpoint] = self._sockets.connect(zmq.DEALER, endpoint)
+            self._row_servers[endpoint].socket.send_multipart(codec.encode(request))
             self._asked[endpoint] = request
 
-    def take(self, endpoint: str, request: Borrow, seconds: float) -> Loan | None:
+    def take(self, endpoint: str, request: RowFetch, seconds: float) -> FetchedRows | None:
         self.ask(endpoint, request)
         del self._asked[endpoint]
-        lender, deadline = self._lenders[endpoint], time.monotonic() + min(seconds, self._timeout)
+        server, deadline = self._row_servers[endpoint], time.monotonic() + min(seconds, self._timeout)
         while True:
-            if lender.socket.poll(POLL_MS):
-                loan = codec.decode(frames := lender.socket.recv_multipart(copy=False), Loan)
+            if server.socket.poll(POLL_MS):
+                fetched = codec.decode(frames := server.socket.recv_multipart(copy=False), FetchedRows)
                 self.bytes_in += sum(map(len, frames))
-                if loan.request == request:
-                    return loan
-            elif lender.cut() or time.monotonic() > deadline:
-                self._lenders.pop(endpoint).close()
+                if fetched.request == request:
+                    return fetched
+            elif server.cut() or time.monotonic() > deadline:
+                self._row_servers.pop(endpoint).close()
                 return None
             self._check()
 
@@ -83,7 +83,7 @@ class SocketLending:
     def _serve(self, listener: zmq.Socket, serve: Serve) -> None:
         while not self._closed.is_set():
             if listener.poll(POLL_MS // 4):
-                route, *body = listener.recv_multipart()
-                frames = codec.encode(serve(codec.decode(body, Borrow)))
-                listener.send_multipart([route, *frames], copy=False)
+                routing_id, *body = listener.recv_multipart()
+                frames = codec.encode(serve(codec.decode(body, RowFetch)))
+                listener.send_multipart([routing_id, *frames], copy=False)
                 self.bytes_out += sum(map(len, frames))

@@ -18,12 +18,12 @@ from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import Selection
 from distkeras.protocol.centre import CommitRecord, summary
-from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reroute, Restore, Start
-from distkeras.protocol.reports import AtSyncPoint, Commits, Given, Reply, ShareDone, Stranded, WarmedUp
+from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start
+from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, WarmedUp
 from distkeras.protocol.snapshots import Arrays, WorkerState
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
-from distkeras.work_stealing.cursor import Itinerary, OutOfReach, Task, serve
+from distkeras.work_stealing.cursor import Cursor, OutOfReach, Task, serve
 from distkeras.work_stealing.windows import Windows
 from distkeras.workers.base import Worker
 from distkeras.workers.context import Pending, WorkerContext, together
@@ -92,10 +92,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
         self._scheme, lend = scheme, partial(serve, self.training)
-        lends = scheme.share_rows and self.assignment.workers > 1
-        self._lending = self.environment.open_lending(self.assignment.workers, lend) if lends else None
+        serves_rows = scheme.share_rows and self.assignment.workers > 1
+        self._row_server = self.environment.open_row_server(self.assignment.workers, lend) if serves_rows else None
         self._centre: Centre | None = None
-        self._itinerary: Itinerary | None = None  # from a `Start` until the work is dropped
+        self._cursor: Cursor | None = None  # from a `Start` until the work is dropped
         self._view: View | None = None
         self._outgoing: _Outgoing | None = None
         self._rule_state: Arrays = {}
@@ -105,20 +105,20 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._allowed_rows = math.inf
 
     def endpoint(self) -> str:
-        return self._lending.endpoint if self._lending else ""
+        return self._row_server.endpoint if self._row_server else ""
 
     def traffic(self) -> tuple[int, int]:
-        parts = [part for part in (self._centre, self._lending) if part]
+        parts = [part for part in (self._centre, self._row_server) if part]
         return sum(part.bytes_in for part in parts), sum(part.bytes_out for part in parts)
 
     def obey(self, command: Command) -> None:
         match command:
             case Start():
                 self._train(*self._start(command))
-            case Reroute():
-                if self._itinerary and self._centre:  # else a `Regroup` is on its way
-                    self._itinerary.reroute(command.route)
-                    self._train(self._centre, self._itinerary)
+            case Reschedule():
+                if self._cursor and self._centre:  # else a `Regroup` is on its way
+                    self._cursor.reschedule(command.schedule)
+                    self._train(self._centre, self._cursor)
             case Allow():
                 self._allowed_rows = command.rows
             case _:
@@ -130,7 +130,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def drop_work(self) -> None:
         if self._outgoing and self._outgoing.pending:
             self._outgoing.pending.cancel()
-        self._outgoing = self._itinerary = self._view = None
+        self._outgoing = self._cursor = self._view = None
 
     def restore(self, command: Restore) -> None:
         super().restore(command)
@@ -144,7 +144,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         super().restore_own(own)
         self._rule_state = own.rule
 
-    def _start(self, orders: Start) -> tuple[Centre, Itinerary]:
+    def _start(self, orders: Start) -> tuple[Centre, Cursor]:
         self._orders, self._origin = orders, self.environment.now() - orders.seconds
         self._unreported, self._next_sync_point = [], 0
         self._centre = centre = self._centre or self.environment.open_centre(orders.shards)
@@ -154,42 +154,42 @@ class AsynchronousWorker(Worker[LocalReplica]):
         sizes = self.assignment.workers, scheme.window
         self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule)
         self._by_rows = any(shard.width for shard in orders.shards)
-        self._itinerary = Itinerary(self.rank, self.training, self._lending, self._windows_of, orders.route)
-        return centre, self._itinerary
+        self._cursor = Cursor(self.rank, self.training, self._row_server, self._windows_of, orders.schedule)
+        return centre, self._cursor
 
     def _windows_of(self, owner: int, rows: int) -> Windows:
         orders = self._orders
         return self._scheme.windows(owner, rows, self.assignment.batch_size, orders.epochs, orders.warmup_steps)
 
-    def _train(self, centre: Centre, itinerary: Itinerary) -> None:
+    def _train(self, centre: Centre, cursor: Cursor) -> None:
         """To the end of the route, or to a window whose rows cannot be had."""
         centre.standing = centre.tick(self.rank, None)
-        clock, pulls, stranded = centre.standing.slowest, True, None
+        clock, pulls, failed_fetch = centre.standing.slowest, True, None
         warming = bool(self._orders.warmup_steps) and self.rank == 0
-        while not stranded and (task := itinerary.next()):
+        while not failed_fetch and (task := cursor.next()):
             if warming and not task.alone:
                 self._end_warm_up()
                 warming = False
-            lead, waited = self._await_turn(centre, itinerary, clock)
-            if task := itinerary.next():  # the route may have changed
+            lead, waited = self._await_turn(centre, cursor, clock)
+            if task := cursor.next():  # the route may have changed
                 try:
-                    self._train_window(itinerary, task, clock, lead, pulls or waited)
+                    self._train_window(cursor, task, clock, lead, pulls or waited)
                 except OutOfReach:
-                    stranded = Stranded(itinerary.revision, itinerary.position, task.owner, task.endpoint)
+                    failed_fetch = FetchFailed(cursor.revision, cursor.position, task.owner, task.endpoint)
             clock, pulls = clock + 1, False
         if warming:
             self._end_warm_up()
         self._settle()
         self._report()
         centre.leave(self.rank)
-        self.report(stranded or ShareDone(itinerary.position, self.steps_taken, self.rows_trained))
+        self.report(failed_fetch or ShareDone(cursor.position, self.steps_taken, self.rows_trained))
 
     def _end_warm_up(self) -> None:
         self._settle()
         self._report()
         self.report(WarmedUp())
 
-    def _await_turn(self, centre: Centre, itinerary: Itinerary, clock: int) -> tuple[int, bool]:
+    def _await_turn(self, centre: Centre, cursor: Cursor, clock: int) -> tuple[int, bool]:
         """Obey the driver, and wait while more than `max_staleness` windows ahead of the slowest worker.
 
         Returns the lead, and whether it has waited for others. If the driver is too far behind, all wait alike.
@@ -197,8 +197,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         bound, pause = self._scheme.max_staleness, 0.0
         while True:
             if command := self.link.poll():
-                if isinstance(command, Reroute):
-                    itinerary.reroute(command.route)
+                if isinstance(command, Reschedule):
+                    cursor.reschedule(command.schedule)
                 else:
                     self.obey(command)
                 continue
@@ -207,7 +207,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
                 self.lap("communication")
             lead = max(clock - centre.standing.slowest - (self._outgoing is not None and bound is None), 0)
             is_far_ahead = self._view is not None and self._view.stored[0].rows >= self._allowed_rows
-            if is_far_ahead or centre.standing.revision > itinerary.revision:
+            if is_far_ahead or centre.standing.revision > cursor.revision:
                 self._report()
                 self.link.wait()
             elif bound is not None and lead > bound:
@@ -218,17 +218,17 @@ class AsynchronousWorker(Worker[LocalReplica]):
                 return lead, bool(pause)
             self.lap("waiting")
 
-    def _train_window(self, itinerary: Itinerary, task: Task, clock: int, lead: int, pulls: bool) -> None:
+    def _train_window(self, cursor: Cursor, task: Task, clock: int, lead: int, pulls: bool) -> None:
         began = self.environment.now()
-        chunks = itinerary.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
+        chunks = cursor.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
         self.lap("data")
         rows, ready = self.looked_up(chunks) if self._by_rows else (None, chunks)
-        pulls = pulls or itinerary.position in self._orders.pulls
+        pulls = pulls or cursor.position in self._orders.pulls
         view = self._pull(rows) if pulls else self._go_on(rows)
         weights, metrics, loss = self._steps(task, view, ready)
         end = {"trainable": weights, "moving": self.replica.moving()}
         self._settle()
-        itinerary.advance()
+        cursor.advance()
         record = CommitRecord(
             number=0,  # this and the staleness come with the receipt
             staleness_steps=0,
@@ -238,7 +238,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
             metrics=metrics,
             seconds=self._elapsed(),
             lead=lead,
-            window=itinerary.position,
+            window=cursor.position,
             owner=task.owner,
             owners_window=task.number,
             pulled=pulls,

@@ -125,16 +125,16 @@ def called_in(opened, driver):
 def test_a_second_attempt_stands_by_and_takes_over_only_when_the_first_is_lost(opened):
     driver = opened(DriverLink(loopback()))
     attempts = TaskAttempts(driver, [Welcome()])
-    links, routes = zip(*(called_in(opened, driver) for _ in range(3)), strict=True)
-    for task, route in enumerate(routes):
-        attempts.enrol(Attempt(route, 0, task, "here", 0))
+    links, routing_ids = zip(*(called_in(opened, driver) for _ in range(3)), strict=True)
+    for task, routing_id in enumerate(routing_ids):
+        attempts.enrol(Attempt(routing_id, 0, task, "here", 0))
     assert links[0].receive() == Welcome()
-    assert [attempts.holder_at(route) is not None for route in routes] == [True, False, False]
+    assert [attempts.holder_at(routing_id) is not None for routing_id in routing_ids] == [True, False, False]
     assert links[1].poll() is None
 
     attempts.dismiss(attempts.holders[0])
     assert links[1].receive() == Welcome()
-    assert [attempts.holder_at(route) is not None for route in routes] == [False, True, False]
+    assert [attempts.holder_at(routing_id) is not None for routing_id in routing_ids] == [False, True, False]
     attempts.disband()
     for link, outcome in zip(links, [Dismissed, Aborted, Dismissed], strict=True):
         with pytest.raises(outcome):  # only Aborted lets a task end in success
@@ -143,10 +143,10 @@ def test_a_second_attempt_stands_by_and_takes_over_only_when_the_first_is_lost(o
 
 def test_a_regroup_cancels_the_work_asked_for_before_it_but_no_change_of_state(opened):
     driver = opened(DriverLink(loopback()))
-    worker, route = called_in(opened, driver)
+    worker, routing_id = called_in(opened, driver)
     commands = [SetRates([0.1]), Ask(0, GiveModel()), Regroup(1), Ask(1, Finish())]
     for command in commands:
-        driver.send(route, command)
+        driver.send(routing_id, command)
     with pytest.raises(Interrupted):
         eventually(worker.check)
     assert [worker.receive() for _ in range(3)] == [commands[0], *commands[2:]]
@@ -154,9 +154,9 @@ def test_a_regroup_cancels_the_work_asked_for_before_it_but_no_change_of_state(o
 
 def test_each_end_notices_that_the_other_is_gone(opened):
     driver = opened(DriverLink(loopback()))
-    (first, route), (second, _) = called_in(opened, driver), called_in(opened, driver)
+    (first, routing_id), (second, _) = called_in(opened, driver), called_in(opened, driver)
     first.close()
-    eventually(lambda: driver.receive() is None and not driver.send(route, Ping()))
+    eventually(lambda: driver.receive() is None and not driver.send(routing_id, Ping()))
     driver.close()
     with pytest.raises(Dismissed, match="connection to the driver"):
         second.receive()

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.protocol.schedules import split
-from distkeras.work_stealing.schedule import Ledger
+from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.work_stealing.windows import Windows
 
 
@@ -22,25 +22,27 @@ def test_windows_cover_every_step_once_and_end_where_they_must(rows, batch_size,
 @given(st.lists(st.tuples(st.permutations(range(3)), st.floats(0, 1), st.floats(0, 1), st.integers(0, 9)), max_size=12))
 def test_however_windows_move_each_stays_in_one_route_and_the_past_stays_as_it_was(moves):
     def listed(rank):
-        return [(stint.owner, number) for stint in ledger.routes[rank] for number in range(stint.first, stint.stop)]
+        return [
+            (span.owner, number) for span in schedule_table.schedules[rank] for number in range(span.first, span.stop)
+        ]
 
-    ledger = Ledger([], 3, lambda owner, rows: Windows(rows, 2, [0, 3], 0, 2, 0))
+    schedule_table = ScheduleTable([], 3, lambda owner, rows: Windows(rows, 2, [0, 3], 0, 2, 0))
     for owner in range(3):
-        ledger.add_share(owner, 21 + owner)
+        schedule_table.add_share(owner, 21 + owner)
     everything = sorted(window for rank in range(3) for window in listed(rank))
     for (giver, taker, _), *parts, count in moves:
-        at = {rank: int(part * ledger.lengths[rank]) for rank, part in zip((giver, taker), parts, strict=True)}
+        at = {rank: int(part * schedule_table.lengths[rank]) for rank, part in zip((giver, taker), parts, strict=True)}
         past, (given_away, kept) = (
             [listed(rank)[: at[rank]] for rank in at],
-            split(ledger.rest(giver, at[giver]), count),
+            split(schedule_table.rest(giver, at[giver]), count),
         )
-        ledger.set_rest(giver, at[giver], kept)
-        ledger.set_rest(taker, at[taker], [*given_away, *ledger.rest(taker, at[taker])])
+        schedule_table.set_rest(giver, at[giver], kept)
+        schedule_table.set_rest(taker, at[taker], [*given_away, *schedule_table.rest(taker, at[taker])])
         assert [listed(rank)[: at[rank]] for rank in at] == past
     assert sorted(window for rank in range(3) for window in listed(rank)) == everything
     for rank in range(3):
-        totals = ledger.totals(rank)
+        totals = schedule_table.totals(rank)
         assert (
-            ledger.counts(rank, ledger.lengths[rank])[1]
+            schedule_table.counts(rank, schedule_table.lengths[rank])[1]
             == 3 * (21 + rank) + totals["rows_taken"] - totals["rows_given"]
         )

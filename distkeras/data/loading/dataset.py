@@ -170,7 +170,7 @@ class Share:
         rows = self._rows(batch)
         return rows.places, list(map(lend, _packed(rows)))
 
-    def borrowed(self, places: np.ndarray, columns: Sequence[Lent], owner: int, step: int) -> Batch:
+    def fetched_batch(self, places: np.ndarray, columns: Sequence[Lent], owner: int, step: int) -> Batch:
         """What another's `lend` gave, as that worker would have trained on it. This share must have a row."""
         arrays = [take_in(column, like) for column, like in zip(columns, _packed(self._any_row), strict=True)]
         if self.columns is None:

@@ -32,9 +32,9 @@ from distkeras.protocol.reports import (
     Tick,
     Validated,
 )
-from distkeras.protocol.schedules import Route
+from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
-from distkeras.work_stealing.schedule import Ledger
+from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 _DROPPED = (
@@ -95,10 +95,13 @@ class AsynchronousCoordinator(Coordinator):
             epochs=snapshot.epochs,
             warmup_steps=snapshot.warmup_steps,
         )
-        routes = self.launcher.recorded.routes if self.launcher.recorded else snapshot.routes
-        self._ledger = Ledger(routes, self.group.size, cuts)
+        schedules = self.launcher.recorded.schedules if self.launcher.recorded else snapshot.schedules
+        self._schedule_table = ScheduleTable(schedules, self.group.size, cuts)
         self._queueing = Queueing(self.group.size, self.launcher.servers)
-        log, dispatcher = recorder.history.commit_log, Dispatcher(self.group, recorder, self._ledger, scheme, epochs)
+        log, dispatcher = (
+            recorder.history.commit_log,
+            Dispatcher(self.group, recorder, self._schedule_table, scheme, epochs),
+        )
         orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
         self.end_start_up(resumed)
         self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders)
@@ -181,7 +184,7 @@ class AsynchronousCoordinator(Coordinator):
         self.group.broadcast(change)
 
     def worker_totals(self, rank: int) -> dict[str, int]:
-        return {} if self.phase is Phase.STARTING else self._ledger.totals(rank)
+        return {} if self.phase is Phase.STARTING else self._schedule_table.totals(rank)
 
     def close(self) -> None:
         if self.phase is not Phase.STARTING:
@@ -244,7 +247,11 @@ class AsynchronousCoordinator(Coordinator):
         stream = self._supervisor.stream
         followed = StreamState(stream.number, stream.rows, stream.last)
         snapshot = replace(
-            self._supervisor.snapshot, workers=self._own, centre=centre, stream=followed, routes=self._ledger.routes
+            self._supervisor.snapshot,
+            workers=self._own,
+            centre=centre,
+            stream=followed,
+            schedules=self._schedule_table.schedules,
         )
         self.recorder.checkpoint(self._with_weights_of(centre), snapshot)
 
@@ -275,13 +282,13 @@ class AsynchronousCoordinator(Coordinator):
             self.launcher.send(rank, self._held)
 
     def _orders(
-        self, shards: list[Shard], epochs: list[int], warmup_steps: int, rank: int, token: int, route: Route
+        self, shards: list[Shard], epochs: list[int], warmup_steps: int, rank: int, token: int, schedule: Schedule
     ) -> Start:
         return Start(
             shards=shards,
             token=token,
-            route=route,
-            counts=self._ledger.counts(rank, route.position),
+            schedule=schedule,
+            counts=self._schedule_table.counts(rank, schedule.position),
             epochs=epochs,
             warmup_steps=warmup_steps,
             sync_points=self.sync_points,

@@ -9,11 +9,11 @@ from itertools import count
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.protocol.centre import CommitRecord
-from distkeras.protocol.commands import Reroute
-from distkeras.protocol.reports import Ready, Stranded
-from distkeras.protocol.schedules import Lender, Route, Stint, length, split
+from distkeras.protocol.commands import Reschedule
+from distkeras.protocol.reports import FetchFailed, Ready
+from distkeras.protocol.schedules import RowServerAddress, Schedule, WindowRange, length, split
 from distkeras.work_stealing.policy import Balance, Move
-from distkeras.work_stealing.schedule import Ledger
+from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 Revise = Callable[[int, int], Sequence[int]]  # see `Centre.revise`
@@ -32,12 +32,22 @@ class Dispatcher:
     """
 
     def __init__(
-        self, group: WorkerGroup, recorder: Recorder, ledger: Ledger, scheme: AsynchronousScheme, last_epoch: int
+        self,
+        group: WorkerGroup,
+        recorder: Recorder,
+        schedule_table: ScheduleTable,
+        scheme: AsynchronousScheme,
+        last_epoch: int,
     ) -> None:
-        self._group, self._recorder, self.ledger, self._ahead = group, recorder, ledger, 1 + scheme.overlap
+        self._group, self._recorder, self.schedule_table, self._ahead = (
+            group,
+            recorder,
+            schedule_table,
+            1 + scheme.overlap,
+        )
         self._shares_rows = scheme.share_rows and group.launcher.recorded is None
-        self._balance = Balance(ledger, scheme.window, self._ahead, last_epoch)
-        self._lenders: dict[int, Lender] = {}
+        self._balance = Balance(schedule_table, scheme.window, self._ahead, last_epoch)
+        self._row_servers: dict[int, RowServerAddress] = {}
         self._numbers = count(1)
         self._revisions: dict[int, int] = {}
         self._shunned_until: dict[int, float] = {}
@@ -47,14 +57,14 @@ class Dispatcher:
             self.welcome(rank, ready)
 
     def welcome(self, rank: int, ready: Ready) -> None:
-        self.ledger.add_share(rank, ready.training.usable)
-        self._lenders[rank] = Lender(ready.endpoint, ready.training.usable)
+        self.schedule_table.add_share(rank, ready.training.usable)
+        self._row_servers[rank] = RowServerAddress(ready.endpoint, ready.training.usable)
         self._shunned_until.pop(rank, None)
         self._unreached.pop(rank, None)
 
-    def start(self, rank: int, position: int) -> Route:
+    def start(self, rank: int, position: int) -> Schedule:
         self._balance.start(rank, position, self._recorder.elapsed())
-        return self._route(rank, position, next(self._numbers))
+        return self._schedule(rank, position, next(self._numbers))
 
     def stop(self, ranks: Collection[int]) -> None:
         self._balance.stop(ranks)
@@ -62,67 +72,71 @@ class Dispatcher:
     def hear(self, rank: int, commits: Sequence[CommitRecord]) -> None:
         for commit in commits:
             self._balance.hear(commit)
-        if (borrower := self._unreached.pop(rank, None)) is not None:  # so it lives
-            self._shunned_until[borrower] = self._recorder.elapsed() + _SHUNNED_SECONDS
+        if (fetcher := self._unreached.pop(rank, None)) is not None:  # so it lives
+            self._shunned_until[fetcher] = self._recorder.elapsed() + _SHUNNED_SECONDS
             self._complain(f"Worker {borrower} could not get rows from worker {rank} at {self._lenders[rank].endpoint}")
 
     def balance(self, takers: Collection[int], now: float, revise: Revise) -> None:
         for taker in takers if self._shares_rows else ():
             may_take = taker in self._balance.running and not self._is_shunned(taker)
-            if may_take and (move := self._balance.move_to(taker, now, self._may_lend)):
+            if may_take and (move := self._balance.move_to(taker, now, self._can_serve)):
                 self._move(move, revise)
 
-    def rescue(self, rank: int, stranded: Stranded, revise: Revise) -> None:
+    def rescue(self, rank: int, failed_fetch: FetchFailed, revise: Revise) -> None:
         """The owner gets its windows back, except one that some shards have from this worker already."""
-        if stranded.revision != self._revisions[rank]:  # it has had another route since
+        if failed_fetch.revision != self._revisions[rank]:  # it has had another route since
             return
-        owner, revision = stranded.owner, next(self._numbers)
+        owner, revision = failed_fetch.owner, next(self._numbers)
         position = self._position(rank, revision, revise, ahead=0)
-        rest, is_there = self.ledger.rest(rank, position), owner in self._group.ready
-        if not is_there or stranded.endpoint == self._lenders[owner].endpoint:  # else its successor is worth a try
+        rest, is_there = self.schedule_table.rest(rank, position), owner in self._group.ready
+        if (
+            not is_there or failed_fetch.endpoint == self._row_servers[owner].endpoint
+        ):  # else its successor is worth a try
             self._shunned_until[owner], self._unreached[owner] = self._recorder.elapsed() + _SHUNNED_SECONDS, rank
-            if is_there and position > stranded.position:
+            if is_there and position > failed_fetch.position:
                 self._group.failed("connection", f"Worker {rank} could not get rows from worker {owner}.")
-            self.ledger.set_rest(rank, position, [stint for stint in rest if stint.owner != owner])
+            self.schedule_table.set_rest(rank, position, [span for span in rest if span.owner != owner])
             back = self._position(owner, revision, revise, self._ahead)
-            returned = [stint for stint in rest if stint.owner == owner]
-            self.ledger.set_rest(owner, back, [*returned, *self.ledger.rest(owner, back)])
+            returned = [span for span in rest if span.owner == owner]
+            self.schedule_table.set_rest(owner, back, [*returned, *self.schedule_table.rest(owner, back)])
             self._send(owner, back, revision)
         self._send(rank, position, revision)
 
     def _move(self, move: Move, revise: Revise) -> None:
         revision, balance = next(self._numbers), self._balance
         at = {rank: self._position(rank, revision, revise, self._ahead) for rank in (move.giver, move.taker)}
-        (early, late), (own, later) = (balance.parted(self.ledger.rest(*each), move.epoch) for each in at.items())
-        offered = balance.offered(early, move.epoch, lambda owner: owner == move.taker or self._may_lend(owner))
-        stuck: list[Stint] = [stint for stint in early if stint not in offered]
+        (early, late), (own, later) = (
+            balance.parted(self.schedule_table.rest(*each), move.epoch) for each in at.items()
+        )
+        offered = balance.offered(early, move.epoch, lambda owner: owner == move.taker or self._can_serve(owner))
+        stuck: list[WindowRange] = [span for span in early if span not in offered]
         kept, given = split(offered, length(offered) - move.windows)
-        self.ledger.set_rest(move.giver, at[move.giver], [*stuck, *kept, *late])
-        self.ledger.set_rest(move.taker, at[move.taker], [*own, *given, *later])
+        self.schedule_table.set_rest(move.giver, at[move.giver], [*stuck, *kept, *late])
+        self.schedule_table.set_rest(move.taker, at[move.taker], [*own, *given, *later])
         for rank, position in at.items():
             self._send(rank, position, revision)
 
     def _position(self, rank: int, revision: int, revise: Revise, ahead: int) -> int:
         """From which a worker's route may change."""
         first, *others = revise(rank, revision)
-        return min(max([first + ahead * (rank in self._balance.running), *others]), self.ledger.lengths[rank])
+        return min(max([first + ahead * (rank in self._balance.running), *others]), self.schedule_table.lengths[rank])
 
     def _send(self, rank: int, position: int, revision: int) -> None:
         if pace := self._balance.running.get(rank):
             if pace.position == position:  # it has been resting
                 pace.heard = max(pace.heard, self._recorder.elapsed())
-            self._group.launcher.send(rank, Reroute(self._route(rank, position, revision)))
+            self._group.launcher.send(rank, Reschedule(self._schedule(rank, position, revision)))
 
-    def _route(self, rank: int, position: int, revision: int) -> Route:
+    def _schedule(self, rank: int, position: int, revision: int) -> Schedule:
         self._revisions[rank] = revision
-        owners = {stint.owner for stint in self.ledger.routes[rank]} - {rank}
-        lenders = {owner: self._lenders[owner] for owner in owners}
-        return Route(revision, position, self.ledger.rest(rank, position), lenders)
+        owners = {span.owner for span in self.schedule_table.schedules[rank]} - {rank}
+        row_servers = {owner: self._row_servers[owner] for owner in owners}
+        return Schedule(revision, position, self.schedule_table.rest(rank, position), row_servers)
 
-    def _may_lend(self, owner: int) -> bool:
-        if not self._lenders[owner].endpoint:
+    def _can_serve(self, owner: int) -> bool:
+        if not self._row_servers[owner].endpoint:
             self._complain(f"Worker {owner} has no port to lend its rows on")
-        return owner in self._group.ready and bool(self._lenders[owner].endpoint) and not self._is_shunned(owner)
+        return owner in self._group.ready and bool(self._row_servers[owner].endpoint) and not self._is_shunned(owner)
 
     def _is_shunned(self, rank: int) -> bool:
         return self._recorder.elapsed() < self._shunned_until.get(rank, -math.inf)

@@ -22,18 +22,18 @@ from distkeras.protocol.reports import (
     Commits,
     Cut,
     Event,
+    FetchFailed,
     FromWorker,
     Lost,
     Ready,
     ShareDone,
-    Stranded,
     Tick,
     WarmedUp,
 )
-from distkeras.protocol.schedules import Route
+from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import AsynchronousSnapshot, StreamState
 
-Orders = Callable[[int, int, Route], Start]  # given a worker, its fencing token and its route
+Orders = Callable[[int, int, Schedule], Start]  # given a worker, its fencing token and its route
 _FORGET_EVERY = 1024  # commits
 _WENT_BACK = (
     "The central variable has lost commits: its server has come back from an old dump, or a replica has taken over."
@@ -102,7 +102,7 @@ class CentreSupervisor:
         snapshot: AsynchronousSnapshot,
         orders: Orders,
     ) -> None:
-        self._dispatcher, self._ledger = dispatcher, dispatcher.ledger
+        self._dispatcher, self._schedule_table = dispatcher, dispatcher.schedule_table
         self._rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
         self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
         self._logged = log.totals()  # at the time of the snapshot
@@ -117,12 +117,14 @@ class CentreSupervisor:
     @property
     def done(self) -> dict[int, ShareDone]:
         """The workers that are at the end of their routes, as those are now."""
-        return {rank: done for rank, done in self._resting.items() if done.windows == self._ledger.lengths[rank]}
+        return {
+            rank: done for rank, done in self._resting.items() if done.windows == self._schedule_table.lengths[rank]
+        }
 
     def is_current(self, centre: CentreState) -> bool:
         """Whether it holds just the commits that have been followed, and fits the ledger."""
-        fits_ledger = centre.commits > self._rebuilt_at or centre is self.snapshot.centre
-        return fits_ledger and self.stream.has_followed(centre.stored[0])
+        fits_schedules = centre.commits > self._rebuilt_at or centre is self.snapshot.centre
+        return fits_schedules and self.stream.has_followed(centre.stored[0])
 
     def handle(self, event: Event) -> None:
         match event:
@@ -130,8 +132,8 @@ class CentreSupervisor:
                 self.stream.add(report.commits)
                 self._dispatcher.hear(event.rank, report.commits)
                 self.balance([event.rank, *self.done], report.commits[-1].seconds)
-            case FromWorker(report=Stranded() as stranded):
-                self._mending(lambda: self._dispatcher.rescue(event.rank, stranded, self._revise))
+            case FromWorker(report=FetchFailed() as failed_fetch):
+                self._mending(lambda: self._dispatcher.rescue(event.rank, failed_fetch, self._revise))
             case FromWorker(report=AtSyncPoint() as sync_point):
                 self._backlog.add(sync_point)
             case FromWorker(report=ShareDone() as done):
@@ -158,7 +160,7 @@ class CentreSupervisor:
     def follow(self) -> None:
         """Take the next commit, or else an event."""
         if commit := self.stream.step():
-            if not self._ledger.agrees_with(commit):
+            if not self._schedule_table.agrees_with(commit):
                 return self._rebuild(LostError(_WENT_BACK))
             self._log.add(commit)
             self._backlog.discard(commit.number - 1)  # which is still there if its mark was passed before a fault
@@ -222,8 +224,8 @@ class CentreSupervisor:
                 token = next(self._tokens)
                 if (position := self._centre.fence(rank, token)) < self.stream.windows_heard_of.get(rank, 0):
                     self._check_not_behind(self._centre.read(0))  # else its last window reached only some shards
-                route = self._dispatcher.start(rank, position)
-                self._group.launcher.send(rank, self._orders(rank, token, route))
+                schedule = self._dispatcher.start(rank, position)
+                self._group.launcher.send(rank, self._orders(rank, token, schedule))
                 self._started.add(rank)
 
     def _stop(self, ranks: list[int]) -> None:

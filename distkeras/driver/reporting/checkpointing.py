@@ -97,7 +97,7 @@ class Checkpointing:
         geometry.pop("scaling", None)  # see `driver.planning`
         fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
         position, exact = found.position, fits_tables and geometry == self._geometry
-        exact = exact and (self._shares_rows or not _has_loans(found.snapshot))
+        exact = exact and (self._shares_rows or not _has_stolen_windows(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
         if not exact:
             detail += " The workers, their batches or their exchanges differ, so the workers start afresh"
@@ -134,9 +134,9 @@ class Checkpointing:
         )
 
 
-def _has_loans(snapshot: Snapshot) -> bool:
-    routes = snapshot.routes if isinstance(snapshot, AsynchronousSnapshot) else []
-    return any(stint.owner != rank for rank, route in enumerate(routes) for stint in route)
+def _has_stolen_windows(snapshot: Snapshot) -> bool:
+    schedules = snapshot.schedules if isinstance(snapshot, AsynchronousSnapshot) else []
+    return any(span.owner != rank for rank, schedule in enumerate(schedules) for span in schedule)
 
 
 def _exchange(scheme: Scheme) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from distkeras.transport.control import DriverLink
 
 @dataclass(frozen=True)
 class Attempt:
-    route: bytes
+    routing_id: bytes
     rank: int
     task: int  # Spark's id of the attempt
     host: str
@@ -32,7 +32,7 @@ class TaskAttempts:
     def __init__(self, link: DriverLink, welcome: list[Command]) -> None:
         self._link, self._welcome = link, welcome
         self.holders: dict[int, Attempt] = {}
-        self._by_route: dict[bytes, Attempt] = {}
+        self._by_routing_id: dict[bytes, Attempt] = {}
         self._standing_by: list[Attempt] = []
 
     def enrol(self, attempt: Attempt) -> None:
@@ -40,9 +40,9 @@ class TaskAttempts:
         if attempt.rank in self.holders or any(each.task != attempt.task for each in rivals):
             self._standing_by.append(attempt)
             return
-        self.holders[attempt.rank] = self._by_route[attempt.route] = attempt
+        self.holders[attempt.rank] = self._by_routing_id[attempt.routing_id] = attempt
         for command in self._welcome:
-            self._link.send(attempt.route, command)
+            self._link.send(attempt.routing_id, command)
 
     @property
     def tasks(self) -> int:
@@ -53,8 +53,8 @@ class TaskAttempts:
         """The slots that are held by attempts that stand by."""
         return len({attempt.task for attempt in self._standing_by if self._answers(attempt)})
 
-    def holder_at(self, route: bytes) -> Attempt | None:
-        return self._by_route.get(route)
+    def holder_at(self, routing_id: bytes) -> Attempt | None:
+        return self._by_routing_id.get(routing_id)
 
     def missing(self) -> list[Attempt]:
         """The holders whose connections have ended."""
@@ -62,21 +62,21 @@ class TaskAttempts:
 
     def dismiss(self, attempt: Attempt) -> None:
         """Its place goes to an attempt that stands by, if there is one."""
-        self._link.send(attempt.route, Dismiss())
-        del self.holders[attempt.rank], self._by_route[attempt.route]
+        self._link.send(attempt.routing_id, Dismiss())
+        del self.holders[attempt.rank], self._by_routing_id[attempt.routing_id]
         waiting, self._standing_by = self._standing_by, []
         for other in filter(self._answers, waiting):
             self.enrol(other)
 
     def disband(self) -> None:
         for attempt in self._standing_by:
-            self._link.send(attempt.route, Dismiss())
+            self._link.send(attempt.routing_id, Dismiss())
         for attempt in self.holders.values():
-            self._link.send(attempt.route, Abort())
-        self.holders, self._by_route, self._standing_by = {}, {}, []
+            self._link.send(attempt.routing_id, Abort())
+        self.holders, self._by_routing_id, self._standing_by = {}, {}, []
 
     def _answers(self, attempt: Attempt) -> bool:
-        return self._link.send(attempt.route, Ping())
+        return self._link.send(attempt.routing_id, Ping())
 
 
 class Pulses:

@@ -63,32 +63,35 @@ class Spares:
         self._task = partial(_hold_a_slot, network, link.endpoint, launch)
         self._jobs: list[Job] = []
         self._unspent = 0  # tasks that hold a slot or wait for one
-        self._routes: list[bytes] = []
+        self._routing_ids: list[bytes] = []
         self._are_wanted = False
 
     @property
     def count(self) -> int:
-        return len(self._routes)
+        return len(self._routing_ids)
 
     def keep(self, wanted: int) -> None:
-        self._are_wanted, self._routes = True, [route for route in self._routes if self._link.send(route, Ping())]
+        self._are_wanted, self._routing_ids = (
+            True,
+            [routing_id for routing_id in self._routing_ids if self._link.send(routing_id, Ping())],
+        )
         self._jobs = [job for job in self._jobs if not job.ended]
         if (missing := wanted - (self._unspent if self._jobs else 0)) > 0:
             self._jobs.append(self._cluster.launch(self._cluster.empty_partitions(missing), self._task))
             self._unspent = wanted
 
-    def enrol(self, route: bytes, spare: Spare) -> None:
+    def enrol(self, routing_id: bytes, spare: Spare) -> None:
         if self._are_wanted and spare.launch == self._launch:
-            self._routes.append(route)
+            self._routing_ids.append(routing_id)
         else:
             self._unspent -= spare.launch == self._launch
-            self._link.send(route, Abort())
+            self._link.send(routing_id, Abort())
 
     def release(self) -> None:
         """A worker needs their slots."""
         self._are_wanted, self._unspent = False, self._unspent - self.count
-        while self._routes:
-            self._link.send(self._routes.pop(), Abort())
+        while self._routing_ids:
+            self._link.send(self._routing_ids.pop(), Abort())
 
     def end(self) -> None:
         """This cancels the workers' job too."""

@@ -25,7 +25,7 @@ from distkeras.transport.collectives import Exchange, SocketExchange
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Interrupted
-from distkeras.work_stealing.row_server import Lending, Serve, SocketLending
+from distkeras.work_stealing.row_server import RowServer, Serve, SocketRowServer
 
 T = TypeVar("T")
 _THREADS = 256  # they start as they are needed: one for a commit, and one for each further Redis server
@@ -118,8 +118,8 @@ class TaskEnvironment:
         who = f"Worker {self._rank} on {self.host}"
         return self._stack.enter_context(closing(RedisCentre(self._redis, shards, who, self._check)))
 
-    def open_lending(self, workers: int, serve: Serve) -> Lending:
-        return self._stack.enter_context(closing(SocketLending(self._network, workers, serve, self._check)))
+    def open_row_server(self, workers: int, serve: Serve) -> RowServer:
+        return self._stack.enter_context(closing(SocketRowServer(self._network, workers, serve, self._check)))
 
     def start(self, call: Callable[[], T]) -> Running[T]:
         return self._background.start(call)
