@@ -25,7 +25,7 @@ _DRAWS = 2**16
 
 Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
 Moment = Literal["sum", "square", "absolute"]  # see `embeddings.gradients`
-STOW_FROM = 2**27  # bytes
+SPILL_FROM = 2**27  # bytes
 _mapped, _lock = weakref.WeakSet[mmap.mmap](), threading.Lock()
 
 
@@ -95,15 +95,15 @@ def _draws() -> np.ndarray:
     return np.tile(np.random.default_rng(0).permutation(_DRAWS).astype(np.uint32), 2)
 
 
-def stowed(pieces: Sequence[Any]) -> Any:
+def spilled(pieces: Sequence[Any]) -> Any:
     """Buffers end to end, as a read-only one. It is in memory if it is small, or would take half the free disk."""
     size = sum(memoryview(piece).nbytes for piece in pieces)
     with suppress(OSError):
-        if STOW_FROM <= size <= shutil.disk_usage(tempfile.gettempdir()).free // 2:
+        if SPILL_FROM <= size <= shutil.disk_usage(tempfile.gettempdir()).free // 2:
             with tempfile.TemporaryFile(prefix="distkeras-") as file:
                 for piece in pieces:
                     file.write(piece)
-                    let_go()
+                    release_spilled()
                 file.flush()
                 with _lock:
                     _mapped.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -112,11 +112,11 @@ def stowed(pieces: Sequence[Any]) -> Any:
 
 
 def concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Flat ones, `stowed`."""
-    return np.frombuffer(stowed(list(map(raw, arrays))), arrays[0].dtype)
+    """Flat ones, `spilled`."""
+    return np.frombuffer(spilled(list(map(raw, arrays))), arrays[0].dtype)
 
 
-def let_go() -> None:
+def release_spilled() -> None:
     """What has been read of stowed buffers leaves memory again. They stay readable."""
     with _lock:
         for mapped in _mapped:

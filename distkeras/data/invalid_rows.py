@@ -19,7 +19,7 @@ _SHOWN = reprlib.Repr()
 _SHOWN.maxstring = _SHOWN.maxother = 80
 
 
-def culprits(
+def find_invalid_rows(
     attempt: Callable[[Columns], Any], columns: Mapping[str, Values], rows: np.ndarray
 ) -> Iterator[tuple[int, Exception]]:
     """Those of `rows` that fail by themselves. Unless the error says which, they are found by halving."""
@@ -32,13 +32,13 @@ def culprits(
         yield int(rows[0]), failure
     elif isinstance(failure, RefusedRows) and (bad := failure.rows) is not None:
         yield from ((row, failure) for row in rows[bad].tolist())
-        yield from () if bad.all() else culprits(attempt, columns, rows[~bad])
+        yield from () if bad.all() else find_invalid_rows(attempt, columns, rows[~bad])
     else:
         for half in np.array_split(rows, 2):
-            yield from culprits(attempt, columns, half)
+            yield from find_invalid_rows(attempt, columns, half)
 
 
-def without_culprits(
+def without_invalid_rows(
     binding: Binding, columns: dict[str, Values], good: np.ndarray, batch_size: int
 ) -> tuple[dict[str, Values], np.ndarray]:
     """What `Reader.read` gave, less the rows that do not get through `preprocess`, or then do not fit the model."""
@@ -47,7 +47,7 @@ def without_culprits(
     kept, good = np.ones(row_count(columns), bool), good.copy()
     for first in range(0, len(kept), batch_size):
         rows = np.arange(first, min(first + batch_size, len(kept)))
-        kept[[row for row, _ in culprits(partial(binding.bind, training=False), columns, rows)]] = False
+        kept[[row for row, _ in find_invalid_rows(partial(binding.bind, training=False), columns, rows)]] = False
     good[good] = kept
     return columns if kept.all() else {name: values[kept] for name, values in columns.items()}, good
 
@@ -65,7 +65,7 @@ def blaming(binding: Binding, columns: Mapping[str, Values], name: Callable[[int
         yield
     except Exception:
         rows = np.arange(row_count(columns))
-        for row, error in culprits(partial(binding.bind, training=False), columns, rows):
+        for row, error in find_invalid_rows(partial(binding.bind, training=False), columns, rows):
             raise blamed(name(row), taken(columns, rows[row : row + 1]), error) from error
         raise
 

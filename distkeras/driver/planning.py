@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import keras
 
 from distkeras import backends
-from distkeras.arrays import STOW_FROM
+from distkeras.arrays import SPILL_FROM
 from distkeras.checkpoints.format import Checkpoint
 from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
@@ -153,7 +153,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
         checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)
-        if len(checked.sent.archive) >= STOW_FROM:
+        if len(checked.sent.archive) >= SPILL_FROM:
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
         choice = choose(spec, checked, built.match.binding)

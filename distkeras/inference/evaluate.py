@@ -43,7 +43,7 @@ class Evaluation:
         replica, binding, weights = self.broadcast.load(self.binding, self._replica)
         columns, good = self.reader.read(batch.columns)
         if self.reader.skip_invalid:
-            columns, good = invalid_rows.without_culprits(binding, columns, good, self.batch_size)
+            columns, good = invalid_rows.without_invalid_rows(binding, columns, good, self.batch_size)
         count = int(good.sum())
         parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
         batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)

@@ -88,7 +88,7 @@ class Prediction:
         try:
             return rows, invalid_rows.bound(binding, batch, "a row of the input data")
         except DataError:
-            batch, kept = invalid_rows.without_culprits(binding, batch, np.ones(len(rows), bool), len(rows))
+            batch, kept = invalid_rows.without_invalid_rows(binding, batch, np.ones(len(rows), bool), len(rows))
             if not self.skip_invalid or kept.all():
                 raise
         return rows[kept], binding.bind(batch, training=False) if kept.any() else []

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.arrays import aligned_empty, let_go
+from distkeras.arrays import aligned_empty, release_spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers.traits import state_variables
@@ -44,7 +44,7 @@ class FlatLayout:
     def write(self, flat: np.ndarray) -> None:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
             variable.assign(value.astype(variable.dtype))
-            let_go()
+            release_spilled()
 
 
 class ModelLayout:
@@ -136,4 +136,4 @@ def write_variables(variables: Mapping[str, keras.Variable], values: Mapping[str
     """Set the variables that have a value. A worker's optimizer may keep other state than the user's."""
     for key in variables.keys() & values.keys():
         variables[key].assign(values[key])
-        let_go()
+        release_spilled()

@@ -69,13 +69,13 @@ class Hello(Message, frozen=True):
     host: str
 
 
-class Spare(Message, frozen=True):
+class Standby(Message, frozen=True):
     """From a task that only holds a slot, to show that one is free."""
 
     launch: int
 
 
-class Pulse(Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     """Sent at even intervals, also while the worker is inside the user's code."""
 
     seconds: float  # since it last made progress, or waited for the driver or a peer
@@ -161,8 +161,8 @@ class Failed(Message, frozen=True):
 Report = (
     Answer
     | Hello
-    | Spare
-    | Pulse
+    | Standby
+    | Heartbeat
     | Loading
     | Ready
     | Progress

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from distkeras import backends
-from distkeras.arrays import let_go, stowed
+from distkeras.arrays import release_spilled, spilled
 from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
@@ -77,10 +77,10 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     sent = send(
         layout.model, replace(layout.parts, example=[array[: rows if is_fixed else 2].copy() for array in batch])
     )
-    sent = replace(sent, archive=stowed([sent.archive]))
+    sent = replace(sent, archive=spilled([sent.archive]))
 
     own = ModelLayout(*receive(sent))
-    let_go()
+    release_spilled()
     replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
     found = _attempt(replica, data)
     if isinstance(expected, Observation):

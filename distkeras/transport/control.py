@@ -20,18 +20,18 @@ from typing import Any
 
 import zmq
 
-from distkeras.arrays import let_go, stowed
+from distkeras.arrays import release_spilled, spilled
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.codec import FRAME_BYTES, Join
 from distkeras.protocol.commands import Command, Dismiss, ToWorker
-from distkeras.protocol.reports import FromWorker, Pulse, Report
+from distkeras.protocol.reports import FromWorker, Heartbeat, Report
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Aborted, Dismissed, Inbox
 from distkeras.transport.sockets import POLL_MS, Sockets
 
 
-def whereabouts(worker: int) -> str:
+def stack_summary(worker: int) -> str:
     """Of the thread with that id, and of any other that is not ours: a backend calls Python from its own."""
     ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("distkeras")}
     frames = sys._current_frames()  # noqa: SLF001, as it is documented
@@ -95,11 +95,11 @@ class DriverLink:
 
     def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, FromWorker] | None:
         """The next report and its route; None if there is none yet."""
-        let_go()  # of what ZeroMQ has sent
+        release_spilled()  # of what ZeroMQ has sent
         if not self._socket.poll(wait_ms):
             return None
         routing_id, *body = self._socket.recv_multipart(copy=False)
-        return routing_id.bytes, _decoded(body, FromWorker, "A worker", stowed)
+        return routing_id.bytes, _decoded(body, FromWorker, "A worker", spilled)
 
     def close(self) -> None:
         self._sockets.close()
@@ -113,12 +113,12 @@ class _Progress:
 class WorkerLink:
     """A worker's end. Its calls raise `Aborted` or `Dismissed` once the driver has said so, or is gone.
 
-    It sends a `Pulse` every `pulse_seconds`: from a thread of its own, if the worker is busy elsewhere.
+    It sends a `Heartbeat` every `heartbeat_seconds`: from a thread of its own, if the worker is busy elsewhere.
     """
 
-    def __init__(self, network: Network, endpoint: str, rank: int, pulse_seconds: float = math.inf) -> None:
+    def __init__(self, network: Network, endpoint: str, rank: int, heartbeat_seconds: float = math.inf) -> None:
         self.while_idle: Callable[[], None] = lambda: None
-        self._rank, self._inbox, self._pulse_seconds = rank, Inbox(), pulse_seconds
+        self._rank, self._inbox, self._heartbeat_seconds = rank, Inbox(), heartbeat_seconds
         self._lock = threading.RLock()  # a socket may be used by one thread at a time
         self._closed, self._worker = threading.Event(), threading.get_ident()
         self._sockets = Sockets(network)
@@ -131,7 +131,7 @@ class WorkerLink:
                 "needs executors to reach the process that calls `train`, which with Spark Connect is the client. "
                 "Run it on the cluster's network, open the port, or set `ClusterOptions(driver_host=..., ports=...)`."
             )
-        self._pulsed, self._progress = time.monotonic(), _Progress()
+        self._last_heartbeat, self._progress = time.monotonic(), _Progress()
         threading.Thread(target=self._keep_pulsing, name="distkeras-pulse", daemon=True).start()
 
     def send(self, report: Report, generation: int = 0) -> None:
@@ -202,15 +202,15 @@ class WorkerLink:
             if cut:
                 raise Dismissed(f"The connection to the driver at {self._connection.endpoint} was lost.")
             self.progressed()
-            self._pulse_if_due()  # an idle worker would seldom leave the lock to the other thread
+            self._beat_if_due()  # an idle worker would seldom leave the lock to the other thread
 
     def _keep_pulsing(self) -> None:
-        while not self._closed.wait(min(self._pulse_seconds / 2, threading.TIMEOUT_MAX)):
+        while not self._closed.wait(min(self._heartbeat_seconds / 2, threading.TIMEOUT_MAX)):
             with self._lock:
                 if not self._closed.is_set():
-                    self._pulse_if_due()
+                    self._beat_if_due()
 
-    def _pulse_if_due(self) -> None:
-        if (now := time.monotonic()) >= self._pulsed + self._pulse_seconds:
-            self._pulsed = now
-            self.send(Pulse(now - self._progress.at, whereabouts(self._worker)))
+    def _beat_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._last_heartbeat + self._heartbeat_seconds:
+            self._last_heartbeat = now
+            self.send(Heartbeat(now - self._progress.at, stack_summary(self._worker)))

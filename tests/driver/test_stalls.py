@@ -8,10 +8,10 @@ import pytest
 from pyspark import TaskContext
 
 from distkeras import ClusterOptions, DistKerasError, Trainer
-from distkeras.protocol.reports import Pulse
+from distkeras.protocol.reports import Heartbeat
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
-from distkeras.spark.job.attempts import Attempt, Pulses
+from distkeras.spark.job.attempts import Attempt, Heartbeats
 from distkeras.trainers import DOWNPOUR
 from distkeras.transport.control import DriverLink, WorkerLink
 from tests.faults import events
@@ -89,26 +89,26 @@ def test_a_pulse_comes_from_inside_the_users_code_and_says_nothing_of_a_worker_t
     def users_function():
         time.sleep(1)
 
-    def pulses():
+    def heartbeats():
         return [message.report for _, message in iter(lambda: driver.receive(50), None)]
 
     with ExitStack() as stack:
         driver = stack.enter_context(closing(DriverLink(loopback())))
-        worker = stack.enter_context(closing(WorkerLink(loopback(), driver.endpoint, 0, pulse_seconds=0.2)))
+        worker = stack.enter_context(closing(WorkerLink(loopback(), driver.endpoint, 0, heartbeat_seconds=0.2)))
         users_function()
-        stuck = [pulse for pulse in pulses() if "users_function" in pulse.where]
+        stuck = [heartbeat for heartbeat in heartbeats() if "users_function" in heartbeat.where]
         assert stuck[-1].seconds > 0.3
         time.sleep(0.25)
         worker.check()
         time.sleep(0.25)
         worker.check()
-        assert pulses()[-1].seconds < stuck[-1].seconds
+        assert heartbeats()[-1].seconds < stuck[-1].seconds
 
 
 def test_silence_counts_only_while_the_driver_listens():
-    pulses, attempt = Pulses(limit=10), Attempt(b"", 3, 0, "host", 3)
-    pulses.hear(attempt, Pulse(9, "`f`"))
-    pulses.listened += 9
-    assert not list(pulses.stalls([attempt]))
-    pulses.listened += 1
-    assert [(stall.ranks, stall.seconds) for stall in pulses.stalls([attempt])] == [([3], 10)]
+    heartbeats, attempt = Heartbeats(limit=10), Attempt(b"", 3, 0, "host", 3)
+    heartbeats.hear(attempt, Heartbeat(9, "`f`"))
+    heartbeats.listened += 9
+    assert not list(heartbeats.stalls([attempt]))
+    heartbeats.listened += 1
+    assert [(stall.ranks, stall.seconds) for stall in heartbeats.stalls([attempt])] == [([3], 10)]

@@ -50,9 +50,9 @@ def test_packed_arrays_come_apart_again(kinds):
 
 @pytest.mark.parametrize(("free", "on_disk"), [(2**30, True), (100, False)])
 def test_a_stowed_array_keeps_its_values_wherever_there_is_room(monkeypatch, free, on_disk):
-    monkeypatch.setattr(spilling, "STOW_FROM", 64)
+    monkeypatch.setattr(spilling, "SPILL_FROM", 64)
     monkeypatch.setattr(spilling.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
-    assert isinstance(spilling.stowed([b"a" * 40] * 2), bytes) != on_disk
+    assert isinstance(spilling.spilled([b"a" * 40] * 2), bytes) != on_disk
     array = spilling.concatenated(np.array_split(np.arange(9999), 3))
-    spilling.let_go()
+    spilling.release_spilled()
     assert np.array_equal(array, np.arange(9999))

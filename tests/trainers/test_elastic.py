@@ -6,7 +6,7 @@ import pytest
 
 from distkeras import ClusterOptions, DistKerasError, sweep
 from distkeras.simulation.faults import DRIVER, Fault, Harm
-from distkeras.spark.job.elastic import Elasticity, Spares
+from distkeras.spark.job.elastic import Elasticity, StandbyTasks
 from distkeras.spark.session.detect import cluster_of
 from distkeras.trainers import DOWNPOUR, AllReduce, DiLoCo
 from distkeras.transport.control import DriverLink
@@ -77,17 +77,17 @@ def test_spare_tasks_that_gave_up_their_slots_are_replaced(spark):
     cluster = cluster_of(spark)
     network = cluster.network(ClusterOptions())
     with cluster.own_jobs(), closing(DriverLink(network)) as link:
-        spares = Spares(cluster, link, network, launch=1)
+        standby_tasks = StandbyTasks(cluster, link, network, launch=1)
 
         def has(count):
-            spares.keep(4)
+            standby_tasks.keep(4)
             if received := link.receive(50):
-                spares.enrol(received[0], received[1].report)
-            return spares.count == count
+                standby_tasks.enrol(received[0], received[1].report)
+            return standby_tasks.count == count
 
         try:
             for _ in range(2):
                 eventually(lambda: has(3))
-                spares.release()
+                standby_tasks.release()
         finally:
-            spares.end()
+            standby_tasks.end()

@@ -96,7 +96,7 @@ class ShareBuilder:
             raise self._changed(DataError)
         columns, good = self._reader.read(arrays)
         if self._reader.skip_invalid:
-            columns, good = invalid_rows.without_culprits(self._binding, columns, good, self._assignment.batch_size)
+            columns, good = invalid_rows.without_invalid_rows(self._binding, columns, good, self._assignment.batch_size)
         if not good.any():
             return
         stored = self._binding.bind(columns, training=self._training) if self._binds_now else columns.values()

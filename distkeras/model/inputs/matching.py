@@ -23,7 +23,7 @@ from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
 from distkeras.data.columns.decode import Format, Kind, Reader, decode
 from distkeras.data.columns.ragged import Values
 from distkeras.data.columns.shapes import OpenShape, is_list
-from distkeras.data.invalid_rows import blamed, culprits
+from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
@@ -240,7 +240,7 @@ class _Sample:
         count, errors = row_count(columns), []
         for first in range(0, count, _SAMPLE_ROWS):
             rows = np.arange(first, min(first + _SAMPLE_ROWS, count))
-            failed = dict(culprits(attempt, columns, rows))
+            failed = dict(find_invalid_rows(attempt, columns, rows))
             if len(good := np.setdiff1d(rows, list(failed))):
                 with suppress(Exception):
                     attempt(together := taken(columns, good))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from distkeras.protocol.commands import Abort, Command, Dismiss, Ping
-from distkeras.protocol.reports import Pulse, Stalled
+from distkeras.protocol.reports import Heartbeat, Stalled
 from distkeras.transport.control import DriverLink
 
 
@@ -79,23 +79,23 @@ class TaskAttempts:
         return self._link.send(attempt.routing_id, Ping())
 
 
-class Pulses:
+class Heartbeats:
     """Its time is that for which the driver has listened: while it is in a callback, silence means nothing."""
 
     def __init__(self, limit: float) -> None:
         self.listened, self._limit = 0.0, limit
-        self._last: dict[Attempt, tuple[Pulse, float]] = {}
+        self._last: dict[Attempt, tuple[Heartbeat, float]] = {}
 
-    def hear(self, attempt: Attempt, pulse: Pulse) -> None:
-        self._last[attempt] = pulse, self.listened
+    def hear(self, attempt: Attempt, heartbeat: Heartbeat) -> None:
+        self._last[attempt] = heartbeat, self.listened
 
     def stalls(self, holders: Iterable[Attempt]) -> Iterator[Stalled]:
-        self._last = {each: self._last.get(each, (Pulse(0.0, "its start-up"), self.listened)) for each in holders}
-        for attempt, (pulse, heard) in self._last.items():
+        self._last = {each: self._last.get(each, (Heartbeat(0.0, "its start-up"), self.listened)) for each in holders}
+        for attempt, (heartbeat, heard) in self._last.items():
             if (silent := self.listened - heard) >= self._limit:
                 how = (
                     f"where its Python is frozen, or held by a call that does not return. It was last in {pulse.where}"
                 )
                 yield Stalled([attempt.rank], silent, f"on {attempt.host}, {how}")
-            elif pulse.seconds >= self._limit:
-                yield Stalled([attempt.rank], pulse.seconds, f"on {attempt.host}, in {pulse.where}")
+            elif heartbeat.seconds >= self._limit:
+                yield Stalled([attempt.rank], heartbeat.seconds, f"on {attempt.host}, in {pulse.where}")

@@ -22,7 +22,7 @@ from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas, settl
 _END_SECONDS = 10.0  # for the others to end, once one has failed
 
 
-def run_in_turns(
+def run_colocated(
     plan: Plan,
     archive: bytes,
     places: Mapping[int, TaskEnvironment],

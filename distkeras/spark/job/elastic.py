@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from distkeras.protocol.commands import Abort, Ping
-from distkeras.protocol.reports import Spare
+from distkeras.protocol.reports import Standby
 from distkeras.spark.session.base import Batches, Cluster, Job
 from distkeras.spark.session.slots import patience
 from distkeras.transport.control import DriverLink, WorkerLink
@@ -55,7 +55,7 @@ class Elasticity:
         return f"{self.tasks} task slot{'s' * (self.tasks > 1)} for its {self.workers} workers"
 
 
-class Spares:
+class StandbyTasks:
     """Of one launch. Their job is younger than the workers', so Spark gives a lost worker's task a slot first."""
 
     def __init__(self, cluster: Cluster, link: DriverLink, network: Network, launch: int) -> None:
@@ -80,11 +80,11 @@ class Spares:
             self._jobs.append(self._cluster.launch(self._cluster.empty_partitions(missing), self._task))
             self._unspent = wanted
 
-    def enrol(self, routing_id: bytes, spare: Spare) -> None:
-        if self._are_wanted and spare.launch == self._launch:
+    def enrol(self, routing_id: bytes, standby: Standby) -> None:
+        if self._are_wanted and standby.launch == self._launch:
             self._routing_ids.append(routing_id)
         else:
-            self._unspent -= spare.launch == self._launch
+            self._unspent -= standby.launch == self._launch
             self._link.send(routing_id, Abort())
 
     def release(self) -> None:
@@ -101,5 +101,5 @@ class Spares:
 
 def _hold_a_slot(network: Network, endpoint: str, launch: int, batches: Batches) -> None:
     with closing(WorkerLink(network, endpoint, -1)) as link, suppress(Dismissed):
-        link.send(Spare(launch))
+        link.send(Standby(launch))
         link.await_abort()

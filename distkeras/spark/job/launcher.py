@@ -18,13 +18,13 @@ from distkeras.errors import MissingRowsError, RunError
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.centre import CentreState
 from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
-from distkeras.protocol.reports import Cut, Event, Failed, FromWorker, Hello, Lost, Pulse, Spare, Stalled, Tick
+from distkeras.protocol.reports import Cut, Event, Failed, FromWorker, Heartbeat, Hello, Lost, Stalled, Standby, Tick
 from distkeras.protocol.schedules import Recorded
 from distkeras.replication.pickling import dumps
 from distkeras.spark.frames import shuffle
 from distkeras.spark.frames.row_ids import NumberedFrame
-from distkeras.spark.job.attempts import Attempt, Pulses, TaskAttempts
-from distkeras.spark.job.elastic import Elasticity, Spares
+from distkeras.spark.job.attempts import Attempt, Heartbeats, TaskAttempts
+from distkeras.spark.job.elastic import Elasticity, StandbyTasks
 from distkeras.spark.job.task import WorkerTask
 from distkeras.spark.session import versions
 from distkeras.spark.session.base import Cluster
@@ -83,7 +83,7 @@ class SparkLauncher:
         self.workers, self.tables, self._size = size.workers, tables, size
         self.servers = len(ports.redis.address.servers) if ports.redis else 0
         self._events = EventQueue()
-        self._pulses = Pulses(stall_seconds(options))
+        self._heartbeats = Heartbeats(stall_seconds(options))
         self._launches = 0
         self._came_up_short: set[int] = set()
 
@@ -145,11 +145,11 @@ class SparkLauncher:
         task = self._task(self._launches, self.workers, tasks)
         self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task)
         self._state = JobState.SILENT
-        self._spares = Spares(self._cluster, self._link, self._ports.network, self._launches)
+        self._standby = StandbyTasks(self._cluster, self._link, self._ports.network, self._launches)
         self._size.relaunched()
         self._checked = self._waiting_since = time.monotonic()
         self._greeted: set[tuple[int, int]] = set()
-        self._tasks_done, self._task_done_at = 0, self._pulses.listened
+        self._tasks_done, self._task_done_at = 0, self._heartbeats.listened
 
     def _take_in(self) -> None:
         wait_ms = POLL_MS
@@ -166,11 +166,11 @@ class SparkLauncher:
                 self._greet(
                     Attempt(route, message.rank, hello.task, hello.host, message.rank % self._size.tasks), hello.attempt
                 )
-            case Spare() as spare:
-                self._spares.enrol(route, spare)
-            case Pulse() as pulse:
+            case Standby() as standby:
+                self._standby.enrol(route, standby)
+            case Heartbeat() as heartbeat:
                 if holder:  # else it stands by
-                    self._pulses.hear(holder, pulse)
+                    self._heartbeats.hear(holder, heartbeat)
             case _ if holder is None:
                 self._link.send(route, Dismiss())
             case Failed(error=MissingRowsError.__name__) if holder and holder.rank not in self._came_up_short:
@@ -196,16 +196,16 @@ class SparkLauncher:
         if self._job.ended:
             self._job_has_ended()
         elif (now := time.monotonic()) >= self._checked + _CHECK_SECONDS:
-            self._pulses.listened += min(now - self._checked, 2 * _CHECK_SECONDS)
+            self._heartbeats.listened += min(now - self._checked, 2 * _CHECK_SECONDS)
             self._checked = now
             self._call_the_roll()
-            self._events.add(*self._pulses.stalls(self._attempts.holders.values()), Tick())
+            self._events.add(*self._heartbeats.stalls(self._attempts.holders.values()), Tick())
             if len(self._attempts.holders) < self.workers:
-                self._spares.release()
+                self._standby.release()
                 self._check_the_wait(now)
             else:
-                self._spares.keep(self.workers - self._size.tasks)
-                slots = self._size.tasks + self._spares.count + self._attempts.twins
+                self._standby.keep(self.workers - self._size.tasks)
+                slots = self._size.tasks + self._standby.count + self._attempts.twins
                 self._size.observe(min(slots, self.workers), now)
 
     def _wanted(self) -> int:
@@ -226,10 +226,10 @@ class SparkLauncher:
         if self._wanted() < wanted:
             return self._resize(present)
         if tasks.done != self._tasks_done or not tasks.running:
-            self._tasks_done, self._task_done_at = tasks.done, self._pulses.listened
+            self._tasks_done, self._task_done_at = tasks.done, self._heartbeats.listened
         if self._state is JobState.SILENT and tasks.running:
             self._waiting_since = now
-            if (seconds := self._pulses.listened - self._task_done_at) >= stall_seconds(self._options):
+            if (seconds := self._heartbeats.listened - self._task_done_at) >= stall_seconds(self._options):
                 where = (
                     f"and has not called in. Spark is running {tasks.running} tasks for the run, and none has ended in "
                     "that time: the rows are slow to come, or the Python workers are frozen. Spark's UI shows which"
@@ -262,7 +262,7 @@ class SparkLauncher:
 
     def _abandon(self, text: str, why: Literal["job", "resize"] = "job") -> None:
         self._attempts.disband()
-        self._spares.release()
+        self._standby.release()
         self._state = JobState.ABANDONED
         self._events.add(Lost(list(range(self.workers)), why, text))
 
@@ -275,9 +275,9 @@ class SparkLauncher:
                 route, rank = received[0], received[1].rank
                 self._link.send(route, Abort() if rank in absent else Dismiss())
                 absent.discard(rank)
-        self._spares.release()
+        self._standby.release()
         self._job.end(max(0.0, deadline - time.monotonic()))
-        self._spares.end()
+        self._standby.end()
 
     def _close(self, kind: type[BaseException] | None, *_: Any) -> None:
         interrupted = kind is not None and not issubclass(kind, Exception)

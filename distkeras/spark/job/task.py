@@ -30,7 +30,7 @@ from distkeras.transport.queues import Aborted, Dismissed
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
 
-_PULSES = 4  # in the time after which a worker counts as stalled
+_HEARTBEATS = 4  # in the time after which a worker counts as stalled
 _REPORT_SECONDS = 0.5
 
 
@@ -77,7 +77,7 @@ class WorkerTask:
             first.await_abort()
 
     def _environment(self, stack: ExitStack, rank: int) -> TaskEnvironment:
-        link = WorkerLink(self.network, self.endpoint, rank, stall_seconds(self.options) / _PULSES)
+        link = WorkerLink(self.network, self.endpoint, rank, stall_seconds(self.options) / _HEARTBEATS)
         return TaskEnvironment(stack, stack.enter_context(closing(link)), self.network, self.redis, rank)
 
 
@@ -103,9 +103,9 @@ def _work(plan: Plan, batches: Iterator[pa.RecordBatch], space: Space, places: d
     backends.load().engine.seed_process(derive_seed(assignment.seed, ranks[0]))
     archive, *_ = (_archive(place.link) for place in places.values())
     if len(ranks) > 1:
-        from distkeras.spark.job.colocation import run_in_turns
+        from distkeras.spark.job.colocation import run_colocated
 
-        return run_in_turns(plan, archive, places, training, validation)
+        return run_colocated(plan, archive, places, training, validation)
     replicas, environment = plan.replicas(archive), places[ranks[0]]
     del archive
     with closing(Ahead[Any, Any]()) as of_training, closing(Ahead[Any, Any]()) as of_validation:
