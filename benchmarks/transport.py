@@ -64,7 +64,9 @@ def exchange_seconds(count: int, size: int, apart: bool, rank: int, meet: Any) -
         exchange.connect(meet(exchange.endpoint), 0)
         vector, began = np.ones(size, np.float32), time.perf_counter()
         for _ in range(ROUNDS):
-            exchange.assemble(exchange.shuffle(vector, lambda parts: reduce(np.add, parts) / count), vector)
+            exchange.all_gather_into(
+                exchange.reduce_scatter(vector, lambda parts: reduce(np.add, parts) / count), vector
+            )
         return max(meet((time.perf_counter() - began) / ROUNDS))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import LookUps, Selection
+from distkeras.embeddings.rows import RowSet, SparseGradient
 
 if TYPE_CHECKING:
     import keras
@@ -25,8 +25,8 @@ Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if th
 @dataclass(frozen=True)
 class Gradient:
     dense: np.ndarray  # flat
-    embeddings: Sequence[LookUps] = ()  # of those that the optimizer steps whole
-    tables: Sequence[LookUps] = ()  # of those that it steps a row at a time
+    embeddings: Sequence[SparseGradient] = ()  # of those that the optimizer steps whole
+    tables: Sequence[SparseGradient] = ()  # of those that it steps a row at a time
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Replica(Protocol):
         """Whether a call may spend its time compiling, when a batch has a new shape."""
 
     @property
-    def no_rows(self) -> Selection:
+    def no_rows(self) -> RowSet:
         """Of the embeddings that it takes a row at a time."""
 
-    def select(self, batches: Iterable[Batch]) -> Selection:
+    def select(self, batches: Iterable[Batch]) -> RowSet:
         """The rows of those that training on the batches will touch."""
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
@@ -97,7 +97,7 @@ class Replica(Protocol):
 class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
         """The weights go in and come out as compact vectors of `rows`."""
 
     def skip_steps(self, steps: int) -> None:
@@ -126,7 +126,7 @@ class GradientReplica(Replica, Protocol):
     def divisors(self, batch: Batch | None) -> np.ndarray: ...
 
     def gradient(
-        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+        self, weights: np.ndarray, rows: RowSet, batch: Batch, portion: Portion
     ) -> tuple[Gradient, np.ndarray, float]:
         """This replica's part of the combined gradient, the state of its metrics, and its loss."""
 

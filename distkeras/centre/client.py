@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.centre.base import Centre, Window
-from distkeras.embeddings.rows import Selection, in_common
+from distkeras.embeddings.rows import RowSet, in_common
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness import Commit, Rule, Update, measures
@@ -37,7 +37,7 @@ class View:
     start: Weights  # where a window begins that follows on it
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
-    rows: Selection | None = None  # if the centre has tables: the rows of which `start` is the compact vector
+    rows: RowSet | None = None  # if the centre has tables: the rows of which `start` is the compact vector
 
     def span(self, shard: Shard) -> slice:
         """Where that shard is in `start`."""
@@ -49,7 +49,7 @@ class View:
     def ids(self, shard: Shard) -> np.ndarray | None:
         return self.rows.ids_in(shard.start, shard.stop) if self.rows and shard.width else None
 
-    def over(self, rows: Selection | None) -> View:
+    def over(self, rows: RowSet | None) -> View:
         """With room for those rows in a new `start`, which has yet to be filled."""
         lengths = {part: len(array) for part, array in self.start.items()}
         if rows:
@@ -111,15 +111,15 @@ class Committer:
         servers = dict.fromkeys(index % centre.servers for index in order)
         self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
 
-    def first_view(self, like: Weights, state: Mapping[str, np.ndarray], rows: Selection | None = None) -> View:
+    def first_view(self, like: Weights, state: Mapping[str, np.ndarray], rows: RowSet | None = None) -> View:
         """`state`: the rule's, from a worker before this one."""
         zeros = {name: np.zeros_like(like["trainable"]) for name in self._rule.worker_state}
         return self.pull(View([], like, zeros | dict(state)), rows)
 
-    def pull(self, view: View, rows: Selection | None = None) -> View:
+    def pull(self, view: View, rows: RowSet | None = None) -> View:
         return self._read(view, rows, view.own_starts)
 
-    def turn_to(self, view: View, rows: Selection | None) -> View:
+    def turn_to(self, view: View, rows: RowSet | None) -> View:
         """For the next window: its rows of the tables as they are now, and all else as it was."""
         others = {index for index, shard in enumerate(self._centre.shards) if not shard.width}
         return self._read(view, rows, others) if rows else view
@@ -163,7 +163,7 @@ class Committer:
         stored = [self._centre.read(index) if shards[index].width else each for index, each in enumerate(view.stored)]
         return CentreState(shards, [each if whole else replace(each, values=each.values[:1]) for each in stored])
 
-    def _read(self, view: View, rows: Selection | None, kept: Container[int]) -> View:
+    def _read(self, view: View, rows: RowSet | None, kept: Container[int]) -> View:
         def read(index: int) -> _Outcome:
             shard = self._centre.shards[index]
             if index in kept:

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.embeddings.rows import LookUps
+from distkeras.embeddings.rows import SparseGradient
 
 
 def sums_a_row(moment: Moment) -> int:
     return 1 if moment == "sum" else 2
 
 
-def folded(ids: np.ndarray, rows: np.ndarray, moment: Moment) -> LookUps:
+def folded(ids: np.ndarray, rows: np.ndarray, moment: Moment) -> SparseGradient:
     """Each id once, with its sums side by side."""
     if not len(ids):
         return ids, np.zeros((0, rows.shape[1] * sums_a_row(moment)), rows.dtype)
@@ -30,7 +30,7 @@ def folded(ids: np.ndarray, rows: np.ndarray, moment: Moment) -> LookUps:
         return ids[firsts], np.add.reduceat(terms, firsts)
 
 
-def unfolded(ids: np.ndarray, sums: np.ndarray, moment: Moment, most: int) -> LookUps:
+def unfolded(ids: np.ndarray, sums: np.ndarray, moment: Moment, most: int) -> SparseGradient:
     """Look-ups that have those sums, which no more than `most` for a row have made."""
     if moment == "sum":
         return ids, sums

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     pass
 
 
-LookUps = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
+SparseGradient = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
 
 
 @dataclass(frozen=True)
@@ -39,26 +39,26 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class RowSet:
     """A *compact* vector is the flat weights less the rows that are not selected. With all rows, it is the whole."""
 
     size: int  # of the whole
     tables: Sequence[Table] = ()
     ids: Sequence[np.ndarray] = ()  # of each table: int64, ascending, each once
 
-    def with_ids(self, ids: Sequence[np.ndarray]) -> Selection:
+    def with_ids(self, ids: Sequence[np.ndarray]) -> RowSet:
         """Those may be in any order, and repeat."""
-        return Selection(self.size, self.tables, [distinct(each) for each in ids])
+        return RowSet(self.size, self.tables, [distinct(each) for each in ids])
 
-    def everything(self) -> Selection:
-        return Selection(self.size, self.tables, [np.arange(table.rows) for table in self.tables])
+    def everything(self) -> RowSet:
+        return RowSet(self.size, self.tables, [np.arange(table.rows) for table in self.tables])
 
-    def __or__(self, other: Selection) -> Selection:
+    def __or__(self, other: RowSet) -> RowSet:
         return self.with_ids(list(map(np.concatenate, zip(self.ids, other.ids, strict=True))))
 
-    def __sub__(self, other: Selection) -> Selection:
+    def __sub__(self, other: RowSet) -> RowSet:
         ids = [np.setdiff1d(own, others, assume_unique=True) for own, others in zip(self.ids, other.ids, strict=True)]
-        return Selection(self.size, self.tables, ids)
+        return RowSet(self.size, self.tables, ids)
 
     @cached_property
     def length(self) -> int:
@@ -75,33 +75,33 @@ class Selection:
         first, last = (start - table.start) // table.width, (stop - table.start) // table.width
         return ids[slice(*np.searchsorted(ids, [first, last]))] - first
 
-    def rows(self, compact: np.ndarray) -> list[np.ndarray]:
+    def rows(self, gathered: np.ndarray) -> list[np.ndarray]:
         """Of each table, as views."""
-        return [compact[span].reshape(-1, table.width) for table, span in zip(self.tables, self._spans, strict=True)]
+        return [gathered[span].reshape(-1, table.width) for table, span in zip(self.tables, self._spans, strict=True)]
 
     def take(self, weights: np.ndarray) -> np.ndarray:
         """Without tables, `weights` itself."""
         if not self.tables:
             return weights
-        compact = aligned_empty((self.length,), weights.dtype)
+        gathered = aligned_empty((self.length,), weights.dtype)
         for whole, own in self._others():
-            compact[own] = weights[whole]
-        for table, ids, rows in zip(self.tables, self.ids, self.rows(compact), strict=True):
+            gathered[own] = weights[whole]
+        for table, ids, rows in zip(self.tables, self.ids, self.rows(gathered), strict=True):
             table.within(weights).take(ids, 0, rows, "clip")
-        return compact
+        return gathered
 
-    def put(self, weights: np.ndarray, compact: np.ndarray) -> None:
+    def put(self, weights: np.ndarray, gathered: np.ndarray) -> None:
         for whole, own in self._others():
-            weights[whole] = compact[own]
-        for table, ids, rows in zip(self.tables, self.ids, self.rows(compact), strict=True):
+            weights[whole] = gathered[own]
+        for table, ids, rows in zip(self.tables, self.ids, self.rows(gathered), strict=True):
             table.within(weights)[ids] = rows
 
-    def adopt(self, compact: np.ndarray, other: Selection, values: np.ndarray) -> None:
-        """Write into this one's `compact` all that the two have in common, from the other's `values`."""
+    def adopt(self, gathered: np.ndarray, other: RowSet, values: np.ndarray) -> None:
+        """Write into this one's `gathered` all that the two have in common, from the other's `values`."""
         for (_, own), (_, others) in zip(self._others(), other._others(), strict=True):
-            compact[own] = values[others]
+            gathered[own] = values[others]
         for ids, rows, other_ids, given in zip(
-            self.ids, self.rows(compact), other.ids, other.rows(values), strict=True
+            self.ids, self.rows(gathered), other.ids, other.rows(values), strict=True
         ):
             here, there = in_common(ids, other_ids)
             rows[here] = given[there]
@@ -129,10 +129,10 @@ class Selection:
             yield slice(start, stop), slice(first, first + stop - start)
 
 
-def no_rows(layout: FlatLayout, places: Sequence[int]) -> Selection:
+def no_rows(layout: FlatLayout, places: Sequence[int]) -> RowSet:
     """The set that has no row of the tables at those places among the layout's variables."""
     tables = [Table(place, layout.spans[place].start, *layout.variables[place].shape) for place in places]
-    return Selection(layout.size, tables, [np.zeros(0, np.int64)] * len(tables))
+    return RowSet(layout.size, tables, [np.zeros(0, np.int64)] * len(tables))
 
 
 def between(size: int, tables: Sequence[Table]) -> list[tuple[int, int]]:

@@ -94,7 +94,7 @@ class SimulatedExchange(Exchange):
     def disconnect(self) -> None:
         pass
 
-    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         self._round += 1
         fabric, key = self._fabric, (self._generation, self._round)
         this = fabric.rounds.setdefault(key, Round())

@@ -47,9 +47,11 @@ class Exchange(ABC):
     def disconnect(self) -> None: ...
 
     @abstractmethod
-    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+    def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
-    def shuffle(self, vector: np.ndarray, merge: Merge | None = None, out: np.ndarray | None = None) -> np.ndarray:
+    def reduce_scatter(
+        self, vector: np.ndarray, merge: Merge | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """Send each slice to its owner. Returns this worker's, merged, and with zeros to the length of the first.
 
         By default they are added up, in the order of the workers, so that a seed repeats.
@@ -59,28 +61,28 @@ class Exchange(ABC):
         own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
         padding[:] = 0
         for span in rounds(len(merged)):
-            arrived = self.swap([part[span] for part in parts])
+            arrived = self.all_to_all([part[span] for part in parts])
             if merge or len(arrived) == 1:
                 own[span] = merge(arrived) if merge else arrived[0]
             else:
                 reduce(partial(np.add, out=own[span]), arrived)
         return merged
 
-    def assemble(self, own: np.ndarray, vector: np.ndarray) -> None:
+    def all_gather_into(self, own: np.ndarray, vector: np.ndarray) -> None:
         """Fill `vector` with every worker's `own` slice of it. Do not write to `own` afterwards."""
         parts = [vector[part] for part in slices(len(vector), self.workers)]
         own = own[: len(parts[self.rank])]
         for span in rounds(len(parts[0])):
-            for part, received in zip(parts, self.swap([own[span]] * self.workers), strict=True):
+            for part, received in zip(parts, self.all_to_all([own[span]] * self.workers), strict=True):
                 part[span] = received
 
-    def broadcast(self, part: np.ndarray) -> np.ndarray:
+    def all_gather(self, part: np.ndarray) -> np.ndarray:
         """Send `part`, of any length, to all. Returns every worker's, end to end. Do not write to it afterwards."""
-        return np.concatenate(self.swap([part] * self.workers))
+        return np.concatenate(self.all_to_all([part] * self.workers))
 
-    def swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Give `parts[i]` to worker `i`, and return what each worker gave to this one, until the next call."""
-        received = self._swap(parts)
+        received = self._all_to_all(parts)
         own = parts[self.rank].nbytes
         self.bytes_out += sum(part.nbytes for part in parts) - own
         self.bytes_in += sum(part.nbytes for part in received) - own
@@ -153,10 +155,10 @@ class SocketExchange(Exchange):
             if url.rpartition(":")[0] == host and self._neighbourhood.address:
                 with suppress(OSError, ValueError):
                     found[rank] = Neighbour(address)
-        answers = self._swap([np.array([rank in found]) for rank in range(self.workers)])
+        answers = self._all_to_all([np.array([rank in found]) for rank in range(self.workers)])
         self._neighbours = {rank: neighbour for rank, neighbour in found.items() if answers[rank][0]}
 
-    def _swap(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         if len(self._peers) < self.workers - 1:
             raise LostError(f"Worker {self.rank} lost its connection to a peer.")
         self._round += 1

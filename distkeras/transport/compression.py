@@ -58,11 +58,11 @@ class CompressedExchange:
         parts = [outgoing[span] for span in spans]
         total = np.zeros_like(parts[exchange.rank])
         for span in rounds(len(parts[0])):
-            for data in exchange.swap([self._pack(part[span]) for part in parts]):  # in the workers' order
+            for data in exchange.all_to_all([self._pack(part[span]) for part in parts]):  # in the workers' order
                 total[span] += unpacked(data, len(total[span]), self._kind)
         own, result = update(total) + self.left_out.get("returned", 0), aligned_empty(vector.shape, vector.dtype)
         for span in rounds(len(parts[0])):
-            for whole, data in zip(spans, exchange.swap([self._pack(own[span])] * exchange.workers), strict=True):
+            for whole, data in zip(spans, exchange.all_to_all([self._pack(own[span])] * exchange.workers), strict=True):
                 result[whole][span] = unpacked(data, len(result[whole][span]), self._kind)
         self.left_out = {"sent": outgoing, "returned": own}
         return result

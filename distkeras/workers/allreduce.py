@@ -52,14 +52,14 @@ class SteppingWorker(SynchronousWorker[SteppingReplica]):
 
     def gather(self, site: int, values: np.ndarray) -> np.ndarray:
         self._meet(site, 0)
-        gathered = self.exchange.broadcast(values.copy() if self.share else values[:0])
+        gathered = self.exchange.all_gather(values.copy() if self.share else values[:0])
         self.lap("communication")
         return gathered
 
     def _meet(self, site: int, size: int) -> None:
         """Workers that took different branches would wait for ever, or add up what does not belong together."""
         self.lap("compute")
-        calls = self.exchange.broadcast(np.array([site, size])).reshape(-1, 2)
+        calls = self.exchange.all_gather(np.array([site, size])).reshape(-1, 2)
         self.lap("waiting")
         if (calls != calls[0]).any():
             raise ModelError(
@@ -169,7 +169,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         if self.replica.measures:
             own = self.replica.divisors(batch)
             self.lap("compute")
-            total = self.exchange.broadcast(own).reshape(self.assignment.workers, -1).sum(axis=0)
+            total = self.exchange.all_gather(own).reshape(self.assignment.workers, -1).sum(axis=0)
             self.lap("waiting")
         if (rows := self.replica.no_rows).tables:
             rows = self.replica.select([batch] if batch else [])

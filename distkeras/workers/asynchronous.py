@@ -16,7 +16,7 @@ from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Window
 from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.rows import RowSet
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start
 from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, WarmedUp
@@ -260,7 +260,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
             self._count_from(*counts)
             raise
 
-    def _pull(self, rows: Selection | None) -> View:
+    def _pull(self, rows: RowSet | None) -> View:
         self._settle()
         if self._view is None:
             like = {"trainable": self.weights, "moving": self.replica.moving()}
@@ -271,7 +271,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._book_communication()
         return self._view
 
-    def _go_on(self, rows: Selection | None) -> View:
+    def _go_on(self, rows: RowSet | None) -> View:
         """From the last commit. One that has yet to be made goes to the background, and its result is foreseen."""
         assert self._view is not None
         view = self._committer.turn_to(self._view, rows)

@@ -13,7 +13,7 @@ import numpy as np
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.loading.dataset import Chunk, Share
-from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.rows import RowSet
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
@@ -150,7 +150,7 @@ class Worker(ABC, Generic[R]):
         """Of its own rows, for its next steps."""
         return self.training.chunks(batches, self.rank, self.steps_taken)
 
-    def looked_up(self, chunks: Iterable[Chunk]) -> tuple[Selection, Iterable[Chunk]]:
+    def looked_up(self, chunks: Iterable[Chunk]) -> tuple[RowSet, Iterable[Chunk]]:
         """The rows of the tables that training on `chunks` will touch, and the chunks again."""
         if not self.replica.no_rows.tables:
             return self.replica.no_rows, chunks
@@ -160,7 +160,7 @@ class Worker(ABC, Generic[R]):
         return rows, chunks
 
     def train_on(
-        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: Selection
+        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: RowSet
     ) -> tuple[np.ndarray, Any, float]:
         """Local steps from a compact vector of `rows`: that at the end, the state of the metrics, and the mean loss."""
         metrics: Any = 0.0

@@ -14,7 +14,7 @@ from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.gradients import folded
-from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.rows import RowSet
 from distkeras.embeddings.sharding import OwnedRows
 from distkeras.protocol.snapshots import OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
@@ -88,7 +88,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         assert own.window is not None
         self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
-    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], Selection]:
+    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], RowSet]:
         """The arguments of `train_on`."""
         return self._start() if self._local is None else self._local, chunks, self.replica.no_rows.everything()
 
@@ -125,7 +125,7 @@ class RowWorker(AveragingWorker):
         unnamed = no_rows if self._local is None else no_rows.everything()
         self._touched = no_rows.with_ids(list(own.carried.values())) if own.carried else unnamed
 
-    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], Selection]:
+    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], RowSet]:
         (wanted, chunks), before = self.looked_up(chunks), self._touched
         self.owned.fetch(self.weights, wanted - before)
         self._touched = before | wanted
@@ -209,7 +209,7 @@ class ProgressWorker(AveragingWorker):
         if self.compressed:
             return self.compressed.summed(part)
         total = np.empty_like(part)
-        self.exchange.assemble(self.exchange.shuffle(part), total)
+        self.exchange.all_gather_into(self.exchange.reduce_scatter(part), total)
         return total
 
     def _await(self) -> None:

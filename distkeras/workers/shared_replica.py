@@ -36,7 +36,7 @@ from distkeras.backends.protocols import (
 )
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.rows import RowSet
 from distkeras.model.step import OwnStep
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ class _View(Generic[R]):
         self.warnings, self.metrics_size = shared.replica.warnings, shared.replica.metrics_size
         self.no_rows = shared.replica.no_rows
 
-    def select(self, batches: Iterable[Batch]) -> Selection:
+    def select(self, batches: Iterable[Batch]) -> RowSet:
         return self._shared.replica.select(batches)
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
@@ -197,7 +197,7 @@ class _View(Generic[R]):
 
 
 class _LocalView(_View[LocalReplica]):
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
         steps = self._with_all().train(weights, chunk, rows)
         self._process.spend(steps.count)
         return steps
@@ -234,7 +234,7 @@ class _GradientView(_View[GradientReplica]):
         return self._with_model().divisors(batch)
 
     def gradient(
-        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+        self, weights: np.ndarray, rows: RowSet, batch: Batch, portion: Portion
     ) -> tuple[Gradient, np.ndarray, float]:
         # Of the optimizer, this reads only the loss scale, and only one that is not sliced can have one.
         result = (self._with_model() if self.sliced else self._with_all()).gradient(weights, rows, batch, portion)

@@ -116,11 +116,11 @@ class SynchronousWorker(Worker[R]):
 
         With `update`, each owner makes its slice of the new weights from what it has merged, and broadcasts that.
         """
-        own = self.exchange.shuffle(vector, merge, self.spare if update else None)
+        own = self.exchange.reduce_scatter(vector, merge, self.spare if update else None)
         shuffling = self.lap()
         own, result = (update(own), self.weights) if update else (own, np.empty_like(vector))
         self.lap("compute")
-        self.exchange.assemble(own, result)
+        self.exchange.all_gather_into(own, result)
         broadcasting = self.lap()
         # Both halves move as many bytes, so what one takes longer is spent waiting for a slower worker.
         self.seconds["communication"] += 2 * min(shuffling, broadcasting)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from distkeras import arrays as spilling
 from distkeras.embeddings.gradients import folded, packed, unfolded, unpacked
-from distkeras.embeddings.rows import Selection, Table
+from distkeras.embeddings.rows import RowSet, Table
 
 SEEDS = st.integers(0, 2**32)
 
@@ -21,7 +21,7 @@ def test_a_compact_vector_is_the_weights_less_the_rows_that_are_left_out(shapes,
         tables.append(Table(place, gap + (tables[-1].stop if tables else 0), rows, width))
     weights = np.arange(seed % 3 + (tables[-1].stop if tables else 1), dtype=np.float32)
     ids = [chance.integers(table.rows, size=chance.integers(6)) for table in tables]
-    rows, kept = Selection(len(weights), tables).with_ids(ids), np.ones(len(weights), bool)
+    rows, kept = RowSet(len(weights), tables).with_ids(ids), np.ones(len(weights), bool)
     for table, own in zip(tables, ids, strict=True):
         table.within(kept)[:] = np.isin(np.arange(table.rows), own)[:, None]
     assert np.array_equal(rows.take(weights), weights[kept])

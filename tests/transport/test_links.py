@@ -54,12 +54,12 @@ def test_shuffle_and_broadcast_sum_many_rounds_and_count_their_bytes(opened, hos
     def work(exchange):
         exchange.connect([each.endpoint for each in exchanges], 0)
         for turn in range(10):
-            assert len(exchange.broadcast(np.zeros(0))) == 0
-            own, total = exchange.shuffle(base * (exchange.rank + 1) + turn, sum), np.empty_like(base)
+            assert len(exchange.all_gather(np.zeros(0))) == 0
+            own, total = exchange.reduce_scatter(base * (exchange.rank + 1) + turn, sum), np.empty_like(base)
             first, part = (slices(size, workers)[rank] for rank in (0, exchange.rank))
             assert len(own) == first.stop
             assert not own[part.stop - part.start :].any()
-            exchange.assemble(own, total)
+            exchange.all_gather_into(own, total)
             assert np.array_equal(total, base * sum(range(workers + 1)) + turn * workers)
 
     with ThreadPoolExecutor(workers) as pool:
@@ -79,7 +79,7 @@ def test_parts_of_any_length_are_broadcast_whole(opened, hosts):
     whole = np.arange(FRAME_BYTES // 8 + 99)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(SocketExchange.connect, pair, [[each.endpoint for each in pair]] * 2, [0, 0]))
-        for received in pool.map(SocketExchange.broadcast, pair, np.split(whole, [3])):
+        for received in pool.map(SocketExchange.all_gather, pair, np.split(whole, [3])):
             assert np.array_equal(received, whole)
 
 

@@ -11,12 +11,12 @@ from keras import ops
 from distkeras.backends.common.engine import Engine, Spec, as_rows, shaped
 from distkeras.data.binding import Batch, Binding
 from distkeras.embeddings.eligibility import embedding_layers
-from distkeras.embeddings.rows import Selection, no_rows
+from distkeras.embeddings.rows import RowSet, no_rows
 from distkeras.errors import DataError
 from distkeras.model.layout import ModelLayout
 
 
-class CompactWeights:
+class GatheredWeights:
     """A table's variable holds whatever was last loaded into each row. A step reads only rows that its call loads."""
 
     def __init__(self, engine: Engine, layout: ModelLayout, binding: Binding) -> None:
@@ -30,7 +30,7 @@ class CompactWeights:
             self._layers = [layers[place] for place in layout.parts.tables]
             self._rows = engine.row_wise(layout.model, self._layers, binding)
 
-    def select(self, batches: Iterable[Batch]) -> Selection:
+    def select(self, batches: Iterable[Batch]) -> RowSet:
         if not self.tables or not (found := list(map(self._rows.look_ups, batches))):
             return self.nothing
         ids = list(map(np.concatenate, zip(*found, strict=True)))

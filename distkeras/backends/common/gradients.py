@@ -18,7 +18,7 @@ from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, Portion
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import LookUps, Selection
+from distkeras.embeddings.rows import RowSet, SparseGradient
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
@@ -69,7 +69,7 @@ class SplitReplica(BaseReplica):
         return self._measure(*batch)[0].astype(np.float64) if batch else np.zeros(len(self.terms.divisors))
 
     def gradient(
-        self, weights: np.ndarray, rows: Selection, batch: Batch, portion: Portion
+        self, weights: np.ndarray, rows: RowSet, batch: Batch, portion: Portion
     ) -> tuple[Gradient, np.ndarray, float]:
         factors = self.terms.factors(portion.rows, portion.divisors, portion.all_divisors)
         scales = np.array([*factors, portion.rows], self._wide)
@@ -167,7 +167,9 @@ class SplitReplica(BaseReplica):
 
     def _unpacked(self, dense: np.ndarray, *sparse: np.ndarray) -> Gradient:
         pairs, tables = zip(self._sparse, sparse[::2], sparse[1::2], strict=True), len(self._weights.tables)
-        look_ups: Sequence[LookUps] = [(ids, rows.reshape(-1, math.prod(each.shape[1:]))) for each, ids, rows in pairs]
+        look_ups: Sequence[SparseGradient] = [
+            (ids, rows.reshape(-1, math.prod(each.shape[1:]))) for each, ids, rows in pairs
+        ]
         return Gradient(dense.astype(self.layout.trainable.dtype, copy=False), look_ups[tables:], look_ups[:tables])
 
     def _gradient_specs(self) -> list[Spec]:

@@ -12,14 +12,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.embeddings import CompactWeights
+from distkeras.backends.common.embeddings import GatheredWeights
 from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
 from distkeras.data.partitioning import derive_seed
 from distkeras.embeddings.eligibility import embedding_layers
-from distkeras.embeddings.rows import Selection
+from distkeras.embeddings.rows import RowSet
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
@@ -49,7 +49,7 @@ class BaseReplica:
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
-        self._weights = CompactWeights(engine, self.layout, binding)
+        self._weights = GatheredWeights(engine, self.layout, binding)
         self.no_rows = self._weights.nothing
         self._batch_specs = batch_specs(binding)
 
@@ -60,7 +60,7 @@ class BaseReplica:
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
         return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
 
-    def select(self, batches: Iterable[Batch]) -> Selection:
+    def select(self, batches: Iterable[Batch]) -> RowSet:
         return self._weights.select(batches)
 
     def own_values(self) -> list[np.ndarray]:
@@ -218,7 +218,7 @@ class LoopingReplica(BaseReplica):
         self._train = self._loop("train_step", training=True)
         engine.warm_up(self._train, self._first_weights(), binding)  # before the clock starts
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Selection) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
         """As many steps in one compiled call as can be."""
         done: list[tuple[Steps, float]] = []
         for count, piece in self.engine.pieces(self.model, chunk):

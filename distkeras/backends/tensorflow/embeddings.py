@@ -27,7 +27,7 @@ Embedding: TypeAlias = keras.layers.Embedding
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
 
 
-class LookUps:
+class SparseGradient:
     """A trace of a training step, cut down to what decides which rows of some layers it looks up."""
 
     def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
@@ -77,7 +77,7 @@ class RowWise:
     """`engine.RowWise`. It changes a replica's own layers and optimizer for good."""
 
     def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
-        self.look_ups = LookUps(model, layers, binding).function()
+        self.look_ups = SparseGradient(model, layers, binding).function()
         self._optimizer = optimizer = model.optimizer
         self._weights, tables = model.trainable_weights, [layer.embeddings for layer in layers]
         self._places = {
