@@ -45,11 +45,11 @@ def test_executors_that_do_not_reach_each_other_and_a_wrong_password(spark, redi
 
 @pytest.mark.slow
 def test_executors_that_do_not_reach_the_driver(spark, monkeypatch):
-    real = doctor.examining.Probe
+    real = doctor.run.Probe
     with socket.socket() as deaf:  # a port of ours that takes no calls, as behind a firewall
         deaf.bind(("127.0.0.1", 0))
         elsewhere = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
-        monkeypatch.setattr(doctor.examining, "Probe", lambda network, _, redis: real(network, elsewhere, redis))
+        monkeypatch.setattr(doctor.run, "Probe", lambda network, _, redis: real(network, elsewhere, redis))
         monkeypatch.setattr(server.shutil, "which", lambda *_, **__: None)
         found = troubles(doctor.check(spark))
     assert "cannot reach this process" in found["network", "problem"]

@@ -121,7 +121,7 @@ class SimulatedRowServer:
 
     def __init__(self, fabric: Fabric, serve: Serve, passing: Passing, is_silent: Callable[[], bool]) -> None:
         self._fabric, self._serve, self._passing, self._is_silent = fabric, serve, passing, is_silent
-        self.endpoint, self.bytes_in, self.bytes_out = f"process {len(fabric.lenders)}", 0, 0
+        self.endpoint, self.bytes_in, self.bytes_out = f"process {len(fabric.row_servers)}", 0, 0
         fabric.row_servers[self.endpoint] = self.lend
         self._free_at = 0.0
         self._asked: dict[str, tuple[RowFetch, tuple[FetchedRows, float] | None]] = {}

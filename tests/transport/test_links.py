@@ -98,12 +98,12 @@ def test_a_slice_of_an_earlier_generation_is_ignored_and_a_lost_peer_is_reported
             list(pool.map(SocketExchange.connect, pair, [[first.endpoint, second.endpoint]] * 2, [generation] * 2))
         impatient = True
         with pytest.raises(Interrupted):
-            second.broadcast(np.array([value]))
+            second.all_gather(np.array([value]))
         impatient = False
-    assert first.broadcast(np.zeros(1)).tolist() == [0, 1]
+    assert first.all_gather(np.zeros(1)).tolist() == [0, 1]
     second.close()
     with pytest.raises(LostError, match="Worker 0 lost its connection to worker 1"):
-        first.broadcast(np.zeros(1))
+        first.all_gather(np.zeros(1))
 
 
 def test_an_unreachable_driver_or_peer_is_an_error_after_the_time_out(opened):

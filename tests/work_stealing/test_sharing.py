@@ -73,7 +73,7 @@ def test_a_worker_that_is_late_or_has_stalled_is_relieved(tmp_path, cluster):
 
 
 def test_a_window_that_is_larger_than_a_loan_comes_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(cursor, "_LOAN_BYTES", 500)  # two batches
+    monkeypatch.setattr(cursor, "_FETCH_BYTES", 500)  # two batches
     trainer = counting(DOWNPOUR, tmp_path, num_epoch=10, communication_window=5, seed=0)
     assert_counted(trainer, trainer.simulate(counting_arrays(), cluster=replace(ONE_SLOW, speeds=[1, 0.2])), 10)
     assert trainer.history.workers["rows_taken"][0] > 100

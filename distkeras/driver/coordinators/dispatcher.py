@@ -74,7 +74,9 @@ class Dispatcher:
             self._balance.hear(commit)
         if (fetcher := self._unreached.pop(rank, None)) is not None:  # so it lives
             self._shunned_until[fetcher] = self._recorder.elapsed() + _SHUNNED_SECONDS
-            self._complain(f"Worker {borrower} could not get rows from worker {rank} at {self._lenders[rank].endpoint}")
+            self._complain(
+                f"Worker {fetcher} could not get rows from worker {rank} at {self._row_servers[rank].endpoint}"
+            )
 
     def balance(self, takers: Collection[int], now: float, revise: Revise) -> None:
         for taker in takers if self._shares_rows else ():

@@ -30,7 +30,7 @@ class SparkArithmetic:
         return F.when(condition, then).otherwise(otherwise)
 
 
-def route(
+def to_workers(
     training: NumberedFrame, validation: NumberedFrame | None, assignment: RowAssignment
 ) -> tuple[DataFrame, Column]:
     """The rows as `receive` reads them, and the worker that each goes to.
@@ -51,7 +51,7 @@ def route(
 
 
 def receive(batches: Iterable[pa.RecordBatch], training: ShareBuilder, validation: ShareBuilder) -> None:
-    """Fill a worker's shares from its partition of `route`."""
+    """Fill a worker's shares from its partition of `to_workers`."""
     for batch in batches:
         own = [name for name in batch.schema.names if name.startswith("training")]
         other = [name for name in batch.schema.names if name.startswith("validation")] or own

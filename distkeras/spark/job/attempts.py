@@ -93,9 +93,7 @@ class Heartbeats:
         self._last = {each: self._last.get(each, (Heartbeat(0.0, "its start-up"), self.listened)) for each in holders}
         for attempt, (heartbeat, heard) in self._last.items():
             if (silent := self.listened - heard) >= self._limit:
-                how = (
-                    f"where its Python is frozen, or held by a call that does not return. It was last in {pulse.where}"
-                )
-                yield Stalled([attempt.rank], silent, f"on {attempt.host}, {how}")
+                how = "where its Python is frozen, or held by a call that does not return"
+                yield Stalled([attempt.rank], silent, f"on {attempt.host}, {how}. It was last in {heartbeat.where}")
             elif heartbeat.seconds >= self._limit:
-                yield Stalled([attempt.rank], heartbeat.seconds, f"on {attempt.host}, in {pulse.where}")
+                yield Stalled([attempt.rank], heartbeat.seconds, f"on {attempt.host}, in {heartbeat.where}")

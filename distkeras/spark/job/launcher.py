@@ -91,7 +91,7 @@ class SparkLauncher:
         training, validation, ports = self.tables.training, self.tables.validation, self._ports
         assert isinstance(training, NumberedFrame)
         held_out = validation if isinstance(validation, NumberedFrame) else None
-        self._rows = shuffle.route(training, held_out, plan.assignment)
+        self._rows = shuffle.to_workers(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
         self._task = partial(WorkerTask, dumps(plan), ports.network, self._link.endpoint, redis, self._options)
         self._attempts = TaskAttempts(self._link, [Welcome(), Model(np.frombuffer(archive, np.uint8))])
@@ -103,7 +103,7 @@ class SparkLauncher:
 
     def send(self, rank: int, command: Command) -> None:
         if (holder := self._attempts.holders.get(rank)) and not self._events.holds_loss_of(rank):
-            self._link.send(holder.route, command)
+            self._link.send(holder.routing_id, command)
 
     def receive(self) -> Event:
         while not self._events:
@@ -159,20 +159,21 @@ class SparkLauncher:
             wait_ms = 0
             self._hear(*received)
 
-    def _hear(self, route: bytes, message: FromWorker) -> None:
-        holder = self._attempts.holder_at(route)
+    def _hear(self, routing_id: bytes, message: FromWorker) -> None:
+        holder = self._attempts.holder_at(routing_id)
         match message.report:
             case Hello() as hello if hello.launch == self._launches:
                 self._greet(
-                    Attempt(route, message.rank, hello.task, hello.host, message.rank % self._size.tasks), hello.attempt
+                    Attempt(routing_id, message.rank, hello.task, hello.host, message.rank % self._size.tasks),
+                    hello.attempt,
                 )
             case Standby() as standby:
-                self._standby.enrol(route, standby)
+                self._standby.enrol(routing_id, standby)
             case Heartbeat() as heartbeat:
                 if holder:  # else it stands by
                     self._heartbeats.hear(holder, heartbeat)
             case _ if holder is None:
-                self._link.send(route, Dismiss())
+                self._link.send(routing_id, Dismiss())
             case Failed(error=MissingRowsError.__name__) if holder and holder.rank not in self._came_up_short:
                 self._came_up_short.add(holder.rank)  # a failing executor looks the same, but not twice
                 self._lose(holder, "got too few rows. Its executor's log says why")
@@ -187,7 +188,7 @@ class SparkLauncher:
             self._attempts.enrol(attempt)
             self._state = JobState.FILLING if self._state is JobState.SILENT else self._state
         else:  # it runs every unfinished task again, also those that are alive, and may have no slots for that
-            self._link.send(attempt.route, Dismiss())
+            self._link.send(attempt.routing_id, Dismiss())
             self._abandon("Spark resubmitted the workers' stage, as it does when a lost executor had shuffle files.")
 
     def _check(self) -> None:
@@ -272,8 +273,8 @@ class SparkLauncher:
         self._attempts.disband()
         while absent and self._state is not JobState.ABANDONED and not self._job.ended and time.monotonic() < deadline:
             if (received := self._link.receive(10)) and isinstance(received[1].report, Hello):
-                route, rank = received[0], received[1].rank
-                self._link.send(route, Abort() if rank in absent else Dismiss())
+                routing_id, rank = received[0], received[1].rank
+                self._link.send(routing_id, Abort() if rank in absent else Dismiss())
                 absent.discard(rank)
         self._standby.release()
         self._job.end(max(0.0, deadline - time.monotonic()))
