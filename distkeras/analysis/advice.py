@@ -9,7 +9,6 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from distkeras import checks
@@ -32,16 +31,6 @@ _REFINEMENTS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Costs:
-    """What training a model costs on a cluster."""
-
-    step_seconds: float
-    weight_bytes: float
-    bandwidth: float  # bytes a second
-    latency: float  # seconds
-
-
 @dataclass(frozen=True, repr=False)
 class Advice:
     """The result of `advise`.
@@ -51,13 +40,11 @@ class Advice:
         table: A row a candidate, best first: its `window`, the `rounds` it needs, the `exchange_seconds` for which
             each holds a worker up, its `seconds` to the target (NaN if never), and its `speed_up` over one worker.
             With compression or overlap, `exchange_seconds` includes the wait for slower workers.
-        costs: The `step_seconds`, `weight_bytes`, `bandwidth` and `latency` of the simulation.
-        cluster: All that it assumed.
+        cluster: The cluster that was simulated.
     """
 
     trainer: BaseTrainer
     table: pd.DataFrame
-    costs: Costs
     metric: str
     target: float
     cluster: SimulatedCluster
@@ -65,8 +52,8 @@ class Advice:
     def __repr__(self) -> str:
         return (
             f"Use {self.table.index[0]}: about {self.table['speed_up'].iloc[0]:.1f}x one worker's speed to "
-            f"{self.metric} {self.target:.4g}.\nA step takes {self.costs.step_seconds * 1e3:.3g} ms, and links carry "
-            f"{self.costs.bandwidth / 1e6:.4g} MB/s. The runs are simulated.\n"
+            f"{self.metric} {self.target:.4g}.\nA step takes {self.cluster.step_seconds * 1e3:.3g} ms, and links carry "
+            f"{self.cluster.bandwidth / 1e6:.4g} MB/s. The runs are simulated.\n"
             + self.table.to_string(float_format="{:.3g}".format)
         )
 
@@ -78,13 +65,11 @@ def advise(
     validation: Any,
     num_workers: int,
     windows: Iterable[int] = (5, 20, 50),
-    bandwidth: float | None = None,
-    latency: float = 0.0,
     metric: str | None = None,
     target: float | None = None,
     cluster: SimulatedCluster | None = None,
 ) -> Advice:
-    """Set the simulator to a short real run, and rank the candidates by their time to a target there.
+    """Rank trainers and their options by their time to a target in a simulation of the cluster.
 
     The best window of each trainer is then tried with a scaled rate, with overlap and with compression, in turn.
 
@@ -93,22 +78,16 @@ def advise(
         dataframe, validation: As in `train`. They are collected for the simulation, so pass a sample of big data.
         num_workers: In the cluster to advise on, which need not be this one.
         windows: To try with AveragingTrainer, DiLoCo and Forecast. AllReduce and one worker are always tried.
-        bandwidth: Of that cluster's links, in bytes a second. By default what the real run measures.
-        latency: Of one message, in seconds. A measured bandwidth already includes this cluster's.
         metric, target: As in `compare`. By default the target is 95 % of one worker's gain.
-        cluster: To simulate instead, with no real run: one with uneven speeds, or `SimulatedCluster.from_history`.
+        cluster: The cluster to simulate. By default it is measured in a short real run of two workers.
     """
     checks.instance("trainer", trainer, BaseTrainer, "a trainer")
     checks.integer("num_workers", num_workers, 2)
-    checks.number("bandwidth", bandwidth, "(0, inf]", optional=True)
-    checks.number("latency", latency, "[0, inf)")
     checks.instance("cluster", cluster, SimulatedCluster, "a `SimulatedCluster`", optional=True)
-    if cluster and (bandwidth is not None or latency):
-        raise ValueError("`cluster` has a bandwidth and a latency of its own. Set them there.")
     shared = {f.name: getattr(trainer, f.name) for f in fields(BaseTrainer) if f.init} | sized(trainer, num_workers)
     for_the_advised: dict[str, Any] = {name: shared.pop(name) for name in ("checkpoint_dir", "resume", "min_workers")}
     candidates = _candidates(shared, windows)
-    cluster = cluster or _measured(shared, dataframe, bandwidth, latency)
+    cluster = cluster or _measured(shared, dataframe)
     data = LocalData.of(dataframe, "dataframe")
     validation = validation if isinstance(validation, Real) else LocalData.of(validation, "validation")
     race = partial(
@@ -135,16 +114,7 @@ def advise(
     best = candidates[table.index[0]]
     if isinstance(best, SingleTrainer):
         del for_the_advised["min_workers"]
-    weight_bytes = _weight_bytes(trainer, runs.histories["SingleTrainer"][0].settings["weights"])
-    costs = Costs(cluster.step_seconds, weight_bytes, cluster.bandwidth, cluster.latency)
-    return Advice(replace(best, **for_the_advised), table, costs, runs.metric, target, cluster)
-
-
-def _weight_bytes(trainer: BaseTrainer, count: int) -> int:
-    """The `count` is a run's, since the trainer's own model may be unbuilt."""
-    from distkeras.model.layout import FlatLayout
-
-    return count * np.dtype(FlatLayout(trainer.keras_model.trainable_weights).dtype).itemsize
+    return Advice(replace(best, **for_the_advised), table, runs.metric, target, cluster)
 
 
 def _rows(runs: Comparison, target: float) -> dict[str, dict[str, float]]:
@@ -168,7 +138,7 @@ def _ranked(rows: dict[str, dict[str, float]]) -> pd.DataFrame:
 
 
 def _with(trainer: BaseTrainer, options: dict[str, Any]) -> BaseTrainer | None:
-    """None if it has those set already, or cannot take them."""
+    """A copy of the trainer with those options. None if it has them already, or cannot take them."""
     import keras
 
     from distkeras.model.optimizers.lr_scaling import check_scalable
@@ -196,16 +166,13 @@ def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, Bas
     return candidates
 
 
-def _measured(shared: dict[str, Any], dataframe: Any, bandwidth: float | None, latency: float) -> SimulatedCluster:
-    """From a few hundred steps of two workers on Spark; of one, if the bandwidth is given."""
+def _measured(shared: dict[str, Any], dataframe: Any) -> SimulatedCluster:
+    """Measure the cluster in a few hundred steps of two workers on Spark."""
     check_frame(dataframe)
-    workers = 2 if bandwidth is None else 1
-    wanted = _PROBE_STEPS * workers * shared["batch_size"]
+    wanted = _PROBE_STEPS * 2 * shared["batch_size"]
     sample = dataframe.limit(wanted)
     epochs = min(_PROBE_STEPS, wanted // max(sample.count(), 1))
-    brief: dict[str, Any] = dict(shared, num_workers=workers, num_epoch=epochs, callbacks=None, validation_every=None)
-    probe = AveragingTrainer(**brief, communication_window=_PROBE_WINDOW)
-    probe.verbose = 0
+    brief: dict[str, Any] = dict(shared, num_workers=2, num_epoch=epochs, callbacks=None, validation_every=None)
+    probe = AveragingTrainer(**brief | {"verbose": 0}, communication_window=_PROBE_WINDOW)
     probe.train(sample)
-    link = {"bandwidth": bandwidth} if bandwidth else {}
-    return replace(SimulatedCluster.from_history(probe.history, start_times=(0.0,), **link), latency=latency)
+    return SimulatedCluster.from_history(probe.history, start_times=(0.0,))

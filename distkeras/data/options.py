@@ -22,7 +22,6 @@ def check_reading_options(owner: Any) -> None:
                 "`preprocess_cols` names the columns that `preprocess` is given, so pass `preprocess` too."
             )
     checks.choice("on_invalid", owner.on_invalid, ("error", "skip"))
-    checks.instance("custom_objects", owner.custom_objects, Mapping, "a dict by name", optional=True)
 
 
 def check_label_options(owner: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -20,7 +20,6 @@ class Scorer:
     _: KW_ONLY
     preprocess: Transform | None = None
     preprocess_cols: Sequence[str] | None = None
-    custom_objects: Mapping[str, Any] | None = None
     on_invalid: Literal["error", "skip"] = "error"
     batch_size: int = 32
 

@@ -115,6 +115,7 @@ class KerasEstimator(
         training, validation = self._split(dataset)
         model = KerasModel(
             trainer.train(training, validation=validation),
+            custom_objects=trainer.custom_objects,
             **{name: getattr(trainer, name) for name in PREDICTOR_OPTIONS},
         )
         model.history = trainer.history

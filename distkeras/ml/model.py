@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from pyspark.ml import Model
@@ -11,6 +12,7 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from distkeras import checks
 from distkeras.data.options import listed
 from distkeras.errors import DataError, ModelError
 from distkeras.history.history import History
@@ -22,7 +24,7 @@ from distkeras.spark.frames.schema import has_column
 from distkeras.spark.session import internals
 from distkeras.spark.session.versions import place_of_largest
 
-PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "custom_objects", "on_invalid")
+PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "on_invalid")
 _SMALLEST = 1e-38  # probability whose logarithm is taken
 
 
@@ -31,17 +33,18 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
 
     Args:
         keras_model: A model with one output, or a list of them. Its loss says whether it classifies.
-        **options: `features_col`, `preprocess`, `preprocess_cols`, `custom_objects` and `on_invalid`, as in
-            `ModelPredictor`, except that skipped rows are dropped, and that the data may lack some of
-            `preprocess_cols`, as it does the label's; and any Params.
+        custom_objects: Classes and functions that the saved stage would know only by name.
+        **options: Any Params, and `ModelPredictor`'s `features_col`, `preprocess`, `preprocess_cols` and `on_invalid`.
+            Here skipped rows are dropped, and the data may lack some of `preprocess_cols`, such as the label.
 
     Attributes:
         history: Of the training run, if this stage has just been fitted.
     """
 
-    def __init__(self, keras_model: Any, **options: Any) -> None:
+    def __init__(self, keras_model: Any, *, custom_objects: Mapping[str, Any] | None = None, **options: Any) -> None:
         super().__init__()
-        self.keras_model = keras_model
+        checks.instance("custom_objects", custom_objects, Mapping, "a dict by name", optional=True)
+        self.keras_model, self._custom_objects = keras_model, custom_objects
         self.history: History | None = None
         self._options = {name: options.pop(name) for name in PREDICTOR_OPTIONS if name in options}
         self._members = members_of(ModelPredictor(keras_model, **self._options).keras_model)
@@ -52,7 +55,8 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
 
     def write(self) -> StageWriter:
         is_list = self._members[0] is not self.keras_model
-        return StageWriter(self, self._members, {"options": self._options, "is_list": is_list})
+        options = self._options | {"custom_objects": self._custom_objects}
+        return StageWriter(self, self._members, {"options": options, "is_list": is_list})
 
     @classmethod
     def read(cls) -> StageReader:

@@ -158,6 +158,7 @@ class BaseTrainer:
         checks.integer("seed", self.seed, 0, optional=True)
         checks.number("seed", self.seed, "[0, 9e18]", optional=True)
         checks.instance("augment", self.augment, Callable, "a function of a dict of columns", optional=True)
+        checks.instance("custom_objects", self.custom_objects, Mapping, "a dict by name", optional=True)
         checks.choice("verbose", self.verbose, ("auto", 0, 1, 2))
         checks.instance("callbacks", self.callbacks, list | tuple, "a list of Keras callbacks", optional=True)
         for callback in self.callbacks or ():

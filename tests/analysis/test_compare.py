@@ -1,6 +1,7 @@
 import math
 import re
 import shutil
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -249,10 +250,11 @@ def test_advice_takes_slow_workers_and_the_options_into_account():
 def test_advice_follows_the_cost_of_the_network(spark):
     trainer = Trainer(classifier(keras.optimizers.Adam(0.01)), batch_size=2, num_epoch=4, seed=0)
     options = {"validation": frame(spark, *HELD_OUT), "num_workers": 4, "windows": [4], "metric": "loss", "target": 0.4}
-    measured, free, slow = (advise(trainer, frame(spark, *DATA), bandwidth=b, **options) for b in (None, math.inf, 1))
-    assert measured.costs.weight_bytes == 91 * 4
-    assert 0 < measured.costs.step_seconds < math.inf
-    assert 0 < measured.costs.bandwidth < math.inf
+    measured = advise(trainer, frame(spark, *DATA), **options).cluster
+    assert 0 < measured.step_seconds < math.inf
+    assert 0 < measured.bandwidth < math.inf
+    clusters = [replace(measured, bandwidth=bandwidth) for bandwidth in (math.inf, 1)]
+    free, slow = (advise(trainer, frame(spark, *DATA), cluster=cluster, **options) for cluster in clusters)
     assert free.table["speed_up"]["SingleTrainer"] == pytest.approx(1)
     assert free.table["speed_up"].iloc[0] > 1
     assert free.trainer.num_workers == 4

@@ -8,6 +8,15 @@ from tests.release.surface import describe
 from tests.support import ROOT, run_python
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/fixtures/api").glob("*.json")}
+REMOVED = {  # parameters, each with its upgrade step in CHANGELOG.md
+    "distkeras:advise": ["bandwidth", "latency"],
+    "distkeras.predictors:ModelPredictor": ["custom_objects"],
+    "distkeras.evaluators:ModelEvaluator": ["custom_objects"],
+}
+
+
+def still_promised(name, signature):
+    return [each for each in signature if each.split()[0] not in REMOVED[name]] if name in REMOVED else signature
 
 
 def breaks(before, now):
@@ -21,7 +30,14 @@ def breaks(before, now):
 @pytest.mark.parametrize("release", ["dfb0396", "63872ac"])
 def test_every_released_signature_holds(release):
     assert len(RELEASES[release]) > 150
-    assert {name: describe(name) for name, before in RELEASES[release].items() if breaks(before, describe(name))} == {}
+    promised = {name: still_promised(name, signature) for name, signature in RELEASES[release].items()}
+    assert {name: describe(name) for name, before in promised.items() if breaks(before, describe(name))} == {}
+
+
+@pytest.mark.parametrize("name", REMOVED)
+def test_the_changelog_has_each_removed_parameter(name):
+    (entry,) = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if f"`{name.split(':')[1]}`" in line]
+    assert all(f"`{parameter}`" in entry for parameter in REMOVED[name])
 
 
 @pytest.mark.parametrize(
