@@ -20,7 +20,7 @@ from distkeras.inference import evaluate
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.options import Scorer
 from distkeras.spark.frames import projection
-from distkeras.spark.frames.schema import check_frame, has_column, resolve
+from distkeras.spark.frames.schema import check_frame, check_schema, has_column, resolve
 from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.errors import failure_of
 from distkeras.spark.session.settings import batches_for
@@ -57,7 +57,6 @@ class ModelEvaluator(Scorer):
         from distkeras.replication.clone import send
         from distkeras.replication.pickling import dumps
         from distkeras.replication.verify import warn_unless_additive
-        from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)
         cluster, model, table = cluster_of(dataframe.sparkSession), self.keras_model, "evaluation"

@@ -16,10 +16,10 @@ from distkeras.data.options import check_columns
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.options import Scorer, members_of
-from distkeras.inference.outputs import spark_type
+from distkeras.inference.outputs import output_types, spark_type
 from distkeras.inference.predict import Prediction
 from distkeras.spark.frames.projection import aliased
-from distkeras.spark.frames.schema import has_column
+from distkeras.spark.frames.schema import check_schema, has_column
 from distkeras.spark.session.detect import cluster_of
 
 
@@ -57,13 +57,11 @@ class ModelPredictor(Scorer):
 
     def predict(self, dataframe: DataFrame) -> DataFrame:
         """`dataframe` with a column of arrays for each output, flattened. It is computed when it is used."""
-        from distkeras.inference.outputs import output_types
         from distkeras.model.checks import check_adapted, check_stateless
         from distkeras.model.inputs.signature import Signature
         from distkeras.model.internals import uncompiled_view
         from distkeras.replication.clone import send
         from distkeras.replication.pickling import dumps
-        from distkeras.spark.frames.schema import check_schema
 
         self._check_frame(dataframe)
         cluster, models = cluster_of(dataframe.sparkSession), self._models()
@@ -91,7 +89,7 @@ class ModelPredictor(Scorer):
         return scored.withColumns(fields).drop(scratch)
 
     def _models(self) -> list[Any]:
-        """Cut off at `layer`."""
+        """The models to run, each cut off at `layer` if that is given."""
         import keras
 
         from distkeras.model.internals import input_structure

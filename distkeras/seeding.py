@@ -1,4 +1,4 @@
-"""Lends the process's global random generators to one thread at a time."""
+"""Seeds the process's global random generators for one thread at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _lock = threading.RLock()
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Python's and NumPy's, for the user's code that draws from them. Their states are put back afterwards."""
+    """Seed Python's and NumPy's generators for the user's code, and put their states back afterwards."""
     with _lock:
         python, numpy = random.getstate(), np.random.get_state()
         random.seed(seed)

@@ -69,15 +69,12 @@ class MinMaxTransformer(_ColumnTransformer):
 
     def _apply(self, column: Column, kind: T.DataType) -> Column:
         def mapped(value: Column) -> Column:
-            return (value - float(self.o_min)) / float(self.o_max - self.o_min) * float(
-                self.n_max - self.n_min
-            ) + float(self.n_min)
+            fraction = (value - float(self.o_min)) / float(self.o_max - self.o_min)
+            return fraction * float(self.n_max - self.n_min) + float(self.n_min)
 
-        return (
-            array_to_vector(F.transform(self._numbers(column, kind), mapped))
-            if self.is_vector
-            else mapped(column.cast("double"))
-        )
+        if self.is_vector:
+            return array_to_vector(F.transform(self._numbers(column, kind), mapped))
+        return mapped(column.cast("double"))
 
 
 @dataclass
@@ -98,12 +95,10 @@ class StandardTransformer:
         if not values:
             return dataframe
         statistics = dataframe.select(*(F.array(F.avg(value), F.stddev_pop(value)) for value in values)).collect()[0]
-        scaled = [
-            (value - (mean or 0.0)) / (spread or 1.0) for value, (mean, spread) in zip(values, statistics, strict=True)
-        ]
-        return dataframe.withColumns(
-            {name + self.suffix: each for name, each in zip(self.columns, scaled, strict=True)}
-        )
+        scaled = {}
+        for name, value, (mean, spread) in zip(self.columns, values, statistics, strict=True):
+            scaled[name + self.suffix] = (value - (mean or 0.0)) / (spread or 1.0)
+        return dataframe.withColumns(scaled)
 
 
 @dataclass

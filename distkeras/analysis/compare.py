@@ -93,11 +93,9 @@ def compare(
             if folder:
                 folder.keep(copy, run)
         left = timedelta(seconds=round(sum(taken) / max(len(taken), 1) * (total - number)))
-        where = " (from `results_dir`)" if kept else " (simulated)" * bool(cluster)
-        Progress(trainer.verbose, trainer.num_epoch).say(
-            f"Run {number} of {total}: {name}, seed {seed}{where}: {_outcome(run)}"
-            + f"; about {left} left" * bool(left)
-        )
+        where = " (from `results_dir`)" if kept else " (simulated)" if cluster else ""
+        line = f"Run {number} of {total}: {name}, seed {seed}{where}: {_outcome(run)}"
+        Progress(trainer.verbose, trainer.num_epoch).say(f"{line}; about {left} left" if left else line)
         if len(run.history.validations):  # a wrong `metric` shows after one run, not after all
             column = choose_metric(run.history, column or metric)
     if column is None:
@@ -108,7 +106,7 @@ def compare(
 def _run(
     trainer: BaseTrainer, data: Any, validation: Any, cluster: SimulatedCluster | None
 ) -> tuple[History, str | None]:
-    """Its history, and why it diverged, if it did."""
+    """Train once. Returns the history and, if the run diverged, the reason."""
     trainer.verbose = 0 if trainer.verbose == "auto" else trainer.verbose  # a line a run, unless asked for more
     trainer._is_compared = True  # noqa: SLF001
     try:
@@ -128,7 +126,7 @@ def _outcome(run: Run) -> str:
 
 
 def _with_weights(weights: list[np.ndarray], trainers: Mapping[str, BaseTrainer]) -> dict[int, Any]:
-    """By `id`, each of their models or, if it has other weights, one copy of it with these."""
+    """Maps the `id` of each trainer's model to that model, or to a copy with `weights` if its own differ."""
     from distkeras.replication.clone import copy_of
 
     models = {}

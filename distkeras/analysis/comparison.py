@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from distkeras.analysis.curves import Curve, temporal_efficiency
-from distkeras.analysis.report import summary, verdict
+from distkeras.analysis.report import body_html, page, summary, verdict
 from distkeras.analysis.storage import COMPARISON, Run, from_json, to_json
 from distkeras.history.file import write_atomically
 from distkeras.history.history import History
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _TARGET_GAIN = 0.98  # of the first trainer's gain, for the default target
 _LEAST_GAIN = 0.1  # of the best gain: a run that ends below it has not learnt
-_GAIN_TO_LOSE = 0.25  # the same: below it, a fall is noise
+_GAIN_TO_LOSE = 0.25  # of the best gain: a fall from a smaller gain is noise
 _MEASURES = [
     *("seconds_to_target", "rows_to_target", "temporal_efficiency", "seconds", "rows_per_second", "bytes_moved"),
     *("start_up_seconds", "validation_seconds"),
@@ -128,8 +128,6 @@ class Comparison:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the plot, the table and the verdict as one page that needs no other file."""
-        from distkeras.analysis.report import page
-
         write_atomically(path, page(self.caption, self.plot(), self._body_html()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -145,8 +143,6 @@ class Comparison:
         )
 
     def _body_html(self) -> str:
-        from distkeras.analysis.report import body_html
-
         return body_html(summary(self.table, self._seeds), self.conditions, self.verdict)
 
     def _row(self, name: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def convergence(
 
 
 def _interesting_range(runs: Mapping[str, Sequence[Curve]], level: float) -> tuple[float, float] | None:
-    """From the best value to where the curves part. A trainer that ends far behind the others may fall outside."""
+    """The y range from the best value to where the curves part. A trainer far behind the others may fall outside."""
     curves = [curve for own in runs.values() for curve in own if np.isfinite(curve.gain)]
     most = max((curve.gain for curve in curves), default=0)
     near = [curve for curve in curves if curve.gain >= _NEAR * most]
@@ -67,7 +67,9 @@ def _interesting_range(runs: Mapping[str, Sequence[Curve]], level: float) -> tup
 def _label(name: str, status: str, curves: Sequence[Curve], limits: tuple[float, float] | None) -> str:
     final = np.mean([curve.final for curve in curves] or np.nan)
     is_outside = limits and np.isfinite(final) and "diverged" not in status and not limits[0] <= final <= limits[1]
-    notes = [status] * (status != "ok") + [f"ends at {final:.3g}"] * bool(is_outside)
+    notes = [] if status == "ok" else [status]
+    if is_outside:
+        notes.append(f"ends at {final:.3g}")
     return plain(f"{name}: {', '.join(notes)}" if notes else name)
 
 

@@ -1,9 +1,4 @@
-"""A comparison as HTML. Users' names are escaped, and the plot is an embedded picture.
-
-A comparison's table, as a person reads it.
-
-What a comparison shows, in words.
-"""
+"""A comparison for a reader: its table, its verdict, and an HTML page in which users' names are escaped."""
 
 from __future__ import annotations
 
@@ -77,7 +72,7 @@ def _row(row: pd.Series, seeds: int) -> dict[str, str]:
         "window": str(row["window"]),
         "options": row["options"] or "-",
         "status": row["status"],
-        "final": _number(row["final"], 4) + f" ± {row['final_std']:.2g}" * (not math.isnan(row["final_std"])),
+        "final": _number(row["final"], 4) + ("" if math.isnan(row["final_std"]) else f" ± {row['final_std']:.2g}"),
         "best": _number(row["best"], 4),
         "to target, s": missed if math.isnan(row["seconds_to_target"]) else _number(row["seconds_to_target"]),
         "rows to target": _large(row["rows_to_target"]),

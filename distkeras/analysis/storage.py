@@ -1,12 +1,10 @@
-"""The runs of a comparison, what they were made with, and their file.
+"""Stores comparisons: the file of `Comparison.save`, and the `results_dir` that lets one be resumed.
 
-Version 1 is one JSON object: `format`, `version`, `metric`, `target` (null for the default), `conditions`, and `runs`,
-a list for each trainer's name. A run has `divergence`, `options`, and a `history` as in `history.file`.
+Version 1 of the file is one JSON object: `format`, `version`, `metric`, `target` (null for the default), `conditions`,
+and `runs`, a list for each trainer's name. A run has `divergence`, `options`, and a `history` as in `history.file`.
 
-Keeps a comparison's runs as they end, so that it can be resumed.
-
-`first.json` has a version, a digest of the data, and the shapes of the weights in `first.npz`, which all runs start
-from. Each run is a comparison's file of its own, named by a digest of all that it was made with.
+In a `results_dir`, `first.json` has a version, a digest of the data, and the shapes of the weights in `first.npz`,
+which all runs start from. Each run is a comparison's file of its own, named by a digest of all that it was made with.
 """
 
 from __future__ import annotations
@@ -32,7 +30,7 @@ from distkeras.trainers.base import BaseTrainer, compiled_with
 from distkeras.version import VERSION
 
 COMPARISON = Format("comparison", 1)
-# The history has the first, and the others change no result, or may hold a password.
+# The history records the options of the first line. The others change no result, or may hold a password.
 _UNTOLD = {
     *("keras_model", "worker_optimizer", "num_workers", "batch_size", "num_epoch", "communication_window", "seed"),
     *("verbose", "cluster", "master_port", "redis_url", "checkpoint_dir", "resume", "max_failures", "custom_objects"),
@@ -59,14 +57,14 @@ def from_json(runs: Mapping[str, Any]) -> dict[str, list[Run]]:
 
 
 def options_of(trainer: BaseTrainer) -> dict[str, str]:
-    """Those that are not their defaults, and that the history does not give."""
+    """The trainer's options that are not at their defaults, and that the history does not record."""
     told = {each.name: each.default for each in fields(trainer) if each.init and each.name not in _UNTOLD}
     texts = {name: text_of(getattr(trainer, name)) for name in told}
     return {name: text for name, text in texts.items() if told[name] is MISSING or text != text_of(told[name])}
 
 
 def text_of(value: Any) -> str:
-    """The same in every process. Of code, it gives only the name."""
+    """Describes a value by a text that is the same in every process. Code is described by its name alone."""
     if isinstance(value, np.generic | np.ndarray):
         return text_of(value.tolist())
     if value is None or isinstance(value, str | Real):
@@ -100,7 +98,7 @@ def conditions_of(cluster: SimulatedCluster | None) -> dict[str, str]:
 
 class ResultsFolder:
     def __init__(self, path: str | os.PathLike[str], data: str, weights: list[np.ndarray], cluster: Any) -> None:
-        """`data`: a digest. `self.weights` are those that the folder was begun with."""
+        """`data` is a digest of the rows. `self.weights` are the first weights of the folder's first run."""
         self._path, self._cluster, self.weights = Path(path), cluster, weights
         first, arrays = self._path / "first.json", self._path / "first.npz"
         known = {"data": data, "model": [list(np.shape(each)) for each in weights]}

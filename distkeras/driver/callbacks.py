@@ -1,7 +1,4 @@
-"""Keras callbacks on the driver, and what they do to the driver's copy of the model.
-
-Notices the assignments of callbacks that cannot reach the workers.
-"""
+"""Finds out what Keras callbacks have changed on the driver: what the workers must follow, and what they cannot."""
 
 from __future__ import annotations
 
@@ -44,7 +41,10 @@ _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tr
 
 
 class Watch:
-    """Over the caller's model, the frozen weights and plain attributes of the copy, and the user's functions."""
+    """Notices the changes that cannot reach the workers.
+
+    It watches the caller's model, the frozen weights and plain attributes of the copy, and the user's functions.
+    """
 
     def __init__(self, prepared: Prepared) -> None:
         copy, layout = prepared.copy, prepared.layout
@@ -101,7 +101,7 @@ def _settings(thing: Any) -> Iterator[tuple[str, Any]]:
 
 
 def wants_batches(callback: keras.callbacks.Callback) -> bool:
-    """Whether a callback acts between epochs. Those that do make the driver fetch the model that often."""
+    """Whether a callback has batch hooks. The driver must fetch the model each time that it calls them."""
     if is_from_keras(type(callback)):
         frequency = getattr(callback, "save_freq", None) or getattr(callback, "update_freq", None)
         if frequency == "epoch" or isinstance(callback, keras.callbacks.TerminateOnNaN):
@@ -130,11 +130,11 @@ class Mirror:
             self._agreed = self._layout.read()
 
     def unfollowable(self, *, ended: bool = False) -> str | None:
-        """What to say of an assignment that cannot reach the workers, if there has been one."""
+        """The message for a change that cannot reach the workers, if there has been one."""
         return self._watch.complaint(ended) if self._watch else None
 
     def changes(self) -> Iterator[SetRates | SetHeld | Restore]:
-        """A `Restore` has just the changed part of the optimizers' state."""
+        """The commands that bring the workers up to date. A `Restore` has only the optimizer state that changed."""
         if complaint := self.unfollowable():
             raise DistKerasError(complaint)
         rates, self._rates = self._rates, learning_rates(*self._layout.optimizers)
@@ -148,7 +148,6 @@ class Mirror:
         if held := {place: value for place, (old, value) in pairs if not is_identical(old, value)}:
             yield SetHeld(held)
         optimizer = {k: v for k, v in now.optimizer.items() if not is_identical(v, before.optimizer[k])}
-        if optimizer or not all(
-            map(is_identical, *([s.trainable, s.moving, *s.counters[:first]] for s in (before, now)))
-        ):
+        old, new = ([state.trainable, state.moving, *state.counters[:first]] for state in (before, now))
+        if optimizer or not all(map(is_identical, old, new)):
             yield Restore(replace(now, optimizer=optimizer))

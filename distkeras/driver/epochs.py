@@ -66,8 +66,8 @@ class EpochLoop:
         if complaint := self._coordinator.mirror.unfollowable():
             raise DistKerasError(complaint)
         steps = self._finish(None if epochs else resumed)
-        for optimizer, variables in self._layout.parts.optimizers if takes_average else ():
-            if optimizer is model.optimizer:  # `fit` knows of no others
+        for optimizer, variables in self._layout.parts.optimizers:
+            if takes_average and optimizer is model.optimizer:  # `fit` knows of no others
                 optimizer.finalize_variable_values(variables)
         self._callbacks.on_train_end(logs)
         if complaint := self._coordinator.mirror.unfollowable(ended=True):
@@ -76,7 +76,7 @@ class EpochLoop:
         return RunResult(model, steps)
 
     def _takes_average(self) -> bool:
-        """Whether the run ends as `fit` does under `use_ema`."""
+        """Whether to end with the optimizer's moving average of the weights, as `fit` does under `use_ema`."""
         averages = any(map(uses_ema, self._layout.optimizers))
         if not averages or self._spec.scheme.steps_the_model(self._assignment.workers):
             return True
@@ -99,9 +99,10 @@ class EpochLoop:
         if coordinator.needs_everyone():  # only all of them together know how many rows are usable
             ready = coordinator.group.await_everyone()
             rows = sum(report.training.usable for report in ready)
-            for detail in () if resumed else skipped_rows(ready):
-                warnings.warn(detail, stacklevel=2)
-                self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
+            if not resumed:
+                for detail in skipped_rows(ready):
+                    warnings.warn(detail, stacklevel=2)
+                    self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
         hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
         coordinator.start(model, SyncPoints(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
@@ -121,7 +122,7 @@ class EpochLoop:
             logs |= {f"val_{name}": value for name, value in results.items()}
         rows = recorder.position.into_epoch
         self._history.add_epoch(epoch + 1, arrival.seconds, rows - recorder.position.dropped, logs)
-        when = f"{arrival.seconds:.1f} {'simulated ' * self._history.simulated}s"
+        when = f"{arrival.seconds:.1f} {'simulated s' if self._history.simulated else 's'}"
         recorder.progress.end_epoch(epoch, rows, when, logs)
         callbacks.on_epoch_end(epoch, logs)
         recorder.position = recorder.position.next_epoch()
@@ -130,7 +131,7 @@ class EpochLoop:
         return logs
 
     def _train_until(self, end: int) -> Arrival:
-        """From mark to mark, unless a callback stops the run."""
+        """Go from one sync point to the next until `end` rows are trained on, or a callback stops the run."""
         recorder, sync_points, step_rows = self._recorder, self._coordinator.sync_points, self._assignment.step_rows
         arrival, at_hook = Arrival(recorder.elapsed()), True
         while (before := recorder.position.synced) < end and not self._model.stop_training:
@@ -165,7 +166,7 @@ class EpochLoop:
         self._coordinator.mirror.load(model)
 
     def _finish(self, already_done: Resumed | None) -> RecordedSteps:
-        """Workers that had nothing left to train were never given their part of the checkpoint, so that is added."""
+        """Record the workers' last reports. If a resumed run had nothing to train, the checkpoint has their counts."""
         reports = self._coordinator.group.finish()
         for rank, own in enumerate(already_done.snapshot.workers if already_done and already_done.exact else ()):
             if own and rank in reports:

@@ -18,14 +18,14 @@ class Launcher(Protocol):
 
     tables: Tables
     workers: int
-    servers: int  # that the central variable can be spread over
+    servers: int  # Redis servers, over which the centre is spread
     simulated: bool
     can_fail: bool  # if not, nothing is kept for a recovery
     recorded: Recorded | None  # the run to replay
 
     @property
     def may_grow(self) -> bool:
-        """The run has shrunk, and slots are free again."""
+        """Whether the run has shrunk, and task slots are free again."""
 
     def launch(self, plan: Plan, archive: bytes) -> None:
         """Give each worker its rows and the model. Each then reports `Ready`."""
@@ -36,7 +36,7 @@ class Launcher(Protocol):
     def receive(self) -> Event: ...
 
     def replace(self, ranks: list[int], how: str) -> None:
-        """Give up on these workers, which then count as `Lost`. `how` completes "It was lost: it"."""
+        """Give up on these workers, which then count as `Lost`. `how` is the reason, as in "has hung"."""
 
     def grow(self) -> None:
         """If it `may_grow`, start all the workers again. They count as `Lost`, so take a snapshot first."""
@@ -47,4 +47,4 @@ class Launcher(Protocol):
         """The bytes that a shard may have, up to `wanted`."""
 
     def create_centre(self, state: CentreState) -> Centre:
-        """In place of any earlier one."""
+        """Create the centre, in place of any earlier one."""

@@ -18,7 +18,7 @@ from distkeras.driver.spec import RunResult, RunSpec
 
 
 def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mapping[str, Any]) -> RunResult:
-    """`settings`: the trainer's, which hold no secret."""
+    """Call `run`, with logging if MLflow is in use. `settings` are logged as parameters, so they hold no secret."""
     if "mlflow" not in sys.modules:
         return run(spec)
     import mlflow
@@ -44,7 +44,7 @@ def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mappin
 
 
 def _autologging() -> dict[str, Any] | None:
-    """The options that it was switched on with. `mlflow.autolog()` may reach Keras through either flavor."""
+    """The options of autologging, if it is on. `mlflow.autolog()` may reach Keras through either flavor."""
     from mlflow.utils.autologging_utils import AUTOLOGGING_INTEGRATIONS, autologging_is_disabled
 
     flavors = [name for name in ("keras", "tensorflow") if not autologging_is_disabled(name)]
@@ -53,7 +53,7 @@ def _autologging() -> dict[str, Any] | None:
 
 @contextmanager
 def _own_run(tags: dict[str, Any] | None) -> Iterator[None]:
-    """The active one, unless an earlier training has used it: MLflow lets no parameter change."""
+    """Use the active MLflow run, unless an earlier training has used it: MLflow lets no parameter change."""
     import mlflow
 
     active = mlflow.active_run()
@@ -81,7 +81,7 @@ def _log_model(model: keras.Model, options: Mapping[str, Any]) -> None:
 
 
 class _Steps(keras.callbacks.Callback):
-    """MLflow's callback logs a step whose number `every` divides, and the driver sees only some of the steps."""
+    """Logs about every so many steps. MLflow's callback would miss most, as the driver sees only some steps."""
 
     def __init__(self, every: int) -> None:
         super().__init__()

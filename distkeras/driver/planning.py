@@ -1,9 +1,4 @@
-"""All that happens on the driver before any worker starts.
-
-Chooses the embeddings that a run takes a row at a time, and says what the others cost.
-
-Fits a trainer's scaling of the learning rate to a run, and words it.
-"""
+"""Plans a run on the driver: builds and checks a copy of the model, and settles what the workers are told."""
 
 from __future__ import annotations
 
@@ -43,90 +38,11 @@ _WORTH_SAYING_FROM = 2**20
 
 
 @dataclass(frozen=True)
-class Choice:
-    tables: tuple[int, ...] = ()  # their places among the trainable variables
-    notes: tuple[str, ...] = ()
-
-
-def choose(spec: RunSpec, checked: Checked, binding: Binding) -> Choice:
-    layout, lazy = checked.layout, spec.sparse_updates
-    layers = {
-        place: layer
-        for place, layer in embedding_layers(layout).items()
-        if lazy or layer.input_dim * layer.output_dim >= _ROW_WISE_FROM
-    }
-    if not layers:
-        return Choice()
-    if checked.own_step:
-        obstacles = dict.fromkeys(layers, "the model's step does more than take one gradient")
-    else:
-        obstacles = _obstacles(spec, layout, binding, layers)
-    notes = []
-    for place, layer in layers.items():
-        variable = layout.trainable.variables[place]
-        size = math.prod(variable.shape)
-        cost = f"all {size * (8 if variable.dtype == 'float64' else 4) / 1e6:.3g} MB of embedding {layer.name!r}"
-        if place in obstacles and (lazy or size >= _WORTH_SAYING_FROM):
-            notes.append(f"Every step goes over {cost}, because {obstacles[place]}.")
-        elif spec.scheme.dense_because and size >= _WORTH_SAYING_FROM:
-            notes.append(f"Every exchange moves {cost}, because {spec.scheme.dense_because}.")
-    return Choice(tuple(place for place in layers if place not in obstacles), tuple(notes))
-
-
-def _obstacles(spec: RunSpec, layout: ModelLayout, binding: Binding, layers: dict) -> dict[int, str]:
-    own = layout.model.optimizer
-    adapted = spec.scheme.adapt_optimizer(new_optimizer(own)) if spec.scheme.adapt_optimizer else own
-    found = {
-        place: layer_obstacle(layer, layout.trainable.dtype)
-        or optimizer_obstacle(adapted, layer.embeddings, lazy=spec.sparse_updates)
-        for place, layer in layers.items()
-    }
-    if rest := [place for place, obstacle in found.items() if not obstacle]:
-        in_step = backends.load().engine.row_obstacles(layout.model, [layers[place] for place in rest], binding)
-        found |= dict(zip(rest, in_step, strict=True))
-    return {place: obstacle for place, obstacle in found.items() if obstacle}
-
-
-def fitted(spec: RunSpec, layout: ModelLayout, assignment: RowAssignment) -> Scaling | None:
-    """A run that is resumed goes on at its place on the curve."""
-    if spec.growth is None or assignment.workers == 1 or not layout.optimizers:
-        return None
-    found, epoch_steps = spec.checkpoints and spec.checkpoints.found, assignment.epoch_steps
-    origins = _resumed_origins(found, layout, assignment) if found else _counts(layout)
-    check_scalable(*layout.optimizers)
-    return Scaling(spec.growth, assignment.workers, spec.epochs * epoch_steps, origins)
-
-
-def described(scaling: Scaling, layout: ModelLayout) -> str:
-    most, embeddings = scaling.peaks(leaf_optimizers(*layout.optimizers)[0])
-    apart = f" ({embeddings:.3g}x for embeddings)" * bool(embedding_layers(layout) and embeddings != most)
-    return (
-        f"The learning rate rises from {scaling.workers**scaling.growth.start:.3g}x to {most:.3g}x{apart} over "
-        f"{scaling.warm_up:.0f} steps"
-    ) + (f", and returns to 1x over the last {scaling.cool_down:.0f} of {scaling.steps}." if most > 1 else ".")
-
-
-def _counts(layout: ModelLayout) -> list[int]:
-    return [int(as_array(step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
-
-
-def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssignment) -> Sequence[int]:
-    """With steps of another size, or if that run had no scaling, its epoch begins again."""
-    stored = found.geometry.get("scaling")
-    if stored and stored["epoch_steps"] == assignment.epoch_steps:
-        return stored["origins"]
-    keys = {id(variable): key for key, variable in layout.optimizer_variables().items()}
-    counters = [step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
-    counts = [int(found.model.optimizer.get(keys[id(counter)], 0)) for counter in counters]
-    return [count - found.position.epoch * assignment.epoch_steps for count in counts]
-
-
-@dataclass(frozen=True)
 class Prepared:
     plan: Plan
     archive: bytes
     copy: Copy  # the driver's: callbacks see it, and the user gets it
-    layout: ModelLayout  # of that
+    layout: ModelLayout  # of that copy
     notes: Sequence[tuple[str, str]]  # the kind and the text of each event that the run begins with
 
 
@@ -148,7 +64,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
     ):
         has_rest = assignment.training_rows % assignment.step_rows or assignment.validation_rows % spec.batch_size
         full = None if has_rest or spec.skip_invalid or spec.min_share < 1 else spec.batch_size
-        methods = ["train_step", *["test_step"] * bool(assignment.validation_rows)]
+        methods = ["train_step", "test_step"] if assignment.validation_rows else ["train_step"]
         built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid, batch_rows=full)
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
@@ -156,7 +72,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         if len(checked.sent.archive) >= SPILL_FROM:
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
-        choice = choose(spec, checked, built.match.binding)
+        row_wise, dense_notes = _row_wise_tables(spec, checked, built.match.binding)
     if workers > 1 and not combines:
         _warn_of_separate_steps(built.layout)
     if combines and checked.own_step and spec.scheme.compression:
@@ -166,7 +82,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
             stacklevel=2,
         )
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
-    sent, scaled = checked.sent, fitted(spec, checked.layout, assignment)
+    sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, assignment)
     plan = Plan(
         spec.scheme,
         assignment,
@@ -174,12 +90,13 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         *readers,
         recipe=sent.recipe,
         own_step=checked.own_step,
-        tables=choice.tables,
+        tables=row_wise,
         scaling=scaled,
         warms_up=spec.is_compared and not simulated,
     )
-    notes = [("dense", text) for text in choice.notes]
-    notes += [("learning_rate", described(scaled, checked.layout))] if scaled else []
+    notes = [("dense", text) for text in dense_notes]
+    if scaled:
+        notes.append(("learning_rate", _describe_scaling(scaled, checked.layout)))
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
 
 
@@ -196,22 +113,93 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
 
 
 def _warn_of_separate_steps(layout: ModelLayout) -> None:
-    for layer in synchronized_layers(layout.model)[:1]:
+    if layers := synchronized_layers(layout.model):
         warnings.warn(
-            f"Layer {layer.name!r} is a synchronized BatchNormalization, but this trainer's workers step apart, so it "
-            "sees one worker's batch. AllReduce gives it the combined batch.",
+            f"Layer {layers[0].name!r} is a synchronized BatchNormalization, but this trainer's workers step apart, "
+            "so it sees one worker's batch. AllReduce gives it the combined batch.",
             stacklevel=2,
         )
-    for weight in [each for each in layout.trainable.variables if each.overwrite_with_gradient][:1]:
+    if paths := [each.path for each in layout.trainable.variables if each.overwrite_with_gradient]:
         warnings.warn(
-            f"{weight.path!r} is the state of a float8 layer, but this trainer combines it as it does weights, which "
+            f"{paths[0]!r} is the state of a float8 layer, but this trainer combines it as it does weights, which "
             "can spoil its scales. AllReduce takes their maximum, as Keras does.",
             stacklevel=2,
         )
     shared = set(map(id, layout.trainable.variables))
-    for variable in [each for _, applied in layout.parts.optimizers for each in applied if id(each) not in shared][:1]:
+    if outside := [each for _, applied in layout.parts.optimizers for each in applied if id(each) not in shared]:
         warnings.warn(
-            f"The `train_step` trains {name_of(variable)!r}, which is not among the model's trainable weights, so the "
-            "workers do not share it. Make it, or its layer, an attribute of the model, or use AllReduce.",
+            f"The `train_step` trains {name_of(outside[0])!r}, which is not among the model's trainable weights, so "
+            "the workers do not share it. Make it, or its layer, an attribute of the model, or use AllReduce.",
             stacklevel=2,
         )
+
+
+def _row_wise_tables(spec: RunSpec, checked: Checked, binding: Binding) -> tuple[tuple[int, ...], list[str]]:
+    """The places of the embeddings that are trained a row at a time, and a note on what each large other costs."""
+    layout, lazy = checked.layout, spec.sparse_updates
+    layers = {
+        place: layer
+        for place, layer in embedding_layers(layout).items()
+        if lazy or layer.input_dim * layer.output_dim >= _ROW_WISE_FROM
+    }
+    if not layers:
+        return (), []
+    if checked.own_step:
+        obstacles = dict.fromkeys(layers, "the model's step does more than take one gradient")
+    else:
+        obstacles = _obstacles(spec, layout, binding, layers)
+    notes = []
+    for place, layer in layers.items():
+        variable = layout.trainable.variables[place]
+        size = math.prod(variable.shape)
+        cost = f"all {size * (8 if variable.dtype == 'float64' else 4) / 1e6:.3g} MB of embedding {layer.name!r}"
+        if place in obstacles and (lazy or size >= _WORTH_SAYING_FROM):
+            notes.append(f"Every step goes over {cost}, because {obstacles[place]}.")
+        elif spec.scheme.dense_because and size >= _WORTH_SAYING_FROM:
+            notes.append(f"Every exchange moves {cost}, because {spec.scheme.dense_because}.")
+    return tuple(place for place in layers if place not in obstacles), notes
+
+
+def _obstacles(spec: RunSpec, layout: ModelLayout, binding: Binding, layers: dict) -> dict[int, str]:
+    own = layout.model.optimizer
+    adapted = spec.scheme.adapt_optimizer(new_optimizer(own)) if spec.scheme.adapt_optimizer else own
+    found = {
+        place: layer_obstacle(layer, layout.trainable.dtype)
+        or optimizer_obstacle(adapted, layer.embeddings, lazy=spec.sparse_updates)
+        for place, layer in layers.items()
+    }
+    if rest := [place for place, obstacle in found.items() if not obstacle]:
+        in_step = backends.load().engine.row_obstacles(layout.model, [layers[place] for place in rest], binding)
+        found |= dict(zip(rest, in_step, strict=True))
+    return {place: obstacle for place, obstacle in found.items() if obstacle}
+
+
+def _rate_scaling(spec: RunSpec, layout: ModelLayout, assignment: RowAssignment) -> Scaling | None:
+    """How the learning rate is scaled over this run. A resumed run goes on from where it was."""
+    if spec.growth is None or assignment.workers == 1 or not layout.optimizers:
+        return None
+    found, epoch_steps = spec.checkpoints and spec.checkpoints.found, assignment.epoch_steps
+    counts = [int(as_array(step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
+    origins = _resumed_origins(found, layout, assignment) if found else counts
+    check_scalable(*layout.optimizers)
+    return Scaling(spec.growth, assignment.workers, spec.epochs * epoch_steps, origins)
+
+
+def _describe_scaling(scaling: Scaling, layout: ModelLayout) -> str:
+    most, embeddings = scaling.peaks(leaf_optimizers(*layout.optimizers)[0])
+    text = f"The learning rate rises from {scaling.workers**scaling.growth.start:.3g}x to {most:.3g}x"
+    if embedding_layers(layout) and embeddings != most:
+        text += f" ({embeddings:.3g}x for embeddings)"
+    end = f", and returns to 1x over the last {scaling.cool_down:.0f} of {scaling.steps}." if most > 1 else "."
+    return f"{text} over {scaling.warm_up:.0f} steps{end}"
+
+
+def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssignment) -> Sequence[int]:
+    """Each optimizer's count of steps when the scaling began. If that is not stored, the epoch begins again."""
+    stored = found.geometry.get("scaling")
+    if stored and stored["epoch_steps"] == assignment.epoch_steps:
+        return stored["origins"]
+    keys = {id(variable): key for key, variable in layout.optimizer_variables().items()}
+    counters = [step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
+    counts = [int(found.model.optimizer.get(keys[id(counter)], 0)) for counter in counters]
+    return [count - found.position.epoch * assignment.epoch_steps for count in counts]

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
-    """A trainer's options, with every default resolved. Where the rows and the workers are is the launcher's part."""
+    """A trainer's options, with every default resolved. The launcher has the rows and the workers."""
 
     identity: Sequence[str]  # tells this trainer's checkpoints from another's
     settings: Sequence[str]  # of this kind of trainer, for the line logged at the start
-    hint: str  # to say after that line
+    hint: str  # printed after that line
     scheme: Scheme
     min_share: float
     sparse_updates: bool
-    growth: Growth | None  # of the learning rate
+    growth: Growth | None  # how the learning rate grows with the number of workers
 
     model: keras.Model
     given: Mapping[str, Any]  # arguments of `compile` that take the place of the model's own

@@ -36,7 +36,7 @@ _TOTALS = ("stride", "count", "later_count", "later_staleness")
 
 
 class CommitTotals(Record, frozen=True):
-    """All of a log but its records."""
+    """The counts of a `CommitLog`, without its records."""
 
     stride: int
     count: int
@@ -96,8 +96,8 @@ class CommitLog:
         self._turns = np.concatenate([np.empty(0, np.int64), *(part["turn"] for part in parts)])
         self._records, self._kept, self.stride = np.empty(len(self._turns), RECORD), len(self._turns), totals.stride
         parts = [_unshared(part["worker"], part["turn"]) | dict(part) for part in parts]
-        for name in COLUMNS if parts else ():
-            self._records[name] = np.concatenate([part[name] for part in parts])
+        for name in COLUMNS:
+            self._records[name] = np.concatenate([np.empty(0, RECORD[name]), *(part[name] for part in parts)])
         self._set_totals(totals)
 
     def to_json(self) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class CommitLog:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> CommitLog:
-        """A log to read, not to add to."""
+        """The log that comes back is only for reading."""
         log, workers = cls(), pd.Series(fields["columns"]["worker"], dtype="i8")
         columns = _unshared(workers, workers.groupby(workers).cumcount() * fields["stride"]) | fields["columns"]
         log._records = np.array(list(zip(*(columns[name] for name in COLUMNS), strict=True)), RECORD)

@@ -40,7 +40,7 @@ class History:
 
     def __repr__(self) -> str:
         epochs = len(self._tables["epochs"])
-        return f"<History of {self.trainer or 'no run'}: {epochs} epochs{', simulated' * self.simulated}>"
+        return f"<History of {self.trainer or 'no run'}: {epochs} epochs{', simulated' if self.simulated else ''}>"
 
     @property
     def epochs(self) -> pd.DataFrame:
@@ -126,7 +126,7 @@ class History:
         self.add("epochs", row)
 
     def rows_after(self, counts: Mapping[str, int]) -> dict[str, list[dict[str, Any]]]:
-        """Of each table, after so many of its rows."""
+        """The rows of each table that follow its first `counts[name]`."""
         return {name: rows[counts.get(name, 0) :] for name, rows in self._tables.items()}
 
     def prepend(self, parts: Sequence[Mapping[str, list[dict[str, Any]]]]) -> None:

@@ -1,7 +1,4 @@
-"""The plots of one run.
-
-What all the plots share.
-"""
+"""The plots of one run, and the style that all plots share."""
 
 from __future__ import annotations
 

@@ -136,7 +136,7 @@ class KerasEstimator(
         return dataset.where(~held_out), dataset.where(held_out)
 
     def _name_of_fit(self, trainer: BaseTrainer, dataset: DataFrame) -> str:
-        """Differs between the folds and the settings of a search, and is the same in another process."""
+        """A name that differs between the folds and the settings of a search, and is the same in another process."""
         signature = signature_of(trainer).for_table(partial(has_column, dataset))
         rows = projection.project(dataset, signature.columns, "training", raw=signature.is_raw)
         hashed = [F.to_json(F.struct("*"))] if signature.is_raw else rows.columns  # Spark does not hash a map

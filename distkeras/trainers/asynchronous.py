@@ -107,10 +107,8 @@ class AsynchronousTrainer(BaseTrainer):
         return [*super()._identity(workers), *rule.centre_state, *rule.worker_state]
 
     def _settings(self, workers: int) -> list[str]:
-        return [
-            f"window {'growing from 1 to ' * bool(self._ramp(workers))}{self._window(workers)}",
-            *["overlapped"] * bool(self.overlap),
-        ]
+        window = f"window {'growing from 1 to ' if self._ramp(workers) else ''}{self._window(workers)}"
+        return [window, "overlapped"] if self.overlap else [window]
 
 
 @options

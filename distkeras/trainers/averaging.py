@@ -44,11 +44,8 @@ class AveragingTrainer(SynchronousTrainer):
         return AveragingScheme(self._window(), overlap=bool(self.overlap), compression=self.compression)
 
     def _settings(self, workers: int) -> list[str]:
-        return [
-            f"window {self.communication_window}",
-            *["overlapped"] * bool(self.overlap),
-            *super()._settings(workers),
-        ]
+        overlapped = ["overlapped"] if self.overlap else []
+        return [f"window {self.communication_window}", *overlapped, *super()._settings(workers)]
 
 
 @options
@@ -87,4 +84,4 @@ class DiLoCo(AveragingTrainer):
     def _settings(self, workers: int) -> list[str]:
         from distkeras.model.optimizers.momentum import SWITCHED_OFF
 
-        return super()._settings(workers) + [SWITCHED_OFF] * bool(self._scheme(workers).adapt_optimizer)
+        return super()._settings(workers) + ([SWITCHED_OFF] if self._scheme(workers).adapt_optimizer else [])

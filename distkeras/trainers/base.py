@@ -66,7 +66,7 @@ class BaseTrainer:
         worker_optimizer, loss, metrics: As in `compile`. By default those the model was compiled with.
         num_workers: Replicas, each one Spark task. By default the task slots there are, at most 8.
         min_workers: The run may go on with as few task slots as this, and grows back when more are free. Its
-            `num_workers` replicas then take turns on them, so the result is the same.
+            `num_workers` replicas then share those slots, so the result is the same.
         batch_size: Rows in a step, for each worker.
         num_epoch: Passes over the whole DataFrame.
         features_col, label_col: A column's name; a list, bound by position; or a dict from the name of an
@@ -270,8 +270,8 @@ class BaseTrainer:
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
         return RunSpec(
             identity=tuple(self._identity(workers)),
-            settings=(*self._settings(workers), *["sparse updates"] * bool(self.sparse_updates)),
-            hint=_HINT * bool(self._growth and workers >= _MANY_WORKERS and not self.scale_learning_rate),
+            settings=(*self._settings(workers), *(["sparse updates"] if self.sparse_updates else [])),
+            hint=_HINT if self._growth and workers >= _MANY_WORKERS and not self.scale_learning_rate else "",
             scheme=self._scheme(workers),
             growth=self._growth if self.scale_learning_rate else None,
             min_share=float(getattr(self, "min_share", 1)),
@@ -319,7 +319,7 @@ class BaseTrainer:
         return folder.found.identity["seed"] if folder and folder.found else secrets.randbits(31)
 
     def _scheme(self, workers: int) -> Scheme:
-        """What the workers do. A kind of trainer needs nothing else."""
+        """What the workers do. This is all that a new kind of trainer must define."""
         raise NotImplementedError
 
     def _identity(self, workers: int) -> list[str]:

@@ -55,4 +55,4 @@ class Forecast(AsynchronousTrainer):
     def _settings(self, workers: int) -> list[str]:
         from distkeras.model.optimizers.momentum import SWITCHED_OFF
 
-        return super()._settings(workers) + [SWITCHED_OFF] * bool(self._adapt_optimizer(workers))
+        return super()._settings(workers) + ([SWITCHED_OFF] if self._adapt_optimizer(workers) else [])

@@ -13,8 +13,8 @@ import pytest
 import redis
 
 from distkeras import ClusterOptions, DistKerasError
+from distkeras.driver.coordinators.base import SnapshotTimer
 from distkeras.driver.coordinators.worker_group import Failures
-from distkeras.driver.reporting.checkpointing import SnapshotTimer
 from distkeras.spark.session.detect import cluster_of
 from distkeras.trainers import ADAG, DOWNPOUR, EAMSGD, AllReduce, Asynchronous, AveragingTrainer, DiLoCo, Forecast
 from tests.faults import (

@@ -1,4 +1,4 @@
-"""Coordinates asynchronous workers: they do not wait at a mark, and the driver follows their commits in order."""
+"""Coordinates asynchronous workers: they do not wait at sync points, and the driver follows their commits."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 _DROPPED = (
-    "So many marks were passed while a worker was absent that the driver had no room for their models. Those marks "
+    "So many sync points were passed while a worker was absent that the driver had no room for their models. Those "
     "are not validated, and callbacks see the last model that it kept."
 )
 
 
 class AsynchronousCoordinator(Coordinator):
-    """The worker whose commit passes a mark sends the centre with it, so a late driver sees the same model.
+    """The worker whose commit passes a sync point sends the centre with it, so a late driver sees the same model.
 
     A checkpoint is made of a centre only once the driver has followed exactly the commits that it holds.
     """
@@ -52,7 +52,7 @@ class AsynchronousCoordinator(Coordinator):
     _supervisor: CentreSupervisor
     _rates: SetRates | None = None
     _held = SetHeld({})  # all that callbacks have assigned
-    _synced_by: CommitRecord | None = None  # the commit that passed the last mark
+    _synced_by: CommitRecord | None = None  # the commit that passed the last sync point
     _at_sync_point: CentreState | Missing = Missing.UNREPORTED
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
 
@@ -78,7 +78,7 @@ class AsynchronousCoordinator(Coordinator):
             )
         snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
         self._own = list(snapshot.workers)
-        if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later marks too
+        if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later sync points too
             self._synced_by, self._at_sync_point = snapshot.stream.last, snapshot.centre
 
         model_bytes = sum(shard.nbytes for shard in snapshot.centre.shards) + self.layout.optimizer_bytes()
@@ -125,7 +125,7 @@ class AsynchronousCoordinator(Coordinator):
                 supervisor.follow()
         last = supervisor.stream.last
         assert last is not None
-        if last is not self._synced_by:  # one commit may pass several marks
+        if last is not self._synced_by:  # one commit may pass several sync points
             self._take_model(last)
         if recorder.position.rows == self._last_row:  # the last commit at one shard need not be the last at the others
             supervisor.finish(self._last_row)
@@ -212,7 +212,7 @@ class AsynchronousCoordinator(Coordinator):
         )
 
     def _update_backpressure(self) -> None:
-        """While a worker is absent the driver may be unable to follow, and the others are not held back for that."""
+        """While a worker is absent the driver may be unable to follow, but that must not hold the others back."""
         stream = self._supervisor.stream
         if self._backpressure.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of):
             self.group.broadcast(Allow(self._backpressure.rows))
@@ -256,7 +256,7 @@ class AsynchronousCoordinator(Coordinator):
         self.recorder.checkpoint(self._with_weights_of(centre), snapshot)
 
     def _first_snapshot(self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None) -> AsynchronousSnapshot:
-        """Its centre has had no window of this run's workers. It takes a rule's state from `earlier`."""
+        """A snapshot whose centre has had no window of this run yet. The rule's state comes from `earlier`."""
         model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
         shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
         tables = () if scheme.dense_because else self.tables
@@ -273,7 +273,7 @@ class AsynchronousCoordinator(Coordinator):
         )
 
     def _brief(self, rank: int, own: WorkerState | None, done: ShareDone | None) -> None:
-        """Its counts begin where the run's did, however late it comes. It takes its weights from the centre."""
+        """Send a worker the state that the run began with, and all changes since. Its weights come from the centre."""
         self.launcher.send(rank, Restore(self._first_model, own, (done.steps, done.rows) if done else None))
         self.launcher.send(rank, Allow(self._backpressure.rows))
         if self._rates:

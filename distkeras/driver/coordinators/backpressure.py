@@ -1,9 +1,8 @@
-"""How far asynchronous workers may get ahead of the driver. Each mark that they pass leaves it a model to hold.
+"""Bounds the models that wait for a driver that lags behind its asynchronous workers.
 
-The models that asynchronous workers have sent, for marks that the driver has yet to reach.
-
-`horizon` keeps them few, except while a worker is absent: the driver cannot validate without its rows, and the others
-must not stop for it. They then go to disk, and past a limit there they are dropped.
+Each sync point that the workers pass sends the driver a model. `Backpressure` keeps those few, except while a worker is
+absent: the driver cannot validate without its rows, and the others must not stop for it. `Backlog` then spills them to
+disk, and past a limit drops them.
 """
 
 from __future__ import annotations
@@ -20,13 +19,13 @@ from distkeras.protocol.reports import AtSyncPoint
 
 _MODELS_BYTES = 2**26
 _SYNC_POINTS = 2, 256  # at least, and at most
-_COMMITS = 100_000  # whose records may wait, where marks are far apart
+_COMMITS = 100_000  # whose records may wait, where sync points are far apart
 MEMORY_BYTES, DISK_BYTES = 2**27, 2**33
 _ALWAYS_IN_MEMORY = 2  # however large
 
 
 class Backpressure:
-    """`rows` is how many the centre may have had when a worker begins a window."""
+    """Keeps the limit `rows`: no worker begins a window once the centre has had that many."""
 
     def __init__(self, position: int, sync_rows: int, model_bytes: int, workers: int, window_rows: int) -> None:
         sync_points = min(max(_MODELS_BYTES // model_bytes, _SYNC_POINTS[0]), _SYNC_POINTS[1])
@@ -34,9 +33,9 @@ class Backpressure:
         self.rows = position + self.span
 
     def move(self, position: int, heard_of: int) -> bool:
-        """Given the rows that the driver has followed and those that it knows of. Returns whether it has moved.
+        """Raise the limit, given the rows that the driver has followed and heard of. Returns whether it has risen.
 
-        It stays while the driver is far behind. The workers then come to rest, and answer questions at once rather
+        It does not rise while the driver is far behind. The workers then stop, and answer questions at once rather
         than once a window, so the driver catches up in one go.
         """
         is_near, is_worth_telling = heard_of - position <= self.span // 2, position + self.span * 3 // 4 >= self.rows
@@ -57,7 +56,7 @@ class _OnDisk:
 
 
 class Backlog:
-    """By the number of the commit that passed the mark."""
+    """The models that wait, by the number of the commit that passed their sync point."""
 
     def __init__(self, model_bytes: int) -> None:
         self._room = max(_ALWAYS_IN_MEMORY, MEMORY_BYTES // model_bytes)

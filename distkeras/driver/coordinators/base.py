@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -13,7 +14,7 @@ from distkeras.driver.callbacks import Mirror
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import Prepared
-from distkeras.driver.reporting.checkpointing import Resumed, SnapshotTimer
+from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.rows import no_rows
@@ -21,6 +22,9 @@ from distkeras.protocol.commands import Restore, SetHeld, SetRates
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import Event, FromWorker, Loading, Ready, Tick, Validated
 from distkeras.protocol.snapshots import ModelState
+
+_SNAPSHOT_SECONDS = 20.0
+_SNAPSHOT_COST = 0.02  # the part of the time that snapshots may take
 
 
 class Phase(Enum):
@@ -32,14 +36,44 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Arrival:
-    """At a mark."""
+    """Says when the run reached a sync point."""
 
     seconds: float
-    has_model: bool = True  # see `backlog`
+    has_model: bool = True  # False if `Backlog` had to drop it
+
+
+class SnapshotTimer:
+    """Tells when the next snapshot is due. `given` is the user's interval, if any."""
+
+    def __init__(self, now: Callable[[], float], given: float | None) -> None:
+        self._now, self._given = now, given
+        self.interval = _SNAPSHOT_SECONDS if given is None else given
+        self._cost = 0.0
+        self.restart()
+
+    @property
+    def due(self) -> bool:
+        return self._now() - self._last >= self.interval
+
+    def restart(self) -> None:
+        self._last = self._now()
+
+    def expire(self) -> None:
+        self._last = -math.inf
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Times a snapshot. One that is slow just once, as when it meets a fault, does not lengthen the interval."""
+        began = self._now()
+        yield
+        self.restart()
+        before, self._cost = self._cost, self._last - began
+        if self._given is None:
+            self.interval = max(_SNAPSHOT_SECONDS, min(before, self._cost) / _SNAPSHOT_COST)
 
 
 class Coordinator(ABC):
-    """Gets training from mark to mark, and mends faults on the way, so that none shows to the loop."""
+    """Gets the workers from one sync point to the next. It recovers from faults, so the loop never sees one."""
 
     sync_points: SyncPoints  # set by `start`
 
@@ -59,22 +93,22 @@ class Coordinator(ABC):
 
     @abstractmethod
     def advance(self) -> Arrival:
-        """Return at the next mark, counting rows and taking snapshots on the way."""
+        """Return at the next sync point, counting rows and taking snapshots on the way."""
 
     @abstractmethod
     def model_at_sync_point(self) -> ModelState: ...
 
     @abstractmethod
     def validate(self) -> list[Validated]:
-        """Each worker's answer on the model at the mark."""
+        """Have each worker validate the model of this sync point."""
 
     @abstractmethod
     def checkpoint(self) -> None:
-        """Of the end of an epoch."""
+        """Write the checkpoint that ends an epoch."""
 
     @abstractmethod
     def handle(self, event: Event) -> None:
-        """All but the answers to questions."""
+        """Handle an event that is not the answer to a question."""
 
     @abstractmethod
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
@@ -93,10 +127,10 @@ class Coordinator(ABC):
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Free what it holds for marks that will not be reached."""
+        """Free the models of sync points that will not be reached."""
 
     def end_start_up(self, resumed: Resumed | None) -> None:
-        """For `start`, just before the workers train. A comparison's clock begins here."""
+        """`start` calls this just before the workers train. A comparison's clock begins here."""
         if self.warms_up and not resumed:
             self.recorder.start_timing()
 

@@ -1,4 +1,4 @@
-"""Gives the asynchronous workers their routes, and changes them while they run."""
+"""Gives the asynchronous workers their schedules, and changes them while they run."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ _NO_SHARING = (
 
 
 class Dispatcher:
-    """Neither worker has to answer for a window to move, so one that has stalled can be relieved.
+    """Moves windows between workers. Neither has to answer, so one that has stalled can be relieved.
 
-    A revision at the centre tells the driver how far a worker is, and makes that worker wait for its new route before
-    it begins more than `_ahead` further windows.
+    A revision at the centre tells the driver how far a worker is, and makes that worker wait for its new schedule
+    before it begins more than `_ahead` further windows.
     """
 
     def __init__(
@@ -85,8 +85,8 @@ class Dispatcher:
                 self._move(move, revise)
 
     def rescue(self, rank: int, failed_fetch: FetchFailed, revise: Revise) -> None:
-        """The owner gets its windows back, except one that some shards have from this worker already."""
-        if failed_fetch.revision != self._revisions[rank]:  # it has had another route since
+        """After a failed fetch the owner gets its windows back, except one that some shards already have."""
+        if failed_fetch.revision != self._revisions[rank]:  # it has had another schedule since
             return
         owner, revision = failed_fetch.owner, next(self._numbers)
         position = self._position(rank, revision, revise, ahead=0)
@@ -119,7 +119,7 @@ class Dispatcher:
             self._send(rank, position, revision)
 
     def _position(self, rank: int, revision: int, revise: Revise, ahead: int) -> int:
-        """From which a worker's route may change."""
+        """The first position at which a worker's schedule may still change."""
         first, *others = revise(rank, revision)
         return min(max([first + ahead * (rank in self._balance.running), *others]), self.schedule_table.lengths[rank])
 
@@ -137,7 +137,7 @@ class Dispatcher:
 
     def _can_serve(self, owner: int) -> bool:
         if not self._row_servers[owner].endpoint:
-            self._complain(f"Worker {owner} has no port to lend its rows on")
+            self._complain(f"Worker {owner} has no port to serve its rows on")
         return owner in self._group.ready and bool(self._row_servers[owner].endpoint) and not self._is_shunned(owner)
 
     def _is_shunned(self, rank: int) -> bool:

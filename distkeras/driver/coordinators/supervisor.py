@@ -1,7 +1,4 @@
-"""Keeps the central variable and the asynchronous workers going, through any fault.
-
-The commits of an asynchronous run, put in the order in which the first shard took them.
-"""
+"""Keeps the centre and the asynchronous workers going through any fault, and follows their commits in order."""
 
 from __future__ import annotations
 
@@ -33,7 +30,7 @@ from distkeras.protocol.reports import (
 from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import AsynchronousSnapshot, StreamState
 
-Orders = Callable[[int, int, Schedule], Start]  # given a worker, its fencing token and its route
+Orders = Callable[[int, int, Schedule], Start]  # given a worker, its fencing token and its schedule
 _FORGET_EVERY = 1024  # commits
 _WENT_BACK = (
     "The central variable has lost commits: its server has come back from an old dump, or a replica has taken over."
@@ -41,6 +38,8 @@ _WENT_BACK = (
 
 
 class CommitStream:
+    """Puts the reported commits in the order in which the first shard took them."""
+
     def __init__(self, state: StreamState) -> None:
         self.number, self.rows, self.last = state.number, state.rows, state.last
         self.rows_heard_of = state.rows  # also of the commits that have yet to be followed
@@ -79,7 +78,7 @@ class CommitStream:
         return commit
 
     def state(self, summaries: Mapping[int, bytes], before: int) -> StreamState:
-        """For a stream that knows all the commits before this number."""
+        """The state from which a new stream knows all the commits whose numbers are below `before`."""
         known = [*self._arrived.values(), *self._unreported(summaries)]
         return StreamState(self.number, self.rows, self.last, [commit for commit in known if commit.number < before])
 
@@ -88,9 +87,9 @@ class CommitStream:
 
 
 class CentreSupervisor:
-    """A worker is always started alike: its other processes are fenced off, and the centre says where it goes on.
+    """Starts every worker alike: its earlier processes are fenced off, and the centre says where it goes on.
 
-    If the centre is lost, it is made again from `snapshot`, and all are started that way.
+    If the centre is lost, it is made again from `snapshot`, and all the workers are started again.
     """
 
     def __init__(
@@ -116,13 +115,12 @@ class CentreSupervisor:
 
     @property
     def done(self) -> dict[int, ShareDone]:
-        """The workers that are at the end of their routes, as those are now."""
-        return {
-            rank: done for rank, done in self._resting.items() if done.windows == self._schedule_table.lengths[rank]
-        }
+        """The workers that are at the end of their present schedules."""
+        lengths = self._schedule_table.lengths
+        return {rank: done for rank, done in self._resting.items() if done.windows == lengths[rank]}
 
     def is_current(self, centre: CentreState) -> bool:
-        """Whether it holds just the commits that have been followed, and fits the ledger."""
+        """Whether `centre` holds just the commits that have been followed, and agrees with the schedules."""
         fits_schedules = centre.commits > self._rebuilt_at or centre is self.snapshot.centre
         return fits_schedules and self.stream.has_followed(centre.stored[0])
 
@@ -163,7 +161,7 @@ class CentreSupervisor:
             if not self._schedule_table.agrees_with(commit):
                 return self._rebuild(LostError(_WENT_BACK))
             self._log.add(commit)
-            self._backlog.discard(commit.number - 1)  # which is still there if its mark was passed before a fault
+            self._backlog.discard(commit.number - 1)  # which is still there if its sync point was passed before a fault
             if self.stream.number % _FORGET_EVERY == 0:
                 self._forget()
         elif len(self.done) == self._group.size:
@@ -182,7 +180,7 @@ class CentreSupervisor:
         self._mending(lambda: self._keep(self._read()))
 
     def finish(self, rows: int) -> None:
-        """Wait until every shard has had all the rows. The snapshot is then the last word."""
+        """Wait until every shard has had all the rows. The snapshot then holds the final centre."""
         while True:
             if self.stream.rows < rows:
                 self.follow()
@@ -210,7 +208,7 @@ class CentreSupervisor:
             raise LostError(_WENT_BACK)
 
     def _revise(self, rank: int, revision: int) -> list[int]:
-        """The snapshot counts too: the server may have gone back without anyone's knowing yet."""
+        """The worker's windows in each shard, and in the snapshot too: Redis may have lost commits unnoticed."""
         kept = (stored.windows.get(rank, 0) for stored in self.snapshot.centre.stored)
         return [*self._centre.revise(rank, revision), *kept]
 
@@ -218,7 +216,7 @@ class CentreSupervisor:
         self._mending(lambda: self._centre.forget(self.stream.number))
 
     def _start_workers(self) -> None:
-        """Each as soon as it is ready and the warm-up allows."""
+        """Start each worker that is ready, as far as the warm-up allows."""
         for rank in sorted(self._group.ready.keys() - self._started):
             if rank in self._may_start:
                 token = next(self._tokens)
@@ -239,7 +237,7 @@ class CentreSupervisor:
         self.stream.fill_in(self._centre.summaries(self.stream.number), ranks)
 
     def _mending(self, action: Callable[[], None]) -> None:
-        """A new centre has fenced every old process off and started the others, so `action` is not tried again."""
+        """If `action` finds the centre lost, rebuild it. That restarts all workers, so `action` is not repeated."""
         try:
             action()
         except LostError as error:

@@ -14,7 +14,6 @@ from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
-from distkeras.driver.reporting.diagnostics import Pacer
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.protocol.commands import (
@@ -40,6 +39,7 @@ from distkeras.protocol.reports import (
     Reply,
     Trained,
     Validated,
+    Work,
 )
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
 from distkeras.workers.synchronous import STEPS_AT_ONCE
@@ -47,16 +47,39 @@ from distkeras.workers.synchronous import STEPS_AT_ONCE
 R = TypeVar("R", bound=Reply)
 _STRETCHES_A_SNAPSHOT = 4
 _PACED_STRETCH_SECONDS = 0.5
+_TOLERATED = 0.8  # of the usual speed; a smaller difference is as likely to be noise
+_EVIDENCE_SECONDS = 0.25
 
 
 class _Setback(Exception):
     """A worker or a connection was lost in the middle of a question."""
 
 
+class Pacer:
+    """Under `min_share`, keeps `paces`: the part of its rows that each worker is to take, or None for all of them."""
+
+    def __init__(self, min_share: float) -> None:
+        self._min_share = min_share
+        self.paces: list[float] | None = None
+        self._before: np.ndarray | None = None
+
+    def observe(self, works: Sequence[Work]) -> None:
+        """The first stretch, which compiles, is only a baseline."""
+        totals = np.array([[work.rows, work.seconds] for work in works])
+        rows, seconds = (totals - (totals if self._before is None else self._before)).T
+        if self._before is None or rows.min() < 0:  # or a worker was replaced
+            self._before = totals
+        elif rows.min() > 0 and seconds.min() > 0 and seconds.max() >= _EVIDENCE_SECONDS:
+            self._before, speeds = totals, rows / seconds
+            relative = (speeds / np.sort(speeds)[len(speeds) // 2]).round(3)  # or a last bit may add a row
+            paces = np.where(relative < _TOLERATED, np.maximum(relative, self._min_share), 1.0)
+            self.paces = paces.tolist() if paces.min() < 1 else None
+
+
 class SynchronousCoordinator(Coordinator):
     """Workers are deterministic, so a snapshot and the commands given since are their whole state.
 
-    After a fault they go back to the snapshot, and obey those commands again while the driver looks away.
+    After a fault they go back to the snapshot, and obey those commands again. The driver does not count that work.
     """
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
@@ -120,7 +143,7 @@ class SynchronousCoordinator(Coordinator):
                 self.take_snapshot()  # instead of a journal full of weights
 
     def take_snapshot(self) -> SynchronousSnapshot:
-        """The one that a fault goes back to."""
+        """Take the snapshot that a fault goes back to, and begin a new journal."""
         answers = self._perform(GiveState(), Given)
         self._own = own = [answer.own for answer in answers if answer.own]
         self._model, self._snapshot_position = self._merged(answers), self.recorder.position
@@ -128,7 +151,7 @@ class SynchronousCoordinator(Coordinator):
         return SynchronousSnapshot(own, self._step, self._synced_step)
 
     def _end_of_stretch(self, last: int) -> int:
-        """Where a worker would end a compiled call anyway, so that the timing cannot change a single bit."""
+        """A stretch ends where a compiled call would end anyway, so that timing cannot change a bit of the result."""
         goal = int(min(self._step + self._stretch, last))
         soonest = min(self._step + STEPS_AT_ONCE, self._step + self._window - self._step % self._window)
         return last if goal == last else min(max(goal - goal % self._window % STEPS_AT_ONCE, soonest), last)
@@ -145,7 +168,7 @@ class SynchronousCoordinator(Coordinator):
         self._stretch, self._step = (until - self._step) * seconds / taken if taken else math.inf, until
 
     def _perform(self, question: Question, kind: type[R]) -> list[R]:
-        """The workers' replies, whatever is lost meanwhile."""
+        """Ask every worker. After a fault, recover and ask again."""
         position = self.recorder.position
         while True:
             try:
@@ -177,7 +200,7 @@ class SynchronousCoordinator(Coordinator):
         self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
 
     def _merged(self, answers: list[Given]) -> ModelState:
-        """The first worker's model, with what each worker has only a slice or some rows of put together."""
+        """The whole model: the first worker's, with the slices and the rows that each worker owns."""
         model = answers[0].model
         assert model is not None
         optimizer = dict(model.optimizer)

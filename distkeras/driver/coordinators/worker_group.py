@@ -1,9 +1,4 @@
-"""The workers as a coordinator deals with them: who is there, what they were asked, and what has been lost.
-
-Counts faults against `max_failures`.
-
-What to do about workers that live, but make no progress.
-"""
+"""The workers as a coordinator deals with them: who is there, what they were asked, and what has been lost."""
 
 from __future__ import annotations
 
@@ -25,9 +20,10 @@ R = TypeVar("R", bound=Reply)
 
 
 class Failures:
-    """One fault has many signs: a dead executor takes its workers, their connections and often the job.
+    """Counts faults against `max_failures`.
 
-    So all that goes wrong until the run has recovered counts once, unless it keeps happening.
+    One fault has many signs: a dead executor takes its workers, their connections and often the job. So all
+    that goes wrong until the run has recovered counts once, unless it keeps happening.
     """
 
     def __init__(self, limit: int) -> None:
@@ -51,14 +47,14 @@ class Failures:
 
 
 class Stalls:
-    """A slow step looks the same, so they are given up only at the user's `deadline`. Until then the user is told."""
+    """Warns of workers that make no progress. They may only be slow, so it replaces them only after `deadline`."""
 
     def __init__(self, launcher: Launcher, deadline: float | None) -> None:
         self._launcher, self._deadline = launcher, deadline
-        self._told: defaultdict[int, float] = defaultdict(float)  # the longest stall of each that was told of
+        self._told: defaultdict[int, float] = defaultdict(float)  # each worker's longest stall that was warned of
 
     def forget(self, rank: int) -> None:
-        """Once it is ready: a slow start must not put off the warning of a hang."""
+        """Call this when a worker is ready, so that a slow start does not put off the warning of a hang."""
         self._told.pop(rank, None)
 
     def handle(self, stall: Stalled) -> None:
@@ -67,11 +63,11 @@ class Stalls:
             self._launcher.replace(stall.ranks, f"{how}, and `stall_timeout` is {self._deadline:g} s")
         elif any(stall.seconds >= 2 * self._told[rank] for rank in stall.ranks):
             self._told.update(dict.fromkeys(stall.ranks, stall.seconds))
-            who = (
-                f"worker {stall.ranks[0]}, which" if len(stall.ranks) == 1 else f"workers {stall.ranks}, each of which"
-            )
-            remedy = " It may just be slow. To give it a deadline, set `ClusterOptions(stall_timeout=...)`."
-            text = f"The run is waiting for {who} {how}.{remedy * (self._deadline is None)}"
+            one, *more = stall.ranks
+            who = f"workers {stall.ranks}, each of which" if more else f"worker {one}, which"
+            text = f"The run is waiting for {who} {how}."
+            if self._deadline is None:
+                text += " It may just be slow. To give it a deadline, set `ClusterOptions(stall_timeout=...)`."
             logger.warning(text)
             warnings.warn(text, stacklevel=2)
 
@@ -83,7 +79,7 @@ class _Asked:
 
 
 class WorkerGroup:
-    """A new *generation* begins whenever the workers are told to drop what they do. Earlier ones are not heard.
+    """A new *generation* begins whenever the workers are told to drop their work. Older reports are ignored.
 
     `handle` is given every event but answers and stalls. `record` is given the kind and the text of each fault.
     """
@@ -110,7 +106,7 @@ class WorkerGroup:
 
     @property
     def question(self) -> Question | None:
-        """The one that is waiting for answers."""
+        """The question whose answers are awaited."""
         return self._asked.ask.question if self._asked else None
 
     def broadcast(self, command: Command) -> None:
@@ -126,9 +122,7 @@ class WorkerGroup:
                 self.listen()
         finally:
             self._asked = None
-        replies: dict[int, R] = {
-            rank: reply for rank, reply in sorted(asked.replies.items()) if isinstance(reply, kind)
-        }
+        replies = {rank: reply for rank, reply in sorted(asked.replies.items()) if isinstance(reply, kind)}
         if len(replies) < len(asked.replies):
             raise RunError(f"A worker answered {type(question).__name__} with something other than {kind.__name__}.")
         return replies
@@ -139,7 +133,7 @@ class WorkerGroup:
         return [self.ready[rank] for rank in range(self.size)]
 
     def finish(self) -> dict[int, Finished]:
-        """The last reports of those who are left. The driver has the model, so no loss matters any more."""
+        """Get the last report of each worker that is left. The driver has the model, so a loss no longer matters."""
         return self.ask(Finish(), Finished, everyone=False)
 
     def listen(self) -> None:

@@ -1,14 +1,8 @@
-"""Whether a run may go on from a checkpoint, and the writing of its own.
-
-When the next snapshot is due.
-"""
+"""Writes a run's checkpoints, and decides whether a run may resume from one."""
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +25,6 @@ from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
 
 _WITHOUT_EFFECT = (keras.layers.InputLayer, keras.Model)
-_SECONDS = 20.0
-_COST_AT_MOST = 0.02  # of the time
 
 
 @dataclass(frozen=True)
@@ -72,7 +64,8 @@ class Checkpointing:
         if found := folder.found:
             for name, value in self._identity.items():
                 if (stored := found.identity.get(name)) != value:
-                    raise self._foreign(f"its {name} differs" + f" ({stored}, not {value})" * (name != "model"))
+                    values = "" if name == "model" else f" ({stored}, not {value})"
+                    raise self._foreign(f"its {name} differs{values}")
             if found.position.epoch > spec.epochs:
                 raise CheckpointError(
                     f"The checkpoint in {folder.name} has {found.position.epoch} epochs behind it, and "
@@ -140,13 +133,13 @@ def _has_stolen_windows(snapshot: Snapshot) -> bool:
 
 
 def _exchange(scheme: Scheme) -> dict[str, Any]:
-    """Only what is switched on, as older checkpoints have neither."""
+    """The options of the exchange that are switched on. Older checkpoints name neither."""
     options = {"overlap": scheme.overlap, "compression": scheme.compression}
     return {name: value for name, value in options.items() if value}
 
 
 def _architecture(layout: ModelLayout) -> dict[str, Any]:
-    """Less than the configuration, whose names differ between processes and whose keys differ between releases."""
+    """Identifies a model. Its configuration would not do: names differ between processes, and keys between releases."""
     layers = [layer for layer in internals.all_layers(layout.model) if not isinstance(layer, _WITHOUT_EFFECT)]
     weights = layout.trainable.variables, layout.moving.variables, layout.counters
     return {
@@ -157,33 +150,3 @@ def _architecture(layout: ModelLayout) -> dict[str, Any]:
 
 def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
-
-
-class SnapshotTimer:
-    """`given` is the user's interval, if any."""
-
-    def __init__(self, now: Callable[[], float], given: float | None) -> None:
-        self._now, self._given = now, given
-        self.interval = _SECONDS if given is None else given
-        self._cost = 0.0
-        self.restart()
-
-    @property
-    def due(self) -> bool:
-        return self._now() - self._last >= self.interval
-
-    def restart(self) -> None:
-        self._last = self._now()
-
-    def expire(self) -> None:
-        self._last = -math.inf
-
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Around a snapshot. One that is slow just once, as when it meets a fault, does not stretch the interval."""
-        began = self._now()
-        yield
-        self.restart()
-        before, self._cost = self._cost, self._last - began
-        if self._given is None:
-            self.interval = max(_SECONDS, min(before, self._cost) / _COST_AT_MOST)

@@ -1,32 +1,23 @@
-"""Finds slow workers, and works out how much of their rows they can take without holding the others up.
-
-Notices that asynchronous workers spend their time waiting for each other at the centre.
-
-What `on_invalid="skip"` has left out.
-"""
+"""Finds what the user should be told of: slow workers, queues at the centre, and skipped rows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
-import numpy as np
-
 from distkeras.errors import DataError
-from distkeras.protocol.reports import Commits, Finished, Ready, Work
+from distkeras.protocol.reports import Commits, Finished, Ready
 
 _SLOW = 1.5  # times the usual time for a row
 _NOTICEABLE_SECONDS = 1.0
-_TOLERATED = 0.8  # of the usual speed; a smaller difference is as likely to be noise
-_EVIDENCE_SECONDS = 0.25
 _NOTICEABLE = 0.25  # of the workers' time
 _QUEUEING_SECONDS, _QUEUEING_COMMITS = 0.5, 10  # for each worker
 
 
 def stragglers(reports: Mapping[int, Finished]) -> Iterator[str]:
-    """A sentence on each worker that was much slower than is usual among them."""
+    """A message for each worker that was much slower than the median one."""
     pace = {rank: report.work.seconds / report.work.rows for rank, report in reports.items() if report.work.rows}
-    # One whose every call has compiled tells only its time for the data, which is less than its whole pace.
+    # A worker that compiled in every call reports only its time for data, so it must not set the usual pace.
     known = [own for rank, own in pace.items() if reports[rank].totals["step_seconds"] > 0]
     usual = median_low(known or pace.values() or [0.0])
     for rank, own in pace.items():
@@ -34,28 +25,9 @@ def stragglers(reports: Mapping[int, Finished]) -> Iterator[str]:
             yield f"Worker {rank} on {reports[rank].host} took {own / usual:.1f} times the usual time for a row."
 
 
-class Pacer:
-    """Keeps `paces`: the part of its rows that each worker is to take. None while all take all."""
-
-    def __init__(self, min_share: float) -> None:
-        self._min_share = min_share
-        self.paces: list[float] | None = None
-        self._before: np.ndarray | None = None
-
-    def observe(self, works: Sequence[Work]) -> None:
-        """The first stretch, which compiles, is only a baseline."""
-        totals = np.array([[work.rows, work.seconds] for work in works])
-        rows, seconds = (totals - (totals if self._before is None else self._before)).T
-        if self._before is None or rows.min() < 0:  # or a worker was replaced
-            self._before = totals
-        elif rows.min() > 0 and seconds.min() > 0 and seconds.max() >= _EVIDENCE_SECONDS:
-            self._before, speeds = totals, rows / seconds
-            relative = (speeds / np.sort(speeds)[len(speeds) // 2]).round(3)  # or a last bit may add a row
-            paces = np.where(relative < _TOLERATED, np.maximum(relative, self._min_share), 1.0)
-            self.paces = paces.tolist() if paces.min() < 1 else None
-
-
 class Queueing:
+    """Notices that asynchronous workers spend their time waiting for each other at the centre."""
+
     def __init__(self, workers: int, servers: int) -> None:
         self._workers, self._servers = workers, servers
         self._last: dict[int, float] = {}
@@ -64,7 +36,7 @@ class Queueing:
         self._has_told = False
 
     def complaint(self, rank: int, report: Commits) -> str | None:
-        """At most once."""
+        """The message for the user, given at most once."""
         before, self._last[rank] = self._last.get(rank), report.commits[-1].seconds
         if before is not None:  # all begin with a pull, at the same moment
             self._seconds += self._last[rank] - before
@@ -82,7 +54,7 @@ class Queueing:
 
 
 def skipped_rows(ready: Sequence[Ready]) -> Iterator[str]:
-    """A sentence on each table with invalid rows, given every worker's report."""
+    """A message for the training rows, and one for the validation rows, if some were invalid."""
     for table, shares in (("training", [r.training for r in ready]), ("validation", [r.validation for r in ready])):
         kept, skipped = sum(share.usable for share in shares), sum(share.skipped for share in shares)
         if skipped and not kept:

@@ -22,7 +22,7 @@ class Progress:
     """The bar is text in notebooks too: it needs no widgets, and is still there when one is saved."""
 
     def __init__(self, verbose: int | str, epochs: int, rows: int = 0) -> None:
-        """`rows`: that the workers will load."""
+        """`rows` is how many the workers will load."""
         if verbose == "auto":
             verbose = 1 if _in_notebook() or (sys.stdout and sys.stdout.isatty()) else 2
         self._verbose, self._epochs = verbose, epochs
@@ -97,7 +97,7 @@ def _in_notebook() -> bool:
 
 def describe_run(history: History, assignment: RowAssignment, own_settings: Sequence[str]) -> str:
     settings = [
-        f"{assignment.workers} {'simulated ' * history.simulated}worker{'s' * (assignment.workers > 1)}",
+        f"{assignment.workers} {'simulated worker' if history.simulated else 'worker'}{'s' * (assignment.workers > 1)}",
         f"batch {assignment.batch_size} each ({assignment.step_rows} combined)",
         *own_settings,
         f"{assignment.training_rows:,} rows",

@@ -1,4 +1,4 @@
-"""Keeps a run's position, and tells of it: in the history, on the screen, and in checkpoints."""
+"""Keeps a run's position, and records it in the history, on the screen and in checkpoints."""
 
 from __future__ import annotations
 
@@ -43,14 +43,14 @@ class Recorder:
         self._origin: float | None = None
         self._shown = 0.0
         self._paused = [(0.0, 0.0)]  # when each validation ended, and for how long all so far have held training up
-        self.ready_seconds: dict[int, float] = {}  # when each worker first was
+        self.ready_seconds: dict[int, float] = {}  # when each worker was first ready
 
     @property
     def is_timing(self) -> bool:
         return self._origin is not None
 
     def start_timing(self) -> None:
-        """Perhaps anew, before any training."""
+        """Start the run's clock. It may be started again until training begins."""
         self._origin, self.ready_seconds = self._now(), dict.fromkeys(self.ready_seconds, 0.0)
         self.history.settings["start_up_seconds"] = 0.0 if self.history.simulated else time.perf_counter() - self._began
         self.progress.loaded()
@@ -66,7 +66,7 @@ class Recorder:
             self._shown = time.monotonic()
 
     def validated(self, seconds: float, logs: Mapping[str, Any], pause: float) -> None:
-        """Of the model that there was at those `seconds`."""
+        """Record a validation of the model as it was at `seconds`. It held training up for `pause` seconds."""
         paused = self._paused[max(bisect_right(self._paused, (seconds, math.inf)) - 1, 0)][1]
         row = {"seconds": seconds, "rows": self.position.trained, **logs, "validation_seconds": paused}
         self.history.add("validations", row)
@@ -92,7 +92,7 @@ class Recorder:
         return resumed
 
     def checkpoint(self, model: ModelState, snapshot: Snapshot) -> None:
-        """If checkpoints are asked for. Both must be those of `position`."""
+        """Write a checkpoint, if the user asked for them. The model and the snapshot must be those of `position`."""
         if self._checkpoints:
             self.check_finite(model)
             self.event(*self._checkpoints.write(model, snapshot, self.position, self.history, self.elapsed()))

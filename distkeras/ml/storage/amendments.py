@@ -17,7 +17,7 @@ _OF_A_WEIGHT = ("constraint", "regularizer", "overwrite_with_gradient")
 
 
 class Amendments(TypedDict):
-    """By the place of a layer or a weight."""
+    """Each dict is keyed by the place of a layer or a weight in the model."""
 
     lora: dict[int, dict[str, Any]]  # the arguments of `enable_lora`, for a layer that is in no configuration
     layers: dict[int, dict[str, Any]]  # attributes that were changed, or set by a `compile` of the user's own
@@ -26,7 +26,7 @@ class Amendments(TypedDict):
 
 
 def amendments(model: keras.Model, loaded: keras.Model, pickled: Callable[[Any], bytes]) -> Amendments:
-    """What makes `loaded` the same as `model`."""
+    """Find the changes that make `loaded` the same as `model`."""
 
     def changed(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
         found = {}
@@ -65,7 +65,7 @@ def enable_lora(model: keras.Model, arguments: Mapping[int, dict[str, Any]]) -> 
 
 
 def amend(model: keras.Model, changes: Amendments) -> None:
-    """After `enable_lora`."""
+    """Apply all the changes but `lora`, which `enable_lora` must have applied first."""
     weights = weights_of(model)
     for things, attributes in ((internals.all_layers(model), changes["layers"]), (weights, changes["weights"])):
         for place, values in attributes.items():
@@ -98,7 +98,7 @@ def _properties(weight: keras.Variable) -> dict[str, Any]:
 
 
 def _settings(layer: keras.Layer) -> dict[str, Any]:
-    """A layer of a library says all that there is in its configuration."""
+    """The attributes that may be lost. A layer of Keras or keras-hub has all of its own in its configuration."""
     if is_from_keras(type(layer)) or type(layer).__module__.startswith("keras_hub."):
         return {}
     inherited = vars(keras.Model() if isinstance(layer, keras.Model) else keras.Layer()).keys() | _NOT_KEPT

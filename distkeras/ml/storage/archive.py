@@ -87,7 +87,7 @@ class _Recipe(TypedDict):
 
 
 def pack(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> PackedModel:
-    """As it is, with its optimizers' state. The archive is loaded once, to see what it loses."""
+    """Pack the model with its optimizers' state. The archive is loaded once, to see what it loses."""
     archive, objects = _save(internals.uncompiled_view(model))
     objects, arguments, weights = (
         {**objects, **(custom_objects or {})},
@@ -144,7 +144,7 @@ def unpack(packed: PackedModel, variables: dict[Any, Any] | None = None) -> kera
 
 
 def pickled(thing: Any, *models: keras.Model) -> bytes:
-    """With the user's code by value where it cannot be imported, and Keras's objects by their configuration.
+    """Pickle the user's code by value where it cannot be imported, and Keras's objects by their configuration.
 
     It must not refer to a part of `models`: after loading, that would be a part of another model.
     """
@@ -195,7 +195,7 @@ def _rebuilding(later_keras: str | None = None) -> Iterator[None]:
 
 
 def from_config(config: Any, objects: dict[str, Any]) -> Any:
-    """Stored pickles call this by name, so it must stay where it is."""
+    """Stored pickles call this by name, so `renames` must know if it moves."""
     with _preferring(objects):
         return keras.saving.deserialize_keras_object(config, objects)
 
