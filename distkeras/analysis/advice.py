@@ -173,6 +173,7 @@ def _measured(shared: dict[str, Any], dataframe: Any) -> SimulatedCluster:
     sample = dataframe.limit(wanted)
     epochs = min(_PROBE_STEPS, wanted // max(sample.count(), 1))
     brief: dict[str, Any] = dict(shared, num_workers=2, num_epoch=epochs, callbacks=None, validation_every=None)
-    probe = AveragingTrainer(**brief | {"verbose": 0}, communication_window=_PROBE_WINDOW)
+    probe = AveragingTrainer(**brief, communication_window=_PROBE_WINDOW)
+    probe.verbose = 0
     probe.train(sample)
     return SimulatedCluster.from_history(probe.history, start_times=(0.0,))
