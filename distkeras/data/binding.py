@@ -18,7 +18,7 @@ from distkeras.errors import DataError
 
 Columns = dict[str, np.ndarray]
 Transform = Callable[[Columns], Columns]
-Batch = list[np.ndarray]  # an array for each slot of the binding
+Batch = list[np.ndarray]  # an array for each feed of the binding
 
 
 class RefusedRows(DataError):
@@ -28,7 +28,7 @@ class RefusedRows(DataError):
 
 
 @dataclass(frozen=True)
-class Slot:
+class Feed:
     """One tensor of a batch: a model input, a label or the sample weight."""
 
     role: str  # as errors name it: "input 'image'"
@@ -36,14 +36,14 @@ class Slot:
     shape: OpenShape  # of one row
     dtype: str  # as Keras names it
     labels: LabelRange | None = None
-    one_hot: int | None = None  # the number of classes, if the slot holds indices and the loss takes one-hot rows
+    one_hot: int | None = None  # the number of classes, if the feed holds indices and the loss takes one-hot rows
 
     @property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(object if self.dtype == "string" else self.dtype)
 
     def gather(self, columns: Columns) -> np.ndarray:
-        """This slot's columns as one array, in the shape and type that they came in."""
+        """This feed's columns as one array, in the shape and type that they came in."""
         if missing := [name for name in self.columns if name not in columns]:
             raise DataError(
                 f"`preprocess` and `augment` must return every column that the model is fed, but {missing} is "
@@ -117,12 +117,12 @@ class Slot:
 
 @dataclass(frozen=True)
 class Binding:
-    """The slots of a batch, and how Keras wants them nested.
+    """The feeds of a batch, and how Keras wants them nested.
 
-    `x` and `y` are nested like the model's inputs and outputs, with an index into `slots` at each leaf.
+    `x` and `y` are nested like the model's inputs and outputs, with an index into `feeds` at each leaf.
     """
 
-    slots: tuple[Slot, ...]
+    feeds: tuple[Feed, ...]
     x: Any
     y: Any = None
     weight: int | None = None
@@ -139,13 +139,13 @@ class Binding:
         return any(function is not None for function in (self.preprocess, self.augment, self.preprocessor))
 
     def __str__(self) -> str:
-        return "; ".join(f"{list(slot.columns)} as {slot.role}, {slot.dtype} {slot.shape}" for slot in self.slots)
+        return "; ".join(f"{list(feed.columns)} as {feed.role}, {feed.dtype} {feed.shape}" for feed in self.feeds)
 
     def ever_more_fixed(self, batch: Batch, rows: int | None) -> list[Binding]:
         """Some code must know lengths when it is compiled. This; then with the axes of `batch`; then with `rows`."""
-        slots = tuple(replace(slot, shape=array.shape[1:]) for slot, array in zip(self.slots, batch, strict=True))
-        fixed = replace(self, slots=slots)
-        return [self, *[fixed] * (slots != self.slots), *[replace(fixed, rows=rows)] * bool(rows)]
+        feeds = tuple(replace(feed, shape=array.shape[1:]) for feed, array in zip(self.feeds, batch, strict=True))
+        fixed = replace(self, feeds=feeds)
+        return [self, *[fixed] * (feeds != self.feeds), *[replace(fixed, rows=rows)] * bool(rows)]
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
         return self.filled(self.preprocessed({name: expanded(each) for name, each in rows.items()}), training=training)
@@ -158,19 +158,19 @@ class Binding:
         if training:
             columns = transform(columns, self.augment, "augment")
         columns = transform(columns, self.preprocessor, "preprocessor")
-        batch = [slot.fill(columns) for slot in self.slots if slot.columns]
-        for slot, values in zip(self.slots, batch, strict=False) if self.unchecked else ():
-            slot.check_finite(values)
+        batch = [feed.fill(columns) for feed in self.feeds if feed.columns]
+        for feed, values in zip(self.feeds, batch, strict=False) if self.unchecked else ():
+            feed.check_finite(values)
         if self.class_weight:
             batch.append(self._class_weights(batch[self.y], self.class_weight if training else {}))
         return batch
 
     def _class_weights(self, labels: np.ndarray, by_class: Mapping[int, float]) -> np.ndarray:
         """One for each row or, where the labels are per position, for each position."""
-        slot = self.slots[-1]
-        labels = labels.reshape(*labels.shape[: 1 + len(slot.shape)], -1)
+        feed = self.feeds[-1]
+        labels = labels.reshape(*labels.shape[: 1 + len(feed.shape)], -1)
         classes = labels.argmax(axis=-1) if labels.shape[-1] > 1 else np.round(labels[..., 0])
-        weights = np.ones(classes.shape, slot.dtype)
+        weights = np.ones(classes.shape, feed.dtype)
         for label, weight in by_class.items():
             weights[classes == label] = weight
         return weights

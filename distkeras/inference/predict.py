@@ -129,7 +129,7 @@ class _Forward:
 
         candidates = binding.ever_more_fixed(batch, len(batch[0]))
         for candidate in candidates:
-            key = candidate.slots, candidate.rows, repr(candidate.x)
+            key = candidate.feeds, candidate.rows, repr(candidate.x)
             if key not in self._compiled:
                 try:
                     self._compiled[key] = Forward(backends.load().engine, self.models, candidate)

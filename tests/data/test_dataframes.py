@@ -12,7 +12,7 @@ from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import functions as F
 
 from distkeras import Trainer
-from distkeras.data.binding import Binding, Slot
+from distkeras.data.binding import Binding, Feed
 from distkeras.data.columns.decode import Format, Reader
 from distkeras.data.loading.builder import ShareBuilder
 from distkeras.data.loading.store import Space
@@ -161,7 +161,7 @@ def test_a_cache_that_has_been_cleared_is_not_trusted(spark):
 
 @pytest.mark.parametrize("arrived", [[0, 2], [0, 2, 2], [0, 2, 3], [0, 2, 4, 6]])
 def test_a_share_that_differs_from_the_count_says_so(arrived):
-    binding = Binding((Slot("input", ("x",), (), "float32"),), 0)
+    binding = Binding((Feed("input", ("x",), (), "float32"),), 0)
     builder = ShareBuilder(
         Reader({"x": Format()}, False, "training"),
         binding,

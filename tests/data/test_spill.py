@@ -19,7 +19,7 @@ from pyspark.ml.feature import HashingTF
 from pyspark.sql import functions as F
 
 from distkeras import ClusterOptions, Trainer
-from distkeras.data.binding import Binding, Slot
+from distkeras.data.binding import Binding, Feed
 from distkeras.data.columns import ragged
 from distkeras.data.columns.decode import Format, Reader
 from distkeras.data.loading import store as store_module
@@ -60,7 +60,7 @@ def test_rows_come_in_each_epochs_order_from_memory_or_from_many_buckets(rows, b
 
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     def peak(rows):
-        assignment, binding = RowAssignment(rows, 0, 1, 999, True, 0, 0), Binding((Slot("x", ("x",), (), "int64"),), 0)
+        assignment, binding = RowAssignment(rows, 0, 1, 999, True, 0, 0), Binding((Feed("x", ("x",), (), "int64"),), 0)
         tracemalloc.start()
         with closing(Space(2**20, str(tmp_path))) as space:
             builder = ShareBuilder(Reader({"x": Format()}, False, ""), binding, assignment, [0], space, training=True)

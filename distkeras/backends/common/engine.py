@@ -79,7 +79,7 @@ class RowWise(Protocol):
 
 
 def batch_specs(binding: Binding) -> list[Spec]:
-    return [((None, *slot.shape), slot.dtype) for slot in binding.slots]
+    return [((None, *feed.shape), feed.dtype) for feed in binding.feeds]
 
 
 class Engine(ABC):

@@ -71,7 +71,7 @@ class GraphEngine(Engine):
 
     def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:
         """TensorFlow optimises a graph at its first call."""
-        nothing = [np.zeros((0, *(n or 1 for n in slot.shape)), slot.numpy_dtype) for slot in binding.slots]
+        nothing = [np.zeros((0, *(n or 1 for n in feed.shape)), feed.numpy_dtype) for feed in binding.feeds]
         loop(*weights, np.zeros(1, np.int32), *nothing)
 
     def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:

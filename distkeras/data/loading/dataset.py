@@ -126,7 +126,7 @@ class Share:
     binding: Binding
     assignment: RowAssignment
     training: bool
-    columns: tuple[str, ...] | None  # what the store holds; None if it holds the binding's slots
+    columns: tuple[str, ...] | None  # what the store holds; None if it holds the binding's feeds
     name_row: Callable[[int], str]  # given its place
     store: Store | None  # None without a usable row
     usable: int

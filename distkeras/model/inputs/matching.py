@@ -30,7 +30,7 @@ from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.signature import Signature
 
-Axis = tuple[int, int]  # a slot, and an axis of its rows
+Axis = tuple[int, int]  # a feed, and an axis of its rows
 _TRIES = 16
 _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
@@ -39,8 +39,8 @@ _SEARCH_ROWS = 10_000
 def free_axes(model: keras.Model, binding: Binding, batch: Batch, candidates: Iterable[Axis]) -> list[Axis]:
     """Those that may have another length. Equally long ones may have to change together, as tokens and a mask do."""
     by_length = defaultdict(list)
-    for slot, axis in candidates:
-        by_length[batch[slot].shape[1 + axis]].append((slot, axis))
+    for feed, axis in candidates:
+        by_length[batch[feed].shape[1 + axis]].append((feed, axis))
     free: list[Axis] = []
     for length, axes in by_length.items():
         subsets = (subset for size in range(len(axes), 0, -1) for subset in combinations(axes, size))
@@ -53,19 +53,19 @@ def free_axes(model: keras.Model, binding: Binding, batch: Batch, candidates: It
 
 
 def opened(binding: Binding, axes: Collection[Axis]) -> Binding:
-    slots = [
-        replace(slot, shape=tuple(None if (index, axis) in axes else n for axis, n in enumerate(slot.shape)))
-        for index, slot in enumerate(binding.slots)
+    feeds = [
+        replace(feed, shape=tuple(None if (index, axis) in axes else n for axis, n in enumerate(feed.shape)))
+        for index, feed in enumerate(binding.feeds)
     ]
     if binding.class_weight:
-        slots[-1] = replace(slots[-1], shape=slots[binding.y].shape[: len(slots[-1].shape)])
-    return replace(binding, slots=tuple(slots))
+        feeds[-1] = replace(feeds[-1], shape=feeds[binding.y].shape[: len(feeds[-1].shape)])
+    return replace(binding, feeds=tuple(feeds))
 
 
 def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[Axis], length: int) -> bool:
     resized = [array[:2] for array in batch]
-    for slot, axis in axes:
-        resized[slot] = resized[slot].take(np.arange(length), 1 + axis, mode="wrap")
+    for feed, axis in axes:
+        resized[feed] = resized[feed].take(np.arange(length), 1 + axis, mode="wrap")
     x, y, weight = keras.utils.unpack_x_y_sample_weight(as_tensors(binding, resized))
     try:
         outputs = internals.forward(model, x, False)
@@ -77,7 +77,7 @@ def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[A
     sizes = {
         math.prod(shape[1:]) for output in keras.tree.flatten(outputs) if len(shape := getattr(output, "shape", ()))
     }
-    return all(slot in keras.tree.flatten(binding.x) or batch[slot][0].size not in sizes for slot, _ in axes)
+    return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
 
 
 class Table(Protocol):
@@ -136,10 +136,10 @@ def match(
 
 
 def _check_text(binding: Binding) -> None:
-    for slot in binding.slots:
-        if slot.dtype == "string" and keras.config.backend() != "tensorflow":
+    for feed in binding.feeds:
+        if feed.dtype == "string" and keras.config.backend() != "tensorflow":
             raise ModelError(
-                f"Column {', '.join(map(repr, slot.columns))} gives text to {slot.role}, but {keras.config.backend()} "
+                f"Column {', '.join(map(repr, feed.columns))} gives text to {feed.role}, but {keras.config.backend()} "
                 "has no text tensors. Turn it into numbers with `preprocess`, or use the TensorFlow backend."
             )
 
@@ -151,18 +151,18 @@ def _with_open_axes(
     inputs = set(keras.tree.flatten(binding.x)) if internals.input_structure(signature.model) is not None else set()
     candidates = [
         (index, axis)
-        for index, slot in enumerate(binding.slots)
+        for index, feed in enumerate(binding.feeds)
         if index not in inputs
-        and len(slot.columns) == 1
-        and (binding.transforms or slot.columns[0] in samples[0].lists)
-        for axis, length in enumerate(slot.shape)
-        if length is not None and (slot.shape != (1,) or slot.columns[0] in samples[0].lists)
+        and len(feed.columns) == 1
+        and (binding.transforms or feed.columns[0] in samples[0].lists)
+        for axis, length in enumerate(feed.shape)
+        if length is not None and (feed.shape != (1,) or feed.columns[0] in samples[0].lists)
     ]
     if not candidates:
         return binding
 
-    def varies(slot: int, axis: int) -> bool:
-        lengths = {sample.extents[binding.slots[slot].columns[0]][axis : axis + 1] for sample in samples}
+    def varies(feed: int, axis: int) -> bool:
+        lengths = {sample.extents[binding.feeds[feed].columns[0]][axis : axis + 1] for sample in samples}
         return (None,) in lengths or len(lengths) > 1
 
     batch = samples[0].bound(rows, binding)
@@ -204,17 +204,17 @@ class _Sample:
     def reader(self, binding: Binding) -> Reader:
         """It pads the open axes that vary. It finds labels out of range, unless a function stands between."""
         formats = dict(self._formats)
-        for slot in binding.slots:
-            for name in formats.keys() & slot.columns:
+        for feed in binding.feeds:
+            for name in formats.keys() & feed.columns:
                 axes = axes_of(formats[name])
-                free = {i for i, (own, wanted) in enumerate(zip(axes, slot.shape, strict=False)) if own and not wanted}
+                free = {i for i, (own, wanted) in enumerate(zip(axes, feed.shape, strict=False)) if own and not wanted}
                 if free and name in self.lists:
                     varying = {i for i in free if self.extents[name][i] is None}
                     formats[name] = with_axes(
                         formats[name], tuple(None if i in varying else n for i, n in enumerate(axes))
                     )
-                if slot.labels and not self._signature.is_indirect:
-                    formats[name] = replace(formats[name], labels=slot.labels)
+                if feed.labels and not self._signature.is_indirect:
+                    formats[name] = replace(formats[name], labels=feed.labels)
         return Reader(formats, self._skip_invalid, self.name)
 
     def example(self, reader: Reader, binding: Binding) -> Batch:

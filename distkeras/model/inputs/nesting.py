@@ -13,8 +13,8 @@ from distkeras.data.binding import Batch, Binding
 def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
     """`x`, `(x, y)` or `(x, y, sample_weight)`, as `train_step` takes it."""
     tensors = [
-        keras.ops.one_hot(tensor, slot.one_hot, dtype="float32") if slot.one_hot else tensor
-        for tensor, slot in zip(tensors, binding.slots, strict=True)
+        keras.ops.one_hot(tensor, feed.one_hot, dtype="float32") if feed.one_hot else tensor
+        for tensor, feed in zip(tensors, binding.feeds, strict=True)
     ]
     parts = [_replace_leaves(part, tensors) for part in (binding.x, binding.y, binding.weight)]
     return keras.utils.pack_x_y_sample_weight(*parts)
@@ -26,8 +26,8 @@ def as_tensors(binding: Binding, batch: Batch) -> Any:
 
 
 def as_symbols(binding: Binding) -> Any:
-    """`nest`, of symbolic tensors with the slots' shapes and types."""
-    return nest(binding, [keras.KerasTensor((binding.rows, *slot.shape), slot.dtype) for slot in binding.slots])
+    """`nest`, of symbolic tensors with the feeds' shapes and types."""
+    return nest(binding, [keras.KerasTensor((binding.rows, *feed.shape), feed.dtype) for feed in binding.feeds])
 
 
 def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.data.binding import Binding, Columns, Restricted, Slot, Transform, transform
+from distkeras.data.binding import Binding, Columns, Feed, Restricted, Transform, transform
 from distkeras.data.columns.decode import LabelRange
 from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.data.options import ColumnNames, listed
@@ -137,22 +137,22 @@ class Signature:
         )
         ports, x = self._inputs(columns)
         built_for = internals.built_shapes(self.model, len(ports))
-        slots = [_input_slot(port, columns, floats, shape) for port, shape in zip(ports, built_for, strict=True)]
+        feeds = [_input_feed(port, columns, floats, shape) for port, shape in zip(ports, built_for, strict=True)]
         outputs = internals.output_structure(self.model)
         if outputs is None and self.label_col is not None:
-            outputs = _outputs(copy, Binding(tuple(slots), x), columns)
+            outputs = _outputs(copy, Binding(tuple(feeds), x), columns)
 
-        ports, y = self._labels(outputs, len(slots))
+        ports, y = self._labels(outputs, len(feeds))
         traits = chain(traits_by_output(self.loss, _names(y, self._output_names(y))).values(), repeat(LossTraits()))
-        slots += [_label_slot(port, columns, floats, each) for port, each in zip(ports, traits, strict=False)]
+        feeds += [_label_feed(port, columns, floats, each) for port, each in zip(ports, traits, strict=False)]
         if self.class_weight and not isinstance(y, int):
             raise ValueError("`class_weight` needs a model with one output, and a `label_col`.")
         if self.weight_col:
-            slots.append(_label_slot(self.ports()[-1], columns, floats, LossTraits()))
+            feeds.append(_label_feed(self.ports()[-1], columns, floats, LossTraits()))
         elif self.class_weight:
-            slots.append(Slot("the sample weight", (), _positions(slots[-1], ports[0].shape), floats))
-        weight = len(slots) - 1 if self.weight_col or self.class_weight else None
-        return Binding(tuple(slots), x, y, weight, self.class_weight)
+            feeds.append(Feed("the sample weight", (), _positions(feeds[-1], ports[0].shape), floats))
+        weight = len(feeds) - 1 if self.weight_col or self.class_weight else None
+        return Binding(tuple(feeds), x, y, weight, self.class_weight)
 
     def _inputs(self, sample: Columns | None) -> tuple[list[Port], Any]:
         structure = internals.input_structure(self.model)
@@ -259,47 +259,47 @@ def _row_shape(tensor: Any) -> OpenShape | None:
     return None if tensor is None else tuple(tensor.shape[1:])
 
 
-def _as_found(port: Port, columns: Columns, floats: str) -> tuple[Slot, Shape]:
-    """A slot of the data's own type, and the shape of its rows."""
-    slot = Slot(port.role, port.columns, (), floats)
-    values = slot.gather(columns)
+def _as_found(port: Port, columns: Columns, floats: str) -> tuple[Feed, Shape]:
+    """A feed of the data's own type, and the shape of its rows."""
+    feed = Feed(port.role, port.columns, (), floats)
+    values = feed.gather(columns)
     if port.is_input and values.dtype.kind in "OSU":
-        slot = replace(slot, dtype="string")
+        feed = replace(feed, dtype="string")
     elif values.dtype.kind in "iu":
-        slot = replace(slot, dtype="int64")
-    return slot, values.shape[1:]
+        feed = replace(feed, dtype="int64")
+    return feed, values.shape[1:]
 
 
-def _input_slot(port: Port, columns: Columns, floats: str, built_for: OpenShape | None) -> Slot:
+def _input_feed(port: Port, columns: Columns, floats: str, built_for: OpenShape | None) -> Feed:
     if port.shape is not None and port.dtype is not None:
-        return Slot(port.role, port.columns, port.shape, port.dtype)
-    slot, found = _as_found(port, columns, floats)
-    return replace(slot, shape=() if built_for == () and found in ((), (1,)) else found or (1,))
+        return Feed(port.role, port.columns, port.shape, port.dtype)
+    feed, found = _as_found(port, columns, floats)
+    return replace(feed, shape=() if built_for == () and found in ((), (1,)) else found or (1,))
 
 
-def _positions(label: Slot, output: OpenShape | None) -> OpenShape:
+def _positions(label: Feed, output: OpenShape | None) -> OpenShape:
     """The axes of a label along which it has a class of its own at each place."""
     return label.shape[: len(output) - 1] if output else ()
 
 
-def _label_slot(port: Port, columns: Columns, floats: str, loss: LossTraits) -> Slot:
-    slot, found = _as_found(port, columns, floats)
+def _label_feed(port: Port, columns: Columns, floats: str, loss: LossTraits) -> Feed:
+    feed, found = _as_found(port, columns, floats)
     output = port.shape
     if not output:
-        return replace(slot, shape=found)
+        return replace(feed, shape=found)
     shape: OpenShape = found
     if None in output[: len(found)]:  # open where the output is
         shape = tuple(None if i < len(output) and output[i] is None else n for i, n in enumerate(found))
     elif len(found) == 1 and found != (1,):  # flat: of the output's shape or, as class indices, without its last axis
         shape = fit_shape(found, output) or fit_shape(found, output[:-1]) or found
-    slot, classes = replace(slot, shape=shape), output[-1]
+    feed, classes = replace(feed, shape=shape), output[-1]
     if loss.labels is Labels.BINARY:
-        return replace(slot, labels=LabelRange(1, whole=False))
+        return replace(feed, labels=LabelRange(1, whole=False))
     if classes is None or classes < 2 or loss.labels is Labels.OTHER:
-        return slot
+        return feed
     indices = LabelRange(classes - 1, whole=True, ignored=loss.ignored_class)
     if loss.labels is Labels.INDICES:
-        return replace(slot, labels=indices)
+        return replace(feed, labels=indices)
     if len(shape) == len(output) - 1 or (len(shape) == len(output) and math.prod(found[-1:]) == 1):
-        return replace(slot, shape=shape[: len(output) - 1], dtype="int64", labels=indices, one_hot=classes)
-    return slot
+        return replace(feed, shape=shape[: len(output) - 1], dtype="int64", labels=indices, one_hot=classes)
+    return feed

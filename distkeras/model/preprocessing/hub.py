@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.data.binding import Columns, Slot
+from distkeras.data.binding import Columns, Feed
 from distkeras.data.options import ColumnNames
 from distkeras.model.variables import as_array
 
@@ -62,4 +62,4 @@ def _taken(columns: Columns, names: ColumnNames | None) -> Any:
         return {key: _taken(columns, each) for key, each in names.items()}
     if not isinstance(names, str):
         return tuple(_taken(columns, name) for name in names) if len(names) > 1 else _taken(columns, names[0])
-    return Slot("the preprocessor", (names,), (), "").gather(columns)
+    return Feed("the preprocessor", (names,), (), "").gather(columns)
