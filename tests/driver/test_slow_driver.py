@@ -25,8 +25,8 @@ EPOCHS, LATE = 30, SimulatedCluster(start_times=[0, 0, 100], jitter=0)
 def held(monkeypatch):
     """Makes every model a large one. Gives the number in memory after each that arrives."""
 
-    def add(self, mark):
-        original(self, mark)
+    def add(self, sync_point):
+        original(self, sync_point)
         counts.append(len(self._in_memory))
 
     counts, original = [], Backlog.add
@@ -42,7 +42,7 @@ def train(cluster, **options):
 
 
 def test_a_slow_callback_does_not_fill_the_driver(spark):
-    """The model has 4 MB, and workers pass some dozens of marks a second."""
+    """The model has 4 MB, and workers pass some dozens of sync points a second."""
 
     def upload(epoch, logs):
         before = psutil.Process().memory_info().rss
@@ -68,7 +68,7 @@ def test_workers_wait_for_a_driver_that_is_far_behind(held, tmp_path, checkpoint
     assert trainer.history.workers["waiting_seconds"].min() > 30
 
 
-def test_nobody_waits_for_a_late_worker_and_every_mark_is_still_validated_on_its_own_model(held, monkeypatch):
+def test_nobody_waits_for_a_late_worker_and_every_sync_point_is_still_validated_on_its_own_model(held, monkeypatch):
     roomy, expected = train(LATE)
     assert max(held) == EPOCHS * 2 // 3 - 1, "all that the other two can pass, but for the one that the driver is at"
     held.clear()
@@ -82,7 +82,7 @@ def test_nobody_waits_for_a_late_worker_and_every_mark_is_still_validated_on_its
     assert distance(trained, expected) == 0
 
 
-def test_marks_for_which_the_disk_has_no_room_either_are_not_validated(monkeypatch, tmp_path):
+def test_sync_points_for_which_the_disk_has_no_room_either_are_not_validated(monkeypatch, tmp_path):
     roomy, expected = train(LATE)
     monkeypatch.setattr(backpressure, "MEMORY_BYTES", 1)
     monkeypatch.setattr(backpressure, "DISK_BYTES", 3000)
@@ -95,7 +95,7 @@ def test_marks_for_which_the_disk_has_no_room_either_are_not_validated(monkeypat
 
 
 @given(st.integers(1, 10**7), st.integers(1, 10**10), st.integers(1, 64), st.integers(1, 10**4), st.integers(0, 10**9))
-def test_the_horizon_lies_ahead_of_a_driver_that_has_caught_up_and_stays_for_one_that_has_not(
+def test_backpressure_lets_workers_on_when_the_driver_has_caught_up_and_not_before(
     sync_rows, model_bytes, workers, window_rows, position
 ):
     limit = Backpressure(0, sync_rows, model_bytes, workers, window_rows)

@@ -151,7 +151,7 @@ def test_importable_code_that_reads_a_variable_takes_it_along():
 
 def test_a_variable_that_is_read_through_its_module_is_warned_about():
     model = keras.Sequential([keras.Input((4,)), layers.Lambda(lambda x: x * this_module.GAIN)])
-    with pytest.warns(UserWarning, match="test_sending.GAIN` through its module"):
+    with pytest.warns(UserWarning, match="test_cloning.GAIN` through its module"):
         send(model)
 
 

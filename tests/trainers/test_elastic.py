@@ -72,8 +72,8 @@ def test_a_sweep_may_have_fewer_workers_than_min_workers():
     assert len(result.comparison.curves["2 workers, window 2"]) == 1
 
 
-def test_spare_tasks_that_gave_up_their_slots_are_replaced(spark):
-    """Three of four spares get a slot, so their job never ends by itself."""
+def test_standby_tasks_that_gave_up_their_slots_are_replaced(spark):
+    """Three of four standby tasks get a slot, so their job never ends by itself."""
     cluster = cluster_of(spark)
     network = cluster.network(ClusterOptions())
     with cluster.own_jobs(), closing(DriverLink(network)) as link:

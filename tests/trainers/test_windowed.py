@@ -63,7 +63,7 @@ def test_validating_more_often_does_not_change_the_model():
         return trainer.simulate(blobs(60), validation=blobs(9)), list(trainer.history.validations["rows"])
 
     (plain, _), (watched, rows) = run(), run(validation_every=20)
-    assert rows == [24, 48, 60], "at the first exchange after each mark"
+    assert rows == [24, 48, 60], "at the first exchange after every 20 rows"
     assert distance(plain, watched) == 0
 
 

@@ -20,7 +20,7 @@ def test_windows_cover_every_step_once_and_end_where_they_must(rows, batch_size,
 
 
 @given(st.lists(st.tuples(st.permutations(range(3)), st.floats(0, 1), st.floats(0, 1), st.integers(0, 9)), max_size=12))
-def test_however_windows_move_each_stays_in_one_route_and_the_past_stays_as_it_was(moves):
+def test_however_windows_move_each_stays_in_one_schedule_and_the_past_stays_as_it_was(moves):
     def listed(rank):
         return [
             (span.owner, number) for span in schedule_table.schedules[rank] for number in range(span.first, span.stop)
