@@ -138,7 +138,7 @@ def test_format_version_1_still_opens(spark):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"distkerasFormat": 3}, "Upgrade distkeras"),
+        ({"distkerasFormat": 4}, "Upgrade distkeras"),
         ({"sizes": {}}, "incomplete"),
         ({"class": "other"}, "not a KerasModel"),
     ],

@@ -12,14 +12,14 @@ FIXTURES = ROOT / "tests/fixtures"
 X, Y = np.array([[101.0, 102.0]]), np.array([62.0])  # the model gives 3 * (1 + 10 * 2)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_model_predicts(spark, version):
     (row,) = KerasModel.load(str(FIXTURES / f"ml-v{version}/notebook-model")).transform(frame(spark, X)).collect()
     assert row.prediction == 63
 
 
 @pytest.mark.parametrize(("name", "part"), [("rule", 1 / 2), ("dataclass", 1 / 5), ("subclass", 1)])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_estimator_trains(spark, version, name, part):
     """The error is 1, so one step of SGD at 0.01 takes 0.02 off the bias. The rule applies a part of that."""
     trainer = KerasEstimator.load(str(FIXTURES / f"ml-v{version}/notebook-{name}")).trainer
@@ -31,7 +31,8 @@ def test_an_estimator_trains(spark, version, name, part):
         assert trainer.summary() == (True, 60)
 
 
-def test_stored_code_finds_every_public_name_wherever_it_has_moved(spark):
-    names = KerasEstimator.load(str(FIXTURES / "ml-v2/notebook-names")).trainer.names()
+@pytest.mark.parametrize("version", [2, 3])
+def test_stored_code_finds_every_public_name_wherever_it_has_moved(spark, version):
+    names = KerasEstimator.load(str(FIXTURES / f"ml-v{version}/notebook-names")).trainer.names()
     assert len(names) > 40
     assert names == {name: resolve_name(name) for name in names}

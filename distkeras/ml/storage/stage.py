@@ -6,8 +6,8 @@ It has Spark's own `metadata`, with `distkerasFormat`, `python` and `sizes` adde
 `ml.storage.archive.from_config` and the user's own code, which is stored by value where it cannot be imported. That
 code may name any of our classes, so `ml.storage.renames` must know every one that has left its module.
 
-Version 2 adds to the recipe what the archive loses, and stores variables outside the model as persistent ids. Version 1
-is read by the same code.
+Version 2 adds to the recipe what the archive loses, and stores variables outside the model as persistent ids. Version 3
+differs only in the modules that its pickles name. One piece of code reads all three.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from distkeras.ml.storage.renames import unpickled
 from distkeras.spark.session import internals, versions
 from distkeras.spark.session.detect import cluster_of
 
-VERSION = 2
+VERSION = 3
 _PYTHON = "{}.{}".format(*sys.version_info)
 _PIECE_BYTES = 8 * 2**20
 _PIECES_AT_ONCE = 4  # they travel inside a task, which Spark limits to 128 MiB
