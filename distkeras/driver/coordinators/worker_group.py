@@ -122,7 +122,8 @@ class WorkerGroup:
                 self.listen()
         finally:
             self._asked = None
-        replies = {rank: reply for rank, reply in sorted(asked.replies.items()) if isinstance(reply, kind)}
+        in_order = sorted(asked.replies.items())
+        replies: dict[int, R] = {rank: reply for rank, reply in in_order if isinstance(reply, kind)}
         if len(replies) < len(asked.replies):
             raise RunError(f"A worker answered {type(question).__name__} with something other than {kind.__name__}.")
         return replies
