@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import resource
 
 from benchmarks.models import BATCH, dense
 from benchmarks.ratios import heading, line
 from benchmarks.session import WORKERS, in_new_process, local_session, step_seconds
 from distkeras import Trainer, datasets
-
-
-def drivers_peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+from distkeras.spark.job.environment import peak_memory
 
 
 def many_weights(layers: tuple[int, ...]) -> list[str]:
@@ -23,7 +19,7 @@ def many_weights(layers: tuple[int, ...]) -> list[str]:
         model = dense(*widths)
         trainer = Trainer(model, batch_size=BATCH, verbose=0)
         trainer.train(rows)
-        peaks.append((trainer.history.workers["peak_memory"].max(), drivers_peak()))
+        peaks.append((trainer.history.workers["peak_memory"].max(), peak_memory()))
     copies = [(large - small) / (4 * model.count_params()) for small, large in zip(*peaks, strict=True)]
     return [f"{model.count_params():,} weights", f"{step_seconds(trainer):.2f}", *(f"{each:.1f}" for each in copies)]
 

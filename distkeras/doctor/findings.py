@@ -1,12 +1,8 @@
-"""From Spark's settings and what the executors saw, to findings.
-
-What the doctor found.
-"""
+"""The doctor's report, and how Spark's settings and what the executors saw turn into its findings."""
 
 from __future__ import annotations
 
 import math
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +16,7 @@ from packaging.requirements import Requirement
 from distkeras import backends
 from distkeras.doctor.probe import Seen
 from distkeras.spark.session import slots
+from distkeras.spark.session.settings import size_in_bytes
 
 TOPICS = ("versions", "slots", "memory", "network", "Redis", "GPUs")
 _INDENT, _WIDTH = 19, 110
@@ -37,7 +34,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """It shows as a table, in a notebook and when it is printed."""
+    """The findings of a check. It shows as a table, in a notebook and when it is printed."""
 
     findings: list[Finding]
 
@@ -50,7 +47,8 @@ class Report:
         lines = []
         for finding in sorted(self.findings, key=lambda each: TOPICS.index(each.topic)):
             lines.append(_wrapped(f"{finding.level:9}{finding.topic}", finding.text))
-            lines += [_wrapped("", f"To mend it: {finding.remedy}")] * bool(finding.remedy)
+            if finding.remedy:
+                lines.append(_wrapped("", f"To mend it: {finding.remedy}"))
         return "\n".join([*lines, "", "No problem was found." if self.ok else "Mend the problems before you train."])
 
 
@@ -66,7 +64,7 @@ def listed(versions: Mapping[str, str]) -> str:
 
 
 def floors() -> Iterator[Finding]:
-    """`pip install --no-deps` checks none."""
+    """Find the libraries that are too old, which `pip install --no-deps` does not."""
     with suppress(metadata.PackageNotFoundError):  # it runs from a checkout
         for wanted in map(Requirement, metadata.requires("distkeras") or ()):
             with suppress(metadata.PackageNotFoundError):  # a cluster's own PySpark, or a backend that is not used
@@ -89,7 +87,7 @@ def versions(own: Mapping[str, str], seen: Sequence[Seen]) -> Iterator[Finding]:
 
 
 def memory(setting: slots.Settings, seen: Sequence[Seen], budget: int) -> Iterator[Finding]:
-    """`budget`: of a worker's rows."""
+    """Weigh the workers' needs against their machines. `budget` is the bytes of rows that each may keep."""
     needed = max(each.resident for each in seen) + budget
     uses = f"A worker takes up to {needed / _GIB:.1f} GiB outside the JVM, for Keras and its rows, before its model."
     fewer = "raise `spark.task.cpus` for fewer workers, or lower `ClusterOptions(memory_budget=...)`."
@@ -97,8 +95,8 @@ def memory(setting: slots.Settings, seen: Sequence[Seen], budget: int) -> Iterat
     if master.startswith(("yarn", "k8s")):
         workers = slots.per_executor(setting, int(setting("executor.cores") or 1))
         factor = float(setting("executor.memoryOverheadFactor") or (0.4 if master.startswith("k8s") else 0.1))
-        default = max(384 * 2**20, factor * _bytes(setting("executor.memory") or "1g"))
-        if (overhead := _bytes(setting("executor.memoryOverhead")) or default) < workers * needed:
+        default = max(384 * 2**20, factor * size_in_bytes(setting("executor.memory") or "1g"))
+        if (overhead := size_in_bytes(setting("executor.memoryOverhead")) or default) < workers * needed:
             text = f"{uses} An executor's container has {overhead / _GIB:.1f} GiB for {workers} of them."
             remedy = f"Set `spark.executor.memoryOverhead={math.ceil(workers * needed / _GIB) + 1}g`, {fewer}"
             findings.append(Finding("memory", "warning", text, remedy))
@@ -152,10 +150,4 @@ def gpus(setting: slots.Settings, seen: Sequence[Seen]) -> Finding:
 
 def _hosts(seen: Sequence[Seen]) -> str:
     names = sorted({each.host for each in seen})
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-
-
-def _bytes(size: str) -> int:
-    """Of a setting of Spark's, in which a bare number counts MiB."""
-    match = re.fullmatch(r"(\d+)([kmgt]?)b?", size.strip().lower())
-    return int(match[1]) * 1024 ** (1 + "kmgt".index(match[2] or "m")) if match else 0
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

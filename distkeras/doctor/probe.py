@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import os
 import platform
-import resource
 import socket
 import time
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 import msgspec
-import pyarrow as pa
 import zmq
 from pyspark import TaskContext
 
 from distkeras import backends
 from distkeras.centre.redis.address import RedisAddress
 from distkeras.errors import DistKerasError
+from distkeras.spark.job.environment import peak_memory
 from distkeras.spark.job.gpus import configure_backend
+from distkeras.spark.session.base import Batches
 from distkeras.transport.network import Network
 from distkeras.transport.sockets import Sockets
 
-SCHEMA = "seen binary"
 CONNECT_SECONDS = 3.0
 MEETING_SECONDS = 8.0  # for which the driver waits for the other tasks, once one has called in
 
@@ -46,12 +44,11 @@ class Seen(msgspec.Struct):
 
 
 def versions() -> dict[str, str]:
-    """Of the modules that this process loads, which need not be the ones that pip lists."""
+    """The versions of the modules that this process loads, which need not be the ones that pip lists."""
     modules = {"PySpark": "pyspark", "Keras": "keras", backends.in_use(): backends.in_use()}
     modules |= {"NumPy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow", "pyzmq": "zmq"}
-    return {"Python": platform.python_version()} | {
-        name: str(import_module(each).__version__) for name, each in modules.items()
-    }
+    found = {name: str(import_module(each).__version__) for name, each in modules.items()}
+    return {"Python": platform.python_version()} | found
 
 
 @dataclass(frozen=True)
@@ -60,19 +57,18 @@ class Probe:
     driver: str  # its endpoint
     redis: RedisAddress | None
 
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def __call__(self, batches: Batches) -> bytes:
         seen = Seen(socket.gethostname(), memory=_memory())
         with closing(Sockets(self.network, 64)) as sockets:
             self._meet(sockets, seen)
         try:
-            for client in self.redis.connect(f"The executor on {seen.host}", lambda: None) if self.redis else ():
-                client.close()
+            if self.redis:
+                for client in self.redis.connect(f"The executor on {seen.host}", lambda: None):
+                    client.close()
         except DistKerasError as error:
             seen.redis_failure = str(error)
         _load_backend(seen)
-        for _ in batches:  # Spark discards a Python worker that leaves input unread
-            pass
-        yield pa.record_batch([[msgspec.msgpack.encode(seen)]], ["seen"])
+        return msgspec.msgpack.encode(seen)
 
     def _meet(self, sockets: Sockets, seen: Seen) -> None:
         """Tell the driver where this task listens, hear where the others do, and try them."""
@@ -102,7 +98,7 @@ def _load_backend(seen: Seen) -> None:
         seen.versions, seen.gpus_found = versions(), backends.load().gpus()
     except Exception as error:  # a broken installation may raise anything
         seen.failure = f"{type(error).__name__}: {error}"
-    seen.resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    seen.resident = peak_memory()
 
 
 def _memory() -> int:

@@ -1,4 +1,4 @@
-"""The doctor's round: this process first, then one short job."""
+"""Runs the doctor's checks: on this process first, then on the executors with one short job."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from distkeras.doctor.findings import Finding, Report
 from distkeras.doctor.probe import Probe, Seen
 from distkeras.errors import DistKerasError
 from distkeras.model.keras_names import check_keras
-from distkeras.spark.session.base import DEFAULT_WORKERS_AT_MOST, Cluster, Job
+from distkeras.spark.session.base import Cluster, Job
 from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.errors import failure_of
 from distkeras.spark.session.internals import spark_types
 from distkeras.spark.session.options import ClusterOptions
+from distkeras.spark.session.slots import DEFAULT_WORKERS_AT_MOST
 from distkeras.transport.sockets import Sockets
 
-_SECONDS = 45.0  # for the whole round
+_SECONDS = 45.0  # for the whole check
 _SLOT_SECONDS = 15.0
 _TASKS_AT_MOST = 16
 
@@ -60,19 +61,19 @@ def _findings(spark: SparkSession, options: ClusterOptions, urls: list[str], dea
         return
     yield Finding("versions", "ok", f"The driver has Spark {spark.version}, {findings.listed(own)}.")
     yield from findings.floors()
-    if limit := cluster.memory_limit():
+    if limit := cluster.memory_limit_warning():
         yield Finding("memory", "problem", limit)
     tasks, finding = _slots(cluster)
     yield finding
     if tasks:
         with ExitStack() as stack:
-            yield from _of_executors(stack, spark, cluster, tasks, options, urls, own, deadline)
+            yield from _of_executors(stack, cluster, tasks, options, urls, deadline)
 
 
 def _slots(cluster: Cluster) -> tuple[int, Finding]:
-    """With the number of tasks to look around with."""
-    request = cluster.request()
-    there = None if request.on_demand else cluster.await_slots(request.slots, _SLOT_SECONDS)
+    """How many tasks to look around with, and the finding on the slots."""
+    request = cluster.request
+    there = cluster.await_slots(request.slots, _SLOT_SECONDS)
     count = request.slots if there is None else there
     if count == 0:
         text = f"There is no task slot after {_SLOT_SECONDS:g} s."
@@ -84,21 +85,13 @@ def _slots(cluster: Cluster) -> tuple[int, Finding]:
     if request.slots and count < request.slots:
         text = f"{count} of the {request.slots} task slots that were asked for are there after {_SLOT_SECONDS:g} s."
         return tasks, Finding("slots", "warning", text, "Raise `ClusterOptions(start_timeout=...)`, or ask for fewer.")
-    text = f"{count} task slots{' to begin with' * request.on_demand}"
-    return tasks, Finding(
-        "slots", "ok", f"{text}, so `num_workers` is {min(count, DEFAULT_WORKERS_AT_MOST)} by default."
-    )
+    text = f"{count} task slots to begin with" if request.on_demand else f"{count} task slots"
+    workers = min(count, DEFAULT_WORKERS_AT_MOST)
+    return tasks, Finding("slots", "ok", f"{text}, so `num_workers` is {workers} by default.")
 
 
 def _of_executors(
-    stack: ExitStack,
-    spark: SparkSession,
-    cluster: Cluster,
-    tasks: int,
-    options: ClusterOptions,
-    urls: list[str],
-    own: dict[str, str],
-    deadline: float,
+    stack: ExitStack, cluster: Cluster, tasks: int, options: ClusterOptions, urls: list[str], deadline: float
 ) -> Iterator[Finding]:
     try:
         network = cluster.network(replace(options, timeout=2 * probe.CONNECT_SECONDS))
@@ -113,9 +106,7 @@ def _of_executors(
         yield Finding("Redis", "problem" if urls else "warning", f"The asynchronous trainers cannot run. {error}")
     endpoint = f"tcp://{network.driver_host}:{port}"
     stack.enter_context(cluster.own_jobs())
-    job = Job(
-        cluster, cluster.map_partitions(spark.range(0, tasks, 1, tasks), Probe(network, endpoint, redis), probe.SCHEMA)
-    )
+    job = cluster.launch(cluster.empty_partitions(tasks), Probe(network, endpoint, redis))
     try:
         _introduce(listener, job, tasks, deadline)
         has_ended = job.ended
@@ -127,12 +118,13 @@ def _of_executors(
     elif job.failure:
         yield _failure(job.failure)
     else:
-        seen = [msgspec.msgpack.decode(row[0], type=Seen) for row in job.rows]
-        yield from findings.versions(own, seen)
-        if not cluster.memory_limit():
+        seen = [msgspec.msgpack.decode(result, type=Seen) for result in job.results]
+        yield from findings.versions(probe.versions(), seen)
+        if not cluster.memory_limit_warning():
             yield from findings.memory(cluster.setting, seen, options.memory_budget)
         yield from findings.network(endpoint, seen)
-        yield from _redis(urls, seen) if redis else ()
+        if redis:
+            yield _redis(urls, seen)
         yield findings.gpus(cluster.setting, seen)
 
 
@@ -151,17 +143,16 @@ def _introduce(listener: zmq.Socket, job: Job, tasks: int, deadline: float) -> N
 
 
 def _failure(error: Exception) -> Finding:
-    """The last error that Python raised in the task, or else all that Spark said."""
+    """Report the last error that Python raised in the task, or else all that Spark said."""
     text = str(failure_of(error, "the check"))
     cause = (re.findall(r"^[\w.]*Error: (.*)", text, re.MULTILINE) or [text])[-1]
     remedy = "Point PYSPARK_PYTHON at an environment on the executors that has the driver's Python and packages."
     return Finding("versions", "problem", f"A task failed: {cause}", "" if "PYSPARK_PYTHON" in cause else remedy)
 
 
-def _redis(urls: list[str], seen: Sequence[Seen]) -> Iterator[Finding]:
+def _redis(urls: list[str], seen: Sequence[Seen]) -> Finding:
     name = ", ".join(map(address_of, urls)) or "a private server on this machine"
     if failures := [each.redis_failure for each in seen if each.redis_failure]:
         remedy = "Allow its port in the firewall, or give `redis_url` a server that the executors can reach."
-        yield Finding("Redis", "problem" if urls else "warning", failures[0], remedy)
-    else:
-        yield Finding("Redis", "ok", f"The driver and the executors reach {name}.")
+        return Finding("Redis", "problem" if urls else "warning", failures[0], remedy)
+    return Finding("Redis", "ok", f"The driver and the executors reach {name}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,34 +14,28 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _KEPT = 3  # a pipeline may hold several models
-_loaded: dict[tuple[str, Any], Any] = {}
+_loaded: dict[tuple[bytes, tuple[bytes, ...], Any], Any] = {}  # the latest last
 
 
 @dataclass(frozen=True)
 class BroadcastModels:
-    key: str
+    digest: bytes  # of the archives
     archives: Fetch
-    recipes: list[bytes]
+    recipes: tuple[bytes, ...]
 
     @classmethod
     def of(cls, cluster: Cluster, models: Sequence[SentModel]) -> BroadcastModels:
-        digest = hashlib.sha256()
-        for sent in models:
-            digest.update(sent.archive)
-            digest.update(sent.recipe)
-        return cls(
-            digest.hexdigest(), cluster.share([each.archive for each in models]), [each.recipe for each in models]
-        )
+        return cls(*cluster.share([each.archive for each in models]), tuple(each.recipe for each in models))
 
     def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
-        """`make`, given each model with its `StepParts`, once in this process for each `use`."""
+        """Call `make` with each model and its `StepParts`. The result is kept in this process, for each `use`."""
         configure_backend()
         from distkeras.replication.clone import SentModel, receive
 
-        found = _loaded.pop((self.key, use), None)
-        if found is None:
+        key = self.digest, self.recipes, use
+        if (found := _loaded.pop(key, None)) is None:
             found = make([receive(SentModel(*each)) for each in zip(self.archives(), self.recipes, strict=True)])
-        _loaded[self.key, use] = found
+        _loaded[key] = found
         while len(_loaded) > _KEPT:
             del _loaded[next(iter(_loaded))]
         return found

@@ -1,7 +1,4 @@
-"""The place where a worker on Spark finds itself.
-
-Calls that run beside a worker, in threads.
-"""
+"""What a Spark task gives its worker: the clock, the transports, and threads for calls that run beside it."""
 
 from __future__ import annotations
 
@@ -33,7 +30,7 @@ _THREADS = 256  # they start as they are needed: one for a commit, and one for e
 
 @dataclass(frozen=True)
 class Running(Generic[T]):
-    """`workers.context.Pending`."""
+    """A call in a background thread. It implements `workers.context.Pending`."""
 
     future: Future[T]
     cancelled: threading.Event
@@ -66,7 +63,7 @@ class Background:
         return len(finished) == len(futures)
 
     def start(self, call: Callable[[], T]) -> Running[T]:
-        """It is cancelled with the call that starts it."""
+        """Start a call. If a background call starts it, cancelling that one cancels this one too."""
         cancelled = threading.Event()
         flags = [*getattr(self._own, "flags", ()), cancelled]
 
@@ -86,8 +83,19 @@ class Background:
         self._pool.shutdown()
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has held in memory. Only Linux's own figure can be reset between runs."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class TaskEnvironment:
     """`WorkerEnvironment` for a real process. What it opens is closed by `stack`."""
+
+    now = staticmethod(time.perf_counter)
+    sleep = staticmethod(time.sleep)
+    peak_memory = staticmethod(peak_memory)
 
     def __init__(
         self, stack: ExitStack, link: WorkerLink, network: Network, redis: RedisAddress | None, rank: int
@@ -96,17 +104,6 @@ class TaskEnvironment:
         self.host, self._background = socket.gethostname(), stack.enter_context(closing(Background()))
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # forget the peak of an earlier run
-
-    def now(self) -> float:
-        return time.perf_counter()
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    def peak_memory(self) -> float:
-        with suppress(OSError, IndexError):
-            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def open_exchange(self, workers: int) -> Exchange:
         exchange = SocketExchange(self._rank, workers, self._network, self._check)

@@ -11,24 +11,23 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 
 from distkeras import backends
 from distkeras.errors import RunError
 from distkeras.spark.session import shipping, slots, versions
 from distkeras.spark.session.options import ClusterOptions
 from distkeras.spark.session.settings import setting
-from distkeras.spark.session.slots import patience
+from distkeras.spark.session.slots import DEFAULT_WORKERS_AT_MOST, patience
 from distkeras.transport.network import Network, address_of_interface, is_own
 
 Batches = Iterator[pa.RecordBatch]
 Fetch = Callable[[], Sequence[bytes]]
-DEFAULT_WORKERS_AT_MOST = 8
 _SHARED_AT_MOST = 3  # a pipeline may hold several models
 _CANCEL_SECONDS = 15.0
 _SPARK_ENCRYPTS = ("network.crypto.enabled", "authenticate.enableSaslEncryption", "ssl.rpc.enabled")
@@ -43,6 +42,8 @@ class Tasks(NamedTuple):
 
 
 class Cluster(ABC):
+    """The defaults use only what every session has. A classic one overrides them, as it can ask its JVM."""
+
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
         self._master = self.setting("master")
@@ -55,12 +56,8 @@ class Cluster(ABC):
         """Cancel the jobs started in `own_jobs`."""
 
     @abstractmethod
-    def kill_task(self, attempt: int) -> None:
-        """Have Spark end one attempt of a task and run it again, if this kind of session can."""
-
-    @abstractmethod
-    def tasks(self) -> Tasks:
-        """Of those jobs; none if that cannot be known."""
+    def thread(self, run: Callable[[], None]) -> threading.Thread:
+        """A daemon thread whose jobs have the caller's tags and pool."""
 
     @abstractmethod
     def _tagging(self) -> AbstractContextManager[None]: ...
@@ -70,45 +67,46 @@ class Cluster(ABC):
         """Where executors reach this process, and where it listens for them, unless the user says otherwise."""
 
     @abstractmethod
-    def slots_now(self) -> int: ...
-
-    @abstractmethod
-    def thread(self, run: Callable[[], None]) -> threading.Thread:
-        """A daemon whose jobs have the caller's tags and pool."""
-
-    @abstractmethod
     def _share(self, parts: Sequence[bytes]) -> Fetch: ...
 
-    @abstractmethod
-    def _free_unused(self) -> None:
-        """What was shared, and no DataFrame needs any longer."""
+    def _free_unused(self) -> None:  # noqa: B027
+        """Free what was shared and is no longer needed. A Connect server keeps a session's files until it ends."""
 
-    @abstractmethod
-    def _add_package(self, path: str) -> None: ...
+    def kill_task(self, attempt: int) -> None:  # noqa: B027
+        """Have Spark end one attempt of a task and run it again. A Connect client can only cancel whole jobs."""
 
-    @abstractmethod
-    def await_slots(self, needed: int | None, seconds: float) -> int | None:
-        """The slots there are once that many have come, or no more seem to. None if they cannot be watched."""
-
-    def removing_on_error(self, folder: str, names: Sequence[str]) -> AbstractContextManager[None]:
-        """What Spark writes there inside, if this kind of session can remove files."""
-        return nullcontext()
+    def tasks(self) -> Tasks:
+        """Count the tasks of the jobs started in `own_jobs`. A Connect client sees none."""
+        return Tasks()
 
     def parallelism(self) -> int:
         """Into how many partitions Spark now cuts a source that does not say."""
         return max(self._spark.range(2**16).selectExpr("spark_partition_id()").distinct().count(), 1)
 
-    def setting(self, name: str) -> str:
-        """See `slots.Settings`."""
-        return setting(self._spark, f"spark.{name}")
+    def slots_now(self) -> int:
+        return self.parallelism() // slots.task_cpus(self.setting)
+
+    def await_slots(self, needed: int | None, seconds: float) -> int | None:
+        """Wait until that many slots have come, or no more seem to, and count them. None if waiting tells nothing."""
+        return None
+
+    def removing_on_error(self, folder: str, names: Sequence[str]) -> AbstractContextManager[None]:
+        """If the block fails, remove what Spark has written to the folder. A Connect client cannot."""
+        return nullcontext()
+
+    def own_interpreter(self) -> AbstractContextManager[None]:
+        """Python functions that are given to Spark in the block run in the caller's interpreter, where they can."""
+        return nullcontext()
 
     def _import_path(self) -> list[str]:
         """Where executors can find the driver's modules; nothing if they cannot."""
         return []
 
-    def own_interpreter(self) -> AbstractContextManager[None]:
-        """Python functions that are given to Spark inside run in the caller's environment, if that can be."""
-        return nullcontext()
+    def _add_package(self, path: str) -> None:
+        self._spark.addArtifact(path, pyfile=True)
+
+    def setting(self, name: str) -> str:
+        return setting(self._spark, f"spark.{name}")
 
     def network(self, options: ClusterOptions) -> Network:
         advertised, own = (address_of_interface(options.interface),) * 2 if options.interface else self._hosts()
@@ -120,6 +118,7 @@ class Cluster(ABC):
         secret, workers = secrets.token_hex(16).encode(), (options.interface, options.worker_host)
         return Network(advertised, own, options.ports, options.timeout, secret, bool(encrypted), *workers)
 
+    @cached_property
     def request(self) -> slots.Request:
         if self._is_one_process:
             return slots.Request(now := self.slots_now(), now)
@@ -127,17 +126,16 @@ class Cluster(ABC):
 
     def workers(self, wanted: int | None, start_timeout: float) -> int:
         """How many workers to run. They all need a slot at once."""
-        request = self.request()
-        if request.most is not None and request.most < (wanted or 1) and self.slots_now() < (wanted or 1):
-            raise RunError(self.too_few_slots(wanted or 1, request.most))
-        needed = wanted or (request.slots and min(request.slots, DEFAULT_WORKERS_AT_MOST))
-        there = None if request.on_demand else self.await_slots(needed, start_timeout)
-        if there is None:  # the launcher waits for them
+        request, least = self.request, wanted or 1
+        if request.most is not None and request.most < least and self.slots_now() < least:
+            raise RunError(self.too_few_slots(least, request.most))
+        needed = wanted or min(request.slots or 0, DEFAULT_WORKERS_AT_MOST)
+        if (there := self.await_slots(needed, start_timeout)) is None:  # the launcher waits for them
             return needed or max(1, min(self.slots_now(), DEFAULT_WORKERS_AT_MOST))
         waited = f"did not start in {start_timeout:g} s, which is `ClusterOptions(start_timeout=...)`."
-        if there < (wanted or 1):
-            raise RunError(f"{self.too_few_slots(wanted or 1, there)} The rest {waited}")
-        if needed and there < needed:
+        if there < least:
+            raise RunError(f"{self.too_few_slots(least, there)} The rest {waited}")
+        if there < needed:
             warnings.warn(
                 f"The application asked for {request.slots} task slots, but all beyond {there} {waited} The run has "
                 f"{there} workers, and so a smaller combined batch. Give `num_workers` to fix that number.",
@@ -147,14 +145,11 @@ class Cluster(ABC):
 
     def elastic(self, wanted: int | None, least: int, start_timeout: float) -> tuple[int, int]:
         """The workers of a run with `min_workers`, and the tasks to begin with."""
-        request = self.request()
-        if not wanted and not request.slots:
-            wanted = self.workers(None, start_timeout)
-        workers = max(wanted or min(request.slots or 1, DEFAULT_WORKERS_AT_MOST), least)
-        self.workers(least, start_timeout)
-        tasks = max(min(workers, request.most or workers), least)
-        there = None if request.on_demand else self.await_slots(tasks, patience(start_timeout))
-        return workers, tasks if there is None else max(min(workers, there), least)
+        wanted = wanted or min(self.request.slots or 0, DEFAULT_WORKERS_AT_MOST) or self.workers(None, start_timeout)
+        self.workers(least, start_timeout)  # which raises if there are fewer slots than that
+        tasks = max(min(wanted, self.request.most or wanted), least)
+        there = self.await_slots(tasks, patience(start_timeout))
+        return max(wanted, least), tasks if there is None else max(min(wanted, there), least)
 
     def empty_partitions(self, count: int) -> DataFrame:
         return self._spark.range(0, count, 1, count)
@@ -170,19 +165,19 @@ class Cluster(ABC):
 
     @contextmanager
     def own_jobs(self) -> Iterator[None]:
-        """Tag the jobs started inside, and cancel those that are left, as after an interrupt."""
+        """Tag the jobs started in the block, and cancel those that are left, as after an interrupt."""
         try:
             with self._tagging():
                 yield
         except RunError as error:
-            if limit := self.memory_limit():
+            if limit := self.memory_limit_warning():
                 error.args = (f"{error}\n{limit}",)
             raise
         finally:
             self.cancel()
 
-    def memory_limit(self) -> str | None:
-        """What to say of a limit that workers die of without a word."""
+    def memory_limit_warning(self) -> str | None:
+        """What to tell the user if Spark limits Python's memory, as workers then die with no message."""
         if not (limit := self.setting("executor.pyspark.memory")):
             return None
         return (
@@ -191,8 +186,8 @@ class Cluster(ABC):
             "Leave it unset, and raise `spark.executor.memoryOverhead` instead."
         )
 
-    def share(self, parts: Sequence[bytes]) -> Fetch:
-        """Send something large to the executors, unless they have it. What is returned is small, and fetches it."""
+    def share(self, parts: Sequence[bytes]) -> tuple[bytes, Fetch]:
+        """Send large values to the executors once. Returns their digest, and a small function that fetches them."""
         key = b"".join(hashlib.sha256(part).digest() for part in parts)
         with _sharing:
             known = _shared.setdefault(self._spark, {})
@@ -200,23 +195,22 @@ class Cluster(ABC):
             if len(known) > _SHARED_AT_MOST:
                 del known[next(iter(known))]
                 self._free_unused()
-        return fetch
+        return key, fetch
 
     def map_partitions(self, frame: DataFrame, function: Callable[[Batches], Batches], schema: str) -> DataFrame:
-        """`mapInArrow`."""
         with self._python() as portable:
             return frame.mapInArrow(portable(function), schema)
 
     def map_rows(self, row: Column, function: Callable[[Iterator[pa.Array]], Iterator[pa.Array]], kind: str) -> Column:
         """A column with a struct for each struct of `row`, computed a batch at a time."""
-        if limit := self.memory_limit():  # the error will be Spark's own, whenever the column is used
+        if limit := self.memory_limit_warning():  # the error will be Spark's own, whenever the column is used
             warnings.warn(limit, stacklevel=3)
         with self._python() as portable:
             return versions.struct_udf(self._spark, function, kind, portable)(row)
 
-    def launch(self, frame: DataFrame, task: Callable[[Batches], None]) -> Job:
-        """Run `task` on each partition, in the background."""
-        return Job(self, self.map_partitions(frame, partial(_run_and_drain, task), "unused int"))
+    def launch(self, frame: DataFrame, task: Callable[[Batches], bytes | None]) -> Job:
+        """Run `task` on each partition, in the background. What the tasks return becomes the job's `results`."""
+        return Job(self, self.map_partitions(frame, partial(_run_and_drain, task), "result binary"))
 
     @contextmanager
     def _python(self) -> Iterator[Callable[[Any], Any]]:
@@ -229,11 +223,12 @@ class Cluster(ABC):
             yield partial(shipping.portable, path=path, backend=backends.in_use())
 
 
-def _run_and_drain(task: Callable[[Batches], None], batches: Batches) -> Batches:
-    task(batches)
+def _run_and_drain(task: Callable[[Batches], bytes | None], batches: Batches) -> Batches:
+    result = task(batches)
     for _ in batches:  # Spark discards a Python worker that leaves input unread
         pass
-    yield from ()
+    if result is not None:
+        yield pa.record_batch([[result]], ["result"])
 
 
 class Job:
@@ -242,11 +237,11 @@ class Job:
     def __init__(self, cluster: Cluster, frame: DataFrame) -> None:
         self._cluster = cluster
         self.failure: Exception | None = None
-        self.rows: list[Row] = []
+        self.results: list[bytes] = []
 
         def run() -> None:
             try:
-                self.rows = frame.collect()
+                self.results = [row.result for row in frame.collect()]
             except Exception as error:
                 self.failure = error
 
@@ -262,5 +257,5 @@ class Job:
         self._thread.join(grace)
         deadline = time.monotonic() + _CANCEL_SECONDS
         while not self.ended and time.monotonic() < deadline:
-            self._cluster.cancel()  # again and again: one query is several jobs
+            self._cluster.cancel()  # repeatedly, as one query is several jobs
             self._thread.join(0.2)

@@ -17,7 +17,8 @@ from pyspark import InheritableThread
 from pyspark.sql import SparkSession
 
 from distkeras.spark.session import internals, versions
-from distkeras.spark.session.base import DEFAULT_WORKERS_AT_MOST, Cluster, Fetch, Tasks
+from distkeras.spark.session.base import Cluster, Fetch, Tasks
+from distkeras.spark.session.slots import DEFAULT_WORKERS_AT_MOST
 
 _QUIET_SECONDS = 5.0  # without a new executor, after which all are taken to be there if their number is not known
 _settled: WeakKeyDictionary[SparkSession, int] = WeakKeyDictionary()  # the slots that such a wait has ended with
@@ -37,7 +38,7 @@ class ClassicCluster(Cluster):
 
     def _add_package(self, path: str) -> None:
         if versions.has(self._spark, 4, 0):
-            self._spark.addArtifact(path, pyfile=True)
+            super()._add_package(path)
         else:
             self._context.addPyFile(path)
 
@@ -89,7 +90,9 @@ class ClassicCluster(Cluster):
     def slots_now(self) -> int:
         return internals.task_slots(self._context)
 
-    def await_slots(self, needed: int | None, seconds: float) -> int:
+    def await_slots(self, needed: int | None, seconds: float) -> int | None:
+        if self.request.on_demand:
+            return None
         began = changed = time.monotonic()
         slots, has_said = self.slots_now(), False
         while slots < (needed or DEFAULT_WORKERS_AT_MOST) and (now := time.monotonic()) < began + seconds:

@@ -10,26 +10,20 @@ from pathlib import Path
 
 import msgspec
 
-from distkeras.spark.session import shipping, slots
-from distkeras.spark.session.base import Cluster, Fetch, Tasks
+from distkeras.spark.session import shipping
+from distkeras.spark.session.base import Cluster, Fetch
 from distkeras.transport.network import address_towards
 
 
 class ConnectCluster(Cluster):
     def _share(self, parts: Sequence[bytes]) -> Fetch:
-        """As a file, which goes up in pieces: Connect has no broadcast, and caps a message at 128 MiB."""
+        """Upload them as a file, which goes in pieces: Connect has no broadcast, and caps a message at 128 MiB."""
         path = shipping.stored(msgspec.msgpack.encode(parts), ".bin")
         try:
             self._spark.addArtifact(str(path), file=True)
         finally:
             path.unlink(missing_ok=True)
         return partial(_read_artifact, path.name)
-
-    def _free_unused(self) -> None:
-        pass  # the server keeps a session's files until it ends
-
-    def _add_package(self, path: str) -> None:
-        self._spark.addArtifact(path, pyfile=True)
 
     def thread(self, run: Callable[[], None]) -> threading.Thread:
         tags = set(self._spark.getTags())
@@ -43,12 +37,6 @@ class ConnectCluster(Cluster):
 
     def cancel(self) -> None:
         self._spark.interruptTag(self._tag)
-
-    def kill_task(self, attempt: int) -> None:
-        pass  # a client can only cancel whole jobs
-
-    def tasks(self) -> Tasks:
-        return Tasks()
 
     @contextmanager
     def _tagging(self) -> Iterator[None]:
@@ -65,14 +53,8 @@ class ConnectCluster(Cluster):
         own = address_towards(self._spark.client.host)
         return own, own
 
-    def slots_now(self) -> int:
-        return self.parallelism() // slots.task_cpus(self.setting)
-
-    def await_slots(self, needed: int | None, seconds: float) -> None:
-        return None
-
 
 def _read_artifact(name: str) -> list[bytes]:
-    from pyspark import SparkFiles
+    from pyspark import SparkFiles  # which a client-only PySpark lacks
 
     return msgspec.msgpack.decode(Path(SparkFiles.get(name)).read_bytes())

@@ -15,7 +15,7 @@ from distkeras.transport.queues import Dismissed
 
 
 def failure_of(error: Exception, job: str) -> RunError:
-    """Spark's error, less its Java frames."""
+    """Turn Spark's error into ours, without its Java frames."""
     lines = re.split("Driver stacktrace|JVM stacktrace", str(error))[0].strip().splitlines()
     text = "\n".join(line for line in lines if not line.startswith(("\tat ", "\t... ")))
     return RunError(f"The Spark job of {job} failed:\n{text}")
@@ -30,7 +30,7 @@ def lost_a_process(error: Exception) -> bool:
 
 @contextmanager
 def naming_the_heap(spark: SparkSession) -> Iterator[None]:
-    """Spark tells of a JVM that has run out of memory by a refused connection, or deep in a Java trace."""
+    """Say so if a JVM runs out of memory. Spark shows that only as a refused connection, or deep in a Java trace."""
     try:
         setting = heap_setting(spark)
         yield
@@ -50,6 +50,6 @@ def naming_the_heap(spark: SparkSession) -> Iterator[None]:
 
 def _answers(spark: SparkSession) -> bool:
     try:
-        return bool(spark.sql("select 1").schema)  # PySpark keeps `version` and the like
+        return bool(spark.sql("select 1").schema)  # PySpark caches `version` and the like
     except (ConnectionError, Py4JError):
         return False

@@ -1,7 +1,4 @@
-"""Every use of Spark beyond its public interface, so that a new Spark release has one file to break.
-
-Uses of Spark beyond its public interface, on the way of rows to the driver.
-"""
+"""Every use of Spark beyond its public interface, so that a new Spark release has one file to break."""
 
 from __future__ import annotations
 
@@ -42,7 +39,7 @@ def jobs_with_tag(context: SparkContext, tag: str) -> list[int]:
 
 
 def task_slots(context: SparkContext) -> int:
-    """Of the executors that have registered."""
+    """Count the slots of the executors that have registered."""
     scala = context._jsc.sc()
     return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
 
@@ -61,7 +58,7 @@ def own_properties(context: SparkContext) -> Iterator[None]:
 
 @contextmanager
 def interpreter(context: SparkContext, executable: str) -> Iterator[None]:
-    """Python functions that are given to Spark inside run in that interpreter."""
+    """Python functions that are given to Spark in the block run in that interpreter."""
     before, context.pythonExec = context.pythonExec, executable
     try:
         yield
@@ -70,7 +67,7 @@ def interpreter(context: SparkContext, executable: str) -> Iterator[None]:
 
 
 def broadcast(context: Any, value: Any) -> Any:
-    """One that `remove_unused_broadcasts` knows of."""
+    """Make a broadcast that `remove_unused_broadcasts` can remove later."""
     made, java = context.broadcast(value), context._jvm.java.lang.ref
     _broadcasts.setdefault(context, {})[made._path] = java.WeakReference(made._jbroadcast, java.ReferenceQueue())
     return made
@@ -87,7 +84,7 @@ def remove_unused_broadcasts(context: Any) -> None:
 
 @contextmanager
 def removing_on_error(context: Any, folder: str, names: Sequence[str]) -> Iterator[None]:
-    """The folder, on any of Hadoop's file systems. If it is there already, those of the `names` in it that are new."""
+    """If the block fails, remove the folder if it is new, or else those of the `names` in it that are."""
     path = context._jvm.org.apache.hadoop.fs.Path
     files = path(folder).getFileSystem(context._jsc.hadoopConfiguration())
     new = [each for each in (path(folder), *(path(folder, name) for name in names)) if not files.exists(each)]
@@ -101,7 +98,7 @@ def removing_on_error(context: Any, folder: str, names: Sequence[str]) -> Iterat
 
 
 @dataclass(frozen=True)
-class PastPandas:
+class ArrowAsPandasUdf:
     """A function of batches of Arrow structs, as a pandas UDF. Spark has no Arrow UDF before 4.1.
 
     pandas would turn nulls into NaN and long integers into floats, and make an object of each row's array. So while
@@ -162,7 +159,7 @@ def to_arrow(frame: Any) -> pa.Table:
 
 
 def spark_types(name: str) -> tuple[type, ...]:
-    """`DataFrame` or `SparkSession`. Spark Connect has classes of its own, which need not derive from those."""
+    """The classes named `DataFrame` or `SparkSession`. Spark Connect's need not derive from the classic ones."""
     connect = sys.modules.get("pyspark.sql.connect.session")
     return tuple(getattr(module, name) for module in (sql, connect) if module)
 

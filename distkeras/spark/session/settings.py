@@ -1,7 +1,4 @@
-"""A Spark session's settings. A serverless platform hides most, and raises for those whatever the default.
-
-Spark sizes its batches by rows, which is too many for wide ones. Here they are sized by bytes.
-"""
+"""Reads and changes a Spark session's settings, among them those that size its batches of rows."""
 
 from __future__ import annotations
 
@@ -30,20 +27,31 @@ _LARGEST_ROW = 2**29
 
 
 def setting(spark: SparkSession, name: str) -> str:
-    """Empty if it is not set, or hidden."""
+    """Gives "" if it is not set, or hidden: a serverless platform raises for most, whatever the default."""
     with suppress(PySparkException):
         return spark.conf.get(name, None) or ""
     return ""
 
 
+def size_in_bytes(size: str) -> int:
+    """Read a size such as "4g", in which a bare number counts MiB. Gives 0 for any other text."""
+    match = re.fullmatch(r"(\d+)\s*([kmgt]?)b?", size.strip().lower())
+    return int(match[1]) * 1024 ** (1 + "kmgt".index(match[2] or "m")) if match else 0
+
+
+def _assign(spark: SparkSession, name: str, value: str) -> None:
+    with suppress(PySparkException):  # it is hidden
+        if value:
+            spark.conf.set(name, value)
+        else:
+            spark.conf.unset(name)
+
+
 @contextmanager
-def overriding(spark: SparkSession, name: str, value: object) -> Iterator[None]:
-    """Unless it is hidden."""
-    before = setting(spark, name)
+def overriding(spark: SparkSession, name: str, value: str) -> Iterator[None]:
     with ExitStack() as stack:
-        with suppress(PySparkException):
-            spark.conf.set(name, str(value))
-            stack.callback(lambda: spark.conf.set(name, before) if before else spark.conf.unset(name))
+        stack.callback(_assign, spark, name, setting(spark, name))
+        _assign(spark, name, value)
         yield
 
 
@@ -52,13 +60,10 @@ def at_most(spark: SparkSession, name: str, value: int) -> Iterator[None]:
     """Lower a number, also while other threads do: the least that is wanted holds, and the last one puts it back."""
 
     def apply() -> None:
-        with suppress(PySparkException):
-            given = [int(before)] if before.isdigit() and int(before) else []
-            if wanted:
-                spark.conf.set(name, str(min([*wanted, *given])))
-            else:
-                del _wanted[spark][name]
-                spark.conf.set(name, before) if before else spark.conf.unset(name)
+        given = [int(before)] if before.isdigit() and int(before) else []
+        _assign(spark, name, str(min([*wanted, *given])) if wanted else before)
+        if not wanted:
+            del _wanted[spark][name]
 
     with _lock:
         before, wanted = _wanted.setdefault(spark, {}).setdefault(name, (setting(spark, name), []))
@@ -74,7 +79,7 @@ def at_most(spark: SparkSession, name: str, value: int) -> Iterator[None]:
 
 @contextmanager
 def batches_for(spark: SparkSession, row_bytes: int) -> Iterator[None]:
-    """Queries that start inside read and hand over rows of that size a few MB at a time."""
+    """Queries started in the block move rows of that size a few MB at a time. Spark itself counts only rows."""
     with ExitStack() as stack:
         for name, most in _ROWS_A_BATCH.items():
             stack.enter_context(at_most(spark, name, min(max(_BATCH_BYTES // max(row_bytes, 1), 1), most)))
@@ -84,17 +89,16 @@ def batches_for(spark: SparkSession, row_bytes: int) -> Iterator[None]:
 
 
 def heap_setting(spark: SparkSession) -> str:
-    """The one that sizes the heap in which tasks run."""
+    """The name of the setting that sizes the heap in which tasks run."""
     is_one_process = re.fullmatch(r"local(\[.*\])?", setting(spark, "spark.master"))
     return f"spark.{'driver' if is_one_process else 'executor'}.memory"
 
 
 def check_width(spark: SparkSession, row_bytes: int, table: str) -> None:
     name = heap_setting(spark)
-    size = re.fullmatch(r"(\d+)\s*([kmgt]?)b?", setting(spark, name).lower() or "1g")
-    heap = int(size[1]) * 1024 ** (1 + "kmgt".index(size[2] or "m")) if size else 2**30
+    heap = size_in_bytes(setting(spark, name)) or 2**30
     if row_bytes > (largest := min(heap // _ROWS_A_HEAP, _LARGEST_ROW)):
-        more = f" Or raise `{name}` to {-(-row_bytes * _ROWS_A_HEAP // 2**30)}g." * (row_bytes <= _LARGEST_ROW)
+        more = f" Or raise `{name}` to {-(-row_bytes * _ROWS_A_HEAP // 2**30)}g." if row_bytes <= _LARGEST_ROW else ""
         raise DataError(
             f"A row of the {table} data takes {row_bytes / 1e6:.0f} MB, and the largest that Spark's heap can pass on "
             f"is {largest / 1e6:.0f} MB. Store less in a row: a narrower type, or encoded bytes or a "

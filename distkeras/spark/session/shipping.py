@@ -31,7 +31,7 @@ _OF_BACKEND = {"tensorflow": 0, "jax": 0, "torch": 2}  # PyTorch's modules are p
 
 
 def stored(data: bytes, suffix: str) -> Path:
-    """A file named by its content, so that Spark never holds two different ones under one name."""
+    """Write a file named by its content, so that Spark never holds two different ones under one name."""
     path = _folder() / f"distkeras-{hashlib.sha256(data).hexdigest()[:20]}{suffix}"
     if not path.exists():
         path.write_bytes(data)

@@ -1,4 +1,8 @@
-"""The task slots that an application has asked for, which its executors may not have brought yet."""
+"""Works out from Spark's settings how many task slots an application has asked for.
+
+Counting cannot replace this: a count does not say whether more executors are on their way, a Connect client has
+none, and under dynamic allocation executors come only once the job, and so the number of workers, is there.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-_PATIENCE_SECONDS = 10.0  # for a slot to come or to come back, before the run goes on without it
-Settings = Callable[[str], str]  # by name, without "spark."; empty if not set
+DEFAULT_WORKERS_AT_MOST = 8
+_PATIENCE_SECONDS = 10.0
+Settings = Callable[[str], str]  # takes a name without "spark.", and gives "" if it is not set
 
 
 @dataclass(frozen=True)
 class Request:
-    """None where the settings do not say."""
+    """The slots that an application has asked for. A count is None where the settings do not say."""
 
     slots: int | None = None  # once the first executors have started
-    most: int | None = None
+    most: int | None = None  # that it can ever have
     on_demand: bool = False  # executors come only when tasks wait for them
 
 
@@ -26,7 +31,7 @@ def task_cpus(setting: Settings) -> Fraction:
 
 def request(setting: Settings) -> Request:
     master, cores = setting("master"), int(setting("executor.cores") or 0)
-    is_standalone = master.startswith(("spark://", "local"))  # it is asked for cores, and the others for executors
+    is_standalone = master.startswith(("spark://", "local"))  # which is asked for cores, not for executors
     cores = cores if is_standalone else cores or 1
     budget = int(setting("cores.max") or 0) if is_standalone else 0
     if match := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", master):
@@ -63,4 +68,5 @@ def _least(*counts: int | None) -> int | None:
 
 
 def patience(start_timeout: float) -> float:
+    """How long a run with `min_workers` waits for a slot before it goes on without it."""
     return min(_PATIENCE_SECONDS, start_timeout / 4)

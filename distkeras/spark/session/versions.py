@@ -23,7 +23,7 @@ _ARROW_SETTING = "spark.sql.execution.arrow.pyspark.enabled"
 
 
 def release(version: str) -> tuple[int, ...]:
-    """(3, 5) for "3.5.2-amzn-1"."""
+    """The major and minor version, such as (3, 5) for "3.5.2-amzn-1"."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -45,17 +45,17 @@ def check(spark: SparkSession, *, is_client: bool) -> None:
 
 
 def partitioned(frame: DataFrame, count: int, partition: Column) -> DataFrame:
-    """Each row in the partition that it names."""
+    """Put each row in the partition whose number `partition` gives."""
     if has(frame.sparkSession, 4, 1):
         return frame.repartitionById(count, partition)
-    # Spark puts a key in the partition of its hash. Among this many keys, all but surely each partition has one.
+    # Spark puts a key in the partition of its hash. Among this many keys, each partition almost surely has one.
     hashed = F.transform(F.sequence(F.lit(0), F.lit(40 * count)), lambda key: F.pmod(F.hash(key), F.lit(count)))
     homes = frame.sparkSession.range(0, 1, 1, 1).select(hashed).collect()[0][0]
     return frame.repartition(count, F.get(F.array(*(F.lit(homes.index(home)) for home in range(count))), partition))
 
 
 def from_arrow(spark: SparkSession, table: pa.Table) -> DataFrame:
-    """For a table without nulls, which pandas would turn into NaN."""
+    """The table must have no nulls, which pandas would turn into NaN."""
     if release(pyspark.__version__) >= (4, 0):
         return spark.createDataFrame(table)
     with overriding(spark, _ARROW_SETTING, "true"):
@@ -67,14 +67,14 @@ def struct_udf(
 ) -> Callable[[Column], Column]:
     """A function from batches of structs to batches of structs, in Arrow. `portable` makes it ready to travel."""
     is_native = has(spark, 4, 1)
-    wrapped = portable(function if is_native else internals.PastPandas(function))
+    wrapped = portable(function if is_native else internals.ArrowAsPandasUdf(function))
     batches = Iterator[pa.Array] if is_native else Iterator[pd.DataFrame]
     wrapped.__annotations__ = dict.fromkeys(["argument", "return"], batches)  # Spark reads them
     return (F.arrow_udf if is_native else F.pandas_udf)(wrapped, kind)  # type: ignore[call-overload]
 
 
 def place_of_largest(array: Column) -> Column:
-    """From 1. Before Spark 4.0, Python's `array_position` looks only for a constant."""
+    """The position counts from 1. Before Spark 4.0, Python's `array_position` looks only for a constant."""
     return F.call_function("array_position", array, F.array_max(array))
 
 
