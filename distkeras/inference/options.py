@@ -1,4 +1,4 @@
-"""What the predictor and the evaluator share."""
+"""The options that the predictor and the evaluator share."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""A model's outputs as columns of arrays.
-
-Spark must know the type of a column before any row is computed.
-"""
+"""Turns a model's outputs into columns of arrays, and finds their types, which Spark needs before any row."""
 
 from __future__ import annotations
 
@@ -43,15 +40,14 @@ def arrow_type(dtype: str) -> pa.ListType:
 
 
 def as_lists(parts: Sequence[np.ndarray], rows: Sequence[int], dtype: str) -> pa.ListArray:
-    """One output of several batches, each row flattened."""
+    """Join one output of several batches into a column, with each row flattened."""
     for part, count in zip(parts, rows, strict=True):
         if part.shape[:1] != (count,):
             raise ModelError(
                 f"Each output must have a value for each row, but one has shape {part.shape} for {count} rows."
             )
-    offsets = np.concatenate([[0], np.cumsum(np.repeat([part.size // len(part) for part in parts], rows))]).astype(
-        np.int32
-    )
+    lengths = np.repeat([part.size // len(part) for part in parts], rows)
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     values, kind = np.concatenate([part.reshape(-1) for part in parts]), arrow_type(dtype).value_type
     try:
         return pa.ListArray.from_arrays(offsets, pa.array(values).cast(kind))
@@ -63,12 +59,11 @@ def as_lists(parts: Sequence[np.ndarray], rows: Sequence[int], dtype: str) -> pa
 
 
 def output_types(signature: Signature, inputs: DataFrame) -> dict[int | str, str]:
-    """By position, and by key too. Nothing, if they cannot be found out."""
+    """The type of each output, by its position and by its key. Empty if they cannot be found out."""
     import keras
 
-    found = [
-        (path, each) for path, each in keras.tree.flatten_with_path(_outputs(signature, inputs)) if each is not None
-    ]
+    outputs = keras.tree.flatten_with_path(_outputs(signature, inputs))
+    found = [(path, each) for path, each in outputs if each is not None]
     by_key: dict[Any, Any] = {path[0]: each for path, each in found if path and isinstance(path[0], str)}
     tensors = dict(enumerate(each for _, each in found)) | by_key
     return {key: keras.backend.standardize_dtype(each.dtype) for key, each in tensors.items()}

@@ -34,7 +34,7 @@ class Prediction:
     broadcast: BroadcastModels
     signature: bytes  # pickled without its model. It may need Keras to load
     outputs: Sequence[int | str]  # to return: positions among the flat outputs, or keys of a dict of them
-    dtypes: Sequence[str]  # of those
+    dtypes: Sequence[str]  # of those outputs
     expects_outputs: int | None  # if the driver had to assume how many there are
     batch_size: int
     skip_invalid: bool
@@ -111,14 +111,14 @@ class Prediction:
         if self.expects_outputs not in (None, count) or not all(key in outputs for key in self.outputs):
             keys = [key for key in outputs if isinstance(key, str)]
             raise ModelError(
-                f"The model has {count} outputs{f' named {keys}' * bool(keys)}. "
+                f"The model has {count} outputs{f' named {keys}' if keys else ''}. "
                 "Give `output_col` as a list with a column for each, or as a dict by their names."
             )
         return [outputs[key] for key in self.outputs]
 
 
 class _Forward:
-    """The output of some models, compiled once for each kind of batch."""
+    """Computes the models' output, with a function that is compiled once for each kind of batch."""
 
     def __init__(self, models: list[Any]) -> None:
         self.models = [model for model, _ in models]
@@ -144,7 +144,7 @@ class _Forward:
 
 
 def _taken(values: Values, rows: np.ndarray) -> Values:
-    """Ascending `rows`, where a backend can read them without a second copy."""
+    """Take the ascending `rows`, aligned so that a backend can read them without a second copy."""
     if isinstance(values, np.ndarray) and rows[-1] - rows[0] == len(rows) - 1:
         return aligned_copy(values[rows[0] : rows[-1] + 1])
     return values[rows]

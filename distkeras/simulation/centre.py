@@ -1,4 +1,4 @@
-"""What a call to the central variable costs in virtual time."""
+"""Wraps the centre, so that calls to it take virtual time and faults can strike in them."""
 
 from __future__ import annotations
 
@@ -14,10 +14,7 @@ T = TypeVar("T")
 
 
 class SimulatedCentre(Centre):
-    """A server moves one shard at a time, in order of arrival, and so does a worker's link.
-
-    `rank` None is the driver, who pays nothing.
-    """
+    """A server or a worker's link moves one shard at a time, in order. The driver, with `rank` None, pays nothing."""
 
     def __init__(self, inner: Centre, fabric: Fabric, rank: int | None, passing: Passing) -> None:
         super().__init__(inner.shards, fabric.cluster.servers)
@@ -29,7 +26,7 @@ class SimulatedCentre(Centre):
         if self._rank is not None:
             self._travel(index, round_trips=1, size=size)
             if self._fabric.replay and index == 0:
-                self._fabric.replay.await_pull(self._rank, self._fabric.scheduler)
+                self._fabric.replay.await_pull(self._rank)
         self.note_traffic(size)
         return self._reached().read(index, rows)
 
@@ -44,7 +41,7 @@ class SimulatedCentre(Centre):
 
         self._travel(index, round_trips=2, size=2 * size)  # as with Redis: lease and read, then write
         if self._fabric.replay and index == 0:
-            self._fabric.replay.await_commit(window.worker, self._fabric.scheduler)
+            self._fabric.replay.await_commit(window.worker)
         self._inner.standing = None
         result = self._reached().commit(index, window, holding, rows)
         standing = self._inner.standing if index == 0 else None

@@ -57,7 +57,7 @@ class SimulatedCluster:
         The run should have a few dozen exchanges or commits, without `overlap`, which hides their time.
 
         Args:
-            history: Of a run that has ended.
+            history: The history of a run that has ended.
             given: Arguments of the class, such as `servers`, in place of what is measured or assumed.
         """
         checks.instance("history", history, History, "a `History`, such as `trainer.history`")
@@ -81,10 +81,10 @@ class SimulatedCluster:
 
 
 def _bandwidth(history: History, latency: float, jitter: float) -> float:
-    """One run cannot tell the latency from it, so it includes all but a `latency` that is known."""
+    """One run cannot tell latency from bandwidth, so any latency beyond the given one lowers the bandwidth."""
     workers, window = history.workers, history.settings["window"]
     seconds = workers["communication_seconds"]
-    if history.num_commits:  # a commit's two directions follow each other; lent rows, which cost no wait, swell one
+    if history.num_commits:  # a commit's two directions follow each other; fetched rows cost no wait, but swell one
         moved, messages = 2 * workers[["bytes_in", "bytes_out"]].min(axis=1), 4 * history.num_commits / len(workers)
     else:
         moved = workers["bytes_out"]

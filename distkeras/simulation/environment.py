@@ -1,7 +1,4 @@
-"""The place where a simulated worker finds itself.
-
-A call that runs beside a simulated worker.
-"""
+"""What the simulator gives a worker: the clock, the transports, and greenlets for calls that run beside it."""
 
 from __future__ import annotations
 
@@ -12,7 +9,6 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from greenlet import getcurrent
 
 from distkeras.centre.base import Centre
 from distkeras.protocol.centre import Shard
@@ -28,7 +24,7 @@ T = TypeVar("T")
 
 
 class SimulatedPending(Generic[T]):
-    """`workers.context.Pending`."""
+    """A call in a greenlet of its own. It implements `workers.context.Pending`."""
 
     def __init__(self, call: Callable[[], T], scheduler: Scheduler, link: SimulatedLink) -> None:
         self._call, self._scheduler, self._link = call, scheduler, link
@@ -55,7 +51,7 @@ class SimulatedPending(Generic[T]):
             self._outcome.set_result(self._call())
         except Exception as error:
             self._outcome.set_exception(error)
-        self._link.cancelled.discard(getcurrent())
+        self._link.cancelled.discard(self._process)
         self._scheduler.notify(self._waiters)
 
 
@@ -75,7 +71,7 @@ class SimulatedEnvironment:
         self.rank, self._fabric, self.passing = rank, fabric, partial(passing, self)
         self.link = SimulatedLink(rank, fabric.scheduler, partial(hear, self), self.passing)
         self._random = np.random.default_rng([seed, rank])
-        self.silent_until = 0.0  # if it is dead or frozen
+        self.silent_until = 0.0  # it serves no rows until then, being dead or frozen
 
     def spend(self, steps: float) -> None:
         """Let the time of some training steps pass."""

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import partial
 
 from distkeras.centre.memory import CentreHost, MemoryHost
 from distkeras.errors import LostError
@@ -24,6 +23,8 @@ _TICK_SECONDS = 0.5
 
 
 class Harm(Enum):
+    """What a fault does, and to whom."""
+
     KILL = auto()  # the worker, whose last report may not get out
     KILL_JOB = auto()  # all the workers
     SHRINK = auto()  # all go on in one task
@@ -58,7 +59,7 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True)
 class FaultyCluster(SimulatedCluster):
-    """For one run. Those of its `faults` that have struck are added to `fired`."""
+    """A cluster with faults, good for one run. Those of its `faults` that have struck are added to `fired`."""
 
     faults: Sequence[Fault] = ()
     host: CentreHost = field(default_factory=MemoryHost)
@@ -70,7 +71,7 @@ class FaultyLauncher(SimulatedLauncher):
     can_fail = True
 
     def __init__(self, cluster: FaultyCluster, workers: int, tables: Tables, timeout: float) -> None:
-        super().__init__(Fabric(cluster, cluster.host, workers), workers, tables)
+        super().__init__(Fabric(cluster, cluster.host, workers), tables)
         self._cluster, self._timeout, self._scheduler = cluster, timeout, self.fabric.scheduler
         self._passes: Counter[Fault] = Counter()
         self._dumps: dict[Fault, Callable[[], None]] = {}
@@ -122,11 +123,11 @@ class FaultyLauncher(SimulatedLauncher):
                 raise ValueError(f"{fault.harm.name} needs a worker.")
 
     def _notice(self, process: SimulatedEnvironment, after: float, how: str) -> None:
-        self._scheduler.spawn(partial(self._lose, process, how), self.now() + after)
+        def lose() -> None:
+            if self.holders[process.rank] is process:
+                self.replace([process.rank], how)
 
-    def _lose(self, process: SimulatedEnvironment, how: str) -> None:
-        if self.holders[process.rank] is process:
-            self.replace([process.rank], how)
+        self._scheduler.spawn(lose, self.now() + after)
 
     def _tick(self) -> None:
         while self.now() < self._cluster.hangs_after:

@@ -1,4 +1,4 @@
-"""The workers of a run as greenlets."""
+"""Runs the workers as greenlets of this process, in virtual time."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ class SimulatedLauncher:
 
     simulated, can_fail, may_grow = True, False, False
 
-    def __init__(self, fabric: Fabric, workers: int, tables: Tables) -> None:
-        self.fabric, self.workers, self.tables, self.servers = fabric, workers, tables, fabric.cluster.servers
+    def __init__(self, fabric: Fabric, tables: Tables) -> None:
+        self.fabric, self.workers, self.tables, self.servers = fabric, fabric.workers, tables, fabric.cluster.servers
         self.events, self.recorded = EventQueue(), fabric.replay.recorded if fabric.replay else None
-        self.holders: dict[int, SimulatedEnvironment] = {}  # the process that is each worker
+        self.holders: dict[int, SimulatedEnvironment] = {}  # by rank, the process that is that worker now
 
     def launch(self, plan: Plan, archive: bytes) -> None:
         scheme, starts = plan.scheme, self.fabric.cluster.start_times
@@ -106,13 +106,11 @@ class SimulatedLauncher:
 
     def _work(self, process: SimulatedEnvironment) -> None:
         rank, assignment, (training, validation) = process.rank, self._plan.assignment, self._shares
-        shares = training[rank], validation[rank]
-        replicas = ReplicaViews(self._replicas, process, assignment.batch_size)
+        replicas, own_step = ReplicaViews(self._replicas, process, assignment.batch_size), self._plan.own_step
         with suppress(Dismissed):
             process.passing(Moment.START)
-            self._plan.scheme.worker(
-                WorkerContext(rank, assignment, process, replicas, *shares, self._plan.own_step)
-            ).run()
+            context = WorkerContext(rank, assignment, process, replicas, training[rank], validation[rank], own_step)
+            self._plan.scheme.worker(context).run()
 
 
 def compiled(plan: Plan, archive: bytes) -> SharedReplicas:

@@ -1,9 +1,4 @@
-"""The control link in virtual time, on which messages take none.
-
-The slice exchange in memory, with its cost in virtual time.
-
-Rows from one simulated worker to another, with their cost in virtual time.
-"""
+"""The transports between simulated processes: the control link, the collectives and the row servers."""
 
 from __future__ import annotations
 
@@ -27,7 +22,7 @@ from distkeras.work_stealing.row_server import Serve
 
 
 class SimulatedLink:
-    """`workers.context.Link`."""
+    """A worker's end of the control link, as `workers.context.Link`. Its messages take no time."""
 
     def __init__(self, rank: int, scheduler: Scheduler, hear: Callable[[FromWorker], None], passing: Passing) -> None:
         self._rank, self._scheduler, self._hear, self._passing = rank, scheduler, hear, passing
@@ -37,7 +32,7 @@ class SimulatedLink:
         self.cancelled: set[Any] = set()  # greenlets in the background that are to end
 
     def deliver(self, command: Command) -> None:
-        """For the driver."""
+        """The driver sends a command by calling this."""
         self._arrived.append(command)
         self.wake()
 
@@ -45,7 +40,7 @@ class SimulatedLink:
         self._scheduler.notify(self._waiters)
 
     def doze(self) -> None:
-        """Until a command comes, or `wake` is called."""
+        """Wait until a command comes, or `wake` is called."""
         self._scheduler.wait(self._waiters)
 
     def send(self, report: Report, generation: int) -> None:
@@ -117,24 +112,23 @@ class SimulatedExchange(Exchange):
 
 
 class SimulatedRowServer:
-    """`work_stealing.row_server.RowServer`. A lender's link carries one loan at a time. `is_silent`: dead or frozen."""
+    """A `RowServer` that sends one answer at a time, and none while its worker `is_silent`: dead or frozen."""
 
     def __init__(self, fabric: Fabric, serve: Serve, passing: Passing, is_silent: Callable[[], bool]) -> None:
         self._fabric, self._serve, self._passing, self._is_silent = fabric, serve, passing, is_silent
         self.endpoint, self.bytes_in, self.bytes_out = f"process {len(fabric.row_servers)}", 0, 0
-        fabric.row_servers[self.endpoint] = self.lend
+        fabric.row_servers[self.endpoint] = self._answer
         self._free_at = 0.0
         self._asked: dict[str, tuple[RowFetch, tuple[FetchedRows, float] | None]] = {}
 
-    def lend(self, request: RowFetch) -> tuple[FetchedRows, float] | None:
-        """And when it arrives."""
+    def _answer(self, request: RowFetch) -> tuple[FetchedRows, float] | None:
+        """The rows, and the time at which they arrive."""
         if self._is_silent():
             return None
         cluster, fetched = self._fabric.cluster, self._serve(request)
         self.bytes_out += _size(fetched)
-        self._free_at = (
-            max(self._free_at, self._fabric.scheduler.now + cluster.latency) + _size(fetched) / cluster.bandwidth
-        )
+        begins = max(self._free_at, self._fabric.scheduler.now + cluster.latency)
+        self._free_at = begins + _size(fetched) / cluster.bandwidth
         return fetched, self._free_at + cluster.latency
 
     def ask(self, endpoint: str, request: RowFetch) -> None:

@@ -1,4 +1,4 @@
-"""From arrays or a DataFrame to a launcher in virtual time."""
+"""Reads arrays or a DataFrame, and opens a launcher in virtual time for their rows."""
 
 from __future__ import annotations
 
@@ -39,6 +39,6 @@ def in_simulation(
     if isinstance(cluster, FaultyCluster):
         launcher: SimulatedLauncher = FaultyLauncher(cluster, workers, tables, timeout)
     else:
-        launcher = SimulatedLauncher(Fabric(cluster, MemoryHost(), workers), workers, tables)
+        launcher = SimulatedLauncher(Fabric(cluster, MemoryHost(), workers), tables)
     with closing(launcher.fabric.scheduler):
         yield launcher

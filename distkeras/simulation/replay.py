@@ -18,7 +18,7 @@ _MISMATCH = "The replayed run made other commits than this one does. Use its dat
 class Replay:
     """The order is that of the first shard. When a worker pulled is found from its next commit's staleness."""
 
-    def __init__(self, history: History, workers: int) -> None:
+    def __init__(self, history: History, workers: int, scheduler: Scheduler) -> None:
         commits = history.commits
         if commits.empty or len(commits) != history.num_commits or commits["worker"].max() >= workers:
             raise ValueError(f"`replay` must hold every commit of an asynchronous run of {workers} workers.")
@@ -31,25 +31,25 @@ class Replay:
         windows = [zip(each["owner"].tolist(), each["owners_window"].tolist(), strict=True) for each in own]
         schedules = [joined(WindowRange(owner, number, number + 1) for owner, number in each) for each in windows]
         self.recorded = Recorded(schedules, [np.flatnonzero(each["pulled"]).tolist() for each in own])
-        self._waiters: list[Any] = []
+        self._scheduler, self._waiters = scheduler, list[Any]()
 
-    def await_pull(self, worker: int, scheduler: Scheduler) -> None:
-        self._await(("pull", worker), scheduler)
+    def await_pull(self, worker: int) -> None:
+        self._await(("pull", worker))
 
-    def await_commit(self, worker: int, scheduler: Scheduler) -> None:
+    def await_commit(self, worker: int) -> None:
         if next((action for action, who in self._script if who == worker), None) == "pull":
             self._script.remove(("pull", worker))  # an elastic worker goes on from its own weights, and reads nothing
-            scheduler.notify(self._waiters)
-        self._await(("commit", worker), scheduler)
+            self._scheduler.notify(self._waiters)
+        self._await(("commit", worker))
 
     def leave(self, worker: int) -> None:
         if ("commit", worker) in self._script:
             raise RunError(_MISMATCH)
 
-    def _await(self, event: tuple[str, int], scheduler: Scheduler) -> None:
+    def _await(self, event: tuple[str, int]) -> None:
         if event not in self._script:
             raise RunError(_MISMATCH)
         while self._script[0] != event:
-            scheduler.wait(self._waiters)
+            self._scheduler.wait(self._waiters)
         self._script.popleft()
-        scheduler.notify(self._waiters)
+        self._scheduler.notify(self._waiters)

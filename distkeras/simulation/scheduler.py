@@ -36,7 +36,7 @@ class Scheduler:
             del self._processes[process]
 
     def run_for(self, seconds: float) -> None:
-        """For the driver: let that much time pass."""
+        """Let that much time pass. This is the driver's `sleep`."""
         until = self.now + seconds
         while self._due and self._due[0][0] <= until:
             self.step()

@@ -43,10 +43,12 @@ class Round:
 
 
 class Fabric:
+    """The simulated cluster during one run: its clock, its exchanges and its servers."""
+
     def __init__(self, cluster: SimulatedCluster, host: CentreHost, workers: int) -> None:
         self.cluster, self.host, self.scheduler = cluster, host, Scheduler()
-        self.workers = self.tasks = workers  # with fewer tasks, workers take turns
-        self.replay = Replay(cluster.replay, workers) if cluster.replay else None
+        self.workers = self.tasks = workers  # with fewer tasks, workers are colocated and so slower
+        self.replay = Replay(cluster.replay, workers, self.scheduler) if cluster.replay else None
         self.rounds: dict[tuple[int, int], Round] = {}  # by generation and number, until all have arrived
         self.servers_free_at = [0.0] * cluster.servers
         self.row_servers: dict[str, Callable[[RowFetch], tuple[FetchedRows, float] | None]] = {}  # by endpoint

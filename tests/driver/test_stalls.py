@@ -85,7 +85,7 @@ def test_a_slow_start_does_not_hide_a_later_hang():
     assert seconds_told(caught) == pytest.approx([60, 120, 60], abs=3)
 
 
-def test_a_pulse_comes_from_inside_the_users_code_and_says_nothing_of_a_worker_that_waits():
+def test_a_heartbeat_comes_from_inside_the_users_code_and_says_nothing_of_a_worker_that_waits():
     def users_function():
         time.sleep(1)
 

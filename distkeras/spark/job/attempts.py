@@ -1,7 +1,4 @@
-"""Which attempt of which Spark task is each worker.
-
-Finds the workers that make no progress, by their pulses or by the lack of them.
-"""
+"""Tracks which attempt of which Spark task is each worker, and whether it is alive and makes progress."""
 
 from __future__ import annotations
 
@@ -23,10 +20,10 @@ class Attempt:
 
 
 class TaskAttempts:
-    """The first attempt to call in holds a place. A second, speculative or early, stands by until that one is lost.
+    """The first attempt to call in holds the rank. A second, speculative or early, stands by until that one is lost.
 
-    Turning it away instead would spend Spark's own allowance of failures for that task. One that runs several
-    workers holds all their places or none.
+    Turning it away instead would spend Spark's own allowance of failures for that task. An attempt that runs
+    several workers holds all their ranks or none.
     """
 
     def __init__(self, link: DriverLink, welcome: list[Command]) -> None:
@@ -49,8 +46,8 @@ class TaskAttempts:
         return len({attempt.partition for attempt in self.holders.values()})
 
     @property
-    def twins(self) -> int:
-        """The slots that are held by attempts that stand by."""
+    def standing_by(self) -> int:
+        """How many slots are held by attempts that stand by."""
         return len({attempt.task for attempt in self._standing_by if self._answers(attempt)})
 
     def holder_at(self, routing_id: bytes) -> Attempt | None:
@@ -61,7 +58,7 @@ class TaskAttempts:
         return [attempt for attempt in self.holders.values() if not self._answers(attempt)]
 
     def dismiss(self, attempt: Attempt) -> None:
-        """Its place goes to an attempt that stands by, if there is one."""
+        """Its rank goes to an attempt that stands by, if there is one."""
         self._link.send(attempt.routing_id, Dismiss())
         del self.holders[attempt.rank], self._by_routing_id[attempt.routing_id]
         waiting, self._standing_by = self._standing_by, []
@@ -80,7 +77,7 @@ class TaskAttempts:
 
 
 class Heartbeats:
-    """Its time is that for which the driver has listened: while it is in a callback, silence means nothing."""
+    """Finds stalled workers. Time counts only while the driver listens: during a callback, silence means nothing."""
 
     def __init__(self, limit: float) -> None:
         self.listened, self._limit = 0.0, limit

@@ -1,4 +1,4 @@
-"""Several workers in one task, as in a run that has shrunk. Each has a thread, and only one computes at any time."""
+"""Runs several workers in one task, as in a run that has shrunk. Each has a thread, and one computes at a time."""
 
 from __future__ import annotations
 
@@ -25,38 +25,35 @@ _END_SECONDS = 10.0  # for the others to end, once one has failed
 def run_colocated(
     plan: Plan,
     archive: bytes,
-    places: Mapping[int, TaskEnvironment],
+    environments: Mapping[int, TaskEnvironment],
     training: Mapping[int, Share],
     validation: Mapping[int, Share],
 ) -> None:
-    """If one is dismissed, all are."""
+    """Run the workers on a shared replica until all have ended. If one is dismissed, all are."""
     assignment, lock, shared = plan.assignment, threading.Lock(), SharedReplicas(partial(plan.replicas, archive))
 
-    def work(rank: int, place: TaskEnvironment) -> None:
-        place.link.progress_with(None)
-        turn = _Turn(lock, place.link)
-        replicas: Any = _Calls(ReplicaViews(shared, turn, assignment.batch_size), turn.make)
-        own, held_out = replace(training[rank], lock=turn), validation[rank]  # that is read inside a replica's call
-        plan.scheme.worker(WorkerContext(rank, assignment, place, replicas, own, held_out, plan.own_step)).run()
+    def work(rank: int) -> None:
+        environment = environments[rank]
+        environment.link.progress_with(None)
+        own_lock = _BackendLock(lock, environment.link)
+        replicas: Any = _Proxy(ReplicaViews(shared, own_lock, assignment.batch_size), own_lock.guarded)
+        own, held_out = replace(training[rank], lock=own_lock), validation[rank]  # whose reader holds the lock
+        plan.scheme.worker(WorkerContext(rank, assignment, environment, replicas, own, held_out, plan.own_step)).run()
 
-    ends: list[Future[None]] = [Future() for _ in places]
-    threads = [
-        threading.Thread(target=settle, args=(partial(work, *each), end), name="distkeras-worker", daemon=True)
-        for each, end in zip(places.items(), ends, strict=True)
-    ]
-    for thread in threads:
-        thread.start()
-    for end in as_completed(ends):
+    ends = {rank: Future[None]() for rank in environments}
+    for rank, end in ends.items():
+        threading.Thread(target=settle, args=(partial(work, rank), end), name="distkeras-worker", daemon=True).start()
+    for end in as_completed(ends.values()):
         if isinstance(error := end.exception(), Dismissed):
-            for place in places.values():
-                place.link.dismiss()
-            wait(ends, _END_SECONDS)
+            for each in environments.values():
+                each.link.dismiss()
+            wait(ends.values(), _END_SECONDS)
             raise error
         if isinstance(error, Exception) and not isinstance(error, Aborted):  # the driver then ends the others
-            places[min(places)].link.send(Failed(*report_of(error)))
+            environments[min(environments)].link.send(Failed(*report_of(error)))
 
 
-class _Calls:
+class _Proxy:
     """Stands for an object, and makes the calls of its methods through `through`."""
 
     def __init__(self, inner: object, through: Callable[..., Any]) -> None:
@@ -67,8 +64,8 @@ class _Calls:
         return partial(self._through, found) if callable(found) else found
 
 
-class _Turn:
-    """One worker's use of the process's backend and random generators. It is also its `turns.Occupant`."""
+class _BackendLock:
+    """One worker's handle on the lock of the backend and the random generators. It is also its `Occupant`."""
 
     def __init__(self, lock: threading.Lock, link: WorkerLink) -> None:
         self._lock, self._link = lock, link
@@ -80,8 +77,9 @@ class _Turn:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def make(self, kind: Callable[..., Any], *arguments: Any) -> _Calls:
-        return _Calls(self._call(kind, *arguments), self._call)
+    def guarded(self, make: Callable[..., Any], *arguments: Any) -> _Proxy:
+        """Make a replica whose every call holds the lock."""
+        return _Proxy(self._call(make, *arguments), self._call)
 
     def spend(self, steps: float) -> None:
         pass
@@ -91,11 +89,11 @@ class _Turn:
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         if method.__name__ == "step":  # which waits for its peers, some of whom may be here
-            arguments = (*arguments[:-1], _Calls(arguments[-1], self._meanwhile))
+            arguments = (*arguments[:-1], _Proxy(arguments[-1], self._unlocked))
         with self:
             return method(*arguments)
 
-    def _meanwhile(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _unlocked(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self.__exit__()
         try:
             return method(*arguments)

@@ -1,9 +1,7 @@
-"""When a run with `min_workers` changes its number of tasks.
+"""Decides when a run with `min_workers` changes its number of tasks, and finds it the slots to grow into.
 
-Its workers stay the same: with fewer tasks, each runs several in turn. Slots are not asked for but counted, as the
-tasks that call in, so it also works over Spark Connect and beside other jobs.
-
-Tasks that wait for a slot on behalf of a run that has shrunk. Dynamic allocation asks for executors for them.
+The workers stay the same: with fewer tasks, several are colocated in each. Slots are counted as the tasks that call
+in, so this also works over Spark Connect and beside other jobs.
 """
 
 from __future__ import annotations
@@ -22,19 +20,21 @@ from distkeras.transport.queues import Dismissed
 
 
 class Elasticity:
+    """The policy: a run follows its number of slots once that has stopped changing."""
+
     def __init__(self, workers: int, least: int | None, tasks: int, start_timeout: float) -> None:
         self.workers, self.least, self.tasks = workers, least or workers, tasks
-        self._patience, self._not_before, self._pause = patience(start_timeout), -math.inf, patience(start_timeout)
-        self._seen, self._since = 0, 0.0
+        self._patience = self._pause = patience(start_timeout)
+        self._seen, self._since, self._not_before = 0, 0.0, -math.inf
         self.shares_rows = False  # if not, the busiest task sets the pace
 
     def observe(self, slots: int, now: float) -> None:
-        """Those that the run holds, spare ones included."""
+        """Note how many slots the run holds, with those of its standby tasks."""
         if slots != self._seen:
             self._seen, self._since = slots, now
 
     def wanted(self, now: float) -> int:
-        """The tasks to run."""
+        """How many tasks the run should have now."""
         slots, is_settled = self._seen, now >= self._since + self._patience
         if slots < self.tasks:
             return slots if is_settled and slots >= self.least else self.tasks
@@ -42,21 +42,21 @@ class Elasticity:
         return slots if helps and now >= self._not_before and (is_settled or slots == self.workers) else self.tasks
 
     def resize(self, tasks: int, now: float) -> str:
-        """Returns what to tell the user. It grows less and less often, as others may snatch the slots each time."""
+        """Returns what to tell the user. Each growth delays the next more, as other jobs may take the slots."""
         grows, self.tasks = tasks > self.tasks, tasks
         if grows:
             self._not_before, self._pause = now + self._pause, 2 * self._pause
         return f"The run has {'grown' if grows else 'shrunk'} to {self}."
 
-    def relaunched(self) -> None:
-        self._seen = 0
-
     def __str__(self) -> str:
-        return f"{self.tasks} task slot{'s' * (self.tasks > 1)} for its {self.workers} workers"
+        return f"{self.tasks} task slot{'s' if self.tasks > 1 else ''} for its {self.workers} workers"
 
 
 class StandbyTasks:
-    """Of one launch. Their job is younger than the workers', so Spark gives a lost worker's task a slot first."""
+    """Idle tasks that wait for slots on behalf of a shrunken run, which makes dynamic allocation ask for executors.
+
+    Their job is younger than the workers', so Spark gives a lost worker's task a slot first.
+    """
 
     def __init__(self, cluster: Cluster, link: DriverLink, network: Network, launch: int) -> None:
         self._cluster, self._link, self._launch = cluster, link, launch
@@ -71,10 +71,8 @@ class StandbyTasks:
         return len(self._routing_ids)
 
     def keep(self, wanted: int) -> None:
-        self._are_wanted, self._routing_ids = (
-            True,
-            [routing_id for routing_id in self._routing_ids if self._link.send(routing_id, Ping())],
-        )
+        self._are_wanted = True
+        self._routing_ids = [each for each in self._routing_ids if self._link.send(each, Ping())]
         self._jobs = [job for job in self._jobs if not job.ended]
         if (missing := wanted - (self._unspent if self._jobs else 0)) > 0:
             self._jobs.append(self._cluster.launch(self._cluster.empty_partitions(missing), self._task))
@@ -88,13 +86,13 @@ class StandbyTasks:
             self._link.send(routing_id, Abort())
 
     def release(self) -> None:
-        """A worker needs their slots."""
+        """End the tasks that hold a slot, because a worker needs it."""
         self._are_wanted, self._unspent = False, self._unspent - self.count
         while self._routing_ids:
             self._link.send(self._routing_ids.pop(), Abort())
 
     def end(self) -> None:
-        """This cancels the workers' job too."""
+        """Cancel their jobs. That cancels the workers' job too, which has the same tag."""
         for job in self._jobs:
             job.end(0)
 

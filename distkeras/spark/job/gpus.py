@@ -1,4 +1,4 @@
-"""Holds the backend to what Spark has given a task."""
+"""Limits the backend to the GPUs and threads that Spark has given a task."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from distkeras.backends.registry import Backend
 from distkeras.errors import RunError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_OF_EXECUTOR = "DISTKERAS_EXECUTOR_GPUS"  # what that was before this Python worker's first task
+_OF_EXECUTOR = "DISTKERAS_EXECUTOR_GPUS"  # keeps what _VISIBLE was before this Python worker's first task
 
 
 def configure_backend(threads: int | None = None) -> None:

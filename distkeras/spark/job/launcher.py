@@ -1,11 +1,11 @@
-"""The workers of a run as the tasks of a Spark job. It notices their loss, and has them run again."""
+"""Runs the workers as the tasks of a Spark job, notices when one is lost, and has it run again."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal
@@ -41,24 +41,18 @@ _GRACE_SECONDS = 2.0  # for workers to obey an abort before Spark kills their pr
 _EVENTS_AT_ONCE = 1000
 
 
-@dataclass(frozen=True)
 class Ports:
-    """Where workers reach the driver and the centre."""
+    """Opens the control link, on `port` if given, and Redis: none if `urls` is None, a private one if it is empty."""
 
-    network: Network
-    link: DriverLink
-    redis: RedisHost | None
-
-
-def open_ports(stack: ExitStack, network: Network, workers: int, urls: Sequence[str] | None, port: int | None) -> Ports:
-    """`urls`: None if the run needs no Redis; empty for a private server. `port`: of the control link."""
-    redis = None if urls is None else RedisHost(stack, network, urls, workers)
-    control = network if port is None else replace(network, ports=range(port, port + 1))
-    return Ports(network, stack.enter_context(closing(DriverLink(control))), redis)
+    def __init__(self, stack: ExitStack, network: Network, workers: int, urls: Sequence[str] | None, port: int | None):
+        self.network = network
+        self.redis = None if urls is None else RedisHost(stack, network, urls, workers)
+        control = network if port is None else replace(network, ports=range(port, port + 1))
+        self.link = stack.enter_context(closing(DriverLink(control)))
 
 
 class JobState(Enum):
-    SILENT = auto()  # no task has called in: Spark may still be routing the rows
+    SILENT = auto()  # no task has called in: Spark may still be shuffling the rows
     FILLING = auto()  # a worker that is missing has never had a slot
     REFILLING = auto()  # one has been lost
     ABANDONED = auto()  # another job is launched, once the driver has heard of it and has not given up
@@ -146,8 +140,8 @@ class SparkLauncher:
         self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task)
         self._state = JobState.SILENT
         self._standby = StandbyTasks(self._cluster, self._link, self._ports.network, self._launches)
-        self._size.relaunched()
         self._checked = self._waiting_since = time.monotonic()
+        self._size.observe(0, self._checked)
         self._greeted: set[tuple[int, int]] = set()
         self._tasks_done, self._task_done_at = 0, self._heartbeats.listened
 
@@ -163,23 +157,21 @@ class SparkLauncher:
         holder = self._attempts.holder_at(routing_id)
         match message.report:
             case Hello() as hello if hello.launch == self._launches:
-                self._greet(
-                    Attempt(routing_id, message.rank, hello.task, hello.host, message.rank % self._size.tasks),
-                    hello.attempt,
-                )
+                partition = message.rank % self._size.tasks
+                self._greet(Attempt(routing_id, message.rank, hello.task, hello.host, partition), hello.attempt)
             case Standby() as standby:
                 self._standby.enrol(routing_id, standby)
             case Heartbeat() as heartbeat:
-                if holder:  # else it stands by
+                if holder:  # a second attempt sends them too, while it stands by
                     self._heartbeats.hear(holder, heartbeat)
             case _ if holder is None:
                 self._link.send(routing_id, Dismiss())
             case Failed(error=MissingRowsError.__name__) if holder and holder.rank not in self._came_up_short:
-                self._came_up_short.add(holder.rank)  # a failing executor looks the same, but not twice
+                self._came_up_short.add(holder.rank)  # the first time, blame the executor and not the data
                 self._lose(holder, "got too few rows. Its executor's log says why")
             case report:
                 if isinstance(report, Cut):  # name the cause first, if it is a dead peer
-                    self._call_the_roll()
+                    self._find_lost_workers()
                 self._events.add(message)
 
     def _greet(self, attempt: Attempt, number: int) -> None:
@@ -187,7 +179,7 @@ class SparkLauncher:
             self._greeted.add((attempt.rank, number))
             self._attempts.enrol(attempt)
             self._state = JobState.FILLING if self._state is JobState.SILENT else self._state
-        else:  # it runs every unfinished task again, also those that are alive, and may have no slots for that
+        else:  # Spark runs every unfinished task again, also those that are alive, and may have no slots for that
             self._link.send(attempt.routing_id, Dismiss())
             self._abandon("Spark resubmitted the workers' stage, as it does when a lost executor had shuffle files.")
 
@@ -199,14 +191,14 @@ class SparkLauncher:
         elif (now := time.monotonic()) >= self._checked + _CHECK_SECONDS:
             self._heartbeats.listened += min(now - self._checked, 2 * _CHECK_SECONDS)
             self._checked = now
-            self._call_the_roll()
+            self._find_lost_workers()
             self._events.add(*self._heartbeats.stalls(self._attempts.holders.values()), Tick())
             if len(self._attempts.holders) < self.workers:
                 self._standby.release()
                 self._check_the_wait(now)
             else:
                 self._standby.keep(self.workers - self._size.tasks)
-                slots = self._size.tasks + self._standby.count + self._attempts.twins
+                slots = self._size.tasks + self._standby.count + self._attempts.standing_by
                 self._size.observe(min(slots, self.workers), now)
 
     def _wanted(self) -> int:
@@ -215,11 +207,12 @@ class SparkLauncher:
     def _resize(self, tasks: int) -> None:
         self._abandon(self._size.resize(tasks, time.monotonic()), "resize")
 
-    def _call_the_roll(self) -> None:
+    def _find_lost_workers(self) -> None:
         for attempt in self._attempts.missing():
             self._lose(attempt, f"ended, or was silent for {self._options.timeout:g} s. Its executor's log says why")
 
     def _check_the_wait(self, now: float) -> None:
+        """While workers are missing: shrink, report a stall, or give up after `start_timeout`."""
         present, limit, tasks = self._attempts.tasks, self._options.start_timeout, self._cluster.tasks()
         wanted = self._size.tasks
         are_starting = self._state is not JobState.REFILLING and tasks.running >= wanted
@@ -241,9 +234,8 @@ class SparkLauncher:
         waited = f"in {limit:g} s, which is `ClusterOptions(start_timeout=...)`."
         if self._state is not JobState.REFILLING and not are_starting:
             raise RunError(f"{self._cluster.too_few_slots(self._size.least, present)} The rest did not start {waited}")
-        self._abandon(
-            f"{self.workers - len(self._attempts.holders)} of the {self.workers} workers did not call in {waited}"
-        )
+        absent = self.workers - len(self._attempts.holders)
+        self._abandon(f"{absent} of the {self.workers} workers did not call in {waited}")
 
     def _job_has_ended(self) -> None:
         if self._job.failure is None:
@@ -257,9 +249,8 @@ class SparkLauncher:
         self._cluster.kill_task(attempt.task)  # one that is frozen would keep its slot
         self._attempts.dismiss(attempt)
         self._waiting_since, self._state = time.monotonic(), JobState.REFILLING
-        self._events.add(
-            Lost([attempt.rank], attempt.rank, f"Worker {attempt.rank} on {attempt.host} was lost: it {how}.")
-        )
+        text = f"Worker {attempt.rank} on {attempt.host} was lost: it {how}."
+        self._events.add(Lost([attempt.rank], attempt.rank, text))
 
     def _abandon(self, text: str, why: Literal["job", "resize"] = "job") -> None:
         self._attempts.disband()

@@ -1,4 +1,4 @@
-"""From a DataFrame to a launcher: the checks that need no job come first."""
+"""Checks and numbers a DataFrame's rows, and opens a launcher for them. Checks that need no job come first."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from distkeras.spark.frames import projection
 from distkeras.spark.frames.row_ids import Source, numbered
 from distkeras.spark.frames.schema import check_frame, check_schema, has_column, is_frame, row_bytes
 from distkeras.spark.job.elastic import Elasticity
-from distkeras.spark.job.launcher import SparkLauncher, open_ports
+from distkeras.spark.job.launcher import Ports, SparkLauncher
 from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.errors import naming_the_heap
 from distkeras.spark.session.internals import spark_types
@@ -35,7 +35,7 @@ def on_spark(
     redis_urls: Sequence[str] | None,
     port: int | None,
 ) -> Iterator[SparkLauncher]:
-    """Leaving it ends the job, and frees every port, key and process. See `open_ports` for the last two."""
+    """Leaving the block ends the job, and frees every port, key and process. See `Ports` for the last two arguments."""
     check_frame(dataframe)
     checks.instance(
         "validation", validation, (*spark_types("DataFrame"), Real), "a Spark DataFrame or a fraction", optional=True
@@ -57,12 +57,11 @@ def on_spark(
         else:
             workers, tasks = cluster.elastic(workers, least, options.start_timeout)
         stack.enter_context(cluster.own_jobs())
-        ports = open_ports(stack, cluster.network(options), workers, redis_urls, port)
+        ports = Ports(stack, cluster.network(options), workers, redis_urls, port)
         frames = {}
         for name, frame in projected.items():
             source = Source(sources[name], frame, (raw, *columns), name, row_bytes(signature, frame.schema))
             frames[name] = numbered(source, stack, cluster.parallelism)
         tables = Tables(signature, frames["training"], frames.get("validation", validation))
-        yield SparkLauncher(
-            stack, cluster, options, ports, Elasticity(workers, least, tasks, options.start_timeout), tables
-        )
+        size = Elasticity(workers, least, tasks, options.start_timeout)
+        yield SparkLauncher(stack, cluster, options, ports, size, tables)

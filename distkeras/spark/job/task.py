@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
 from pyspark import TaskContext
 
 from distkeras import backends
@@ -23,6 +21,7 @@ from distkeras.protocol.reports import Failed, Hello, Loading
 from distkeras.spark.frames import shuffle
 from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.spark.job.gpus import configure_backend
+from distkeras.spark.session.base import Batches
 from distkeras.spark.session.options import ClusterOptions, stall_seconds
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.network import Network
@@ -52,24 +51,24 @@ class WorkerTask:
     workers: int
     tasks: int
 
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> None:
+    def __call__(self, batches: Batches) -> None:
         context, options = TaskContext.get(), self.options
         assert context is not None
         with ExitStack() as stack, suppress(Aborted):
             ranks = range(context.partitionId(), self.workers, self.tasks)
-            places = {rank: self._environment(stack, rank) for rank in ranks}
-            first = places[ranks[0]].link
-            for place in places.values():
-                place.link.progress_with(first)
-                place.link.send(Hello(self.launch, context.attemptNumber(), context.taskAttemptId(), place.host))
-            for place in places.values():
-                place.link.receive()  # the welcome
+            environments = {rank: self._environment(stack, rank) for rank in ranks}
+            first = environments[ranks[0]].link
+            for each in environments.values():
+                each.link.progress_with(first)
+                each.link.send(Hello(self.launch, context.attemptNumber(), context.taskAttemptId(), each.host))
+            for each in environments.values():
+                each.link.receive()  # the welcome
             try:
                 configure_backend(options.threads)
                 from distkeras.replication.pickling import loads
 
                 space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir, first.progressed)))
-                _work(loads(self.plan), _from_executor(batches, first), space, places)
+                _work(loads(self.plan), _from_executor(batches, first), space, environments)
             except (Aborted, Dismissed):
                 raise
             except Exception as error:
@@ -81,7 +80,7 @@ class WorkerTask:
         return TaskEnvironment(stack, stack.enter_context(closing(link)), self.network, self.redis, rank)
 
 
-def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Iterator[pa.RecordBatch]:
+def _from_executor(batches: Batches, link: WorkerLink) -> Batches:
     rows, reported = 0, time.monotonic()
     try:
         for batch in batches:
@@ -95,25 +94,24 @@ def _from_executor(batches: Iterator[pa.RecordBatch], link: WorkerLink) -> Itera
         raise Dismissed("The executor stopped sending this worker's rows.") from error
 
 
-def _work(plan: Plan, batches: Iterator[pa.RecordBatch], space: Space, places: dict[int, TaskEnvironment]) -> None:
-    assignment, ranks = plan.assignment, list(places)
+def _work(plan: Plan, batches: Batches, space: Space, environments: dict[int, TaskEnvironment]) -> None:
+    assignment, ranks = plan.assignment, list(environments)
     builders = plan.share_builders(ranks, space)
     shuffle.receive(batches, *builders)
     training, validation = (builder.finish() for builder in builders)
     backends.load().engine.seed_process(derive_seed(assignment.seed, ranks[0]))
-    archive, *_ = (_archive(place.link) for place in places.values())
+    archive, *_ = (_archive(each.link) for each in environments.values())
     if len(ranks) > 1:
         from distkeras.spark.job.colocation import run_colocated
 
-        return run_colocated(plan, archive, places, training, validation)
-    replicas, environment = plan.replicas(archive), places[ranks[0]]
+        return run_colocated(plan, archive, environments, training, validation)
+    replicas, environment = plan.replicas(archive), environments[ranks[0]]
     del archive
     with closing(Ahead[Any, Any]()) as of_training, closing(Ahead[Any, Any]()) as of_validation:
         pairs, lock = ((training, of_training), (validation, of_validation)), threading.Lock()
         own, held_out = (replace(shares[ranks[0]], lock=lock, ahead=ahead) for shares, ahead in pairs)
-        plan.scheme.worker(
-            WorkerContext(ranks[0], assignment, environment, replicas, own, held_out, plan.own_step)
-        ).run()
+        context = WorkerContext(ranks[0], assignment, environment, replicas, own, held_out, plan.own_step)
+        plan.scheme.worker(context).run()
 
 
 def _archive(link: WorkerLink) -> bytes:

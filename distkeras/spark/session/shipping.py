@@ -17,17 +17,9 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-# Module: (the package that has it, how many leading parts of its version must agree with the driver's).
-_NEEDED = {
-    "keras": ("keras", 2),
-    "numpy": ("numpy", 1),
-    "msgspec": ("msgspec", 0),
-    "pandas": ("pandas", 0),
-    "redis": ("redis", 0),
-    "tqdm": ("tqdm", 0),
-    "zmq": ("pyzmq", 0),
-}
-_OF_BACKEND = {"tensorflow": 0, "jax": 0, "torch": 2}  # PyTorch's modules are pickled as they are laid out
+_NEEDED = ("keras", "numpy", "msgspec", "pandas", "redis", "tqdm", "zmq")  # modules, besides the backend
+# How many leading parts of a version must be the driver's. PyTorch's modules are pickled as they are laid out.
+_MUST_AGREE = {"keras": 2, "numpy": 1, "torch": 2}
 
 
 def stored(data: bytes, suffix: str) -> Path:
@@ -61,8 +53,8 @@ def portable(function: Callable[[Any], Any], path: list[str], backend: str) -> C
     is set to load with `backend`.
     """
     pickled, driver = cloudpickle.dumps(function), sys.executable
-    packages = _NEEDED | {backend: (backend, _OF_BACKEND.get(backend, 0))}
-    needed = [(module, name, parts, _version(name)) for module, (name, parts) in packages.items()]
+    packages = {module: "pyzmq" if module == "zmq" else module for module in (*_NEEDED, backend)}
+    needed = [(module, name, _MUST_AGREE.get(name, 0), _version(name)) for module, name in packages.items()]
 
     def checked(argument: Any) -> Any:
         import os
