@@ -54,19 +54,10 @@ class Replica(Protocol):
     The trainable weights are not part of that state: each call is given them, as one flat array.
     """
 
-    @property
-    def warnings(self) -> list[str]: ...
-
-    @property
-    def metrics_size(self) -> int: ...
-
-    @property
-    def jit_compile(self) -> bool:
-        """Whether a call may spend its time compiling, when a batch has a new shape."""
-
-    @property
-    def no_rows(self) -> RowSet:
-        """Of the embeddings that it takes a row at a time."""
+    warnings: list[str]
+    metrics_size: int
+    jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape
+    no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
         """The rows of those that training on the batches will touch."""
@@ -107,21 +98,10 @@ class LocalReplica(Replica, Protocol):
 class GradientReplica(Replica, Protocol):
     """Takes gradients in one call, and applies the optimizer in another."""
 
-    @property
-    def sliced(self) -> bool:
-        """Whether it holds the optimizer's state for one slice of the weights, rather than for all."""
-
-    @property
-    def measures(self) -> bool:
-        """Whether what the loss is divided by depends on the values in a batch."""
-
-    @property
-    def moment(self) -> Moment | None:
-        """What its optimizer takes of an embedding's look-ups."""
-
-    @property
-    def lengths(self) -> list[int]:
-        """The rows of each of `Gradient.embeddings`."""
+    sliced: bool  # whether it holds the optimizer's state for one slice of the weights, rather than for all
+    measures: bool  # whether what the loss is divided by depends on the values in a batch
+    moment: Moment | None
+    lengths: list[int]
 
     def divisors(self, batch: Batch | None) -> np.ndarray: ...
 
@@ -150,7 +130,7 @@ class Peers(Protocol):
     """The other workers, in the middle of a step. All make the same calls; `site` tells one call from another."""
 
     @property
-    def share(self) -> float:
+    def fraction(self) -> float:
         """This worker's part of the step's rows. What a worker without rows gives is left out."""
 
     def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray: ...
@@ -176,22 +156,24 @@ class Replicas(Protocol):
 
 
 class Objects(Protocol):
-    """The backend's part in pickling a live model."""
+    """The backend's part in pickling a live model. The defaults suit one that adds nothing to Keras's objects."""
 
     def is_variable(self, thing: Any) -> bool:
-        """One of Keras, or one of the backend's own."""
+        """Whether it is a variable of Keras, or one of the backend's own."""
 
     def variables_inside(self, model: keras.Model) -> list[Any]:
-        """The backend's own that its layers hold out of Keras's sight."""
+        """The backend's own variables that the model's layers hold out of Keras's sight."""
+        return []
 
     def reduce(self, thing: Any) -> tuple[Any, ...] | None:
         """As `__reduce__` does, for the backend's objects that need it."""
 
     def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Of one of Keras's objects, without what the backend keeps on it."""
+        """The attributes of one of Keras's objects, without what the backend keeps on it."""
+        return attributes
 
     def revive(self, thing: Any) -> None:
-        """Make that anew, on the copy."""
+        """Give the copy of an object what `attributes_to_send` left out."""
 
 
 class Swap(Protocol):

@@ -14,10 +14,6 @@ from distkeras.arrays import aligned_empty
 if TYPE_CHECKING:
     from distkeras.model.layout import FlatLayout
 
-if TYPE_CHECKING:
-    pass
-
-
 SparseGradient = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
 
 
@@ -48,7 +44,7 @@ class RowSet:
 
     def with_ids(self, ids: Sequence[np.ndarray]) -> RowSet:
         """Those may be in any order, and repeat."""
-        return RowSet(self.size, self.tables, [distinct(each) for each in ids])
+        return RowSet(self.size, self.tables, [_unique(each) for each in ids])
 
     def everything(self) -> RowSet:
         return RowSet(self.size, self.tables, [np.arange(table.rows) for table in self.tables])
@@ -146,7 +142,7 @@ def in_common(ids: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.intersect1d(ids, others, assume_unique=True, return_indices=True)[1:]
 
 
-def distinct(ids: np.ndarray) -> np.ndarray:
+def _unique(ids: np.ndarray) -> np.ndarray:
     """`np.unique`, which from NumPy 2.3 hashes first, and is many times slower for that."""
     ordered = np.sort(ids).astype(np.int64, copy=False)
     return ordered[np.flatnonzero(np.diff(ordered, prepend=-1))]

@@ -15,7 +15,7 @@ from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, assign
+from distkeras.model.variables import as_array, assign, distinct
 from distkeras.protocol.snapshots import ModelState
 
 
@@ -65,8 +65,8 @@ class ModelLayout:
         self.counters = [weight for weight in others if "float" not in weight.dtype]
         self.frozen = [weight for weight in model.non_trainable_weights if id(weight) in frozen]
         self.writable = [*self.trainable.variables, *self.moving.variables, *self.counters, *self.parts.held]
-        metric_variables = {id(v): v for metric in (*model.metrics, *self.parts.logged) for v in metric.variables}
-        self.metrics = FlatLayout(list(metric_variables.values()), "float64")
+        metrics = *model.metrics, *self.parts.logged
+        self.metrics = FlatLayout(distinct(variable for metric in metrics for variable in metric.variables), "float64")
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
         """Those of an optimizer other than the model's have its number before their key."""

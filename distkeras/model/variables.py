@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -20,6 +21,11 @@ def assign(variable: Any, value: np.ndarray) -> None:
         variable.assign(value)
     else:
         variable.data.copy_(keras.ops.convert_to_tensor(np.array(value)))
+
+
+def distinct(variables: Iterable[Any]) -> list[Any]:
+    """Each variable once, in order. They are told apart by identity, since `==` compares their values."""
+    return list({id(variable): variable for variable in variables}.values())
 
 
 def name_of(variable: Any) -> str:

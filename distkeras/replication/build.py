@@ -23,7 +23,7 @@ from distkeras.model.optimizers.internals import built_for
 from distkeras.model.optimizers.traits import intercepted, outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, is_seed
+from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
 from distkeras.replication.pickling import dump
 from distkeras.replication.trial_step import undoing
@@ -150,7 +150,7 @@ def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: lis
     """A step may apply the model's optimizer to one part of the weights after another."""
     if optimizer is not model.optimizer or overrides(model, "compile"):
         return variables
-    return list({id(each): each for each in (*model.trainable_weights, *variables)}.values())
+    return distinct([*model.trainable_weights, *variables])
 
 
 def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:

@@ -25,7 +25,7 @@ from distkeras.model.layout import FlatLayout, ModelLayout
 from distkeras.model.optimizers.internals import rate_schedule
 from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.step import OwnStep
-from distkeras.model.variables import is_seed, name_of
+from distkeras.model.variables import distinct, is_seed, name_of
 from distkeras.replication.batch_dependence import ROWS, Split, differ, split, values_of
 from distkeras.replication.build import Built
 from distkeras.replication.clone import SentModel, receive, send, variables_among
@@ -123,7 +123,7 @@ def _callers(original: keras.Model, given: Mapping[str, Any], built: Built) -> S
     view = internals.compiled_view(original, internals.compile_arguments(original) | dict(given), copy.model)
     known = [*copy.source_of(variables), *layout.metrics.variables, *variables_among(copy.originals)]
     optimizers = [(copy.source_of([each])[0], copy.source_of(applied)) for each, applied in layout.parts.optimizers]
-    return Subject(view, optimizers, list({id(each): each for each in known}.values()))
+    return Subject(view, optimizers, distinct(known))
 
 
 def _with_thawed(built: Built, callers: Subject, seen: Observation | Exception) -> ModelLayout:

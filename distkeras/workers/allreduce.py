@@ -43,7 +43,7 @@ class SteppingWorker(SynchronousWorker[SteppingReplica]):
             self.add_progress(taken.metrics)
 
     @property
-    def share(self) -> float:
+    def fraction(self) -> float:
         return self._rows[self.rank] / sum(self._rows)
 
     def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray:
@@ -52,7 +52,7 @@ class SteppingWorker(SynchronousWorker[SteppingReplica]):
 
     def gather(self, site: int, values: np.ndarray) -> np.ndarray:
         self._meet(site, 0)
-        gathered = self.exchange.all_gather(values.copy() if self.share else values[:0])
+        gathered = self.exchange.all_gather(values.copy() if self.fraction else values[:0])
         self.lap("communication")
         return gathered
 

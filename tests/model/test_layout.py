@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes
 
 from distkeras import backends
 from distkeras.arrays import ALIGNMENT
-from distkeras.backends.common.engine import Touched, flattened, unflattened
+from distkeras.backends.common.engine import Touched, unflattened
 from distkeras.model.layout import FlatLayout
 from distkeras.model.optimizers.traits import state_variables
 
@@ -20,7 +20,7 @@ def test_a_flat_vector_holds_every_variable_exactly_in_numpy_and_in_a_graph(spec
     layout = FlatLayout([keras.Variable(value, dtype=value.dtype.name) for value in values])
     flat = layout.read()
     assert not flat.size or flat.ctypes.data % ALIGNMENT == 0
-    assert np.array_equal(flattened(layout), flat)
+    assert np.array_equal(backends.load().engine.join(layout), flat)
 
     def write_in_graph(vector):
         for variable, part in zip(layout.variables, unflattened(layout, keras.ops.array(vector)), strict=True):
@@ -39,7 +39,7 @@ def test_a_compiled_update_changes_neither_its_argument_nor_an_earlier_result():
     def step(flat):
         engine.assign(layout.variables[0], flat)
         layout.variables[0].assign_add(keras.ops.ones(64))
-        return [flattened(layout)]
+        return [engine.join(layout)]
 
     for xla in (False, True):
         call, start = (

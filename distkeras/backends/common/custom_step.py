@@ -33,7 +33,7 @@ from distkeras.model.variables import as_array, assign
 class InterceptingReplica(BaseReplica):
     """`protocols.SteppingReplica`.
 
-    A worker's loss is a mean over its own rows, so its gradient counts by its share of all rows. That factor comes
+    A worker's loss is a mean over its own rows, so its gradient counts by its fraction of all rows. That factor comes
     after the backward pass, except in Keras's own step: there it comes first, because float8 records the size of the
     gradients on their way.
     """
@@ -46,7 +46,7 @@ class InterceptingReplica(BaseReplica):
         super().__init__(engine, model, parts, binding)
         parts.build_optimizers()
         self._terms, self._is_paused = LossTerms(model, self._wide), eager
-        self._share = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
+        self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
         self._scales_first = not overrides(model, "train_step")
         self._failure: BaseException | None = None
         self._is_rehearsal = True
@@ -55,15 +55,15 @@ class InterceptingReplica(BaseReplica):
             self._written.setdefault(how, []).append(place)
         engine.synchronize(model, partial(self._merge, 0, "sum"), self._factor)
 
-        def run(weights: Any, share: Any, *batch: Any) -> list[Any]:
-            engine.assign(self._share, share[0])
+        def run(weights: Any, fraction: Any, *batch: Any) -> list[Any]:
+            engine.assign(self._fraction, fraction[0])
             self._begin([weights])
             with self._exchanging():
                 loss = self._step("train_step", *batch)
             return [self.engine.join(self.layout.trainable), self.engine.join(self._metrics), loss]
 
         specs = [*self._weights.specs, ((1,), self._wide), *self._batch_specs]
-        touched = self._touched(self._share, applies=True)
+        touched = self._touched(self._fraction, applies=True)
         self._run = engine.compiled(run, specs, touched, xla=False, eager=eager or self._eager)
         if self._scales_first and not (eager or self._eager):
             state = self.optimizer_state()
@@ -80,7 +80,7 @@ class InterceptingReplica(BaseReplica):
                 stack.enter_context(self.engine.eagerly())
                 stack.enter_context(internals.eager_float8(self.model))
             stepped, metrics, loss = self._run(
-                weights, np.array([peers.share], self._wide), *(batch or self.layout.parts.example)
+                weights, np.array([peers.fraction], self._wide), *(batch or self.layout.parts.example)
             )
         if self._failure is not None:
             raise self._failure
@@ -96,7 +96,7 @@ class InterceptingReplica(BaseReplica):
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self._terms.weighted(self._share.value, partial(self._merge, 0, "sum")))
+            stack.enter_context(self._terms.weighted(self._fraction.value, partial(self._merge, 0, "sum")))
             for site, optimizer in enumerate(self.layout.optimizers, 1):
                 stack.enter_context(intercepted(optimizer, built_for(optimizer), partial(self._combined, site)))
                 if self._scales_first:
@@ -104,11 +104,11 @@ class InterceptingReplica(BaseReplica):
             yield
 
     def _scaled(self, scale_loss: Callable[[Any], Any], loss: Any) -> Any:
-        return scale_loss(loss * ops.cast(self._share.value, loss.dtype))
+        return scale_loss(loss * ops.cast(self._fraction.value, loss.dtype))
 
     def _factor(self) -> Any:
         """Of a gradient, after the backward pass."""
-        return ops.ones((), self._wide) if self._scales_first else ops.convert_to_tensor(self._share)
+        return ops.ones((), self._wide) if self._scales_first else ops.convert_to_tensor(self._fraction)
 
     def _with_peers(self, exchange: Callable[[Peers, np.ndarray], np.ndarray], values: Any) -> Any:
         """After an error the step goes on alone to its end: a backend would turn the error into one of its own."""

@@ -29,13 +29,6 @@ Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Total = Callable[[Any], Any]  # the sum of a tensor over the workers
 
 
-def flattened(layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
-    """Of the variables themselves by default."""
-    tensors = [variable.value for variable in layout.variables] if tensors is None else tensors
-    parts = [ops.cast(ops.reshape(tensor, [-1]), layout.dtype) for tensor in tensors]
-    return ops.concatenate(parts) if parts else ops.zeros([0], layout.dtype)
-
-
 def unflattened(layout: FlatLayout, flat: Any) -> list[Any]:
     """A part that starts at an aligned address is not copied."""
     return [shaped(flat[span], variable) for span, variable in zip(layout.spans, layout.variables, strict=True)]
@@ -170,16 +163,18 @@ class Engine(ABC):
     def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:  # noqa: B027
         """Do what a loop's first call would, if that can be done without a step."""
 
-    def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:  # noqa: B027
-        """Have the layers that ask for it take the combined batch's statistics. `share` scales its gradients."""
+    def synchronize(self, model: keras.Model, total: Total, fraction: Callable[[], Any]) -> None:  # noqa: B027
+        """Have the layers that ask for it take the combined batch's statistics. `fraction` scales its gradients."""
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         """Of the variable's own shape and type."""
         variable.assign(value)
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
-        """Of the variables themselves by default."""
-        return flattened(layout, tensors)
+        """Inside a compiled function: the tensors, or by default the layout's variables, as one flat vector."""
+        tensors = [variable.value for variable in layout.variables] if tensors is None else tensors
+        parts = [ops.cast(ops.reshape(tensor, [-1]), layout.dtype) for tensor in tensors]
+        return ops.concatenate(parts) if parts else ops.zeros([0], layout.dtype)
 
     def load(self, layout: FlatLayout, values: Any) -> None:
         """The reverse, into the variables."""

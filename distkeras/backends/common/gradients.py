@@ -24,6 +24,7 @@ from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
 from distkeras.model.optimizers.traits import intercepted, is_element_wise, moment_of, state_variables
 from distkeras.model.step import StepParts
+from distkeras.model.variables import distinct
 
 _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays its compile time
 
@@ -146,7 +147,7 @@ class SplitReplica(BaseReplica):
     def _sort(self, gradients: Mapping[int, Any]) -> None:
         weights = self.layout.trainable.variables
         sparse = [weight for weight in weights if self.engine.sparse_parts(gradients[id(weight)])]
-        self._sparse = list({id(each): each for each in (*self._weights.tables, *sparse)}.values())
+        self._sparse = distinct([*self._weights.tables, *sparse])
         without = [weight for weight in weights if gradients[id(weight)] is None]
         self._optional = without if self.engine.branches_freely else []
         left_out = set(map(id, (*self._sparse, *without))) - set(map(id, self._optional))

@@ -1,7 +1,7 @@
 """Weights each replica's loss so that the replicas' gradients add up to that of the combined batch.
 
 A Keras loss is a sum over a divisor: the rows, the valid positions under a mask, the total sample weight,
-or 1. A replica's part of the combined loss is its own loss times its share of that divisor.
+or 1. A replica's part of the combined loss is its own loss times its fraction of that divisor.
 """
 
 from __future__ import annotations
@@ -54,17 +54,17 @@ class LossTerms:
             internals.total_loss(self._model, x, y, internals.forward(self._model, x, False), weight, False)
         return ops.stack(measured) if measured else ops.zeros([0], self._wide)
 
-    def factors(self, share: float, own: np.ndarray | None, total: np.ndarray | None) -> np.ndarray:
-        """For `scaled`: each term's share of its divisor, relative to the replica's `share` of the rows."""
+    def factors(self, fraction: float, own: np.ndarray | None, total: np.ndarray | None) -> np.ndarray:
+        """For `scaled`: each term's fraction of its divisor, relative to the replica's `fraction` of the rows."""
         factors = np.ones(len(self.divisors))
         for index, divisor in self.divisors.items():
             if divisor is Divisor.NONE:
-                factors[index] = 1 / share
+                factors[index] = 1 / fraction
             elif divisor is Divisor.MEASURED and own is not None and total is not None:
-                factors[index] = own[index] / total[index] / share if total[index] else 0
+                factors[index] = own[index] / total[index] / fraction if total[index] else 0
         return factors
 
-    def scaled(self, factors: Any, share: Any) -> AbstractContextManager[None]:
+    def scaled(self, factors: Any, fraction: Any) -> AbstractContextManager[None]:
         """Multiply each term by its factor. The mean over rows of the logged loss is then Keras's too."""
 
         def scale(index: int, loss: Callable[..., Any], *arguments: Any) -> Any:
@@ -73,9 +73,9 @@ class LossTerms:
                 return value
             return _times(value, factors[index])
 
-        return self._changed(scale, share)
+        return self._changed(scale, fraction)
 
-    def weighted(self, share: Any, total: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    def weighted(self, fraction: Any, total: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """`scaled`, in a step that can ask for the `total` over the replicas as it goes."""
 
         def weigh(index: int, loss: keras.Loss, *arguments: Any) -> Any:
@@ -83,15 +83,15 @@ class LossTerms:
             if divisor is Divisor.ROWS:
                 return loss(*arguments)
             part = ratio(own, total(own)) if divisor is Divisor.MEASURED else ops.ones((), self._wide)
-            return _times(loss(*arguments), ratio(part, share))
+            return _times(loss(*arguments), ratio(part, fraction))
 
-        return self._changed(weigh, share)
+        return self._changed(weigh, fraction)
 
     @contextmanager
-    def _changed(self, term: Callable[..., Any], share: Any) -> Iterator[None]:
+    def _changed(self, term: Callable[..., Any], fraction: Any) -> Iterator[None]:
         with (
             internals.intercepted_losses(self._model, term),
-            internals.dividing_activity(self._model, lambda _: ops.where(share > 0, share, 1.0)),
+            internals.dividing_activity(self._model, lambda _: ops.where(fraction > 0, fraction, 1.0)),
         ):
             yield
 

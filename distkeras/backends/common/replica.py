@@ -52,10 +52,7 @@ class BaseReplica:
         self._weights = GatheredWeights(engine, self.layout, binding)
         self.no_rows = self._weights.nothing
         self._batch_specs = batch_specs(binding)
-
-    @property
-    def jit_compile(self) -> bool:
-        return bool(self.model.jit_compile)
+        self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
         return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]

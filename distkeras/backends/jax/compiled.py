@@ -13,6 +13,7 @@ import numpy as np
 from distkeras.backends.common.engine import Touched
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.errors import DataError
+from distkeras.model.variables import distinct
 
 
 class Compiled:
@@ -42,10 +43,6 @@ class Compiled:
 
     def _arguments(self, arrays: Sequence[np.ndarray]) -> tuple[list[Any], list[Any], list[np.ndarray]]:
         return values_of(self._kept), values_of(self._others), list(map(narrowed, arrays))
-
-
-def distinct(variables: Sequence[Any]) -> list[Any]:
-    return list({id(variable): variable for variable in variables}.values())
 
 
 @contextmanager

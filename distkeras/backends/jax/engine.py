@@ -16,13 +16,14 @@ from jax.experimental import io_callback
 from distkeras.arrays import aligned_empty
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
 from distkeras.backends.jax import compiled, internals
-from distkeras.backends.jax.compiled import distinct, holding, narrowed
+from distkeras.backends.jax.compiled import holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
 from distkeras.model.inspection import overrides
 from distkeras.model.internals import is_stateless
+from distkeras.model.variables import distinct
 
 _PIECE_BYTES, _PIECE_STEPS = 4 * 2**20, 128
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")

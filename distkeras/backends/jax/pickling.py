@@ -12,14 +12,9 @@ import numpy as np
 from distkeras.backends.protocols import Objects
 
 
-class JaxObjects:
-    """`protocols.Objects`."""
-
+class JaxObjects(Objects):
     def is_variable(self, thing: Any) -> bool:
         return isinstance(thing, keras.Variable)
-
-    def variables_inside(self, model: keras.Model) -> list[Any]:
-        return []
 
     def reduce(self, thing: Any) -> tuple[Any, ...] | None:
         if isinstance(thing, jax.core.Tracer):  # left over from a trace
@@ -28,12 +23,6 @@ class JaxObjects:
             array = np.asarray(thing)  # as plain bits, which pickle keeps out of its stream whatever the type
             return _array, (array.view(f"V{array.itemsize}"), array.dtype.name)
         return None
-
-    def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-        return attributes
-
-    def revive(self, thing: Any) -> None:
-        pass
 
 
 def _array(bits: np.ndarray, dtype: str) -> jax.Array:

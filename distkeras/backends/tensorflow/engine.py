@@ -74,9 +74,9 @@ class GraphEngine(Engine):
         nothing = [np.zeros((0, *(n or 1 for n in feed.shape)), feed.numpy_dtype) for feed in binding.feeds]
         loop(*weights, np.zeros(1, np.int32), *nothing)
 
-    def synchronize(self, model: keras.Model, total: Total, share: Callable[[], Any]) -> None:
+    def synchronize(self, model: keras.Model, total: Total, fraction: Callable[[], Any]) -> None:
         for layer in synchronized_layers(model):
-            internals.set_moments(layer, Moments(total, share))
+            internals.set_moments(layer, Moments(total, fraction))
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         variable.value.assign(value, read_value=False)

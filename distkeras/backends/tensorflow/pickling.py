@@ -12,14 +12,9 @@ from distkeras.backends.protocols import Objects
 from distkeras.backends.tensorflow import internals
 
 
-class GraphObjects:
-    """`protocols.Objects`."""
-
+class GraphObjects(Objects):
     def is_variable(self, thing: Any) -> bool:
         return isinstance(thing, keras.Variable | tf.Variable)
-
-    def variables_inside(self, model: keras.Model) -> list[Any]:
-        return []
 
     def reduce(self, thing: Any) -> tuple[Any, ...] | None:
         if isinstance(thing, tf.Variable):

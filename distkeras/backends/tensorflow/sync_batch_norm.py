@@ -14,7 +14,7 @@ from distkeras.backends.common.engine import Total
 @dataclass(frozen=True)
 class Moments:
     total: Total
-    share: Callable[[], Any]  # by which this worker's gradients are yet to be multiplied
+    fraction: Callable[[], Any]  # by which this worker's gradients are yet to be multiplied
 
     def __call__(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> tuple[tf.Tensor, tf.Tensor]:
         counted = tf.ones_like(inputs) if mask is None else tf.cast(mask[..., None], inputs.dtype) + 0 * inputs
@@ -35,7 +35,7 @@ class Moments:
             return self.total(own), backward
 
         def backward(upstream: tf.Tensor) -> tf.Tensor:
-            return self._total(upstream * share) * tf.math.divide_no_nan(tf.ones_like(share), share)
+            return self._total(upstream * fraction) * tf.math.divide_no_nan(tf.ones_like(fraction), fraction)
 
-        share = tf.cast(self.share(), values.dtype)  # read out here, or `custom_gradient` would want a gradient for it
+        fraction = tf.cast(self.fraction(), values.dtype)  # read here, or `custom_gradient` would want its gradient
         return total(values)

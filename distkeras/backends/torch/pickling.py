@@ -13,8 +13,8 @@ from distkeras.backends.protocols import Objects
 from distkeras.model.internals import all_layers
 
 
-class TorchObjects:
-    """`protocols.Objects`. A module's buffers, such as running statistics, count as variables."""
+class TorchObjects(Objects):
+    """A module's buffers, such as running statistics, count as variables."""
 
     def __init__(self) -> None:
         self._buffers = WeakIdKeyDictionary()  # of the modules that have been met
@@ -36,17 +36,14 @@ class TorchObjects:
         # As plain bits, which pickle keeps out of its stream, and which belong to no device.
         bits = thing.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         tensor = bits, thing.dtype, tuple(thing.shape)
-        return (
-            (_parameter, (thing.requires_grad, *tensor)) if isinstance(thing, torch.nn.Parameter) else (_tensor, tensor)
-        )
+        if isinstance(thing, torch.nn.Parameter):
+            return _parameter, (thing.requires_grad, *tensor)
+        return _tensor, tensor
 
     def attributes_to_send(self, thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(thing, torch.nn.Module):
             self._meet(thing)
         return attributes
-
-    def revive(self, thing: Any) -> None:
-        pass
 
     def _meet(self, module: torch.nn.Module) -> None:
         for buffer in module.buffers(recurse=False):
