@@ -25,17 +25,17 @@ Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if th
 @dataclass(frozen=True)
 class Gradient:
     dense: np.ndarray  # flat
-    embeddings: Sequence[SparseGradient] = ()  # of those that the optimizer steps whole
+    embeddings: Sequence[SparseGradient] = ()  # of the embeddings that the optimizer steps whole
     tables: Sequence[SparseGradient] = ()  # of those that it steps a row at a time
 
 
 @dataclass(frozen=True)
 class Steps:
-    """What came of the steps over a chunk. They end early at a loss that is not finite."""
+    """The result of the steps over a chunk. They end early at a loss that is not finite."""
 
     weights: np.ndarray
     metrics: np.ndarray  # the state of the loss and the metrics, for these steps alone
-    loss: float  # their mean
+    loss: float  # the mean over these steps
     count: int
 
 
@@ -60,7 +60,7 @@ class Replica(Protocol):
     no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
-        """The rows of those that training on the batches will touch."""
+        """The rows of its tables that training on the batches will touch."""
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         """The state of the metrics after `test_step` on each batch."""
@@ -82,14 +82,14 @@ class Replica(Protocol):
     def set_learning_rates(self, rates: Sequence[float | None]) -> None: ...
 
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
-        """Those in which one worker's replica differs from another's: the model's, and the optimizer's."""
+        """The variables in which one worker's replica differs from another's: the model's, and the optimizer's."""
 
 
 class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
     def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
-        """The weights go in and come out as compact vectors of `rows`."""
+        """Take a step on each batch. The weights go in and come out as the gathered weights of `rows`."""
 
     def skip_steps(self, steps: int) -> None:
         """Move the optimizer's count of steps, which its schedule follows."""
@@ -111,13 +111,13 @@ class GradientReplica(Replica, Protocol):
         """This replica's part of the combined gradient, the state of its metrics, and its loss."""
 
     def no_gradient(self) -> Gradient:
-        """The part of a replica that has no rows in this step."""
+        """The gradient of a replica that has no rows in this step."""
 
     def apply(self, weights: np.ndarray, gradient: Gradient) -> None:
-        """Unless `sliced`: one step of the optimizer, in place."""
+        """Take one step of the optimizer, in place. Only if not `sliced`."""
 
     def apply_slice(self, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """If `sliced`: a slice of the weights, of full length, after one step."""
+        """Return a slice of the weights, padded to full length, after one step. Only if `sliced`."""
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
         """The sliced optimizer's state. Per-weight arrays are flat, under keys such as "momentum/"."""
@@ -136,7 +136,7 @@ class Peers(Protocol):
     def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray: ...
 
     def gather(self, site: int, values: np.ndarray) -> np.ndarray:
-        """Every worker's, end to end."""
+        """Every worker's values, end to end."""
 
 
 class SteppingReplica(Replica, Protocol):

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    """Its library must be configured first, so it is imported only by the first call that needs it."""
+    """A backend's library must be configured before it loads, so each file is imported only when it is needed."""
 
-    configure: Callable[[int], None]  # a worker's process, given its threads. Call it before anything imports Keras
-    gpus: Callable[[], int]  # how many it can use. Asking settles which they are
+    configure: Callable[[int], None]  # sets a worker's number of threads. Call it before anything imports Keras
+    gpus: Callable[[], int]  # how many GPUs it can use. After this call they can no longer be chosen
     has_started: Callable[[], bool]  # whether it has settled on its GPUs in this process
 
     def __init__(self, package: str) -> None:

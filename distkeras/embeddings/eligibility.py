@@ -20,7 +20,7 @@ _WHOLE_TABLE_OPTIONS = (
 
 
 def embedding_layers(layout: ModelLayout) -> dict[int, keras.layers.Embedding]:
-    """By the place of their weights among the trainable ones."""
+    """The model's embedding layers, keyed by the place of their weights among the trainable ones."""
     places = {id(variable): place for place, variable in enumerate(layout.trainable.variables)}
     layers = (layer for layer in internals.all_layers(layout.model) if isinstance(layer, keras.layers.Embedding))
     found = {
@@ -33,7 +33,7 @@ def embedding_layers(layout: ModelLayout) -> dict[int, keras.layers.Embedding]:
 
 
 def layer_obstacle(layer: keras.layers.Embedding, dtype: str) -> str | None:
-    """`dtype`: of the flat weights."""
+    """What in the layer keeps it from being a table, if anything. `dtype` is that of the flat weights."""
     if type(layer).call is not keras.layers.Embedding.call or layer.lora_enabled:
         return "the layer has a `call` of its own"
     if layer.embeddings.regularizer:
@@ -44,7 +44,7 @@ def layer_obstacle(layer: keras.layers.Embedding, dtype: str) -> str | None:
 
 
 def optimizer_obstacle(optimizer: keras.Optimizer, table: keras.Variable, *, lazy: bool) -> str | None:
-    """`lazy`: rows that were not looked up may be left as they are."""
+    """Why the optimizer cannot step single rows, if it cannot. If `lazy`, it may skip rows that were not looked up."""
     if not is_stock_element_wise(optimizer):
         return f"{type(optimizer).__name__} has no form for single rows"
     for option in _WHOLE_TABLE_OPTIONS:

@@ -36,14 +36,14 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class RowSet:
-    """A *compact* vector is the flat weights less the rows that are not selected. With all rows, it is the whole."""
+    """Some rows of each table. Its *gathered weights* are the flat weights without the tables' other rows."""
 
-    size: int  # of the whole
+    size: int  # of the flat weights
     tables: Sequence[Table] = ()
     ids: Sequence[np.ndarray] = ()  # of each table: int64, ascending, each once
 
     def with_ids(self, ids: Sequence[np.ndarray]) -> RowSet:
-        """Those may be in any order, and repeat."""
+        """Another set of rows of the same tables. The ids may be in any order, and may repeat."""
         return RowSet(self.size, self.tables, [_unique(each) for each in ids])
 
     def everything(self) -> RowSet:
@@ -58,25 +58,25 @@ class RowSet:
 
     @cached_property
     def length(self) -> int:
-        """Of a compact vector."""
+        """The length of the gathered weights."""
         return self._at(self.size)
 
     def span(self, start: int, stop: int) -> slice:
-        """Where that stretch of the whole is in a compact vector. It must not cut a row."""
+        """Where that stretch of the flat weights lies in the gathered weights. It must not cut a row."""
         return slice(self._at(start), self._at(stop))
 
     def ids_in(self, start: int, stop: int) -> np.ndarray:
-        """For a stretch of one table: the selected rows, counted from its start."""
+        """The ids in a stretch of one table, counted from the stretch's first row."""
         table, ids = next(pair for pair in zip(self.tables, self.ids, strict=True) if start < pair[0].stop)
         first, last = (start - table.start) // table.width, (stop - table.start) // table.width
         return ids[slice(*np.searchsorted(ids, [first, last]))] - first
 
     def rows(self, gathered: np.ndarray) -> list[np.ndarray]:
-        """Of each table, as views."""
+        """Each table's rows in the gathered weights, as views."""
         return [gathered[span].reshape(-1, table.width) for table, span in zip(self.tables, self._spans, strict=True)]
 
     def take(self, weights: np.ndarray) -> np.ndarray:
-        """Without tables, `weights` itself."""
+        """Gather from the flat weights. Without tables, this returns `weights` itself."""
         if not self.tables:
             return weights
         gathered = aligned_empty((self.length,), weights.dtype)
@@ -93,12 +93,11 @@ class RowSet:
             table.within(weights)[ids] = rows
 
     def adopt(self, gathered: np.ndarray, other: RowSet, values: np.ndarray) -> None:
-        """Write into this one's `gathered` all that the two have in common, from the other's `values`."""
+        """Copy what both sets have from the other's gathered weights, `values`, into this one's."""
         for (_, own), (_, others) in zip(self._others(), other._others(), strict=True):
             gathered[own] = values[others]
-        for ids, rows, other_ids, given in zip(
-            self.ids, self.rows(gathered), other.ids, other.rows(values), strict=True
-        ):
+        by_table = zip(self.ids, self.rows(gathered), other.ids, other.rows(values), strict=True)
+        for ids, rows, other_ids, given in by_table:
             here, there = in_common(ids, other_ids)
             rows[here] = given[there]
 
@@ -119,7 +118,7 @@ class RowSet:
         return offset
 
     def _others(self) -> Iterator[tuple[slice, slice]]:
-        """Each stretch that is no table: in the whole, and in a compact vector."""
+        """Where each stretch outside the tables lies in the flat weights, and in the gathered ones."""
         for start, stop in between(self.size, self.tables):
             first = self._at(start)
             yield slice(start, stop), slice(first, first + stop - start)
@@ -138,7 +137,7 @@ def between(size: int, tables: Sequence[Table]) -> list[tuple[int, int]]:
 
 
 def in_common(ids: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places in each of the ids that both have."""
+    """Where the ids that both arrays have are in the first, and in the second."""
     return np.intersect1d(ids, others, assume_unique=True, return_indices=True)[1:]
 
 

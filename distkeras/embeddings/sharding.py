@@ -63,7 +63,7 @@ class OwnedRows:
             own.append((ids.astype(np.int64), rows))
         return own
 
-    def share(self, weights: np.ndarray) -> None:
+    def publish(self, weights: np.ndarray) -> None:
         """Bring every row of every worker up to date."""
         for table, unshared in zip(self.tables, self._unshared, strict=True):
             rows, block = table.within(weights), max(2**19 // table.width, 1) * self._exchange.workers

@@ -1,1 +1,1 @@
-"""A Keras model outside its own process: packed, laid out flat, and read back."""
+"""What a run knows of a Keras model: its variables, its step, its inputs and its optimizers."""

@@ -1,7 +1,4 @@
-"""Checks that a model is one that can be run, and gathers what to compile it with.
-
-Layers that are not ready to be run, or cannot be run on rows that are spread over workers.
-"""
+"""Checks that a model and its layers can be run on workers, and compiles it with a trainer's arguments."""
 
 from __future__ import annotations
 
@@ -95,13 +92,13 @@ def check_stateless(model: keras.Model, assignment: RowAssignment | None = None)
     rest = assignment and (assignment.training_rows % assignment.batch_size or assignment.validation_rows)
     if assignment and assignment.workers == 1 and not rest:
         return
-    for layer in stateful_layers(model):
+    if layers := stateful_layers(model):
         remedy = (
             "or train with one worker, no validation and only full batches" if assignment else "and load the weights"
         )
         raise ModelError(
-            f"Layer {layer.name!r} is stateful: it carries each row's state over to the next batch, but Spark keeps "
-            f"no order of batches. Build the model with `stateful=False` for whole sequences, {remedy}."
+            f"Layer {layers[0].name!r} is stateful: it carries each row's state over to the next batch, but Spark "
+            f"keeps no order of batches. Build the model with `stateful=False` for whole sequences, {remedy}."
         )
 
 

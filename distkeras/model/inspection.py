@@ -8,7 +8,7 @@ from typing import Any
 
 
 def is_from_keras(thing: Any) -> bool:
-    """Or from a backend."""
+    """Whether Keras or a backend defines it."""
     return (getattr(thing, "__module__", None) or "").partition(".")[0] in ("keras", "tensorflow", "jax", "torch")
 
 

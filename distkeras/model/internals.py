@@ -36,7 +36,7 @@ _COMPILED = [
     "_compiled_trainable_state",
 ]
 _GLOBAL_GENERATOR = "global_seed_generator"
-PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_compile_loss"}  # behind public ones
+PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_compile_loss"}  # attributes that hold public settings
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
@@ -57,7 +57,7 @@ def set_layer_trainable(layer: keras.Layer, trainable: bool) -> None:
 
 @contextmanager
 def unlocked(thing: Any) -> Iterator[None]:
-    """A built layer takes new metrics."""
+    """Inside, a built layer takes new metrics."""
     tracker = getattr(thing, "_tracker", SimpleNamespace(locked=False))
     locked, tracker.locked = tracker.locked, False
     try:
@@ -67,7 +67,7 @@ def unlocked(thing: Any) -> Iterator[None]:
 
 
 def untracked(value: Any) -> Any:
-    """With plain lists, dicts and sets in place of Keras's, which refer to their layer."""
+    """Copy a value with plain lists, dicts and sets in place of Keras's, which refer to their layer."""
     if isinstance(value, dict):
         return {key: untracked(each) for key, each in value.items()}
     kinds = [kind for kind in (list, tuple, set) if isinstance(value, kind) and not hasattr(value, "_fields")]
@@ -88,8 +88,8 @@ def uncompiled_view(model: keras.Model) -> keras.Model:
     return view
 
 
-def compiled_view(model: keras.Model, arguments: dict[str, Any], lender: keras.Model) -> keras.Model:
-    """An object with the layers of `model` whose step builds nothing in it. It has the metrics of `lender`."""
+def compiled_view(model: keras.Model, arguments: dict[str, Any], metrics_of: keras.Model) -> keras.Model:
+    """An object with the layers of `model` whose step builds nothing in it. It uses another model's metrics."""
     view, loss = uncompiled_view(model), arguments.get("loss")
     names = getattr(model, "output_names", None)
     vars(view).update(
@@ -97,8 +97,8 @@ def compiled_view(model: keras.Model, arguments: dict[str, Any], lender: keras.M
         optimizer=arguments.get("optimizer"),
         loss=loss,
         _compile_loss=None if loss is None else CompileLoss(loss, arguments.get("loss_weights"), output_names=names),
-        _compile_metrics=lender._compile_metrics,
-        _loss_tracker=lender._loss_tracker,
+        _compile_metrics=metrics_of._compile_metrics,
+        _loss_tracker=metrics_of._loss_tracker,
     )
     return view
 
@@ -179,7 +179,7 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
-    """With the compiled ones taken out of their container."""
+    """The model's metrics, with the compiled ones taken out of their container."""
     return [inner for metric in model.metrics for inner in getattr(metric, "metrics", [metric])]
 
 
@@ -211,9 +211,10 @@ def dividing_activity(model: keras.Model, divisor: Callable[[Any], Any]) -> Iter
         return value / keras.ops.cast(divisor(output), value.dtype)
 
     with ExitStack() as stack:
-        for layer in all_layers(model) if sums_activity() else ():
-            if (penalty := layer.activity_regularizer) is not None:
-                stack.enter_context(patched(layer, "activity_regularizer", partial(divided, penalty)))
+        if sums_activity():
+            for layer in all_layers(model):
+                if (penalty := layer.activity_regularizer) is not None:
+                    stack.enter_context(patched(layer, "activity_regularizer", partial(divided, penalty)))
         yield
 
 
@@ -222,7 +223,7 @@ def takes_training(layer: keras.Layer) -> bool:
 
 
 def is_stateless() -> bool:
-    """As in a symbolic call."""
+    """Whether a stateless scope is open, as in a symbolic call."""
     return in_stateless_scope()
 
 
@@ -250,7 +251,7 @@ def set_moments(layer: keras.layers.BatchNormalization, moments: Callable[[Any, 
 
 @contextmanager
 def noticing_assignments(variables: Sequence[Any], notice: Callable[[keras.Variable], object]) -> Iterator[None]:
-    """To those that are Keras's, also in a branch of a graph that is only traced."""
+    """Call `notice` before each write to a Keras variable among these, also in a branch that is only traced."""
 
     def assign(variable: keras.Variable, real: Callable[[Any], None], value: Any) -> None:
         notice(variable)
@@ -291,7 +292,7 @@ def global_seed_state() -> keras.Variable:
 
 
 def reseed_initializers(model: keras.Model) -> None:
-    """Those that were given no seed draw another, unless the user has seeded Keras and so expects its weights."""
+    """Give initializers without a seed a new one, unless the user has seeded Keras and so expects its weights."""
     if global_state.get_global_attribute("global_random_seed") is None:  # which early releases do not keep
         for initializer in [each for layer in all_layers(model) for each in vars(layer).values()]:
             if isinstance(initializer, keras.Initializer) and getattr(initializer, "_init_seed", 0) is None:
@@ -300,7 +301,7 @@ def reseed_initializers(model: keras.Model) -> None:
 
 @contextmanager
 def as_global_generator(generator: keras.random.SeedGenerator | None) -> Iterator[None]:
-    """Keras has one for each thread. With None, it makes a new one."""
+    """Replace Keras's global seed generator in this thread. With None, Keras makes a new one."""
     before = global_state.get_global_attribute(_GLOBAL_GENERATOR)
     global_state.set_global_attribute(_GLOBAL_GENERATOR, generator)
     try:

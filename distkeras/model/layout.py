@@ -69,7 +69,7 @@ class ModelLayout:
         self.metrics = FlatLayout(distinct(variable for metric in metrics for variable in metric.variables), "float64")
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
-        """Those of an optimizer other than the model's have its number before their key."""
+        """The optimizers' state by key. The keys of an optimizer other than the model's begin with its number."""
         return {
             key if optimizer is self.model.optimizer else f"{index}:{key}": variable
             for index, optimizer in enumerate(self.optimizers)

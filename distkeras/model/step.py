@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepParts:
-    """They travel with the model."""
+    """What a step needs beside the model's weights. It is pickled together with the model."""
 
     optimizers: list[tuple[keras.Optimizer, list[Any]]] = field(default_factory=list)  # with their variables
     held: list[Any] = field(default_factory=list)  # variables that are no weights, such as one that a loss holds

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Of a tensor or a variable, as it is now."""
+    """The current value of a tensor or a variable."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     return np.asarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))

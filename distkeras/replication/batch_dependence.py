@@ -32,8 +32,9 @@ class Split:
 
 
 def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Split:
-    """The subject's variables begin with the `writable` ones, and end with its random states.
+    """Find what depends on other rows of a batch, and how to merge the variables that the step writes.
 
+    The subject's variables begin with the `writable` ones, and end with its random states.
     Keras's own layers run as in inference, which takes out BatchNormalization and noise. If the user's draw random
     numbers, so do they. Of a step that is random even then, only the compiled losses can be compared.
     """
@@ -50,10 +51,10 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
             with warnings.catch_warnings(action="ignore"):
                 whole, *parts = (subject.observe(each, calmed) for each in data)
                 losses = list(_losses_across_rows(subject.model, whole, coarse))
-                culprits = [*_layers_across_rows(layers, whole, parts, coarse), *losses]
-                culprits = culprits or list(_step_across_rows(subject.model, whole, parts, coarse))
+                causes = [*_layers_across_rows(layers, whole, parts, coarse), *losses]
+                causes = causes or list(_step_across_rows(subject.model, whole, parts, coarse))
                 draws = any(place >= writable for place in whole.written)
-                is_random = draws or (culprits and _vary(whole, subject.observe(data[0], calmed)))
+                is_random = draws or (causes and _vary(whole, subject.observe(data[0], calmed)))
         except Exception:  # it takes only batches of a certain size, say
             break
         written = {place for seen in (whole, *parts) for place in seen.written if place < writable} - set(merges)
@@ -61,18 +62,18 @@ def split(subject: Subject, binding: Binding, batch: Batch, writable: int) -> Sp
         merges |= {place: how or "mean" for place, how in found.items()}
         if not is_random:
             unmerged = [subject.variables[place] for place, how in found.items() if how is None]
-            return Split([*map(_warning, culprits), *map(_written_warning, unmerged)][:1], merges)
+            return Split([*map(_warning, causes), *map(_written_warning, unmerged)][:1], merges)
     return Split(list(map(_warning, losses)), merges)
 
 
 def values_of(gradient: Any) -> Any:
-    """Of an embedding's, the rows that were looked up."""
+    """The rows of a sparse gradient, or a dense one as it is."""
     sparse = backends.load().engine.sparse_parts(gradient)
     return sparse[1] if sparse else gradient
 
 
 def differ(these: Sequence[Any], those: Sequence[Any], coarse: bool = False) -> bool:
-    """By more than rounding does, taking each side as one vector. `coarse`: half precision went into them."""
+    """Whether the two sides, each as one vector, differ by more than rounding: that of half precision if `coarse`."""
     pairs = [(as_array(this), as_array(that)) for this, that in zip(these, those, strict=False)]
     if len(these) != len(those) or any(this.shape != that.shape for this, that in pairs):
         return True
@@ -102,7 +103,7 @@ def _means_differ(values: Sequence[Any], pieces: Sequence[Sequence[Any]], coarse
 def _layers_across_rows(
     layers: Sequence[keras.Layer], whole: Observation, parts: Sequence[Observation], coarse: bool
 ) -> Iterator[str]:
-    """From the inputs onwards."""
+    """Name the layers whose output for a row changes with the batch, from the inputs onwards."""
     for place, outputs in whole.outputs.items():
         by_output = zip(outputs, *(part.outputs.get(place, []) for part in parts), strict=False)
         if any(_rows_differ(value, pieces, coarse) for value, *pieces in by_output):
@@ -110,7 +111,7 @@ def _layers_across_rows(
 
 
 def _losses_across_rows(model: keras.Model, whole: Observation, coarse: bool) -> Iterator[str]:
-    """Each is given the parts of what it got for the whole, so noise in the model does not matter."""
+    """Name the losses that are no mean over rows. Each gets parts of the whole's outputs, so noise does not matter."""
 
     def on(span: slice, loss: keras.Loss, arguments: tuple[Any, ...]) -> Any:
         def call(arguments: tuple[Any, ...]) -> Any:
@@ -153,7 +154,7 @@ def _vary(first: Observation, second: Observation) -> bool:
 
 
 def _merge_of(before: np.ndarray, place: int, whole: Observation, parts: Sequence[Observation]) -> Merge | None:
-    """How the parts' changes to a variable make that of the whole."""
+    """The merge that turns the parts' changes to a variable into the whole batch's change, if there is one."""
     wanted, *changes = (seen.written.get(place, before).astype(float) - before for seen in (whole, *parts))
     slack = 1e-3 * np.abs(wanted).max(initial=0) + 1e-6 * np.abs(before.astype(float))
     return next(
@@ -161,9 +162,9 @@ def _merge_of(before: np.ndarray, place: int, whole: Observation, parts: Sequenc
     )
 
 
-def _warning(culprit: str) -> str:
+def _warning(cause: str) -> str:
     return (
-        f"{culprit} looks at other rows of its batch, or is no mean over rows. It sees one worker's batch, not the "
+        f"{cause} looks at other rows of its batch, or is no mean over rows. It sees one worker's batch, not the "
         "combined batch, so the weights will not be those of `fit` on that. Choose `batch_size` for it, or use "
         "one worker."
     )

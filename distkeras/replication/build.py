@@ -1,4 +1,4 @@
-"""Makes the driver's copy of a compiled model, built for a table."""
+"""Makes the driver's copy of a compiled model, built for the user's data."""
 
 from __future__ import annotations
 
@@ -78,9 +78,9 @@ def build(
             failures.append(error)
         else:
             return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
+    remedy = _OPEN_BATCH if "None" in str(failures[0]) and not batch_rows else ""
     raise ModelError(
-        f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}"
-        + _OPEN_BATCH * ("None" in str(failures[0]) and not batch_rows)
+        f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}{remedy}"
     ) from failures[0]
 
 
@@ -97,7 +97,7 @@ def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: 
         if model.run_eagerly:  # which builds it, if tracing could not
             _rehearse(model, "test_step", matched)
         is_trained = "train_step" in methods and bool(model.trainable_weights)
-        parts = StepParts([(model.optimizer, model.trainable_weights)] * is_trained)
+        parts = StepParts([(model.optimizer, model.trainable_weights)] if is_trained else [])
     if "test_step" in methods and own:
         names = {mean.name for mean in parts.logged}
         more = [mean for mean in _logged(model, _rehearse(model, "test_step", matched)) if mean.name not in names]
@@ -106,7 +106,7 @@ def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: 
 
 
 def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
-    """Build them. The model's own go on from their state, as in a second `fit`."""
+    """Build the copy's optimizers. The model's own go on from their state, as in a second `fit`."""
     built.layout.parts.build_optimizers()
     weights, optimizers = built.layout.trainable.variables, built.layout.optimizers
     for optimizer, original in zip(optimizers, built.copy.source_of(optimizers), strict=True):
@@ -154,7 +154,7 @@ def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: lis
 
 
 def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
-    """What a step returns. It changes no variable, and makes those that the step needs."""
+    """Go through a step, and return its logs. That makes the variables that it needs, and changes none."""
     engine = backends.load().engine
     if engine.trace and _is_traced(model):
         return engine.trace(getattr(model, method), matched.binding)

@@ -1,7 +1,4 @@
-"""The driver's copy of a model: the one that callbacks see, and that the user gets back.
-
-A model on its way to the workers.
-"""
+"""Copies of the caller's model: the driver's, which callbacks see and the user gets back, and the workers'."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ from distkeras.replication.pickling import Pickled, dump, load
 class Copy:
     model: keras.Model
     originals: list[Any]  # the caller's layers, losses, optimizers, variables and so on
-    copies: list[Any]  # of those, in turn
+    copies: list[Any]  # of those, in the same order
 
     def of(self, originals: Iterable[Any]) -> list[Any]:
         return _mapped(originals, self.originals, self.copies)
@@ -37,7 +34,7 @@ class Copy:
 
 
 def copy_of(model: keras.Model, given: Mapping[str, Any]) -> Copy:
-    """Compiled with `given` in place of the model's own arguments. Its optimizers are new.
+    """Make the driver's copy, compiled with `given` in place of the model's own arguments. Its optimizers are new.
 
     It has the caller's own classes and functions, and the variables that only those or a loss hold: a callback that
     assigns to one of them has no other way to name it. All the model's own state is copied.
@@ -57,17 +54,17 @@ def copy_of(model: keras.Model, given: Mapping[str, Any]) -> Copy:
 
 
 def new_optimizer(like: keras.Optimizer) -> keras.Optimizer:
-    """With its settings, and none of its state."""
+    """Copy an optimizer's settings, and none of its state."""
     return load(dump(like))[0]
 
 
 def variables_among(things: Iterable[Any]) -> list[Any]:
-    """Those of Keras, and the backend's own."""
+    """Pick out the variables of Keras, and the backend's own."""
     return list(filter(backends.load().objects.is_variable, things))
 
 
 def _mapped(things: Iterable[Any], keys: list[Any], values: list[Any]) -> list[Any]:
-    """What is shared, or new, stands for itself."""
+    """Map things by identity. One that is not among the keys is shared or new, and stands for itself."""
     found = dict(zip(map(id, keys), values, strict=True))
     return [found.get(id(thing), thing) for thing in things]
 
@@ -92,14 +89,14 @@ def send(model: keras.Model, parts: StepParts | None = None) -> SentModel:
 
 
 def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:
-    """A new model. `adapt` may change or replace each optimizer. The process takes the sender's settings."""
+    """Unpickle a model. `adapt` may change or replace each optimizer. The process takes the sender's settings."""
     stream, (floatx, epsilon, image_format), of_backend = msgspec.msgpack.decode(sent.recipe)
     keras.config.set_floatx(floatx)
     keras.config.set_epsilon(epsilon)
     keras.config.set_image_data_format(image_format)
     backends.load().engine.adopt(of_backend)
     model, parts = load(Pickled(stream, msgspec.msgpack.decode(sent.archive, type=list[memoryview])))[0]
-    for optimizer, _ in parts.optimizers if adapt else ():
+    for optimizer, _ in parts.optimizers:
         if adapt and (adapted := adapt(optimizer)) is not optimizer:  # in place, for whatever refers to it
             object.__setattr__(optimizer, "__class__", type(adapted))
             object.__setattr__(optimizer, "__dict__", vars(adapted))

@@ -16,7 +16,7 @@ _PLAIN = {str, bytes, int, float, bool, type(None)}
 
 
 def reachable(code: types.FunctionType | type) -> Iterator[Any]:
-    """It follows the code of the same module, and code that cannot be imported, but not that of libraries."""
+    """Yield all that the code can reach, through its own module and code that cannot be imported, but not libraries."""
     home, seen, pending = code.__module__, set(), [code]
 
     def is_followed(thing: Any) -> bool:
@@ -43,7 +43,7 @@ def reachable(code: types.FunctionType | type) -> Iterator[Any]:
 
 
 def read_through_modules(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """Such as `settings.BETA`, by name. A module travels as its name, so an executor has its own."""
+    """Yield names such as `settings.BETA` with their values. A module travels by name, so an executor has its own."""
     for module in _globals_read(function):
         if isinstance(module, types.ModuleType):
             names = _names(function.__code__) & vars(module).keys()

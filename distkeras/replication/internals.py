@@ -60,7 +60,7 @@ def _fill(container: Any, state: tuple[Any, Any]) -> None:
 
 
 def attributes_to_send(thing: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Without what is cached, and what is keyed by identity. `revive` makes that anew."""
+    """Leave out what is cached, and what is keyed by identity. `revive` makes that anew."""
     if isinstance(thing, keras.Model):
         attributes = {k: v for k, v in attributes.items() if k not in _OF_THE_LAST_FIT}
         attributes |= dict.fromkeys(_COMPILED_FUNCTIONS & attributes.keys())
@@ -103,7 +103,7 @@ def _key(variable: Any) -> Any:
 
 
 def revive(things: Sequence[Any], in_backend: Callable[[Any], None]) -> None:
-    """Once all of them have their attributes."""
+    """Remake what `attributes_to_send` left out. Call this once all the things have their attributes."""
     for thing in things:
         if isinstance(thing, keras.Model) and "_nodes_by_depth" in vars(thing) and not isinstance(thing, Function):
             inject_functional_model_class(type(thing))  # a subclass that is given inputs and outputs changes its bases
@@ -138,18 +138,18 @@ def storage_of(variable: keras.Variable) -> Any:
 
 
 def reduce_function(pickler: Pickler, function: types.FunctionType) -> tuple[Any, ...]:
-    """By value, even if it could be imported."""
+    """Pickle a function by value, even if it could be imported."""
     return pickler._dynamic_function_reduce(function)
 
 
 def reduce_as_new_class(kind: type) -> tuple[Any, ...]:
-    """By value, as a class of its own. cloudpickle would overwrite one that the process already has."""
+    """Pickle a class by value, as a new one. cloudpickle would overwrite one that the process already has."""
     make, (*arguments, _, extra), *rest = cloudpickle._dynamic_class_reduce(kind)
     return make, (*arguments, None, extra), *rest
 
 
 def sparing_the_original(kind: type, reduced: Any) -> Any:
-    """cloudpickle's reduction of a class, which now leaves it alone when it is loaded in this process."""
+    """Change cloudpickle's reduction of a class so that loading it in this process leaves the class alone."""
     if not isinstance(reduced, tuple) or reduced[-1] is not cloudpickle._class_setstate:
         return reduced
     _sent_from_here.add(kind)

@@ -41,7 +41,7 @@ class Pickled:
 
 
 class _Unsendable(Exception):
-    """The attributes of an object."""
+    """Pickling an object's attributes has failed. The arguments are the object and those attributes."""
 
 
 def dump(thing: Any, shares: Callable[[Any], bool] | None = None, *, values: bool = True) -> Pickled:
@@ -70,7 +70,7 @@ def dump(thing: Any, shares: Callable[[Any], bool] | None = None, *, values: boo
 
 
 def load(pickled: Pickled) -> tuple[Any, list[Any]]:
-    """The copy, and those of the `contents`."""
+    """Returns the copy, and the copies of the `contents`."""
     unpickler = _Unpickler(pickled)
     thing, hollow, remade = unpickler.load(), [], []
     while (entry := unpickler.load())[0] is not None:
@@ -80,7 +80,8 @@ def load(pickled: Pickled) -> tuple[Any, list[Any]]:
         else:
             vars(owner).update(attributes)
         hollow.append(owner)
-        remade += [(owner, *config)] if config else []
+        if config:
+            remade.append((owner, *config))
     internals.revive(hollow, backends.load().objects.revive)
     for owner, names, config, build_config in remade:
         _remake(owner, names, config, build_config)
@@ -88,7 +89,7 @@ def load(pickled: Pickled) -> tuple[Any, list[Any]]:
 
 
 def dumps(thing: Any) -> bytes:
-    """For what has few large arrays."""
+    """Pickle to one string of bytes. That copies the arrays, so use it where they are small."""
     pickled = dump(thing)
     return msgspec.msgpack.encode([pickled.stream, *pickled.buffers])
 

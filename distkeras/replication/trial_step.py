@@ -34,7 +34,7 @@ class Observation:
         return list(self.outputs.values()), [each for _, each in self.losses], [each for each, _ in self.gradients]
 
     def settle(self, values: tuple[list[Any], ...]) -> None:
-        """Put their values in the place of `tensors`, which may have been only traced."""
+        """Replace the `tensors`, which may have been only traced, by their values."""
         outputs, arguments, gradients = values
         self.outputs = dict(zip(self.outputs, outputs, strict=True))
         self.losses = list(zip((loss for loss, _ in self.losses), arguments, strict=True))
@@ -48,7 +48,7 @@ class Subject:
     variables: Sequence[Any]  # all that the step could write
 
     def observe(self, data: Any, calmed: Collection[int] | None = None) -> Observation:
-        """The optimizers are given the gradients, but do not apply them.
+        """Take the step. The optimizers are given the gradients, but do not apply them.
 
         With `calmed`, the layers at those places run as in inference, and each compiled loss is a plain mean.
         """
@@ -81,7 +81,7 @@ class Subject:
 
 @contextmanager
 def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
-    """What it gives has, afterwards, the values that were undone. The global random state comes last."""
+    """Undo writes to the variables, then fill the yielded dict with them by place. The global random state is last."""
     variables = [*variables, internals.global_seed_state()]
     before = list(map(as_array, variables))
     written: dict[int, np.ndarray] = {}
@@ -101,7 +101,7 @@ def is_identical(this: Any, that: Any) -> bool:
 
 
 def _sample(gradient: Any) -> Any:
-    """The check holds several steps' gradients, and each would be as large as the model."""
+    """Keep only some values of a large gradient. The check holds several steps', each as large as the model."""
     if backends.load().engine.sparse_parts(gradient) or (size := math.prod(gradient.shape)) <= _SAMPLE:
         return gradient
     return as_array(gradient).reshape(-1)[np.random.default_rng(0).integers(size, size=_SAMPLE)]

@@ -1,7 +1,4 @@
-"""Before a run, on a few real rows: is a replica the caller's model, and does a batch come apart by its rows?
-
-Workers' metrics are combined by adding their state. This finds the users' metrics for which that is wrong.
-"""
+"""Checks before a run, on a few real rows, that a replica is the caller's model and that a batch can be split."""
 
 from __future__ import annotations
 
@@ -32,31 +29,6 @@ from distkeras.replication.clone import SentModel, receive, send, variables_amon
 from distkeras.replication.trial_step import Observation, Subject
 
 
-def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> None:
-    """A metric's state after two equal batches must be twice that after one. It changes `model`."""
-    suspects = [metric for metric in internals.all_metrics(model) if overrides(metric, "update_state")]
-    if not suspects:
-        return
-    batch = [array[:2] for array in rows]
-    states = []
-    model.reset_metrics()
-    for _ in range(2):
-        try:
-            backends.load().engine.trial(model, "test_step", as_tensors(binding, batch))
-        except Exception:
-            if not overrides(model, "train_step"):
-                raise
-            return  # a GAN, for one, cannot be evaluated
-        states.append([FlatLayout(metric.variables, "float64").read() for metric in suspects])
-    for metric, once, twice in zip(suspects, *states, strict=True):
-        if not np.allclose(2 * once, twice, 1e-3, equal_nan=True):
-            warnings.warn(
-                f"The state of metric {metric.name!r} does not add up over batches, so its values over several "
-                "workers or batches will be wrong. Keep only sums and counts in it.",
-                stacklevel=2,
-            )
-
-
 @dataclass(frozen=True)
 class Checked:
     layout: ModelLayout  # of the driver's copy
@@ -65,7 +37,7 @@ class Checked:
 
 
 def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int, *, combines: bool) -> Checked:
-    """Raises or warns. `combines`: the workers' gradients are to be those of the combined batch."""
+    """Pickle the model for the workers and check it. If `combines`, their step must be that of the combined batch."""
     binding, example = built.match.binding, built.match.example
     is_fixed = binding.rows or stateful_layers(original)
     rows = batch_size if is_fixed else ROWS
@@ -74,9 +46,8 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     callers = _callers(original, given, built)
     expected = _attempt(callers, data)
     layout = _with_thawed(built, callers, expected)
-    sent = send(
-        layout.model, replace(layout.parts, example=[array[: rows if is_fixed else 2].copy() for array in batch])
-    )
+    few_rows = [array[: rows if is_fixed else 2].copy() for array in batch]
+    sent = send(layout.model, replace(layout.parts, example=few_rows))
     sent = replace(sent, archive=spilled([sent.archive]))
 
     own = ModelLayout(*receive(sent))
@@ -109,6 +80,34 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     return Checked(layout, sent, None if is_plain else OwnStep(apart.merges))
 
 
+def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> None:
+    """Workers' metrics are combined by adding their state, so two equal batches must give twice the state of one.
+
+    This changes `model`.
+    """
+    suspects = [metric for metric in internals.all_metrics(model) if overrides(metric, "update_state")]
+    if not suspects:
+        return
+    batch = [array[:2] for array in rows]
+    states = []
+    model.reset_metrics()
+    for _ in range(2):
+        try:
+            backends.load().engine.trial(model, "test_step", as_tensors(binding, batch))
+        except Exception:
+            if not overrides(model, "train_step"):
+                raise
+            return  # a GAN, for one, cannot be evaluated
+        states.append([FlatLayout(metric.variables, "float64").read() for metric in suspects])
+    for metric, once, twice in zip(suspects, *states, strict=True):
+        if not np.allclose(2 * once, twice, 1e-3, equal_nan=True):
+            warnings.warn(
+                f"The state of metric {metric.name!r} does not add up over batches, so its values over several "
+                "workers or batches will be wrong. Keep only sums and counts in it.",
+                stacklevel=2,
+            )
+
+
 def _seeds(layout: ModelLayout) -> list[Any]:
     return [*filter(is_seed, layout.model.variables), *layout.parts.seeds]
 
@@ -127,7 +126,7 @@ def _callers(original: keras.Model, given: Mapping[str, Any], built: Built) -> S
 
 
 def _with_thawed(built: Built, callers: Subject, seen: Observation | Exception) -> ModelLayout:
-    """A teacher that follows its student is frozen, and yet changes."""
+    """Add the frozen weights that the step wrote to `thawed`, such as a teacher's that follows its student."""
     places = seen.written if isinstance(seen, Observation) else ()
     written = set(map(id, built.copy.of(each for place, each in enumerate(callers.variables) if place in places)))
     thawed = [weight for weight in built.layout.frozen if id(weight) in written]
@@ -143,7 +142,7 @@ def _attempt(subject: Subject, data: Any) -> Observation | Exception:
 
 
 def _repeats(subject: Subject, first: Observation, data: Any) -> bool:
-    """A model that draws from the backend's own generator differs even from itself."""
+    """Whether a second step equals the first. One that draws from the backend's own generator does not."""
     second = _attempt(subject, data)
     return isinstance(second, Observation) and not any(_differences(subject, first, subject, second))
 

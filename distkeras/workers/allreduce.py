@@ -1,7 +1,4 @@
-"""The worker of AllReduce: Dai et al., "BigDL: A Distributed Deep Learning Framework for Big Data", 2019.
-
-The worker of AllReduce for a step that does more than take one gradient. Every worker applies the optimizers.
-"""
+"""The workers of AllReduce: Dai et al., "BigDL: A Distributed Deep Learning Framework for Big Data", 2019."""
 
 from __future__ import annotations
 
@@ -24,59 +21,16 @@ from distkeras.transport.compression import Compression
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.synchronous import SingleWorker, SynchronousWorker
 
-_END = -1
-
-
-class SteppingWorker(SynchronousWorker[SteppingReplica]):
-    """It is its replica's `Peers`."""
-
-    _rows: list[int]  # of each worker, in this step
-
-    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        for step_rows, batch in zip_longest(rows.T.tolist(), self.fetch(batches)):
-            self._rows = step_rows
-            taken = self.replica.step(self.weights, batch, self)
-            self._meet(_END, 0)
-            self.weights, self.exchanges = taken.weights, self.exchanges + 1
-            self.count_steps(1, self._rows[self.rank], taken.loss, taken.metrics)
-            self.pace.note([batch] if batch else [])
-            self.add_progress(taken.metrics)
-
-    @property
-    def fraction(self) -> float:
-        return self._rows[self.rank] / sum(self._rows)
-
-    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray:
-        self._meet(site, len(values))
-        return self.combine(values.copy(), lambda parts: merged(how, parts, self._rows))
-
-    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
-        self._meet(site, 0)
-        gathered = self.exchange.all_gather(values.copy() if self.fraction else values[:0])
-        self.lap("communication")
-        return gathered
-
-    def _meet(self, site: int, size: int) -> None:
-        """Workers that took different branches would wait for ever, or add up what does not belong together."""
-        self.lap("compute")
-        calls = self.exchange.all_gather(np.array([site, size])).reshape(-1, 2)
-        self.lap("waiting")
-        if (calls != calls[0]).any():
-            raise ModelError(
-                f"In step {self.steps_taken + 1}, the model's `train_step` applied an optimizer on some workers and "
-                "not on others. AllReduce needs them to agree: let the count of steps decide, not a worker's own "
-                "rows, or train with AveragingTrainer."
-            )
+_END = -1  # the `site` of the meeting at the end of a step
 
 
 @dataclass(frozen=True)
 class AllReduceScheme:
     compression: Compression | None = None
     window = 1
-    adapt_optimizer = None
+    adapt_optimizer = dense_because = None
     combines = True
     overlap = share_rows = False
-    dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:
         return True
@@ -89,15 +43,9 @@ class AllReduceScheme:
         return SteppingWorker(context, context.replicas.stepping(context.own_step))
 
 
-class _LoneWorker(SingleWorker):
-    """With nobody to exchange with, the model's own step needs no help."""
-
-    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        super().train(steps, batches, rows)
-        self.exchanges = self.steps_taken
-
-
 class AllReduceWorker(SynchronousWorker[GradientReplica]):
+    """For Keras's own step: take a gradient, add it up over the workers, and apply the optimizer."""
+
     def __init__(self, context: WorkerContext, replica: GradientReplica, compression: Compression | None) -> None:
         super().__init__(context, replica, compression)
         self.owned = OwnedRows(self.exchange, replica.no_rows.tables)
@@ -111,7 +59,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         parts = padded.reshape(workers, length)
         self.weights, self._slice = padded[: len(weights)], parts[self.rank]
         if workers > 1:  # once the gradient is taken, another's slice only waits to be overwritten
-            self.spare = parts[self.rank - 1]
+            self.scratch = parts[self.rank - 1]
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
@@ -124,9 +72,9 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         if replica.sliced and self.compressed:
             self.weights += self.compressed.summed(dense, self._change)
             self.lap("communication")
-        elif replica.sliced:  # each owner steps its slice, and broadcasts the new weights
+        elif replica.sliced:  # each owner steps its slice, and sends all the new weights
             self.combine(dense, update=partial(replica.apply_slice, self._slice))
-        else:  # each owner broadcasts its slice of the gradient, and all step the whole model, less others' rows
+        else:  # all get the summed gradient, and step the whole model except the table rows that others own
             total = Gradient(
                 self.compressed.summed(dense) if self.compressed else self.combine(dense),
                 to_everyone(self.exchange, gradient.embeddings, replica.lengths, replica.moment, self.combine),
@@ -137,7 +85,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.lap("compute")
 
     def _change(self, total: np.ndarray) -> np.ndarray:
-        """Of this worker's slice in one step. A rounded weight would lose a small step, so this travels instead."""
+        """How one step changes this worker's slice. That travels, as a rounded weight would lose a small step."""
         gradient = aligned_zeros(len(self._slice), total.dtype)
         gradient[: len(total)] = total
         self.lap("communication")
@@ -185,3 +133,56 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         self.count_steps(1, len(batch[0]), loss, metrics)
         self.add_progress(metrics)
         return gradient
+
+
+class SteppingWorker(SynchronousWorker[SteppingReplica]):
+    """For a step that does more than take one gradient. Every worker applies the optimizers.
+
+    The replica calls back for each exchange: this worker is its `Peers`.
+    """
+
+    _rows: list[int]  # of each worker, in this step
+
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
+        for step_rows, batch in zip_longest(rows.T.tolist(), self.fetch(batches)):
+            self._rows = step_rows
+            taken = self.replica.step(self.weights, batch, self)
+            self._meet(_END, 0)
+            self.weights, self.exchanges = taken.weights, self.exchanges + 1
+            self.count_steps(1, self._rows[self.rank], taken.loss, taken.metrics)
+            self.pace.note([batch] if batch else [])
+            self.add_progress(taken.metrics)
+
+    @property
+    def fraction(self) -> float:
+        return self._rows[self.rank] / sum(self._rows)
+
+    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray:
+        self._meet(site, len(values))
+        return self.combine(values.copy(), lambda parts: merged(how, parts, self._rows))
+
+    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
+        self._meet(site, 0)
+        gathered = self.exchange.all_gather(values.copy() if self.fraction else values[:0])
+        self.lap("communication")
+        return gathered
+
+    def _meet(self, site: int, size: int) -> None:
+        """Workers that took different branches would wait for ever, or add up what does not belong together."""
+        self.lap("compute")
+        calls = self.exchange.all_gather(np.array([site, size])).reshape(-1, 2)
+        self.lap("waiting")
+        if (calls != calls[0]).any():
+            raise ModelError(
+                f"In step {self.steps_taken + 1}, the model's `train_step` applied an optimizer on some workers and "
+                "not on others. AllReduce needs them to agree: let the count of steps decide, not a worker's own "
+                "rows, or train with AveragingTrainer."
+            )
+
+
+class _LoneWorker(SingleWorker):
+    """With nobody to exchange with, the model's own step needs no help."""
+
+    def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
+        super().train(steps, batches, rows)
+        self.exchanges = self.steps_taken

@@ -29,7 +29,7 @@ from distkeras.workers.base import Worker
 from distkeras.workers.context import Pending, WorkerContext, together
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
-_PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # for another's rows, whichever is longer
+_PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # to wait for another worker's rows, whichever is longer
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class AsynchronousScheme:
     def dense_because(self) -> str | None:
         if self.row_rule:
             return None
-        remedy = " (`sparse_updates=True` leaves those alone)" * bool(rule_for_rows(self.rule, lazy=True))
+        remedy = " (`sparse_updates=True` leaves those alone)" if rule_for_rows(self.rule, lazy=True) else ""
         return f"the rule {type(self.rule).__name__} may also move the rows that were not looked up{remedy}"
 
     def windows(self, owner: int, rows: int, batch_size: int, epochs: Sequence[int], warmup_steps: int) -> Windows:
-        return Windows(rows, batch_size, epochs, warmup_steps * (owner == 0), self.window, self.ramp)
+        return Windows(rows, batch_size, epochs, warmup_steps if owner == 0 else 0, self.window, self.ramp)
 
     def steps_the_model(self, workers: int) -> bool:
-        """Only if a lone worker's commit puts the centre where that worker is. The rule is tried on one."""
+        """True if a lone worker's commit puts the centre where that worker is, which a trial commit shows."""
         start, end = np.ones(1, np.float32), np.full(1, 1.5, np.float32)
         kinds = self.rule.centre_state, self.rule.worker_state
         shared, own = ({name: np.zeros_like(start) for name in names} for names in kinds)
@@ -79,7 +79,7 @@ class _Outgoing:
 
 
 class AsynchronousWorker(Worker[LocalReplica]):
-    """Trains along its route, and obeys the driver between windows."""
+    """Trains on the windows of its schedule, and obeys the driver between windows."""
 
     advice = (
         "Lower the learning rate or `communication_window`, use fewer workers, set `max_staleness` or "
@@ -91,9 +91,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
-        self._scheme, lend = scheme, partial(serve, self.training)
-        serves_rows = scheme.share_rows and self.assignment.workers > 1
-        self._row_server = self.environment.open_row_server(self.assignment.workers, lend) if serves_rows else None
+        self._scheme, self._row_server = scheme, None
+        if scheme.share_rows and self.assignment.workers > 1:
+            self._row_server = self.environment.open_row_server(self.assignment.workers, partial(serve, self.training))
         self._centre: Centre | None = None
         self._cursor: Cursor | None = None  # from a `Start` until the work is dropped
         self._view: View | None = None
@@ -162,7 +162,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         return self._scheme.windows(owner, rows, self.assignment.batch_size, orders.epochs, orders.warmup_steps)
 
     def _train(self, centre: Centre, cursor: Cursor) -> None:
-        """To the end of the route, or to a window whose rows cannot be had."""
+        """Train to the end of the schedule, or to a window whose rows cannot be fetched."""
         centre.standing = centre.tick(self.rank, None)
         clock, pulls, failed_fetch = centre.standing.slowest, True, None
         warming = bool(self._orders.warmup_steps) and self.rank == 0
@@ -170,8 +170,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
             if warming and not task.alone:
                 self._end_warm_up()
                 warming = False
-            lead, waited = self._await_turn(centre, cursor, clock)
-            if task := cursor.next():  # the route may have changed
+            lead, waited = self._await_clearance(centre, cursor, clock)
+            if task := cursor.next():  # the schedule may have changed
                 try:
                     self._train_window(cursor, task, clock, lead, pulls or waited)
                 except OutOfReach:
@@ -189,7 +189,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._report()
         self.report(WarmedUp())
 
-    def _await_turn(self, centre: Centre, cursor: Cursor, clock: int) -> tuple[int, bool]:
+    def _await_clearance(self, centre: Centre, cursor: Cursor, clock: int) -> tuple[int, bool]:
         """Obey the driver, and wait while more than `max_staleness` windows ahead of the slowest worker.
 
         Returns the lead, and whether it has waited for others. If the driver is too far behind, all wait alike.
@@ -251,7 +251,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._window_seconds = self.environment.now() - began
 
     def _steps(self, task: Task, view: View, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Any, float]:
-        """A schedule gives a window the rate that its owner would have had."""
+        """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
@@ -272,7 +272,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         return self._view
 
     def _go_on(self, rows: RowSet | None) -> View:
-        """From the last commit. One that has yet to be made goes to the background, and its result is foreseen."""
+        """Go on from the last commit. If that is still to be made, start it in the background and guess its result."""
         assert self._view is not None
         view = self._committer.turn_to(self._view, rows)
         if outgoing := self._outgoing:
@@ -287,7 +287,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         return self._committer.commit(view, trained)
 
     def _settle(self) -> None:
-        """See the last window committed."""
+        """Make the last window's commit, or wait for it if it runs in the background."""
         if not (outgoing := self._outgoing):
             return
         assert self._view is not None
@@ -311,22 +311,19 @@ class AsynchronousWorker(Worker[LocalReplica]):
             scale=receipt.scale,
         )
         self._unreported.append(record)
-        sync_points, before, after = (
-            self._orders.sync_points,
-            receipt.rows_before,
-            receipt.rows_before + outgoing.record.rows,
-        )
+        sync_points, before = self._orders.sync_points, receipt.rows_before
+        after = before + record.rows
         if sync_points.next_after(before) <= after:  # the driver wants to see the centre as it is now
             ends_epoch = before // sync_points.epoch_rows != after // sync_points.epoch_rows
             centre = self._committer.as_centre(view, whole=ends_epoch and self._orders.checkpoints)
             optimizer = self._optimizer_at(outgoing.last_step, after) if ends_epoch else {}
             self.report(AtSyncPoint(centre, self.replica.counters(), optimizer))
-        if after >= self._next_sync_point or self.report_is_due():  # the driver needs every commit up to a mark
+        if after >= self._next_sync_point or self.report_is_due():  # the driver needs all commits to a sync point
             self._next_sync_point = sync_points.next_after(after)
             self._report()
 
     def _optimizer_at(self, step: int, rows: int) -> Arrays:
-        """For the model, whose count of steps must not depend on how many this worker has taken over."""
+        """The optimizer's state for the run's model. Its count of steps ignores windows taken over from others."""
         own = self._windows_of(self.rank, len(self.training))
         with self._counting(len(own.steps(0, own.count)) if rows == self._orders.last_row else step):
             return self.replica.optimizer_state()
@@ -351,7 +348,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         return self.environment.now() - self._origin
 
     def _book_communication(self) -> None:
-        """Only the time for which it has held the worker up."""
+        """Book the time for which the centre has held the worker up. Time in its queue counts as waiting."""
         assert self._centre is not None
         seconds = self.lap()
         queued, self._centre.queued_seconds = min(self._centre.queued_seconds, seconds), 0.0

@@ -52,7 +52,9 @@ class Worker(ABC, Generic[R]):
             stack.callback(self.drop_work)
             while True:
                 try:
-                    self._obey_next()
+                    command = self.link.receive()
+                    self.lap()
+                    self.obey(command)
                 except Interrupted:
                     self.drop_work()
                 except LostError as error:
@@ -61,11 +63,6 @@ class Worker(ABC, Generic[R]):
 
     def report(self, report: Report) -> None:
         self.link.send(report, self.generation)
-
-    def _obey_next(self) -> None:
-        command = self.link.receive()
-        self.lap()
-        self.obey(command)
 
     def obey(self, command: Command) -> None:
         match command:
@@ -125,7 +122,7 @@ class Worker(ABC, Generic[R]):
         self.replica.set_optimizer_state(state)
 
     def endpoint(self) -> str:
-        """Where peers reach this worker, if they need to."""
+        """The address at which peers reach this worker, if they need to."""
         return ""
 
     @abstractmethod
@@ -147,11 +144,11 @@ class Worker(ABC, Generic[R]):
         return True
 
     def chunks(self, batches: Sequence[range]) -> Iterator[Chunk]:
-        """Of its own rows, for its next steps."""
+        """The worker's own rows for its next steps."""
         return self.training.chunks(batches, self.rank, self.steps_taken)
 
     def looked_up(self, chunks: Iterable[Chunk]) -> tuple[RowSet, Iterable[Chunk]]:
-        """The rows of the tables that training on `chunks` will touch, and the chunks again."""
+        """The row set that training on `chunks` will touch, and the chunks again, since finding it reads them."""
         if not self.replica.no_rows.tables:
             return self.replica.no_rows, chunks
         chunks = list(chunks)
@@ -162,17 +159,18 @@ class Worker(ABC, Generic[R]):
     def train_on(
         self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: RowSet
     ) -> tuple[np.ndarray, Any, float]:
-        """Local steps from a compact vector of `rows`: that at the end, the state of the metrics, and the mean loss."""
+        """Step from the gathered weights of `rows`. Returns the new ones, the metrics' state and the mean loss."""
         metrics: Any = 0.0
         loss_sum, count = 0.0, 0
         for chunk in chunks:
             self.lap("data")
             steps = self.replica.train(weights, chunk, rows)
             self.lap("compute")
-            self.count_steps(steps.count, int(chunk.bounds[-1]), steps.loss, steps.metrics)
+            size = int(chunk.bounds[-1])
+            self.count_steps(steps.count, size, steps.loss, steps.metrics)
             self.pace.note(chunk.batches())
             weights, metrics = steps.weights, metrics + steps.metrics
-            loss_sum, count = loss_sum + steps.loss * int(chunk.bounds[-1]), count + int(chunk.bounds[-1])
+            loss_sum, count = loss_sum + steps.loss * size, count + size
         return weights, metrics, loss_sum / max(count, 1)
 
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray) -> None:

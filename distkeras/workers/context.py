@@ -29,23 +29,23 @@ class Link(Protocol):
     def poll(self) -> Command | None: ...
 
     def wait(self) -> None:
-        """Until there is a command."""
+        """Block until there is a command."""
 
     def check(self) -> None:
         """Raises `Interrupted` if the work in hand is to be dropped, as `poll` does."""
 
     def progressed(self) -> None:
-        """The worker is not stuck."""
+        """Note that the worker is not stuck."""
 
 
 class Pending(Protocol[T]):
     """A call that runs beside the worker."""
 
     def result(self) -> T:
-        """Waits for it. Its own waits are bounded, and end when the worker is interrupted."""
+        """Wait for the call. Its own waits are bounded, and end when the worker is interrupted."""
 
     def cancel(self) -> None:
-        """Returns once it has ended."""
+        """Stop the call, and return once it has ended."""
 
 
 class WorkerEnvironment(Protocol):

@@ -1,4 +1,4 @@
-"""The worker of the windowed synchronous trainers: local steps, then a mean over the slice exchange."""
+"""The workers of the averaging trainers: a window of local steps, then a mean over all workers."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         return self._start() if self._local is None else self._local, chunks, self.replica.no_rows.everything()
 
     def _start(self) -> np.ndarray:
-        """Of the window under way."""
+        """The weights from which the current window began."""
         return self.weights
 
     def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
@@ -109,7 +109,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
 
 
 class RowWorker(AveragingWorker):
-    """For a model with tables. In a window it has a compact vector of the rows that it has touched so far."""
+    """For a model with tables. In a window it holds the gathered weights of the rows that it has touched so far."""
 
     def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
         super().__init__(context, replica, scheme)
@@ -136,10 +136,10 @@ class RowWorker(AveragingWorker):
         return weights, chunks, self._touched
 
     def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
-        touched, no_rows, share = self._touched, self.replica.no_rows, rows[self.rank] / sum(rows)
+        touched, no_rows, fraction = self._touched, self.replica.no_rows, rows[self.rank] / sum(rows)
         tables = [table.within(self.weights) for table in touched.tables]
         parts = zip(tables, touched.ids, touched.rows(weights), strict=True)
-        progress = [(ids, (end - table[ids]) * share) for table, ids, end in parts]
+        progress = [(ids, (end - table[ids]) * fraction) for table, ids, end in parts]
         for table, arrived in zip(tables, self.owned.hand_in(progress, "sum"), strict=True):
             ids, total = folded(*arrived, "sum")
             table[ids] += total
@@ -151,9 +151,10 @@ class RowWorker(AveragingWorker):
 
 
 class ProgressWorker(AveragingWorker):
-    """Exchanges a window's progress, `d`, which bears rounding and delay. Every worker then moves the whole centre.
+    """Exchanges each window's change of the weights, which unlike the weights can be rounded or arrive late.
 
-    With overlap, a window's mean is taken in at the end of the next, whenever it has arrived, so a seed repeats.
+    Every worker then moves the whole centre. With overlap, a window's mean is applied at the end of the next window,
+    however early it arrives, so that a seed repeats.
     """
 
     def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
@@ -198,9 +199,9 @@ class ProgressWorker(AveragingWorker):
         self.lap("communication")
 
     def _foreseen(self, progress: np.ndarray, miss: np.ndarray) -> np.ndarray:
-        """Where the centre would go if every worker had made this one's progress, and a part of the last guess's miss.
+        """Guess the next centre, as if every worker had made this one's progress, plus a part of the last guess's miss.
 
-        A window works against the miss that it began with. Without that part, each guess would overshoot the other way.
+        A window corrects the miss that it began with. Without that part, each guess would overshoot the other way.
         """
         momentum = self._scheme.outer.momentum if self._scheme.outer else 0.0
         return self._moved(progress)[0] + (1 + momentum) / 2 * miss

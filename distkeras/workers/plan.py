@@ -28,7 +28,7 @@ class Scheme(Protocol):
 
     @property
     def window(self) -> int | None:
-        """The steps between the points at which the workers' model is the run's. None for a whole epoch."""
+        """The steps that a worker takes between two exchanges or commits. None for a whole epoch."""
 
     @property
     def adapt_optimizer(self) -> Callable[[Any], Any] | None: ...
@@ -51,14 +51,14 @@ class Scheme(Protocol):
     def share_rows(self) -> bool: ...
 
     def steps_the_model(self, workers: int) -> bool:
-        """Whether the run's weights are those that one optimizer has stepped, so that its average is theirs."""
+        """Whether one optimizer steps the run's weights themselves, so that its moving average (EMA) is of them."""
 
     def worker(self, context: WorkerContext) -> Worker[Any]: ...
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One run, less the model's archive and the rows."""
+    """All that a worker needs to know of a run, except the model's archive and the rows."""
 
     scheme: Scheme
     assignment: RowAssignment
@@ -72,7 +72,7 @@ class Plan:
     warms_up: bool = False  # whether the clock is to start only when every worker has tried its compiled steps
 
     def share_builders(self, ranks: Sequence[int], space: Space) -> tuple[ShareBuilder, ShareBuilder]:
-        """Of those workers' training rows, and of their validation rows."""
+        """The builders of those workers' training rows and of their validation rows."""
         is_split = bool(self.assignment.validation_rows) and self.validation_reader == self.training_reader
         builder = partial(
             ShareBuilder, binding=self.binding, assignment=self.assignment, ranks=ranks, space=space, is_split=is_split

@@ -1,14 +1,10 @@
-"""How long a worker's steps take once they are compiled: to find slow workers, and for a simulator to be set to.
-
-The state of a worker's metrics, step by step, in bounded memory.
-"""
+"""What a worker records of its steps: how long they take, and the state of the metrics after each."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +12,12 @@ from distkeras.data.binding import Batch
 from distkeras.protocol.reports import Work
 from distkeras.protocol.snapshots import StepRecords
 
-_CALLS = 1024  # the last ones count
+_CALLS = 1024  # how many of the latest calls the step time is taken from
 _BYTES, _RECORDS = 2**22, 1024
-_COLUMNS = ("step", "seconds", "metrics")
 
 
 class Pace:
-    """Follows a worker's `seconds` by activity.
+    """Times a worker's steps without their compiling, to find slow workers and to set up a simulator.
 
     A process's first call compiles, and with `jit_compile` so does each that meets a new shape of batch. That takes as
     long as thousands of steps, and not all workers bear it alike: one has replaced another, or has a short last batch.
@@ -36,7 +31,7 @@ class Pace:
         self.timed = Work(0, 0.0)  # of the calls that did not compile
 
     def note(self, batches: Iterable[Batch]) -> None:
-        """After each compiled call, or step of AllReduce, with the batches that it trained on."""
+        """Call this after each compiled call, or step of AllReduce, with the batches that it trained on."""
         shapes = [tuple(array.shape for array in batch) for batch in batches]
         rows, busy = sum(shape[0][0] for shape in shapes), self._seconds["data"] + self._seconds["compute"]
         if not self._rows or (self._jit_compile and not self._shapes.issuperset(shapes)):
@@ -47,11 +42,11 @@ class Pace:
         self._rows, self._busy = self._rows + rows, busy
 
     def work(self) -> Work:
-        """If every call has compiled, only the time for the data tells anything."""
+        """The timed rows and seconds. If every call has compiled, only the time for the data tells anything."""
         return self.timed if self.timed.rows else Work(self._rows, self._seconds["data"])
 
     def totals(self) -> dict[str, float]:
-        """The seconds of a full batch, and their spread from call to call. NaN after too few."""
+        """The seconds of a full batch, and their spread from call to call. NaN if no call was timed."""
         batches, seconds = np.reshape(self._calls, (-1, 2)).T
         if not batches.any():
             return {"step_seconds": math.nan, "step_jitter": math.nan}
@@ -60,27 +55,26 @@ class Pace:
 
 
 class StepLog:
-    """A record for each compiled call. When it is full, neighbours are added up, which loses no row."""
+    """The metrics' state for each compiled call. When the log is full, neighbours are added up, which loses no row."""
 
     def __init__(self) -> None:
-        self._records: list[dict[str, Any]] = []
+        self._records: list[tuple[int, float, np.ndarray]] = []  # the step, the seconds and the metrics
         self._calls, self._stride = 0, 1
 
     def add(self, step: int, seconds: float, metrics: np.ndarray) -> None:
         room = 2 * max(4, min(_RECORDS, _BYTES // metrics.nbytes) // 2)
         if self._calls % self._stride == 0 and len(self._records) >= room:
             pairs = zip(self._records[::2], self._records[1::2], strict=True)
-            self._records = [{**last, "metrics": first["metrics"] + last["metrics"]} for first, last in pairs]
+            self._records = [(end, time, first + last) for (_, _, first), (end, time, last) in pairs]
             self._stride *= 2
-        earlier = self._records.pop()["metrics"] if self._calls % self._stride else 0
-        self._records.append({"step": step, "seconds": seconds, "metrics": earlier + metrics})
+        earlier = self._records.pop()[-1] if self._calls % self._stride else 0
+        self._records.append((step, seconds, earlier + metrics))
         self._calls += 1
 
     def records(self) -> StepRecords:
-        step, seconds, metrics = (np.array([record[name] for record in self._records]) for name in _COLUMNS)
+        step, seconds, metrics = (np.array([record[column] for record in self._records]) for column in range(3))
         return StepRecords(step, seconds, metrics, self._calls, self._stride)
 
     def restore(self, state: StepRecords) -> None:
-        rows = zip(state.step, state.seconds, state.metrics, strict=True)
-        self._records = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+        self._records = list(zip(state.step, state.seconds, state.metrics, strict=True))
         self._calls, self._stride = state.calls, state.stride

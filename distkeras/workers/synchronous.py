@@ -1,7 +1,4 @@
-"""What the synchronous workers share: they go through the steps that the driver names, together.
-
-The worker that trains alone, as `fit` does.
-"""
+"""The base of the workers that go through the driver's steps together, and its simplest case: a worker alone."""
 
 from __future__ import annotations
 
@@ -25,20 +22,20 @@ from distkeras.transport.compression import CompressedExchange, Compression
 from distkeras.workers.base import R, Worker
 from distkeras.workers.context import WorkerContext
 
-STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and pause
+STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and be stopped
 
 
 class SynchronousWorker(Worker[R]):
-    """At a mark, all of them hold the same weights and moving statistics."""
+    """At a sync point, all the workers hold the same weights and moving statistics."""
 
     def __init__(self, context: WorkerContext, replica: R, compression: Compression | None = None) -> None:
         super().__init__(context, replica)
         self.exchange = self.environment.open_exchange(self.assignment.workers)
-        compresses = compression is not None and self.assignment.workers > 1
-        self.compressed = CompressedExchange(self.exchange, compression) if compression and compresses else None
+        has_peers = self.assignment.workers > 1
+        self.compressed = CompressedExchange(self.exchange, compression) if compression and has_peers else None
         self.owned = OwnedRows(self.exchange, ())  # a subclass may name tables
         self.epoch_steps = 0
-        self.spare: np.ndarray | None = None  # for the merged slice on its way to an update; else one is allocated
+        self.scratch: np.ndarray | None = None  # room for the merged slice in `combine`, which else allocates it
         self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
@@ -67,7 +64,7 @@ class SynchronousWorker(Worker[R]):
             case GiveState():
                 return Given(self._model(), self.optimizer_slice(), self.own_state(), self.owned_rows())
             case Validate():
-                self.owned.share(self.weights)
+                self.owned.publish(self.weights)
         return super().answer(question)
 
     @abstractmethod
@@ -81,7 +78,7 @@ class SynchronousWorker(Worker[R]):
         """End any exchange that is under way."""
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
-        """`rows`, with about the part `paces` of them left to each worker: by default, in smaller batches."""
+        """Cut each worker's `rows` down to about the fraction `paces` of them. By default, batches get smaller."""
         return np.ceil(rows * paces).astype(int)
 
     def optimizer_state(self) -> Arrays:
@@ -112,19 +109,19 @@ class SynchronousWorker(Worker[R]):
     def combine(
         self, vector: np.ndarray, merge: Merge | None = None, update: Callable[[np.ndarray], np.ndarray] | None = None
     ) -> np.ndarray:
-        """Shuffle the slices of `vector` to their owners, who `merge` or add them and broadcast the result.
+        """All-reduce `vector`: each slice's owner adds up or `merge`s the workers' values, and sends all the result.
 
-        With `update`, each owner makes its slice of the new weights from what it has merged, and broadcasts that.
+        With `update`, each owner makes its slice of the new weights from what it has merged, and sends that.
         """
-        own = self.exchange.reduce_scatter(vector, merge, self.spare if update else None)
-        shuffling = self.lap()
+        own = self.exchange.reduce_scatter(vector, merge, self.scratch if update else None)
+        scattering = self.lap()
         own, result = (update(own), self.weights) if update else (own, np.empty_like(vector))
         self.lap("compute")
         self.exchange.all_gather_into(own, result)
-        broadcasting = self.lap()
+        gathering = self.lap()
         # Both halves move as many bytes, so what one takes longer is spent waiting for a slower worker.
-        self.seconds["communication"] += 2 * min(shuffling, broadcasting)
-        self.seconds["waiting"] += abs(shuffling - broadcasting)
+        self.seconds["communication"] += 2 * min(scattering, gathering)
+        self.seconds["waiting"] += abs(scattering - gathering)
         return result
 
     def fetch(self, batches: Sequence[range]) -> Iterator[Batch]:
@@ -167,9 +164,8 @@ class SynchronousWorker(Worker[R]):
 @dataclass(frozen=True)
 class SingleScheme:
     window = 1  # there is nobody to agree with
-    adapt_optimizer = compression = None
+    adapt_optimizer = compression = dense_because = None
     combines = overlap = share_rows = False
-    dense_because = None
 
     def steps_the_model(self, workers: int) -> bool:
         return True
@@ -179,10 +175,13 @@ class SingleScheme:
 
 
 class SingleWorker(SynchronousWorker[LocalReplica]):
+    """Trains alone, as `fit` does."""
+
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
             touched, chunks = self.looked_up(self.chunks(batches[first : first + STEPS_AT_ONCE]))
             weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
             touched.put(self.weights, weights)
             self.add_progress(metrics)
-        self.exchanges += steps.stop == self.epoch_steps
+        if steps.stop == self.epoch_steps:
+            self.exchanges += 1

@@ -31,7 +31,7 @@ from distkeras.model.variables import as_array, assign
 
 
 class InterceptingReplica(BaseReplica):
-    """`protocols.SteppingReplica`.
+    """Implements `protocols.SteppingReplica`.
 
     A worker's loss is a mean over its own rows, so its gradient counts by its fraction of all rows. That factor comes
     after the backward pass, except in Keras's own step: there it comes first, because float8 records the size of the
@@ -45,7 +45,7 @@ class InterceptingReplica(BaseReplica):
     ) -> None:
         super().__init__(engine, model, parts, binding)
         parts.build_optimizers()
-        self._terms, self._is_paused = LossTerms(model, self._wide), eager
+        self._terms, self._runs_eagerly = LossTerms(model, self._wide), eager
         self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
         self._scales_first = not overrides(model, "train_step")
         self._failure: BaseException | None = None
@@ -76,7 +76,7 @@ class InterceptingReplica(BaseReplica):
         self._peers, self._failure = peers, None
         before = self._read(self._written["sum"], weights) if "sum" in self._written else 0.0
         with ExitStack() as stack:
-            if self._is_paused:  # also in what the user has marked for compiling
+            if self._runs_eagerly:  # also in what the user has marked for compiling
                 stack.enter_context(self.engine.eagerly())
                 stack.enter_context(internals.eager_float8(self.model))
             stepped, metrics, loss = self._run(
@@ -107,7 +107,7 @@ class InterceptingReplica(BaseReplica):
         return scale_loss(loss * ops.cast(self._fraction.value, loss.dtype))
 
     def _factor(self) -> Any:
-        """Of a gradient, after the backward pass."""
+        """What a gradient is still to be multiplied by after the backward pass."""
         return ops.ones((), self._wide) if self._scales_first else ops.convert_to_tensor(self._fraction)
 
     def _with_peers(self, exchange: Callable[[Peers, np.ndarray], np.ndarray], values: Any) -> Any:
@@ -149,7 +149,7 @@ class InterceptingReplica(BaseReplica):
         return gradients
 
     def _read(self, places: list[int], weights: np.ndarray) -> np.ndarray:
-        """Variables by their places in `ModelLayout.writable`, end to end. The trainable ones are in `weights`."""
+        """Read the variables at those places in `ModelLayout.writable`. The trainable ones come from `weights`."""
         spans, writable = self.layout.trainable.spans, self.layout.writable
         values = [weights[spans[place]] if place < len(spans) else as_array(writable[place]) for place in places]
         return np.concatenate([each.reshape(-1).astype(np.float64) for each in values])

@@ -1,4 +1,4 @@
-"""How the weights go into a compiled call, and come out: as a compact vector, with the ids of its tables' rows."""
+"""How the weights go into a compiled call, and come out: gathered, with the ids of the tables' rows."""
 
 from __future__ import annotations
 
@@ -31,14 +31,15 @@ class GatheredWeights:
             self._rows = engine.row_wise(layout.model, self._layers, binding)
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
-        if not self.tables or not (found := list(map(self._rows.look_ups, batches))):
+        if not self.tables or not (found := list(map(self._rows.ids_of, batches))):
             return self.nothing
         ids = list(map(np.concatenate, zip(*found, strict=True)))
         for layer, own in zip(self._layers, ids, strict=True):
             if len(outside := own[(own < 0) | (own >= layer.input_dim)]):
+                given = outside[0] - layer.input_dim if outside[0] < 0 else outside[0]  # undo counting from the end
                 raise DataError(
-                    f"Layer {layer.name!r} is given the id {outside[0] - layer.input_dim * (outside[0] < 0)}, but has "
-                    f"{layer.input_dim} rows. Raise its `input_dim`, or map the ids into that range."
+                    f"Layer {layer.name!r} is given the id {given}, but has {layer.input_dim} rows. "
+                    "Raise its `input_dim`, or map the ids into that range."
                 )
         return self.nothing.with_ids(ids)
 

@@ -1,7 +1,4 @@
-"""What a replica asks of a backend. The defaults suit one that runs code as it comes.
-
-A `FlatLayout`'s joining and splitting, inside a compiled function.
-"""
+"""What a replica asks of a backend. The defaults suit one that runs code eagerly."""
 
 from __future__ import annotations
 
@@ -29,20 +26,6 @@ Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Total = Callable[[Any], Any]  # the sum of a tensor over the workers
 
 
-def unflattened(layout: FlatLayout, flat: Any) -> list[Any]:
-    """A part that starts at an aligned address is not copied."""
-    return [shaped(flat[span], variable) for span, variable in zip(layout.spans, layout.variables, strict=True)]
-
-
-def shaped(values: Any, variable: Any) -> Any:
-    return ops.cast(ops.reshape(values, tuple(variable.shape)), variable.dtype)
-
-
-def as_rows(values: Any, variable: Any) -> Any:
-    """Some of an embedding's."""
-    return ops.cast(ops.reshape(values, [-1, *variable.shape[1:]]), variable.dtype)
-
-
 @dataclass(frozen=True)
 class Touched:
     """Every variable that a function reads or writes."""
@@ -64,28 +47,24 @@ class RowWise(Protocol):
     """A replica's tables. `read` and `write` are for use inside a compiled function."""
 
     @property
-    def look_ups(self) -> Callable[[Batch], list[np.ndarray]]:
-        """The ids that a training step on a batch would look up in each."""
+    def ids_of(self) -> Callable[[Batch], list[np.ndarray]]:
+        """The ids that a training step on a batch would look up in each table."""
 
     def read(self, variable: keras.Variable, ids: Any) -> Any: ...
     def write(self, variable: keras.Variable, ids: Any, rows: Any) -> None: ...
 
 
-def batch_specs(binding: Binding) -> list[Spec]:
-    return [((None, *feed.shape), feed.dtype) for feed in binding.feeds]
-
-
 class Engine(ABC):
     wide = "float32"  # the widest float that every device has
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
-    # Goes through a step for any batch without running it, and makes the variables that it needs. If it can be done.
+    # Traces a step without running it, which makes the variables that it needs. None if the backend cannot.
     trace: Callable[[Callable[[Any], Any], Binding], Any] | None = None
 
     @abstractmethod
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
     ) -> Compiled:
-        """`xla`: where it is a choice."""
+        """Compile a function. `xla` counts only on a backend where that is a choice."""
 
     @abstractmethod
     def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
@@ -100,14 +79,14 @@ class Engine(ABC):
 
     @abstractmethod
     def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
-        """Nothing is compiled, or taken from a cache. A step leaves nothing on `variables` beside their values."""
+        """Inside, nothing is compiled or taken from a cache, and a step leaves no gradients on `variables`."""
 
     @abstractmethod
     def swap(self, variables: Sequence[Any]) -> Swap: ...
 
     @contextmanager
     def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
-        """Inside a compiled function: what is written to these is put back."""
+        """Inside a compiled function: undo what is written to these weights."""
         before: dict[int, tuple[keras.Variable, Any]] = {}
 
         def keep(weight: keras.Variable) -> None:
@@ -119,15 +98,15 @@ class Engine(ABC):
             weight.assign(value)
 
     def snapshot(self, variable: keras.Variable) -> Any:
-        """Its value, which no later write changes."""
+        """The variable's value, which no later write changes."""
         return keras.ops.copy(variable)
 
     def step(self, model: keras.Model, method: str, data: Any) -> Any:
-        """`train_step`, `test_step` or `predict_step`, on the model's variables."""
+        """Run `train_step`, `test_step` or `predict_step` on the model's variables."""
         return getattr(model, method)(data)
 
     def trial(self, model: keras.Model, method: str, data: Any, noted: Callable[[], Any] = tuple) -> tuple[Any, Any]:
-        """A `step` that is taken only once, and the values of the tensors that `noted` gives after it."""
+        """Take a `step` that will not be repeated. Returns its result, and the values of the tensors from `noted`."""
         return self.step(model, method, data), noted()
 
     def once(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -138,11 +117,11 @@ class Engine(ABC):
         optimizer.apply(gradients, variables)
 
     def pieces(self, model: keras.Model, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """The calls of a `loop` that a chunk takes: the rows of each, and its arguments."""
+        """Cut a chunk into calls of `loop`. Yields the number of rows and the arguments of each."""
         yield int(chunk.bounds[-1]), [chunk.bounds, *chunk.arrays]
 
     def padded(self, batch: Batch) -> Batch:
-        """To predict on, with more rows if that saves compiling."""
+        """A batch to predict on, with more rows if that saves compiling."""
         return batch
 
     def nested(self, binding: Binding, batch: Sequence[Any]) -> Any:
@@ -157,7 +136,7 @@ class Engine(ABC):
         return model.run_eagerly
 
     def jitted(self, step: Step) -> Step:
-        """What `jit_compile=True` does to one step."""
+        """Compile one step, as `jit_compile=True` does."""
         return step
 
     def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:  # noqa: B027
@@ -167,7 +146,7 @@ class Engine(ABC):
         """Have the layers that ask for it take the combined batch's statistics. `fraction` scales its gradients."""
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
-        """Of the variable's own shape and type."""
+        """Assign a value that already has the variable's shape and type."""
         variable.assign(value)
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
@@ -177,7 +156,7 @@ class Engine(ABC):
         return ops.concatenate(parts) if parts else ops.zeros([0], layout.dtype)
 
     def load(self, layout: FlatLayout, values: Any) -> None:
-        """The reverse, into the variables."""
+        """The reverse of `join`: write a flat vector into the layout's variables."""
         for variable, value in zip(layout.variables, unflattened(layout, values), strict=True):
             self.assign(variable, value)
 
@@ -191,25 +170,43 @@ class Engine(ABC):
         raise NotImplementedError
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
-        """The rows that an embedding looked up, and their gradients, if it is such a gradient."""
+        """The ids and the rows of a sparse gradient. None for a dense one."""
         return None
 
     def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:
-        """The reverse."""
+        """The reverse of `sparse_parts`."""
         raise NotImplementedError
 
     def detached(self, tensor: Any) -> Any:
-        """For use after a `trial`. None if it has no value there, as one inside a compiled loop."""
+        """The tensor, for use after a `trial`. None if it has no value there, like one inside a compiled loop."""
         return tensor
 
     def seed_process(self, seed: int) -> None:
-        """`keras.utils.set_random_seed` would load TensorFlow."""
+        """Seed the global generators. `keras.utils.set_random_seed` would load TensorFlow."""
         random.seed(seed)
         np.random.seed(seed)
 
     def settings(self) -> dict[str, Any]:
-        """Those of the process that change results, as plain data."""
+        """The backend's settings in this process that change results, as plain data."""
         return {}
 
     def adopt(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
-        """Another process's."""
+        """Take over another process's `settings`."""
+
+
+def batch_specs(binding: Binding) -> list[Spec]:
+    return [((None, *feed.shape), feed.dtype) for feed in binding.feeds]
+
+
+def unflattened(layout: FlatLayout, flat: Any) -> list[Any]:
+    """Split a flat tensor into one for each variable. A part that starts at an aligned address is not copied."""
+    return [shaped(flat[span], variable) for span, variable in zip(layout.spans, layout.variables, strict=True)]
+
+
+def shaped(values: Any, variable: Any) -> Any:
+    return ops.cast(ops.reshape(values, tuple(variable.shape)), variable.dtype)
+
+
+def as_rows(values: Any, variable: Any) -> Any:
+    """Shape flat values as some rows of an embedding."""
+    return ops.cast(ops.reshape(values, [-1, *variable.shape[1:]]), variable.dtype)

@@ -25,7 +25,7 @@ class Warming(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelReplicas:
-    """`protocols.Replicas`."""
+    """Implements `protocols.Replicas`."""
 
     engine: Engine
     model: keras.Model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from distkeras.backends.common.replica import BaseReplica, refuse_write
 from distkeras.backends.protocols import Gradient, Portion
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet, SparseGradient
+from distkeras.embeddings.rows import RowSet
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, read_variables, write_variables
@@ -30,7 +30,7 @@ _FUSE_FROM = 50_000  # weights in a slice; XLA's one pass over them then repays 
 
 
 class SplitReplica(BaseReplica):
-    """`protocols.GradientReplica`. It takes Keras's own step, less the optimizer's part.
+    """Implements `protocols.GradientReplica`. It takes Keras's own step up to where that applies the optimizer.
 
     Where a backend branches freely, a weight that has no gradient for the example's rows is *optional*: a flag after
     the dense gradients says whether it has one. If no worker's has, it stays as it is, as in `fit`.
@@ -99,7 +99,8 @@ class SplitReplica(BaseReplica):
         for key in variables:
             if f"{key}0" in state:
                 whole = layout.join([state[f"{key}{i}"] for i in range(len(layout.variables))])
-                values[key] = self._padded(whole[own])
+                # Slices of one length need one graph, which the simulator shares among all its workers.
+                values[key] = np.pad(whole[own], (0, self._slice.shape[0] - len(whole[own])))
         write_variables(variables, values)
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
@@ -114,11 +115,6 @@ class SplitReplica(BaseReplica):
     def _slice_variables(self) -> dict[str, keras.Variable]:
         variables = state_variables(self.optimizer, [self._slice])
         return {key.replace("/0", "/"): variable for key, variable in variables.items()}
-
-    def _padded(self, part: np.ndarray) -> np.ndarray:
-        # Slices of one length need one graph, which the simulator shares among all its workers.
-        missing = self._slice.shape[0] - len(part)
-        return np.concatenate([part, np.zeros(missing, part.dtype)]) if missing else part
 
     @property
     def _dense_layout(self) -> FlatLayout:
@@ -168,10 +164,8 @@ class SplitReplica(BaseReplica):
 
     def _unpacked(self, dense: np.ndarray, *sparse: np.ndarray) -> Gradient:
         pairs, tables = zip(self._sparse, sparse[::2], sparse[1::2], strict=True), len(self._weights.tables)
-        look_ups: Sequence[SparseGradient] = [
-            (ids, rows.reshape(-1, math.prod(each.shape[1:]))) for each, ids, rows in pairs
-        ]
-        return Gradient(dense.astype(self.layout.trainable.dtype, copy=False), look_ups[tables:], look_ups[:tables])
+        found = [(ids, rows.reshape(-1, math.prod(each.shape[1:]))) for each, ids, rows in pairs]
+        return Gradient(dense.astype(self.layout.trainable.dtype, copy=False), found[tables:], found[:tables])
 
     def _gradient_specs(self) -> list[Spec]:
         dtype = self.layout.trainable.dtype

@@ -76,7 +76,7 @@ class LossTerms:
         return self._changed(scale, fraction)
 
     def weighted(self, fraction: Any, total: Callable[[Any], Any]) -> AbstractContextManager[None]:
-        """`scaled`, in a step that can ask for the `total` over the replicas as it goes."""
+        """Like `scaled`, for a step that can ask for the `total` over the replicas as it goes."""
 
         def weigh(index: int, loss: keras.Loss, *arguments: Any) -> Any:
             divisor, own = self._divisor(loss, *arguments)
@@ -96,7 +96,7 @@ class LossTerms:
             yield
 
     def warnings(self) -> list[str]:
-        """What cannot be seen into. Call it after the training step has been traced."""
+        """Name the losses whose divisor is unknown. Call this after the training step has been traced."""
         opaque = set(self._opaque)
         if overrides(self._model, "compute_loss"):
             opaque.add("the model's own `compute_loss`")
@@ -132,7 +132,7 @@ class LossTerms:
 
 
 def ratio(part: Any, whole: Any) -> Any:
-    """0 where `whole` is."""
+    """`part / whole`, or 0 where `whole` is 0."""
     return part / (whole + ops.cast(whole == 0, whole.dtype)) * ops.cast(whole != 0, whole.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Prediction."""
+"""The compiled forward pass of a model or an ensemble, for predictions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from distkeras.model.variables import is_seed
 
 
 class Forward:
-    """The output of some models: the mean of floats, and the commonest of other values.
+    """Predicts with some models, and combines their outputs.
 
     What a layer writes to its weights is put back, or a prediction would depend on its process's earlier batches.
     """
@@ -47,7 +47,7 @@ class Forward:
 
 
 def _of_ensemble(members: Sequence[np.ndarray]) -> np.ndarray:
-    """The mean of floats, of at least 32 bits. Of anything else, the commonest value, or the first among equals."""
+    """Average floats, in at least 32 bits. For other types take the commonest value, or the first among equals."""
     if "float" in members[0].dtype.name:
         floats = [each if each.dtype == np.float64 else each.astype(np.float32, copy=False) for each in members]
         return np.mean(floats, axis=0) if len(floats) > 1 else floats[0]

@@ -1,4 +1,4 @@
-"""A worker's copy of the model."""
+"""A worker's compiled copy of the model: what all kinds share, and the kind that takes local steps."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from distkeras.model.variables import as_array, assign, is_seed
 
 
 class BaseReplica:
-    """`protocols.Replica`."""
+    """Implements `protocols.Replica`, which documents the methods."""
 
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
@@ -119,14 +119,14 @@ class BaseReplica:
         self.set_optimizer_state(state)
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
-        """If that can be done without the other workers."""
+        """Take a training step to warm up, if that can be done without the other workers."""
 
     @cached_property
     def _evaluate(self) -> Compiled:
         return self._loop("test_step", training=False)
 
     def _touched(self, *more: Any, applies: bool) -> Touched:
-        """By a step. `applies`: whether it changes the optimizers."""
+        """The variables that a step touches. `applies` says whether it changes the optimizers."""
         own, state = self.variables()
         layout, tracker = self.layout, internals.loss_tracker(self.model)
         others = [*layout.trainable.variables, *layout.frozen, *layout.metrics.variables, *tracker.variables, *more]
@@ -179,14 +179,14 @@ class BaseReplica:
         return patched(model, "get_metrics_result", lambda: {"loss": tracker.result()})
 
     def _begin(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """Open a compiled call. See `_load`."""
+        """Begin a compiled call: reset the metrics, and `_load` the weights."""
         self.model.reset_metrics()
         for mean in self.layout.parts.logged:
             mean.reset_state()
         return self._load(arguments)
 
     def _load(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The first are the weights and their ids. Returns those ids, and the other arguments."""
+        """Load the first arguments, which are gathered weights and their ids. Returns the ids, and the others."""
         count = len(self._weights.specs)
         self._weights.load(*arguments[:count])
         return arguments[1:count], arguments[count:]
@@ -195,19 +195,19 @@ class BaseReplica:
         return [self.no_rows.take(self.layout.trainable.read()), *self.no_rows.ids]
 
     def _rehearse(self, compiled: Compiled, *arguments: np.ndarray) -> None:
-        """On the example's rows, which follow the `arguments`."""
+        """Rehearse a function on `arguments` and the example's rows, and put the replica's own state back."""
         own = self.own_values()
         compiled.rehearse(*arguments, *self.layout.parts.example)
         self.set_own_values(own)
 
     def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
-        """Of what a compiled call has returned."""
+        """Convert what a compiled call has returned."""
         weights = weights.astype(self.layout.trainable.dtype, copy=False)
         return Steps(weights, metrics.astype(np.float64, copy=False), float(loss), int(count))
 
 
 class LoopingReplica(BaseReplica):
-    """`protocols.LocalReplica`."""
+    """Implements `protocols.LocalReplica`, with as many steps in each compiled call as the backend allows."""
 
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         super().__init__(engine, model, parts, binding)
@@ -216,7 +216,6 @@ class LoopingReplica(BaseReplica):
         engine.warm_up(self._train, self._first_weights(), binding)  # before the clock starts
 
     def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
-        """As many steps in one compiled call as can be."""
         done: list[tuple[Steps, float]] = []
         for count, piece in self.engine.pieces(self.model, chunk):
             steps = self._steps(*self._train(weights, *rows.ids, *piece))

@@ -17,7 +17,7 @@ from distkeras.model.variables import distinct
 
 
 class Compiled:
-    """`engine.Compiled`. It is compiled once for each shape of its arguments, and updates what it keeps in place."""
+    """Implements `engine.Compiled`. It compiles for each shape of its arguments, and updates variables in place."""
 
     def __init__(self, function: Callable[..., list[Any]], touched: Touched, *, eager: bool) -> None:
         self._kept = distinct(touched.kept)
@@ -47,7 +47,7 @@ class Compiled:
 
 @contextmanager
 def holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
-    """Unlike a stateless scope of Keras, this also holds inside the scopes that a step opens."""
+    """Give the variables those values for a while. Unlike a stateless scope, this reaches into a step's own scopes."""
     before = values_of(variables)
     set_values(variables, values)
     try:

@@ -86,13 +86,13 @@ class JaxEngine(Engine):
                 logs, state = getattr(model, method)(state, data)
                 return (logs, noted()), state
 
-        return _stateful(model, method, lambda state: self._hastily(model, pure, state, data))
+        return _stateful(model, method, lambda state: self._unoptimised(model, pure, state, data))
 
     def once(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
         with keras.StatelessScope():
-            return self._hastily(model, lambda *traced: function(*traced), *arguments)
+            return self._unoptimised(model, lambda *traced: function(*traced), *arguments)
 
-    def _hastily(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _unoptimised(self, model: keras.Model, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.is_eager(model):
             return function(*arguments)
         with jax.disable_jit(False):
@@ -153,7 +153,9 @@ def _stateful(model: keras.Model, method: str, step: Callable[[Any], tuple[Any, 
         result, after = step(tuple(map(list, before)))
     if method == "predict_step":
         groups, before, after = groups[1:], before[1:], [after]
-    for variables, old, new in () if is_stateless() else zip(groups, before, after, strict=True):
+    if is_stateless():
+        return result
+    for variables, old, new in zip(groups, before, after, strict=True):
         for variable, was, value in zip(variables, old, new, strict=False):  # a step may build a metric
             if value is not was:  # else it may have been assigned to
                 set_values([variable], [value])
@@ -161,7 +163,7 @@ def _stateful(model: keras.Model, method: str, step: Callable[[Any], tuple[Any, 
 
 
 def _stacked(array: np.ndarray, rows: int, room: int) -> np.ndarray:
-    """What is left of the room is never read."""
+    """Stack batches of `rows` in an array with room for more. The rest of it is never read."""
     stack = aligned_empty((room * rows, *array.shape[1:]), array.dtype)
     stack[: len(array)] = array
     return stack.reshape(room, rows, *array.shape[1:])

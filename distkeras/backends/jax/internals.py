@@ -34,19 +34,19 @@ def outermost() -> Iterator[None]:
 
 
 def outside(value: Any) -> Any:
-    """Without its derivative. None for a value of an inner trace."""
+    """The value in the `outermost` trace, without its derivative. None if it belongs to an inner trace."""
     while isinstance(value, jax.core.Tracer) and value._trace is not _outermost.get():
         value = getattr(value, "primal", None)
     return value
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:
-    """Whatever scope is open."""
+    """Read the variables' own values, ignoring any stateless scope."""
     return [variable._value for variable in variables]
 
 
 def set_values(variables: Sequence[Any], values: Sequence[Any]) -> None:
-    """Without a check, and also to values that are being traced."""
+    """Assign without any check, so that a value may also be one that is being traced."""
     for variable, value in zip(variables, values, strict=True):
         variable._value = value
 

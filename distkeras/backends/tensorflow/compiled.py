@@ -27,25 +27,18 @@ class Compiled:
     """
 
     def __init__(
-        self,
-        function: Callable[..., list[Any]],
-        specs: Sequence[Spec],
-        *,
-        xla: bool = False,
-        eager: bool = False,
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], *, xla: bool = False, eager: bool = False
     ) -> None:
         self.on_tensors: Callable[[list[tf.Tensor]], list[tf.Tensor]] = lambda tensors: function(*tensors)
         if not eager:
-            graph = tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(
-                *tensor_specs(specs)
-            )
-            self.on_tensors = flat_caller(graph)
+            traceable = tf.function(function, autograph=False, jit_compile=xla or None)
+            self.on_tensors = flat_caller(traceable.get_concrete_function(*tensor_specs(specs)))
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         return called(self.on_tensors, arrays)
 
     def rehearse(self, *arrays: np.ndarray) -> None:
-        """It was traced when it was made."""
+        """There is nothing to do: the function was traced when it was made."""
 
 
 def called(function: Callable[[list[tf.Tensor]], list[tf.Tensor]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -73,7 +66,7 @@ def trace(step: Callable[[Any], Any], binding: Binding) -> Any:
 
 
 def nested(binding: Binding, batch: Sequence[tf.Tensor]) -> Any:
-    """`nest`, inside a graph."""
+    """Like `nest`, inside a graph. It also tells the graph the batch size, if that is fixed."""
     if binding.rows:
         batch = [tf.ensure_shape(tensor, [binding.rows, *tensor.shape[1:]]) for tensor in batch]
     return nest(binding, batch)

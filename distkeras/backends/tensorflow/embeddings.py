@@ -27,7 +27,7 @@ Embedding: TypeAlias = keras.layers.Embedding
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
 
 
-class SparseGradient:
+class IdTrace:
     """A trace of a training step, cut down to what decides which rows of some layers it looks up."""
 
     def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
@@ -74,15 +74,14 @@ class SparseGradient:
 
 
 class RowWise:
-    """`engine.RowWise`. It changes a replica's own layers and optimizer for good."""
+    """Implements `engine.RowWise`. It changes a replica's own layers and optimizer for good."""
 
     def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
-        self.look_ups = SparseGradient(model, layers, binding).function()
+        self.ids_of = IdTrace(model, layers, binding).function()
         self._optimizer = optimizer = model.optimizer
         self._weights, tables = model.trainable_weights, [layer.embeddings for layer in layers]
-        self._places = {
-            id(each.value): place for place, each in enumerate(self._weights) if id(each) in set(map(id, tables))
-        }
+        known = set(map(id, tables))
+        self._places = {id(each.value): place for place, each in enumerate(self._weights) if id(each) in known}
         for layer in layers:
             vars(layer)["call"] = partial(_look_up, layer)
         self._whole_step, optimizer.update_step = optimizer.update_step, self._update_step
@@ -96,7 +95,7 @@ class RowWise:
         tf.raw_ops.ResourceScatterUpdate(resource=variable.value.handle, indices=ids, updates=rows)
 
     def _update_step(self, gradient: Any, variable: Any, rate: Any) -> None:
-        """Keras's own, on a table of just the rows that were looked up. It tells two look-ups from their sum."""
+        """Run Keras's update on just the rows that were looked up. Repeated ids stay apart, as it may square each."""
         if (place := self._places.get(id(variable))) is None:
             return self._whole_step(gradient, variable, rate)
         optimizer, table, (ids, places) = self._optimizer, self._weights[place], tf.unique(gradient.indices)
@@ -131,7 +130,7 @@ def _standing_in(optimizer: keras.Optimizer, variables: Sequence[Any], rows: Seq
 
 
 def _ids(layer: Embedding, inputs: Any) -> Any:
-    """As Keras reads them."""
+    """The ids as Keras reads them: integers, with negative ones counted from the end."""
     ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
     return tf.where(ids < 0, ids + layer.input_dim, ids)
 
@@ -141,7 +140,7 @@ def _look_up(layer: Embedding, inputs: Any) -> Any:
 
 
 def _note(layer: Embedding, noted: list[Any], inputs: Any) -> Any:
-    """What stands for the rows is drawn, so that ids which follow from them do not count as known."""
+    """Record the ids, and return random rows, so that other ids which depend on these rows do not count as known."""
     if isinstance(inputs, tf.SparseTensor | tf.RaggedTensor):
         noted.append(inputs)
         return type(layer).call(layer, inputs)

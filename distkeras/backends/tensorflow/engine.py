@@ -82,7 +82,7 @@ class GraphEngine(Engine):
         variable.value.assign(value, read_value=False)
 
     def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        return list(map(embeddings.SparseGradient(model, layers, binding).obstacle, range(len(layers))))
+        return list(map(embeddings.IdTrace(model, layers, binding).obstacle, range(len(layers))))
 
     def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
         return embeddings.RowWise(model, layers, binding)

@@ -40,7 +40,7 @@ def default_of(table: Any) -> tf.Tensor:
 
 
 def reduce(thing: Any) -> tuple[Any, ...] | None:
-    """A container unwrapped; a compiled function without its traces; a module without its resources."""
+    """Pickle a container unwrapped, a compiled function without its traces, and a module without its resources."""
     if isinstance(thing, data_structures.ListWrapper):
         return list, (), None, iter(thing)
     if type(thing) is data_structures._DictWrapper:
@@ -68,7 +68,7 @@ def _fill(module: Any, attributes: dict[str, Any]) -> None:
 
 
 def untracked(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of what TensorFlow keeps for its own checkpoints and exports, only the names."""
+    """Drop what TensorFlow keeps for its own checkpoints and exports, except the names that `track_again` needs."""
     names = list(attributes.get("_self_unconditional_dependency_names", ()))
     kept = {name: value for name, value in attributes.items() if not name.startswith(_OF_TRACKING)}
     return kept | {_TRACKED: names} if names else kept

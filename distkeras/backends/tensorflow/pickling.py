@@ -37,7 +37,7 @@ class GraphObjects(Objects):
 
 
 def _value(tensor: Any) -> tuple[np.ndarray, tf.DType]:
-    """As plain bits, which pickle keeps out of its stream whatever the type."""
+    """The value as plain bits, which pickle keeps out of its stream whatever the type."""
     array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
     return array if array.dtype == object else array.view(f"V{array.itemsize}"), tensor.dtype
 

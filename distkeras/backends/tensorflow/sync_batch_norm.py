@@ -28,7 +28,7 @@ class Moments:
         return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
 
     def _total(self, values: tf.Tensor) -> tf.Tensor:
-        """Each worker's loss depends on it, so all their gradients flow back."""
+        """Sum over the workers. Every worker's loss depends on that sum, so all their gradients flow back."""
 
         @tf.custom_gradient
         def total(own: tf.Tensor) -> tuple[tf.Tensor, Any]:

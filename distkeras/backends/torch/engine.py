@@ -1,7 +1,4 @@
-"""Runs replicas on PyTorch, which takes each step as it comes.
-
-PyTorch's own random generators, from which Keras's Dropout draws, under a state that a snapshot can hold.
-"""
+"""Runs replicas on PyTorch, eagerly."""
 
 from __future__ import annotations
 
@@ -28,30 +25,6 @@ from distkeras.model.step import StepParts
 _SPREAD = 2654435761  # a generator takes 32 bits of its seed, so the states of two replicas must lie far apart
 
 
-@contextmanager
-def drawing_from(state: keras.Variable) -> Iterator[None]:
-    """What is drawn inside depends on the state of a `SeedGenerator` alone, which moves on if anything is."""
-    seed, count = state.value.tolist()
-    with put_back() as generators:
-        first = [generator.manual_seed((seed * _SPREAD + count) % 2**32).get_state() for generator in generators]
-        yield
-        if not all(torch.equal(each.get_state(), was) for each, was in zip(generators, first, strict=True)):
-            state.assign_add(keras.ops.convert_to_tensor([0, 1], state.dtype))
-
-
-@contextmanager
-def put_back() -> Iterator[list[torch.Generator]]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield generators
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
 class TorchEngine(Engine):
     branches_freely = True
 
@@ -74,7 +47,7 @@ class TorchEngine(Engine):
             _check_optimizers(model)
         if model.training != training and not internals.is_stateless():
             model.train(training)
-        drawing = nullcontext() if internals.is_stateless() else drawing_from(internals.global_seed_state())
+        drawing = nullcontext() if internals.is_stateless() else _drawing_from(internals.global_seed_state())
         with torch.set_grad_enabled(training), drawing:
             return getattr(model, method)(data)
 
@@ -84,7 +57,7 @@ class TorchEngine(Engine):
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 
     def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
-        with put_back():  # simulated workers take turns here
+        with _restoring_generators():  # other simulated workers run meanwhile
             return torch.tensor(function(_to_numpy(values)), dtype=values.dtype, device=values.device)
 
     @contextmanager
@@ -107,10 +80,8 @@ class TorchEngine(Engine):
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
         """Keras's operations cost ten times as much as PyTorch's, and here they would run in every step."""
-        tensors, dtype = (
-            list(map(_tensor_of, layout.variables if tensors is None else tensors)),
-            getattr(torch, layout.dtype),
-        )
+        tensors = list(map(_tensor_of, layout.variables if tensors is None else tensors))
+        dtype = getattr(torch, layout.dtype)
         return torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors]) if tensors else super().join(layout, [])
 
     def load(self, layout: FlatLayout, values: Any) -> None:
@@ -134,6 +105,33 @@ class TorchEngine(Engine):
         if settings != self.settings():
             torch.set_float32_matmul_precision(settings["precision"])
             torch.use_deterministic_algorithms(settings["exact"])
+
+
+@contextmanager
+def _drawing_from(state: keras.Variable) -> Iterator[None]:
+    """Seed PyTorch's own generators, which Keras's Dropout uses, from a `SeedGenerator`'s state that snapshots hold.
+
+    The state advances only if something is drawn.
+    """
+    seed, count = state.value.tolist()
+    with _restoring_generators() as generators:
+        first = [generator.manual_seed((seed * _SPREAD + count) % 2**32).get_state() for generator in generators]
+        yield
+        if not all(torch.equal(each.get_state(), was) for each, was in zip(generators, first, strict=True)):
+            state.assign_add(keras.ops.convert_to_tensor([0, 1], state.dtype))
+
+
+@contextmanager
+def _restoring_generators() -> Iterator[list[torch.Generator]]:
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield generators
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def _check_optimizers(model: keras.Model) -> None:

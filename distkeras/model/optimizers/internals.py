@@ -23,20 +23,18 @@ def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
 
 
 def scale_steps(optimizer: keras.Optimizer, factor: float) -> None:
-    """As a higher rate would. This holds for schedules and for callbacks' rates, and leaves weight decay alone."""
+    """Lengthen each step as a higher rate would, whatever sets the rate, but leave weight decay alone."""
     update = optimizer._backend_update_step
-    vars(optimizer)["_backend_update_step"] = lambda gradients, variables, rate: update(
-        gradients, variables, rate * factor
-    )
+    vars(optimizer)["_backend_update_step"] = lambda gradients, weights, rate: update(gradients, weights, rate * factor)
 
 
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
-    """Unlike `iterations`, it also counts the steps that only accumulate."""
+    """The count of steps. Unlike `iterations`, it includes those that only accumulate."""
     return optimizer._iterations
 
 
 def scale_rate(optimizer: keras.Optimizer, factor: Callable[[], Any]) -> None:
-    """Whatever a schedule or a callback makes it, and for weight decay too."""
+    """Multiply the learning rate, whatever a schedule or a callback makes it, and for weight decay too."""
     rate = optimizer._get_current_learning_rate
     vars(optimizer)["_get_current_learning_rate"] = lambda: _times(rate(), factor())
 
@@ -64,7 +62,7 @@ def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Vari
 
 
 def wrap_update(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
-    """After clipping and decay, it calls `update(its usual one, gradients, variables, learning rate)`."""
+    """Have the optimizer call `update(its usual update, gradients, variables, rate)` after clipping and decay."""
     vars(optimizer)["_backend_update_step"] = partial(update, partial(type(optimizer)._backend_update_step, optimizer))
 
 
@@ -75,7 +73,7 @@ def spare_from_decay(optimizer: keras.Optimizer, weights: Sequence[keras.Variabl
 
 
 def fixed_index(optimizer: keras.Optimizer, variable: keras.Variable) -> AbstractContextManager[None]:
-    """Inside, it takes any variable for that one. It cannot look one up in a stateless scope."""
+    """Inside, the optimizer takes any variable for that one, as it cannot look one up in a stateless scope."""
     index = optimizer._get_variable_index(variable)
     return patched(optimizer, "_get_variable_index", lambda _: index)
 

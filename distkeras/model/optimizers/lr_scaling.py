@@ -20,7 +20,7 @@ _LONGEST_WARM_UP = 500  # steps; a run that is to be stopped early may be planne
 
 @dataclass(frozen=True)
 class Scaling:
-    """For one run. The factor rises in a line to its peak, stays there, and falls to 1 by the last step."""
+    """One run's factor on the rate. It rises in a line to its peak, stays there, and falls to 1 by the last step."""
 
     growth: Growth
     workers: int
@@ -36,19 +36,19 @@ class Scaling:
         return max(self.growth.cool_down * self.steps, 1)
 
     def peaks(self, optimizer: keras.Optimizer) -> tuple[float, float]:
-        """For most weights, and for embeddings."""
+        """The highest factor for most weights, and that for embeddings."""
         power = self.growth.sgd if isinstance(optimizer, keras.optimizers.SGD) else self.growth.adaptive
         is_divisible = stock_name(optimizer) not in (None, "Nadam")  # Nadam counts each call of its update as a step
         return self.workers**power, self.workers ** (max(power, self.growth.embeddings) if is_divisible else power)
 
     def factor(self, peak: float, step: Any) -> Any:
-        """`step` counts from 0, and may be a tensor."""
+        """The factor at a `step`, which counts from 0 and may be a tensor."""
         start, step = self.workers**self.growth.start, ops.cast(step, "float32")
         rising = start + (peak - start) * ops.clip(step / self.warm_up, 0.0, 1.0)
         return ops.minimum(rising, 1 + (peak - 1) * ops.clip((self.steps - 1 - step) / self.cool_down, 0.0, 1.0))
 
     def apply(self, leaves: Sequence[keras.Optimizer], embeddings: Sequence[keras.Variable]) -> bool:
-        """Returns whether the embeddings have a rate of their own."""
+        """Scale the optimizers' rates in place. Returns whether the embeddings have a rate of their own."""
         apart = False
         for leaf, origin in zip(leaves, self.origins, strict=True):
             most, of_embeddings = self.peaks(leaf)

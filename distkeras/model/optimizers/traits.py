@@ -20,7 +20,7 @@ Interception = Callable[[list[Any], list[Any]], list[Any] | None]
 
 
 def stock_name(optimizer: keras.Optimizer) -> str | None:
-    """That of its class, unless it is the user's own. On PyTorch, Keras makes a subclass of the same name."""
+    """The name of its class, or None for the user's own. On PyTorch, Keras makes a subclass of the same name."""
     return type(optimizer).__name__ if is_from_keras(type(optimizer)) else None
 
 
@@ -59,12 +59,12 @@ def leaf_optimizers(*optimizers: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def plain_adams(*optimizers: keras.Optimizer) -> list[keras.optimizers.Adam]:
-    """Among the leaves. AdamW is one too, as Keras decays the weights apart."""
+    """The leaves that are Keras's Adam without AMSGrad. AdamW is one too, as Keras decays the weights apart."""
     return [leaf for leaf in leaf_optimizers(*optimizers) if stock_name(leaf) in ("Adam", "AdamW") and not leaf.amsgrad]
 
 
 def outermost(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
-    """Those that no other one wraps."""
+    """The optimizers that no other one wraps."""
     inner = [(outer, [getattr(outer, "inner_optimizer", None), *leaf_optimizers(outer)]) for outer in optimizers]
     wrapped = {id(each) for outer, inside in inner for each in inside if each is not outer}
     return [optimizer for optimizer in optimizers if id(optimizer) not in wrapped]
@@ -101,7 +101,7 @@ def set_decay_exclusions(
 
 
 def is_stock_element_wise(optimizer: keras.Optimizer) -> bool:
-    """Of its class, whatever its options."""
+    """Whether its class is one of Keras's that update each weight by itself, whatever its options."""
     return stock_name(optimizer) in _ELEMENT_WISE
 
 
@@ -156,7 +156,7 @@ def state_variables(optimizer: keras.Optimizer, weights: Sequence[keras.Variable
 
 
 def _accumulator_names(optimizer: keras.Optimizer) -> dict[int, str]:
-    """By `id`, those of Adagrad and Ftrl, which Keras 3.9 does not name after their weights as later releases do."""
+    """Name the accumulators of Adagrad and Ftrl after their weights, as Keras does only after 3.9. Keyed by `id`."""
     names = {}
     for leaf in leaf_optimizers(optimizer):
         if stock_name(leaf) in ("Adagrad", "Ftrl"):

@@ -22,12 +22,12 @@ def preprocessor_of(model: keras.Model) -> Any:
 
 
 def input_column(key: Any = None) -> str:
-    return "the preprocessor's output" + f" {key}" * (key is not None)
+    return "the preprocessor's output" if key is None else f"the preprocessor's output {key}"
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """As a function of columns. It returns `input_column`s, and a `LABEL` and a `WEIGHT` if there are any."""
+    """A preprocessor as a function of columns. It returns `input_column`s, and a `LABEL` and a `WEIGHT` if any."""
 
     layer: Any
     features_col: ColumnNames

@@ -28,7 +28,7 @@ def lacks_vocabulary(layer: keras.Layer) -> bool:
 
 
 def most_tokens(layer: keras.Layer) -> int | None:
-    """How many of the commonest are enough. The data may hold the mask and the token for the unknown, which go."""
+    """How many of the commonest tokens are enough: two more than fit, as Keras drops the mask and unknown tokens."""
     return _lookup(layer).max_tokens and _lookup(layer).max_tokens + 2
 
 
@@ -54,7 +54,7 @@ def set_token_counts(layer: keras.Layer, counts: list[np.ndarray], rows: int) ->
 
 
 def normalized_shape(layer: keras.layers.Normalization) -> tuple[int | None, ...]:
-    """Of a row, for a layer that is built."""
+    """The shape of a row, for a layer that is built."""
     return tuple(layer._build_input_shape[1:])
 
 
