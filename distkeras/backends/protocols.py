@@ -100,8 +100,8 @@ class GradientReplica(Replica, Protocol):
 
     sliced: bool  # whether it holds the optimizer's state for one slice of the weights, rather than for all
     measures: bool  # whether what the loss is divided by depends on the values in a batch
-    moment: Moment | None
-    lengths: list[int]
+    moment: Moment | None  # what its optimizer takes of an id's rows in a sparse gradient, beside their sum
+    lengths: list[int]  # the number of ids of each embedding in `Gradient.embeddings`
 
     def divisors(self, batch: Batch | None) -> np.ndarray: ...
 

@@ -1,27 +1,55 @@
-"""An embedding's gradient as the rows that were looked up, or as two sums for each row.
+"""How AllReduce combines the sparse gradients of small embeddings, which every worker steps whole.
 
-Keras's optimizers treat two look-ups of one row differently from their sum: most square each. All that they make of
-a row's look-ups follows from their sum and one more *moment*, so any others with the same two give the same step.
+A sparse gradient has a row for each token of a batch. For long sequences over a small vocabulary, that is a hundred
+times the embedding's size. Yet the rows of one id cannot just be added up: most of Keras's optimizers square each
+first. All that an optimizer makes of them follows from their sum and one more sum, its *moment*. So the workers add up
+those two, and make up a few rows that have the same sums, and so give the same step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from distkeras.arrays import Moment
 from distkeras.embeddings.rows import SparseGradient
+from distkeras.embeddings.sharding import ID, all_gather_rows
+from distkeras.transport.collectives import Exchange
 
 
-def sums_a_row(moment: Moment) -> int:
-    return 1 if moment == "sum" else 2
+def combined(
+    exchange: Exchange,
+    gradients: Sequence[SparseGradient],
+    lengths: Sequence[int],
+    moment: Moment | None,
+    summed: Callable[[np.ndarray], np.ndarray],
+) -> list[SparseGradient]:
+    """Combine all workers' gradients for embeddings of those `lengths`. `summed` adds a vector up over the workers.
+
+    Each travels as it is, or as sums for the whole embedding, whichever takes fewer bytes.
+    """
+    if not gradients or exchange.workers == 1:
+        return list(gradients)
+    counts = exchange.all_gather(np.array([len(ids) for ids, _ in gradients])).reshape(exchange.workers, -1)
+    results: dict[int, SparseGradient] = {}
+    for index, ((ids, rows), length) in enumerate(zip(gradients, lengths, strict=True)):
+        row_bytes, sums_a_row = rows.shape[1] * rows.itemsize, 1 if moment == "sum" else 2
+        as_rows = counts[:, index].max() * (row_bytes + ID.itemsize) * exchange.workers
+        if moment and as_rows > 2 * length * row_bytes * sums_a_row:
+            ids, own = folded(ids, rows, moment)
+            sums = np.zeros((length, own.shape[1]), rows.dtype)
+            sums[ids] = own
+            sums = summed(sums.reshape(-1)).reshape(sums.shape)
+            touched = np.flatnonzero(sums.any(axis=1))
+            results[index] = unfolded(touched, sums[touched], moment, int(counts[:, index].sum()))
+    if rest := [index for index in range(len(gradients)) if index not in results]:
+        results.update(zip(rest, all_gather_rows(exchange, [gradients[index] for index in rest]), strict=True))
+    return [results[index] for index in range(len(gradients))]
 
 
 def folded(ids: np.ndarray, rows: np.ndarray, moment: Moment) -> SparseGradient:
-    """Each id once, with its sums side by side."""
-    if not len(ids):
-        return ids, np.zeros((0, rows.shape[1] * sums_a_row(moment)), rows.dtype)
+    """Each id once, with the sum of its rows and their `moment` side by side."""
     order = np.argsort(ids, kind="stable")
     ids, rows = ids[order], rows[order]
     firsts = np.flatnonzero(np.diff(ids, prepend=-1))
@@ -31,7 +59,7 @@ def folded(ids: np.ndarray, rows: np.ndarray, moment: Moment) -> SparseGradient:
 
 
 def unfolded(ids: np.ndarray, sums: np.ndarray, moment: Moment, most: int) -> SparseGradient:
-    """Look-ups that have those sums, which no more than `most` for a row have made."""
+    """Make up a sparse gradient that has those sums. The real one had at most `most` rows for an id."""
     if moment == "sum":
         return ids, sums
     total, second = np.hsplit(sums.astype(np.float64), 2)
@@ -46,19 +74,3 @@ def unfolded(ids: np.ndarray, sums: np.ndarray, moment: Moment, most: int) -> Sp
         rows[firsts] += spread
         rows[firsts + 1] -= spread
         return np.repeat(ids, counts), rows.astype(sums.dtype)
-
-
-def packed(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """As one message: their lengths in bytes, and then each, padded to a multiple of 8."""
-    data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
-    padded = (piece for each in data for piece in (each, np.zeros(-len(each) % 8, np.uint8)))
-    return np.concatenate([np.array(list(map(len, data)), np.int64).view(np.uint8), *padded])
-
-
-def unpacked(message: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
-    """Flat views."""
-    arrays, at = [], 8 * len(dtypes)
-    for length, dtype in zip(message[:at].view(np.int64).tolist(), dtypes, strict=True):
-        arrays.append(message[at : at + length].view(dtype))
-        at += length + -length % 8
-    return arrays

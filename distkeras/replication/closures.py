@@ -33,9 +33,11 @@ def reachable(code: types.FunctionType | type) -> Iterator[Any]:
             continue  # it is pickled in its own right
         if isinstance(thing, types.FunctionType):
             pending += _enclosed(thing)
-            pending += _globals_read(thing) if is_followed(thing) else ()
+            if is_followed(thing):
+                pending += _globals_read(thing)
         elif isinstance(thing, type):
-            pending += [*vars(thing).values(), *thing.__bases__] if is_followed(thing) else ()
+            if is_followed(thing):
+                pending += [*vars(thing).values(), *thing.__bases__]
         else:
             pending += parts_of(thing)
             if is_followed(type(thing)) or isinstance(thing, types.SimpleNamespace):

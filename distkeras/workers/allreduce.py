@@ -13,7 +13,8 @@ import numpy as np
 from distkeras.arrays import Merge, aligned_zeros, slices
 from distkeras.backends.protocols import Gradient, GradientReplica, Portion, SteppingReplica
 from distkeras.data.binding import Batch
-from distkeras.embeddings.sharding import OwnedRows, to_everyone
+from distkeras.embeddings.gradients import combined
+from distkeras.embeddings.sharding import OwnedRows
 from distkeras.errors import ModelError
 from distkeras.protocol.snapshots import Arrays
 from distkeras.staleness.averaging import merged
@@ -77,8 +78,8 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         else:  # all get the summed gradient, and step the whole model except the table rows that others own
             total = Gradient(
                 self.compressed.summed(dense) if self.compressed else self.combine(dense),
-                to_everyone(self.exchange, gradient.embeddings, replica.lengths, replica.moment, self.combine),
-                self.owned.hand_in(gradient.tables, replica.moment or "square"),
+                combined(self.exchange, gradient.embeddings, replica.lengths, replica.moment, self.combine),
+                self.owned.hand_in(gradient.tables),
             )
             self.lap("communication")
             replica.apply(self.weights, total)

@@ -140,7 +140,7 @@ class RowWorker(AveragingWorker):
         tables = [table.within(self.weights) for table in touched.tables]
         parts = zip(tables, touched.ids, touched.rows(weights), strict=True)
         progress = [(ids, (end - table[ids]) * fraction) for table, ids, end in parts]
-        for table, arrived in zip(tables, self.owned.hand_in(progress, "sum"), strict=True):
+        for table, arrived in zip(tables, self.owned.hand_in(progress), strict=True):
             ids, total = folded(*arrived, "sum")
             table[ids] += total
         others = no_rows.take(self.weights)

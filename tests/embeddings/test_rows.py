@@ -1,4 +1,4 @@
-"""Compact vectors, look-ups as sums, and stowed arrays."""
+"""Gathered weights, sparse gradients as sums, and spilled arrays."""
 
 from collections import namedtuple
 
@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras import arrays as spilling
-from distkeras.embeddings.gradients import folded, packed, unfolded, unpacked
+from distkeras.embeddings.gradients import folded, unfolded
 from distkeras.embeddings.rows import RowSet, Table
+from distkeras.embeddings.sharding import packed, unpacked
 
 SEEDS = st.integers(0, 2**32)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 6), st.integers(1, 3)), max_size=3), SEEDS)
-def test_a_compact_vector_is_the_weights_less_the_rows_that_are_left_out(shapes, seed):
+def test_gathered_weights_are_the_weights_less_the_rows_that_are_left_out(shapes, seed):
     chance, tables = np.random.default_rng(seed), []
     for place, (gap, rows, width) in enumerate(shapes):
         tables.append(Table(place, gap + (tables[-1].stop if tables else 0), rows, width))
@@ -32,7 +33,7 @@ def test_a_compact_vector_is_the_weights_less_the_rows_that_are_left_out(shapes,
 
 
 @given(st.integers(0, 40), st.sampled_from(["sum", "square", "absolute"]), SEEDS)
-def test_unfolded_look_ups_have_the_sums_of_the_real_ones(count, moment, seed):
+def test_an_unfolded_gradient_has_the_sums_of_the_real_one(count, moment, seed):
     chance = np.random.default_rng(seed)
     ids, rows = chance.integers(4, size=count), chance.integers(-1, 3, (count, 2)).astype(np.float32)
     others = unfolded(*folded(ids, rows, moment), moment, count)
@@ -49,7 +50,7 @@ def test_packed_arrays_come_apart_again(kinds):
 
 
 @pytest.mark.parametrize(("free", "on_disk"), [(2**30, True), (100, False)])
-def test_a_stowed_array_keeps_its_values_wherever_there_is_room(monkeypatch, free, on_disk):
+def test_a_spilled_array_keeps_its_values_wherever_there_is_room(monkeypatch, free, on_disk):
     monkeypatch.setattr(spilling, "SPILL_FROM", 64)
     monkeypatch.setattr(spilling.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
     assert isinstance(spilling.spilled([b"a" * 40] * 2), bytes) != on_disk

@@ -106,7 +106,7 @@ def is_stock_element_wise(optimizer: keras.Optimizer) -> bool:
 
 
 def moment_of(optimizer: keras.Optimizer) -> Moment | None:
-    """What it takes of several look-ups of an embedding's row, beside their sum. None if that is not known."""
+    """What it takes of an id's rows in a sparse gradient, beside their sum. None if that is not known."""
     leaf, *others = leaf_optimizers(optimizer)
     name = stock_name(leaf)
     if others or leaf.clipvalue or not stock_name(optimizer) or name not in {*_ELEMENT_WISE, "Lamb", "Adafactor"}:
