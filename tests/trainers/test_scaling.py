@@ -1,4 +1,7 @@
-"""`scale_learning_rate` and `gentle_start`. The oracle is `fit`, with the rate set by hand in every step."""
+"""`scale_learning_rate` and `gentle_start`. The oracle is `fit`, with the rate set by hand in every step.
+
+The expected factors are worked out from "Many workers" in docs/trainers.md.
+"""
 
 import keras
 import numpy as np
@@ -6,17 +9,22 @@ import pytest
 from keras import layers, optimizers
 
 from distkeras import DistKerasError, SimulatedCluster, trainers
-from distkeras.model.optimizers import lr_constants
 from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
 DATA = blobs(80)  # 10 steps of 4 workers
 OPTIONS = {"num_workers": 4, "batch_size": 2, "num_epoch": 2, "seed": 0, "verbose": 0}
 
-
-def factors(power, rule=lr_constants.COMBINED, start=1.0, steps=20):
-    corners = [0, rule.warm_up * steps, steps - 1 - rule.cool_down * steps, steps - 1]
-    return np.interp(range(steps), corners, [start, 4**power, 4**power, 1])
+# AllReduce's factor in each of 20 steps. It rises from 1 over 4 steps, stays at its peak, and falls to 1 over 6.
+ADAM_ON_4 = np.array(  # the peak is 4 ** (3/4)
+    [1, 1.457107, 1.914214, 2.371320, *[2.828427] * 10, 2.523689, 2.218951, 1.914214, 1.609476, 1.304738, 1]
+)
+SGD_ON_4 = np.array(  # 4 ** (2/3)
+    [1, 1.379961, 1.759921, 2.139882, *[2.519842] * 10, 2.266535, 2.013228, 1.759921, 1.506614, 1.253307, 1]
+)
+SGD_ON_2 = np.array(  # 2 ** (2/3)
+    [1, 1.146850, 1.293701, 1.440551, *[1.587401] * 10, 1.489501, 1.391601, 1.293701, 1.195800, 1.097900, 1]
+)
 
 
 def fit_with_rates(model, rates):
@@ -32,9 +40,9 @@ def test_adamw_is_fit_with_the_rate_set_by_hand_and_comes_back_as_it_was():
     trainer = AllReduce(model, scale_learning_rate=True, **OPTIONS)
     trained = trainer.simulate(DATA, shuffle=False)
     assert trained.optimizer.get_config() == model.optimizer.get_config()
-    assert_same_weights(trained, fit_with_rates(model, 0.01 * factors(lr_constants.COMBINED.adaptive)))
+    assert_same_weights(trained, fit_with_rates(model, 0.01 * ADAM_ON_4))
     (detail,) = trainer.history.events.query("kind == 'learning_rate'")["detail"]
-    assert f"rises from 1x to {4**lr_constants.COMBINED.adaptive:.3g}x over 4 steps" in detail
+    assert "rises from 1x to 2.83x over 4 steps, and returns to 1x over the last 6 of 20" in detail
 
 
 def test_it_multiplies_a_schedule_from_where_an_earlier_training_ended():
@@ -43,7 +51,7 @@ def test_it_multiplies_a_schedule_from_where_an_earlier_training_ended():
     model.fit(*DATA, 40, shuffle=False, verbose=0)
     expected.set_weights(model.get_weights())
     trained = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(DATA, shuffle=False)
-    rates = 0.1 * 0.9 ** np.arange(2, 22) * factors(lr_constants.COMBINED.sgd)
+    rates = 0.1 * 0.9 ** np.arange(2, 22) * SGD_ON_4
     assert_same_weights(trained, fit_with_rates(expected, rates))
 
 
@@ -53,9 +61,7 @@ def test_on_spark_it_multiplies_a_callbacks_rate(spark):
     trained = AllReduce(model, scale_learning_rate=True, callbacks=[halving], **options).train(
         frame(spark, *DATA), False
     )
-    assert_same_weights(
-        trained, fit_with_rates(model, np.repeat([0.1, 0.05], 10) * factors(lr_constants.COMBINED.sgd / 2))
-    )
+    assert_same_weights(trained, fit_with_rates(model, np.repeat([0.1, 0.05], 10) * SGD_ON_2))
 
 
 class Slope(layers.Layer):
@@ -76,21 +82,20 @@ def slopes():
 
 @pytest.mark.contract
 def test_an_embedding_has_a_factor_of_its_own():
-    (model, data), rule = slopes(), lr_constants.COMBINED
+    model, data = slopes()
     model.compile(optimizers.SGD(0.01), "mae")
     table, offset = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(data).get_weights()
-    assert rule.embeddings > rule.sgd
-    assert -offset == pytest.approx(0.01 * factors(rule.sgd).sum(), rel=1e-4)
-    assert -table[:, 0] == pytest.approx([0.01 * factors(rule.embeddings).sum(), 0], rel=1e-4)
+    assert -offset == pytest.approx(0.412778, rel=1e-4)  # 0.01 times the sum of `SGD_ON_4`
+    assert -table[:, 0] == pytest.approx([0.455980, 0], rel=1e-4)  # the same with a peak of 4 ** (3/4)
 
 
 @pytest.mark.contract
 def test_with_adam_an_embedding_has_the_same_factor():
     model, data = slopes()
     table, offset = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate(data).get_weights()
-    assert -offset == pytest.approx(0.01 * factors(lr_constants.COMBINED.adaptive).sum(), rel=1e-4)
-    rates, expected = 0.01 * factors(lr_constants.COMBINED.adaptive), slopes()[0]
-    for rate in rates:
+    assert -offset == pytest.approx(0.455980, rel=1e-4)  # 0.01 times the sum of `ADAM_ON_4`
+    expected = slopes()[0]
+    for rate in 0.01 * ADAM_ON_4:
         expected.optimizer.learning_rate = rate
         expected.train_on_batch(data[0][:8], data[1][:8])
     assert table == pytest.approx(expected.get_weights()[0], rel=1e-4)
@@ -101,7 +106,24 @@ def test_a_window_that_is_taken_over_keeps_its_owners_place_in_a_gentle_start():
     trainer = trainers.DOWNPOUR(model, gentle_start=True, communication_window=1, **OPTIONS)
     offset = trainer.simulate(data, cluster=SimulatedCluster(speeds=[1, 1, 1, 0.1])).get_weights()[1]
     assert trainer.history.workers["rows_taken"].sum()
-    assert -offset == pytest.approx(4 * 0.01 * factors(0, lr_constants.GENTLE_START, start=1 / 4).sum(), rel=1e-4)
+    assert -offset == pytest.approx(4 * 0.01 * (0.25 + 0.4375 + 0.625 + 0.8125 + 16), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer", "peak"),
+    [
+        ("AveragingTrainer", "adam", "2.52x"),  # 4 ** (2/3)
+        ("AveragingTrainer", "sgd", "2.52x"),
+        ("DiLoCo", "adam", "1.59x"),  # 4 ** (1/3)
+        ("Forecast", "sgd", "1.41x"),  # 4 ** (1/4)
+    ],
+)
+def test_the_peaks_of_the_trainers_with_windows(name, optimizer, peak):
+    model, data = slopes()
+    trainer = getattr(trainers, name)(model, optimizer, scale_learning_rate=True, **OPTIONS)
+    trainer.simulate(data)
+    (detail,) = trainer.history.events.query("kind == 'learning_rate'")["detail"]
+    assert f"rises from 1x to {peak} (4x for embeddings) over 4 steps" in detail
 
 
 @pytest.mark.parametrize("name", slow_except(["AllReduce", "AveragingTrainer", "DiLoCo", "Forecast"], "Forecast"))
@@ -115,8 +137,14 @@ def test_it_does_nothing_with_one_worker_and_goes_further_with_more(name):
     assert offset(4, True) < 1.2 * offset(4, False) < 0
 
 
-@pytest.mark.parametrize("again", slow_except([4, 2], 2))
-def test_a_resumed_run_goes_on_at_its_place_on_the_curve(tmp_path, again):
+@pytest.mark.parametrize(("again", "rest"), slow_except([(4, 0.218848), (2, 0.292042)], (2, 0.292042)))
+def test_a_resumed_run_goes_on_at_its_place_on_the_curve(tmp_path, again, rest):
+    """`rest` is the sum of the second epoch's rates.
+
+    With 4 workers it has 4 steps at a factor of 2.828427, and 6 in which that falls to 1. With 2 workers it has 8
+    steps at 1.681793, and 12 that fall.
+    """
+
     def stop(epoch, logs):
         stopping.model.stop_training = True
 
@@ -124,9 +152,7 @@ def test_a_resumed_run_goes_on_at_its_place_on_the_curve(tmp_path, again):
     options = {**OPTIONS, "scale_learning_rate": True, "checkpoint_dir": tmp_path}
     first = AllReduce(model, callbacks=[stopping], **options).simulate(data)
     resumed = AllReduce(model, resume=True, **{**options, "num_workers": again}).simulate(data)
-    power, steps = lr_constants.COMBINED.adaptive * np.log(again) / np.log(4), 80 // again
     assert distance(first, resumed)
-    rest = 0.01 * factors(power, steps=steps)[steps // 2 :].sum()
     assert first.get_weights()[1] - resumed.get_weights()[1] == pytest.approx(rest, rel=1e-4)
 
 
