@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -11,10 +12,12 @@ os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSeri
 
 from contextlib import closing
 from functools import cache
+from types import ModuleType
 
 import pytest
 import redis
 from hypothesis import settings
+from pyspark.cloudpickle import cloudpickle
 from pyspark.sql import SparkSession
 
 from distkeras import datasets
@@ -27,11 +30,14 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Of the two processes that run the tests, only one has a Spark session."""
+    """Leaves out other backends' tests, marks the core, and keeps all that needs Spark in one process."""
     foreign = {item for item in items if any(BACKEND not in mark.args for mark in item.iter_markers("backend"))}
     config.hook.pytest_deselected(items=list(foreign))
     items[:] = [item for item in items if item not in foreign]
     for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "contract" in marks and not marks & {"slow", "beyond_core"}:
+            item.add_marker(pytest.mark.core)
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("spark"))
 
@@ -40,6 +46,38 @@ def pytest_collection_finish():
     """Tracing a model makes many objects, and each collection would go through all of TensorFlow's again."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_pickling():
+    """For each of a layer's lambdas, cloudpickle goes through all loaded modules. That is a tenth of a small run."""
+
+    @cache
+    def remembered(code, modules, loaded):
+        return find(code, modules)
+
+    def find_once(code, dependencies):
+        return remembered(code, tuple(each for each in dependencies if isinstance(each, ModuleType)), len(sys.modules))
+
+    find = getattr(cloudpickle, "_find_imported_submodules", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cloudpickle, "_find_imported_submodules", find_once, raising=False)
+        yield
+
+
+@pytest.fixture
+def compiled_once(monkeypatch):
+    """The test's simulated runs share their compiled replicas, so they must all have the same model and optimizer."""
+    from distkeras.simulation import launcher
+
+    def compiled(plan, archive):
+        key = plan.scheme.adapt_optimizer is None
+        if key not in replicas:
+            replicas[key] = compile_anew(plan, archive)
+        return replicas[key]
+
+    replicas, compile_anew = {}, launcher.compiled
+    monkeypatch.setattr(launcher, "compiled", compiled)
 
 
 @pytest.fixture(scope="session")

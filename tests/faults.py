@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 
 import keras
@@ -17,40 +18,56 @@ from distkeras.staleness.downpour import Downpour
 from tests.support import blobs, classifier, eventually, frame, redis_children
 
 ROWS, EPOCHS, SHARDS = 48, 3, 4
+EITHER = (0, 1)  # as the `rank` of a fault
+_numbers = count()
 
 
 def trip(folder, phase):
     """In a worker: if the test has armed this moment, say so, and wait here until it has struck."""
-    context = TaskContext.get()
-    if context is None or not (armed := Path(folder, f"{phase}-{context.partitionId()}")).exists():
+    if (context := TaskContext.get()) is None:
         return
-    if passes := int(armed.read_text()):
-        armed.write_text(str(passes - 1))
-        return
-    tripped = Path(folder, f"tripped-{armed.name}")
-    armed.write_text(str(os.getpid()))
-    armed.rename(tripped)
-    deadline = time.monotonic() + 120
-    while tripped.exists() and time.monotonic() < deadline:
-        time.sleep(0.01)
+    for armed in sorted(Path(folder).glob(f"{phase}-{context.partitionId()}-*")):
+        if passes := int(armed.read_text()):
+            armed.write_text(str(passes - 1))
+            continue
+        tripped = _tripped(armed)
+        armed.write_text(str(os.getpid()))
+        armed.rename(tripped)
+        deadline = time.monotonic() + 120
+        while tripped.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _tripped(armed):
+    return armed.with_name(f"tripped-{armed.name}")
 
 
 @contextmanager
 def striking(folder, phase, action, *, rank=1, passes=0):
-    """Call `action` with a worker's process when it comes to `phase`, after so many passes. That must happen."""
-    armed, tripped = Path(folder, f"{phase}-{rank}"), Path(folder, f"tripped-{phase}-{rank}")
+    """Call `action` with a worker's process when it comes to `phase`, after so many passes. That must happen.
+
+    An asynchronous worker may never take so many steps, because the other takes over its rows. But one of the two
+    takes at least half of all steps, and `rank=EITHER` strikes the first that gets there.
+    """
+    ranks, number = rank if isinstance(rank, tuple) else (rank,), next(_numbers)
+    armed = [Path(folder, f"{phase}-{each}-{number}") for each in ranks]
     over, outcome = threading.Event(), []
 
     def watch():
-        while not over.wait(0.01):
-            if tripped.exists():
+        waiting = list(map(_tripped, armed))
+        while waiting and not over.wait(0.01):
+            if tripped := next(filter(Path.exists, waiting), None):
                 try:
-                    outcome.append(action(psutil.Process(int(tripped.read_text()))))
+                    if not outcome:
+                        outcome.append(action(psutil.Process(int(tripped.read_text()))))
                 finally:
                     tripped.unlink()
-                return
+                    waiting.remove(tripped)
 
-    armed.write_text(str(passes))
+    for path in armed:
+        draft = path.with_name(f"draft-{path.name}")  # a running worker must not find the file empty
+        draft.write_text(str(passes))
+        draft.rename(path)
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
@@ -58,8 +75,9 @@ def striking(folder, phase, action, *, rank=1, passes=0):
     finally:
         over.set()
         watcher.join()
-        armed.unlink(missing_ok=True)
-    assert outcome, f"the fault at {armed.name} did not fire"
+        for path in armed:
+            path.unlink(missing_ok=True)
+    assert outcome, f"the fault at {phase} of worker {rank} did not fire"
 
 
 def kill_redis(worker, spared=()):
@@ -76,14 +94,14 @@ def kill_executor(worker):
     next(filter(is_executor, worker.parents())).kill()
 
 
-def allow_executors(spark, count):
+def allow_executors(spark, executors):
     context = spark.sparkContext
-    assert context._jsc.sc().requestTotalExecutors(count, 0, context._jvm.PythonUtils.toScalaMap({}))
+    assert context._jsc.sc().requestTotalExecutors(executors, 0, context._jvm.PythonUtils.toScalaMap({}))
 
 
-def await_tasks(spark, count):
+def await_tasks(spark, tasks):
     tracker = spark.sparkContext.statusTracker()
-    eventually(lambda: sum(tracker.getStageInfo(s).numActiveTasks for s in tracker.getActiveStageIds()) >= count, 60)
+    eventually(lambda: sum(tracker.getStageInfo(s).numActiveTasks for s in tracker.getActiveStageIds()) >= tasks, 60)
     time.sleep(8)  # for them to call in
 
 
@@ -185,11 +203,6 @@ def counting(kind, folder, cluster=None, **options):
     model.compile(keras.optimizers.SGD(2.0), lambda wanted, found: -found[:, 0])
     defaults = {"num_workers": 2, "batch_size": 2, "num_epoch": EPOCHS, "communication_window": 2, "verbose": 0}
     return kind(model, cluster=ClusterOptions(shard_bytes=4 * ROWS, **cluster or {}), **defaults | options)
-
-
-def counting_own_rows(*arguments, **options):
-    """For a fault that comes late in one worker's share, which the other could else take over before then."""
-    return counting(*arguments, share_rows=False, **options)
 
 
 def counting_arrays():

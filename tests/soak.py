@@ -153,7 +153,6 @@ def test_random_faults(spark, tmp_path, redis_url, server):
         if name in ASYNCHRONOUS:
             options = chance.choice([{}, {"redis_url": redis_url}]) | chance.choice([{}, {"max_staleness": 1}])
             options |= chance.choice([{}, {"overlap": True}]) if name != "Asynchronous" else {}
-            options |= {"share_rows": False}  # else a worker may never come to the moment of its fault
             actions += [empty_redis if "redis_url" in options else kill_redis] * 4
         cluster = {"timeout": 6, "snapshot_seconds": chance.choice([None, 0, 0.05]), "encrypt": False}
         trainer, data = build(name, tmp_path, cluster, max_failures=9, **options)
@@ -164,7 +163,8 @@ def test_random_faults(spark, tmp_path, redis_url, server):
         with ExitStack() as stack:
             for phase, rank in moments:
                 action = chance.choice(actions if phase in ("step", "commit") else actions[:8])
-                when = {"rank": rank, "passes": chance.randrange(passes[phase])}
+                is_shared = name in ASYNCHRONOUS and phase in ("step", "commit")
+                when = {"rank": faults.EITHER if is_shared else rank, "passes": chance.randrange(passes[phase])}
                 print(f"{run}. {name} {options.keys() or ''}: {action.__name__} at {phase} {when}", flush=True)
                 stack.enter_context(faults.striking(tmp_path, phase, leniently(action), **when))
             trained = trainer.train(**data)

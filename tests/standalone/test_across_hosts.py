@@ -16,6 +16,7 @@ from distkeras import ClusterOptions, DistKerasError
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer, Forecast
 from tests.faults import (
+    EITHER,
     EPOCHS,
     allow_executors,
     assert_accounted,
@@ -23,7 +24,6 @@ from tests.faults import (
     assert_identical,
     counting,
     counting_data,
-    counting_own_rows,
     events,
     is_executor,
     kill_executor,
@@ -44,7 +44,7 @@ SETTINGS = {
     "spark.network.timeout": "30s",
     "spark.network.timeoutInterval": "2s",
     "spark.executor.heartbeatInterval": "3s",
-    "spark.speculation": "true",  # a task that runs for long gets a twin on the spare executor
+    "spark.speculation": "true",  # a task that runs for long gets a twin on the idle executor
     "spark.speculation.task.duration.threshold": "5s",
     "spark.executor.cores": "1",
 }
@@ -59,7 +59,9 @@ def spark(standalone):
     session.stop()
 
 
-@pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer], AllReduce))
+@pytest.mark.parametrize(
+    "kind", [pytest.param(AllReduce, marks=pytest.mark.core), pytest.param(AveragingTrainer, marks=pytest.mark.slow)]
+)
 def test_synchronous_workers_on_three_hosts_use_the_chosen_network_and_ports(spark, standalone, tmp_path, kind):
     def look(process):
         listening.extend(re.findall(r"(\S+):4000\d ", standalone.host_of(process.pid).run("ss", "-ltn")))
@@ -78,6 +80,7 @@ def test_synchronous_workers_on_three_hosts_use_the_chosen_network_and_ports(spa
     assert ModelPredictor(trained).predict(sensitive_data(spark)["validation"]).dropna().collect()
 
 
+@pytest.mark.core
 def test_asynchronous_workers_on_three_hosts_with_a_redis_on_a_fourth_and_with_a_private_one(
     spark, standalone, tmp_path
 ):
@@ -166,10 +169,10 @@ def test_a_run_goes_from_three_executors_to_one_and_back(spark, standalone, tmp_
 def run_with_fault(spark, undisturbed, folder, kind, action, **cluster):
     eventually(lambda: spark.sparkContext.defaultParallelism == 3, 120)
     if kind is DOWNPOUR:
-        trainer, data = counting_own_rows(kind, folder, cluster), counting_data(spark)
+        trainer, data, rank = counting(kind, folder, cluster), counting_data(spark), EITHER
     else:
-        trainer, data = sensitive(kind, folder, cluster=ClusterOptions(**cluster)), sensitive_data(spark)
-    with striking(folder, "step", lambda process: action(process, trainer), passes=9):
+        trainer, data, rank = sensitive(kind, folder, cluster=ClusterOptions(**cluster)), sensitive_data(spark), 1
+    with striking(folder, "step", lambda process: action(process, trainer), rank=rank, passes=9):
         trained = trainer.train(**data)
     assert {"lost_worker", "recovery"} <= set(events(trainer))
     if kind is DOWNPOUR:

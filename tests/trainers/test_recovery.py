@@ -4,6 +4,7 @@ Each way of noticing and mending a fault is here. simulation/test_faults.py has 
 """
 
 import logging
+import threading
 from contextlib import ExitStack
 
 import keras
@@ -18,13 +19,14 @@ from distkeras.driver.coordinators.worker_group import Failures
 from distkeras.spark.session.detect import cluster_of
 from distkeras.trainers import ADAG, DOWNPOUR, EAMSGD, AllReduce, Asynchronous, AveragingTrainer, DiLoCo, Forecast
 from tests.faults import (
+    EITHER,
     EPOCHS,
     TrippingRule,
     assert_accounted,
     assert_counted,
     assert_identical,
+    counting,
     counting_data,
-    counting_own_rows,
     events,
     kill_redis,
     sensitive,
@@ -41,9 +43,8 @@ FAULTS = {  # where, after how many passes, what is done, and the cluster's opti
     "killed during validation": ("validation", 3, KILL, {}),
     "frozen": ("step", 12, FREEZE, {"timeout": 4}),
 }
-MORE_FAULTS = {  # worker 1 commits to shards 2, 3, 0 and 1, in that order
-    "killed mid-commit": ("commit", 23, KILL, {}),
-    "killed before the first shard": ("commit", 21, KILL, {}),
+MORE_FAULTS = {
+    "killed mid-commit": ("commit", 23, KILL, {}),  # with three of the four shards written
     "killed during the last validation": ("validation", 28, KILL, {}),
 }
 
@@ -119,8 +120,24 @@ def test_a_snapshot_inside_a_long_window_and_after_a_callback_that_sets_weights(
 @pytest.mark.contract
 def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spark, tmp_path, fault):
     phase, passes, action, options = (FAULTS | MORE_FAULTS)[fault]
-    trainer = counting_own_rows(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)
-    with striking(tmp_path, phase, action, passes=passes):
+    trainer = counting(Asynchronous, tmp_path, options, rule=TrippingRule(tmp_path), max_failures=1)
+    with striking(tmp_path, phase, action, rank=EITHER, passes=passes):
+        trained = trainer.train(**counting_data(spark))
+    assert_counted(trainer, trained)
+    assert events(trainer) == ["lost_worker", "recovery"]
+    assert trained.history.epoch == list(range(EPOCHS))
+
+
+@pytest.mark.slow
+def test_also_if_a_worker_dies_before_it_has_written_the_first_shard(spark, tmp_path):
+    """Worker 1 commits to shards 2, 3, 0 and 1, in that order. Worker 0 waits for its death, so it takes no rows."""
+
+    def kill(process):
+        process.kill()
+        killed.set()
+
+    killed, trainer = threading.Event(), counting(Asynchronous, tmp_path, rule=TrippingRule(tmp_path), max_failures=1)
+    with striking(tmp_path, "step", lambda _: killed.wait(60), rank=0), striking(tmp_path, "commit", kill, passes=21):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
     assert events(trainer) == ["lost_worker", "recovery"]
@@ -129,6 +146,8 @@ def test_an_asynchronous_run_applies_every_row_once_an_epoch_in_every_shard(spar
 
 @pytest.mark.slow
 def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, tmp_path, redis_url, server):
+    """Rows are not shared, so that the other is known to have 18 windows."""
+
     def await_the_other(replacement):
         eventually(lambda: server.hget(server.keys("*:0:meta")[0], "window:0") == b"18", 60)
 
@@ -136,7 +155,7 @@ def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, 
         stack.enter_context(striking(tmp_path, "start", await_the_other))
         process.kill()
 
-    trainer = counting_own_rows(DOWNPOUR, tmp_path, redis_url=redis_url, max_staleness=1, on_invalid="skip")
+    trainer = counting(DOWNPOUR, tmp_path, redis_url=redis_url, max_staleness=1, on_invalid="skip", share_rows=False)
     with ExitStack() as stack, striking(tmp_path, "step", kill, passes=4):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
@@ -147,8 +166,8 @@ def test_the_others_do_not_stop_while_an_asynchronous_worker_is_replaced(spark, 
 @pytest.mark.parametrize("phase", slow_except(["step", "commit"], "commit"))
 def test_the_private_redis_is_killed(spark, tmp_path, phase, snapshot_seconds):
     options = {"rule": TrippingRule(tmp_path), "max_failures": 1}
-    trainer = counting_own_rows(Asynchronous, tmp_path, {"snapshot_seconds": snapshot_seconds}, **options)
-    with striking(tmp_path, phase, kill_redis, passes=30):
+    trainer = counting(Asynchronous, tmp_path, {"snapshot_seconds": snapshot_seconds}, **options)
+    with striking(tmp_path, phase, kill_redis, rank=EITHER, passes=30):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
     assert events(trainer) == ["lost_centre", "recovery"]
@@ -181,8 +200,11 @@ def test_a_users_redis_fails(spark, tmp_path, redis_url, server, fault):
         "paused": lambda worker: server.client_pause(2000),
         "connections dropped": lambda worker: server.client_kill_filter(_type="normal", skipme=True),
     }[fault]
-    dump, trainer = {}, counting_own_rows(Asynchronous, tmp_path, rule=TrippingRule(tmp_path), redis_url=redis_url)
-    with striking(tmp_path, "commit", take_dump, passes=8), striking(tmp_path, "step", action, passes=20):
+    dump, trainer = {}, counting(Asynchronous, tmp_path, rule=TrippingRule(tmp_path), redis_url=redis_url)
+    with (
+        striking(tmp_path, "commit", take_dump, rank=EITHER, passes=8),
+        striking(tmp_path, "step", action, rank=EITHER, passes=20),
+    ):
         trained = trainer.train(**counting_data(spark))
     assert_counted(trainer, trained)
     assert ("recovery" in events(trainer)) == (fault not in ("paused", "connections dropped"))
@@ -194,8 +216,11 @@ def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, s
     def shut_down(worker):
         psutil.Process(server.info()["process_id"]).kill()
 
-    trainer = counting_own_rows(DOWNPOUR, tmp_path, {"timeout": 3}, redis_url=redis_url, max_failures=1)
-    with striking(tmp_path, "step", shut_down, passes=5), pytest.raises(DistKerasError, match="could not reach Redis"):
+    trainer = counting(DOWNPOUR, tmp_path, {"timeout": 3}, redis_url=redis_url, max_failures=1)
+    with (
+        striking(tmp_path, "step", shut_down, rank=EITHER, passes=5),
+        pytest.raises(DistKerasError, match="could not reach Redis"),
+    ):
         trainer.train(**counting_data(spark))
     with pytest.raises(redis.ConnectionError):
         server.ping()
@@ -204,10 +229,11 @@ def test_a_users_redis_that_stays_away_is_an_error(spark, tmp_path, redis_url, s
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [(Forecast, {}), (EAMSGD, {}), (ADAG, {"warmup_steps": 6})])
 def test_rules_with_state_survive_a_worker_and_redis(spark, tmp_path, kind, options):
-    trainer = sensitive(
-        kind, tmp_path, cluster=ClusterOptions(shard_bytes=256, snapshot_seconds=0), share_rows=False, **options
-    )
-    with striking(tmp_path, "step", KILL, rank=0, passes=5), striking(tmp_path, "step", kill_redis, passes=14):
+    trainer = sensitive(kind, tmp_path, cluster=ClusterOptions(shard_bytes=256, snapshot_seconds=0), **options)
+    with (
+        striking(tmp_path, "step", KILL, rank=EITHER, passes=5),
+        striking(tmp_path, "step", kill_redis, rank=EITHER, passes=14),
+    ):
         trained = trainer.train(**sensitive_data(spark))
     assert_accounted(trainer, 51, EPOCHS)
     assert int(trained.optimizer.iterations) in range(14, 22), "a schedule goes on where it was"

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import keras
 import numpy as np
-import psutil
 import pyarrow as pa
 import pytest
 from pyspark import TaskContext
@@ -55,6 +54,7 @@ def test_the_slow_workers_rows_are_not_left_to_the_end():
         assert np.mean(quarter == 3) == pytest.approx(0.25, abs=0.06)
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_next_to_nothing_moves_between_equal_workers_and_nothing_if_it_is_switched_off():
     assert simulated(DOWNPOUR, replace(ONE_SLOW, speeds=[1])).workers["rows_taken"].sum() < 0.02 * 3200
     assert simulated(DOWNPOUR, ONE_SLOW, share_rows=False).workers["rows"].tolist() == [800] * 4
@@ -72,13 +72,14 @@ def test_a_worker_that_is_late_or_has_stalled_is_relieved(tmp_path, cluster):
     assert trainer.history.workers["rows_taken"][0] > (40 if "start_times" in cluster else 200)
 
 
-def test_a_window_that_is_larger_than_a_loan_comes_in_parts(tmp_path, monkeypatch):
+def test_a_window_that_is_larger_than_one_fetch_comes_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(cursor, "_FETCH_BYTES", 500)  # two batches
     trainer = counting(DOWNPOUR, tmp_path, num_epoch=10, communication_window=5, seed=0)
     assert_counted(trainer, trainer.simulate(counting_arrays(), cluster=replace(ONE_SLOW, speeds=[1, 0.2])), 10)
     assert trainer.history.workers["rows_taken"][0] > 100
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_a_schedule_ends_where_it_would_have_without_sharing():
     def rate_of_the_last_commits(share_rows):
         model = classifier(keras.optimizers.SGD(keras.optimizers.schedules.PolynomialDecay(0.1, 200, 0.0)))
@@ -93,21 +94,25 @@ def test_a_schedule_ends_where_it_would_have_without_sharing():
 
 @pytest.mark.parametrize("encrypt", slow_except([False, True], True))
 @pytest.mark.contract
+@pytest.mark.beyond_core
 def test_on_spark_every_row_is_used_once_an_epoch(spark, tmp_path, encrypt):
     trainer = counting(DOWNPOUR, tmp_path, {"encrypt": encrypt}, num_epoch=6, preprocess=slow_worker_one)
     assert_counted(trainer, trainer.train(**counting_data(spark)), 6)
     assert trainer.history.workers["rows_given"][1] > 48
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rank", [0, 1], ids=["the borrower", "the lender"])
-def test_also_if_one_of_them_dies(spark, tmp_path, rank):
-    """The run is long, or a lender that is late by a second would have no ten steps left to take."""
-    trainer = counting(DOWNPOUR, tmp_path, num_epoch=60, preprocess=slow_worker_one, on_invalid="skip")
-    with striking(tmp_path, "step", psutil.Process.kill, rank=rank, passes=10 if rank else 160):
+@pytest.mark.parametrize("victim", [0, 1], ids=["the taker", "the owner"])
+def test_also_if_one_of_them_dies_while_rows_are_fetched(spark, tmp_path, victim):
+    """Worker 0 has 72 steps of its own, so in its 77th it trains on worker 1's rows, and has committed some."""
+
+    def kill(taker):
+        (taker, *owner)[victim].kill()
+
+    trainer, owner = counting(DOWNPOUR, tmp_path, num_epoch=6, preprocess=slow_worker_one), []
+    with striking(tmp_path, "start", owner.append), striking(tmp_path, "step", kill, rank=0, passes=76):
         trained = trainer.train(**counting_data(spark))
-    assert_counted(trainer, trained, 60)
-    assert {"lost_worker", "recovery"} <= set(events(trainer))
+    assert_counted(trainer, trained, 6)
+    assert [kind for kind in events(trainer) if kind != "lost_connection"] == ["lost_worker", "recovery"]
     assert trainer.history.workers["rows_taken"][0] > 0
 
 
@@ -122,7 +127,7 @@ def test_a_replay_follows_the_rows_from_worker_to_worker(spark):
 
 
 @pytest.mark.slow
-def test_text_nulls_and_rows_of_any_length_are_lent_as_they_are(spark, tmp_path):
+def test_text_nulls_and_rows_of_any_length_are_fetched_as_they_are(spark, tmp_path):
     def decode(columns):
         rows = np.array([int(text[1:]) for text in columns["text"]])
         assert [len(each) for each in columns["ragged"]] == list(rows % 3)
@@ -144,7 +149,7 @@ def test_text_nulls_and_rows_of_any_length_are_lent_as_they_are(spark, tmp_path)
 
 
 @pytest.mark.slow
-def test_workers_that_have_no_port_to_lend_on_keep_their_rows(spark, tmp_path, redis_url):
+def test_workers_that_have_no_port_for_a_row_server_keep_their_rows(spark, tmp_path, redis_url):
     ports = {"ports": range(port := free_port(), port + 1)}  # which the driver takes
     trainer = counting(DOWNPOUR, tmp_path, ports, num_epoch=6, preprocess=slow_worker_one, redis_url=redis_url)
     assert_counted(trainer, trainer.train(**counting_data(spark)), 6)
