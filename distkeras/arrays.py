@@ -67,17 +67,6 @@ def all_finite(array: np.ndarray) -> bool:
         return bool(np.isfinite(np.dot(array, array)) or np.isfinite(array).all())
 
 
-def upper_halves(values: np.ndarray) -> np.ndarray:
-    """The upper 16 bits of each float32, which are a bfloat16."""
-    halves = np.empty(values.shape, np.uint16)
-    return np.right_shift(values.view(np.uint32), 16, out=halves, casting="unsafe")
-
-
-def from_upper_halves(halves: np.ndarray, out: np.ndarray) -> np.ndarray:
-    np.left_shift(halves, 16, out=out.view(np.uint32), dtype=np.uint32)
-    return out
-
-
 def coarsen(values: np.ndarray, key: int) -> None:
     """Round flat float32 to bfloat16 in place, up or down by a chance that keeps the mean. `key` chooses the draws.
 

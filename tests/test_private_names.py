@@ -39,7 +39,6 @@ OF_OTHERS = {
     "pyspark:SparkContext": "_jsc _jvm",
     "pyspark.cloudpickle:Pickler": "_dynamic_function_reduce",
     "pyspark.ml.param:Params": "_dummy _resetUid _set _setDefault",
-    "redis.connection:Connection": "_sock",
 }
 # Ours, those of Python's named tuples, and those that the code does without where a release lacks them.
 NOT_NEEDED = {"_distkeras_former_key", "_distkeras_tracked", "_self_", "_fields", "_replace"}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from distkeras.arrays import from_upper_halves, raw, upper_halves
+from distkeras.arrays import raw
 from distkeras.protocol.codec import Record
 
 Part = Literal["trainable", "moving"]
@@ -50,21 +50,28 @@ class Shard(Record, frozen=True):
     def bytes_of(self, rows: np.ndarray | None) -> int:
         return self.nbytes if rows is None else len(rows) * self.row_bytes
 
-    def encoded(self, values: np.ndarray) -> list[memoryview]:
-        """The bytes of an array of this `shape`, or of some rows, in pieces. A row's state follows its weights."""
+    def encoded(self, values: np.ndarray) -> memoryview:
+        """The bytes of an array of this `shape`, or of some rows. A row's state follows its weights."""
         if self.width:
-            return [raw(values.reshape(self.arrays, -1, self.width).swapaxes(0, 1))]
-        return [raw(values[0]), raw(upper_halves(values[1:]))] if self.coarse else [raw(values)]
+            return raw(values.reshape(self.arrays, -1, self.width).swapaxes(0, 1))
+        if not self.coarse:
+            return raw(values)
+        halves, length = np.empty(self.nbytes // 2, np.uint16), self.stop - self.start
+        halves[: 2 * length].view(np.float32)[:] = values[0]
+        # The state is bfloat16 already. A shift is several times faster than `ml_dtypes`, which rounds.
+        np.right_shift(values[1:].reshape(-1).view(np.uint32), 16, out=halves[2 * length :], casting="unsafe")
+        return raw(halves)
 
-    def decoded(self, data: Any) -> np.ndarray:
-        """Read-only."""
+    def decoded(self, data: bytes | memoryview) -> np.ndarray:
+        """The read-only array that `encoded` was given."""
         if self.width:
             rows = np.frombuffer(data, self.dtype).reshape(-1, self.arrays, self.width)
             values = rows.swapaxes(0, 1).reshape(self.arrays, len(rows) * self.width)
         elif self.coarse:
             values, length = np.empty(self.shape, np.float32), self.stop - self.start
             values[0] = np.frombuffer(data, np.float32, length)
-            from_upper_halves(np.frombuffer(data, np.uint16, offset=4 * length), values[1:].reshape(-1))
+            halves = np.frombuffer(data, np.uint16, offset=4 * length)
+            np.left_shift(halves, 16, out=values[1:].reshape(-1).view(np.uint32), dtype=np.uint32)
         else:
             values = np.frombuffer(data, self.dtype).reshape(self.shape)
         values.flags.writeable = False

@@ -61,7 +61,7 @@ def test_shards_that_are_fitted_to_a_limit_keep_their_contents_through_their_byt
     whole = Shard("trainable", 0, size, arrays, "float32", coarse)
     values = (np.arange(arrays * size, dtype=np.float32) % 251).reshape(arrays, size)
     state = fitted(CentreState([whole], [Stored(values, 7, 9, {1: 7})]), limit)
-    data = [b"".join(shard.encoded(each.values)) for shard, each in zip(state.shards, state.stored, strict=True)]
+    data = [bytes(shard.encoded(each.values)) for shard, each in zip(state.shards, state.stored, strict=True)]
     assert list(map(len, data)) == [shard.nbytes for shard in state.shards]
     assert max(map(len, data)) < limit + 4 * arrays
     assert np.array_equal(np.hstack(list(map(Shard.decoded, state.shards, data))), values)

@@ -1,10 +1,12 @@
 """The private server, and the kinds of server that a user may bring."""
 
 import shutil
+import socket
 import subprocess
 import sys
+import time
 import traceback
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -37,7 +39,7 @@ def test_the_private_server_is_closed_to_others_and_leaves_nothing():
 
 def test_the_private_server_ends_when_the_driver_is_killed():
     code = (
-        "import sys; from distkeras.transport.redis_server import PrivateRedis; from tests.support import loopback\n"
+        "import sys; from distkeras.centre.redis.server import PrivateRedis; from tests.support import loopback\n"
         "server = PrivateRedis(loopback()); print('up', flush=True); sys.stdin.read()"
     )
     with subprocess.Popen(
@@ -77,6 +79,28 @@ def test_unix_sockets_and_tls(tmp_path_factory):
         assert commit_through(f"rediss://127.0.0.1:{port}/1?ssl_ca_certs={folder / 'cert'}") == [[2] * 4]
         with pytest.raises(RunError, match="certificate verify failed"):
             commit_through(f"rediss://127.0.0.1:{port}")
+
+
+def test_options_in_a_url_cannot_change_how_replies_are_read(redis_url):
+    assert commit_through(f"{redis_url}?decode_responses=True&health_check_interval=1") == [[2] * 4]
+
+
+def test_a_server_that_never_answers_is_a_quick_error(monkeypatch):
+    monkeypatch.setattr("distkeras.centre.redis.connection._CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        began = time.monotonic()
+        with pytest.raises(RunError, match="could not reach"):
+            servers_behind(f"redis://127.0.0.1:{silent.getsockname()[1]}", 60)
+    assert time.monotonic() - began < 10
+
+
+@pytest.mark.parametrize("denied", ["-cluster", "-eval"])
+def test_a_user_needs_scripts_but_no_cluster_commands(tmp_path, denied):
+    with ExitStack() as stack:
+        server = UsersServer(stack, tmp_path)
+        server("ACL", "SETUSER", "default", denied)
+        with pytest.raises(RunError, match="must allow Lua") if denied == "-eval" else nullcontext():
+            assert commit_through(server.url) == [[2] * 4]
 
 
 def test_a_wrong_password_is_named_but_not_shown(redis_url):

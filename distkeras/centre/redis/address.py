@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from redis.crc import key_slot
+from redis.exceptions import NoPermissionError
 
-from distkeras.centre.redis.connection import Node, RedisClient, Refusal
+from distkeras.centre.redis.connection import Node, RedisClient
 from distkeras.errors import LostError, RunError
 
 _SMALLEST_VALUE = 2**14
@@ -59,44 +60,26 @@ class RedisAddress:
 def servers_behind(url: str, timeout: float, certificate: str = "") -> list[Server]:
     """Raises now, before any work is done, if the driver cannot use that URL."""
     with closing(RedisClient(url, "The driver", timeout, lambda: None, certificate)) as client:
-
-        def slots() -> list[list]:
-            try:
-                return client.ask(["CLUSTER", "SLOTS"])[0]
-            except Refusal as refusal:
-                if str(refusal).startswith(("ERR", "NOPERM")):  # not a cluster, or it does not say; `MOVED` then will
-                    return []
-                raise
-            except ConnectionError:  # which is how some proxies refuse a command
-                client.ask(["PING"])
-                return []
-
-        stretches = sorted(client.attempt(slots))
-        nodes = sorted({client.node(*node[:2]) for stretch in stretches for node in stretch[2:]})
+        ranges = sorted(client.attempt(lambda: _slot_ranges(client)))
+        nodes = sorted({client.node(*node[:2]) for each in ranges for node in each[2:]})
         slots_of: dict[Node, set[int]] = {}
-        for first, last, primary, *_ in stretches:
+        for first, last, primary, *_ in ranges:
             slots_of.setdefault(client.node(*primary[:2]), set()).update(range(first, last + 1))
     tags = [next(f"s{n}" for n in count() if key_slot(b"s%d" % n) in own) for own in slots_of.values()]
     return [Server(url, tag, nodes) for tag in tags] or [Server(url)]
 
 
+def _slot_ranges(client: RedisClient) -> list[list]:
+    """Empty if the server is not in a cluster, or will not say. A `MOVED` then tells."""
+    with suppress(NoPermissionError):
+        if replies := client.ask_if_allowed(["PING"], ["CLUSTER", "SLOTS"]):
+            return replies[0]
+    return []
+
+
 def _takes(client: RedisClient, key: str, size: int) -> bool:
-    """A server ends the connection of one who sends too much. Unlike one that is away, it then answers again."""
-
-    def tried() -> bool:
-        client.ask(["DEL", key])
-        try:
-            client.ask(["SET", key, [bytes(size + _COMMAND_BYTES)], "PX", 1000], ["DEL", key])
-        except Refusal as refusal:
-            if not str(refusal).startswith("ERR"):
-                raise
-        except ConnectionError:
-            pass
-        else:
-            return True
-        client.close()
-        return False
-
+    """Whether the server takes a value of that size. It has two tries, in case a connection breaks by chance."""
+    calls = ["SET", key, bytes(size + _COMMAND_BYTES), "PX", 1000], ["DEL", key]
     with suppress(LostError):
-        return client.attempt(tried) or client.attempt(tried)
+        return any(client.attempt(lambda: client.ask_if_allowed(["DEL", key], *calls)) for _ in range(2))
     return True  # it is away, which making the centre will find

@@ -90,7 +90,7 @@ class RedisCentre(Centre):
 
     def summaries(self, first: int) -> dict[int, bytes]:
         (found,) = self._client(0).run(["ZRANGEBYSCORE", self._key(0, "summaries"), first, "+inf", "WITHSCORES"])
-        return {int(number): bytes(summary) for summary, number in zip(found[::2], found[1::2], strict=True)}
+        return {int(number): summary for summary, number in zip(found[::2], found[1::2], strict=True)}
 
     def forget(self, first: int) -> None:
         self._client(0).run(["ZREMRANGEBYSCORE", self._key(0, "summaries"), "-inf", first - 1])
@@ -106,11 +106,11 @@ class RedisCentre(Centre):
         shard, value = self.shards[index], self.shards[index].encoded(stored.values)
         if pages := self._pages[index]:
             self._client(index).run(["DEL", meta])
-            for key, page in zip(pages, _pieces(value[0], shard.value_bytes), strict=True):
+            for key, page in zip(pages, _pieces(value, shard.value_bytes), strict=True):
                 self._client(index).run(["SET", key, page, "EX", lifetime])
         calls = _together(
             ["DEL", *self._keys[index]],
-            ["SET", self._key(index, "value"), [] if pages else value, "EX", lifetime],
+            ["SET", self._key(index, "value"), b"" if pages else value, "EX", lifetime],
             ["HSET", meta, "commits", stored.commits, "rows", stored.rows, *windows],
             ["EXPIRE", meta, lifetime],
         )
@@ -178,9 +178,8 @@ class RedisCentre(Centre):
             )
             reply = self._client(index).ask(*calls)[-1][1]
         else:
-            pairs = zip(
-                self._ids(shard, rows), _pieces(shard.encoded(values)[0], shard.page * shard.row_bytes), strict=True
-            )
+            pages = _pieces(shard.encoded(values), shard.page * shard.row_bytes)
+            pairs = zip(self._ids(shard, rows), pages, strict=True)
             more = shard.row_bytes, shard.page, *chain.from_iterable(pairs)
             call = self._call(scripts.STORE_ROWS, index, window.worker, self.token, *arguments, *more)
             (reply,) = self._client(index).ask(call)
@@ -196,7 +195,7 @@ class RedisCentre(Centre):
         keys, sizes = [self._key(index, "meta"), *pages], (shard.row_bytes, shard.page)
         return ["EVAL", scripts.READ_ROWS, len(keys), *keys, holder, *sizes, *self._ids(shard, rows)]
 
-    def _ids(self, shard: Shard, rows: np.ndarray) -> list[list[memoryview]]:
+    def _ids(self, shard: Shard, rows: np.ndarray) -> list[memoryview]:
         """A page's worth at a time, which every server takes."""
         self.note_traffic(sent=4 * len(rows))
         return _pieces(raw(rows.astype("<u4")), 4 * shard.page)
@@ -244,9 +243,8 @@ def _together(*calls: Call) -> list[Call]:
     return [["MULTI"], *calls, ["EXEC"]]
 
 
-def _pieces(data: memoryview, size: int) -> list[list[memoryview]]:
-    """Each a value of its own."""
-    return [[data[start : start + size]] for start in range(0, len(data), size)]
+def _pieces(data: memoryview, size: int) -> list[memoryview]:
+    return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 def _windows(fields: Sequence[bytes]) -> dict[int, int]:
