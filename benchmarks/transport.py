@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.ratios import heading, line
-from distkeras.centre.base import Window, cut
+from distkeras.centre.base import Window
 from distkeras.centre.client import Committer, Trained
 from distkeras.centre.redis.address import RedisAddress, Server
 from distkeras.centre.redis.centre import RedisCentre, hosted
 from distkeras.centre.redis.server import PrivateRedis
+from distkeras.centre.sharding import cut
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
 from distkeras.transport.collectives import SocketExchange

@@ -6,17 +6,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
-from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.protocol.centre import Shard, Stored
 
 T = TypeVar("T")
 Change = Callable[[Stored], tuple[np.ndarray, T]]
-_PAGES = 128  # in a shard of rows, which is read whole in one transaction
 
 
 @dataclass(frozen=True)
@@ -35,28 +32,6 @@ class Standing(NamedTuple):
 
     slowest: int  # the lowest clock of a running worker
     revision: int  # of this worker's route; see `Centre.revise`
-
-
-def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
-    """Nearly equal shards, as many for each server. Each, or each of its pages, has at most about `shard_bytes`."""
-    if whole.width:
-        whole = replace(whole, page=max(shard_bytes // whole.row_bytes, 1))
-        shard_bytes = _PAGES * whole.page * whole.row_bytes
-    grain = whole.width or 1
-    length = (whole.stop - whole.start) // grain
-    count = min(length, servers * -(-whole.nbytes // (shard_bytes * servers)))
-    ends = [whole.start + length * i // max(count, 1) * grain for i in range(count + 1)]
-    return [replace(whole, start=start, stop=stop) for start, stop in pairwise(ends)]
-
-
-def fitted(state: CentreState, shard_bytes: int) -> CentreState:
-    """With each shard that is larger than that cut up. Its pieces have had the same windows."""
-    pieces = [
-        (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
-        for shard, stored in zip(state.shards, state.stored, strict=True)
-        for piece in (cut(shard, shard_bytes) if shard.value_bytes > shard_bytes else [shard])
-    ]
-    return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])
 
 
 class Centre(ABC):

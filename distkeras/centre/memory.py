@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,20 +14,6 @@ from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 
 T = TypeVar("T")
-
-
-class CentreHost(Protocol):
-    """Where a simulation keeps its centre."""
-
-    def create_centre(self, state: CentreState) -> Centre:
-        """In place of any earlier one. What it returns is the driver's."""
-
-    def connect(self, shards: Sequence[Shard]) -> Centre: ...
-
-    def wipe(self) -> None: ...
-
-    def dump(self) -> Callable[[], None]:
-        """Calling the result brings back all that is there now."""
 
 
 @dataclass
@@ -48,16 +34,18 @@ class _Contents:
 
 
 class MemoryHost:
+    """Where a simulation keeps its centre."""
+
     def __init__(self) -> None:
         self.contents = _Contents()
 
     def create_centre(self, state: CentreState) -> Centre:
+        """Replace any earlier centre, and return the driver's connection."""
         for each in state.stored:
             each.values.flags.writeable = False
         pairs = zip(state.shards, state.stored, strict=True)
-        self.contents = _Contents(
-            [replace(each, values=each.values.copy()) if shard.width else each for shard, each in pairs]
-        )
+        stored = [replace(each, values=each.values.copy()) if shard.width else each for shard, each in pairs]
+        self.contents = _Contents(stored)
         return self.connect(state.shards)
 
     def connect(self, shards: Sequence[Shard]) -> Centre:
@@ -67,6 +55,7 @@ class MemoryHost:
         self.contents = _Contents()
 
     def dump(self) -> Callable[[], None]:
+        """Return a function that brings back all that is there now."""
         dumped = self.contents.copy()
         return lambda: setattr(self, "contents", dumped)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.centre.base import cut
 from distkeras.embeddings.rows import Table, between
 from distkeras.protocol.centre import CentreState, Shard
 from distkeras.protocol.snapshots import ModelState
 from distkeras.staleness.rule import Rule
 
 _SMALL_SHARD_BYTES = 2**18
+_PAGES = 128  # in a shard of rows, which is read whole in one transaction
 
 
 def shards_for(
@@ -58,3 +59,25 @@ def first_values(shards: Sequence[Shard], model: ModelState, earlier: CentreStat
                 kept = stored.values[1:, start - other.start : stop - other.start]
                 values[1:, start - shard.start : stop - shard.start] = kept
     return contents
+
+
+def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
+    """Nearly equal shards, as many for each server. Each, or each of its pages, has at most about `shard_bytes`."""
+    if whole.width:
+        whole = replace(whole, page=max(shard_bytes // whole.row_bytes, 1))
+        shard_bytes = _PAGES * whole.page * whole.row_bytes
+    grain = whole.width or 1
+    length = (whole.stop - whole.start) // grain
+    count = min(length, servers * -(-whole.nbytes // (shard_bytes * servers)))
+    ends = [whole.start + length * i // max(count, 1) * grain for i in range(count + 1)]
+    return [replace(whole, start=start, stop=stop) for start, stop in pairwise(ends)]
+
+
+def cut_to_fit(state: CentreState, shard_bytes: int) -> CentreState:
+    """With each shard that is larger than that cut up. Its pieces have had the same windows."""
+    pieces = [
+        (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
+        for shard, stored in zip(state.shards, state.stored, strict=True)
+        for piece in (cut(shard, shard_bytes) if shard.value_bytes > shard_bytes else [shard])
+    ]
+    return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])

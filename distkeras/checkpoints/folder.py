@@ -29,34 +29,6 @@ _DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
 _RENAMING = ("local", "hdfs")  # a store shows an object only once it is whole, and may not be able to move one
 
 
-def is_uri(location: str) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.-]+:/", location))
-
-
-def within(location: Location | None, *names: object) -> str | None:
-    """A folder inside another. Different names never give the same one, even where case does not count."""
-    if location is None:
-        return None
-    text = os.fspath(location)
-    path, mark, query = text.partition("?") if is_uri(text) else (text, "", "")
-    return "/".join([path.rstrip("/"), *(_safe(str(name)) for name in names)]) + mark + query
-
-
-def without_secrets(location: Location) -> str:
-    text = os.fspath(location)
-    if not is_uri(text):
-        return text
-    path, _, query = re.sub(r"://[^/@:]*:.*@", "://", text).partition("?")
-    options = "&".join(option for option in query.split("&") if option.startswith(_PUBLIC_OPTIONS))
-    return f"{path}?{options}" if options else path
-
-
-def _safe(name: str) -> str:
-    if re.fullmatch(r"[a-z0-9-]{1,60}", name):
-        return name
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-
 class _CannotRename(OSError):
     pass
 
@@ -68,7 +40,7 @@ class Folder:
         """Finds the checkpoint to go on from, if there is one, as `found`. Changes nothing."""
         self._location, self.name = os.fspath(location), without_secrets(location)
         with self._naming("read"):
-            if is_uri(self._location):
+            if _is_uri(self._location):
                 self._files, self._path = fs.FileSystem.from_uri(self._location)
             else:
                 self._files, self._path = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(self._location))
@@ -190,3 +162,31 @@ def _draft_name() -> str:
 
 def _name(number: int) -> str:
     return f"checkpoint-{number:06}.distkeras"
+
+
+def _is_uri(location: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+:/", location))
+
+
+def within(location: Location | None, *names: object) -> str | None:
+    """A folder inside another. Different names never give the same one, even where case does not count."""
+    if location is None:
+        return None
+    text = os.fspath(location)
+    path, separator, query = text.partition("?") if _is_uri(text) else (text, "", "")
+    return "/".join([path.rstrip("/"), *(_safe(str(name)) for name in names)]) + separator + query
+
+
+def without_secrets(location: Location) -> str:
+    text = os.fspath(location)
+    if not _is_uri(text):
+        return text
+    path, _, query = re.sub(r"://[^/@:]*:.*@", "://", text).partition("?")
+    options = "&".join(option for option in query.split("&") if option.startswith(_PUBLIC_OPTIONS))
+    return f"{path}?{options}" if options else path
+
+
+def _safe(name: str) -> str:
+    if re.fullmatch(r"[a-z0-9-]{1,60}", name):
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"

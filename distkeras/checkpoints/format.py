@@ -1,11 +1,8 @@
-"""A checkpoint, or a part of its history, as bytes.
+"""What a checkpoint holds, and its bytes. A change to either needs a new `VERSION`.
 
 Every version begins with `MAGIC` and its number in 4 bytes, and ends with the SHA-256 of all that comes before.
 In versions 1 to 4, what lies between is the frames of one message (see `protocol.codec`), each after its length in
-8 bytes. Numbers are big-endian. `checkpoints.format` says what the message holds; versions 2 and 3 lack some fields
-that have defaults.
-
-What a checkpoint holds. A change needs a new version in `checkpoints.format`.
+8 bytes. Numbers are big-endian. Versions 2 and 3 lack some fields that have defaults.
 """
 
 from __future__ import annotations
@@ -14,51 +11,19 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
 from distkeras.history.commit_log import CommitTotals
 from distkeras.protocol import codec
-from distkeras.protocol.codec import Message, Record, from_frames
+from distkeras.protocol.codec import Message, Record
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.snapshots import ModelState, Snapshot
 
 MAGIC, VERSION = b"distkeras checkpoint\n", 4
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def encode(message: codec.Message) -> Iterator[Any]:
-    """In pieces, so that the arrays are not copied."""
-    digest = hashlib.sha256()
-    framed = (piece for frame in codec.encode(message) for piece in (len(frame).to_bytes(8), frame))
-    for piece in (MAGIC, VERSION.to_bytes(4), *framed):
-        digest.update(piece)
-        yield piece
-    yield digest.digest()
-
-
-def decode(data: bytes, kind: type[codec.M]) -> codec.M:
-    """Raises ValueError if `data` is damaged, and CheckpointError if it is whole but of a later version."""
-    body = memoryview(data)[:-_DIGEST_BYTES]
-    if not data.startswith(MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
-        raise ValueError("Its checksum is wrong.")
-    frames, at = [], len(MAGIC) + 4
-    if (version := int.from_bytes(body[len(MAGIC) : at])) not in range(1, VERSION + 1):
-        raise CheckpointError(
-            f"It has format version {version}, and this release reads up to {VERSION}. Upgrade distkeras."
-        )
-    while at < len(body):
-        length, at = int.from_bytes(body[at : at + 8]), at + 8
-        frames.append(body[at : at + length])
-        at += length
-    if at != len(body):
-        raise ValueError("Its last frame is cut short.")
-    fields = from_frames(frames)
-    try:
-        return codec.checked(version_1.upgraded(fields) if version == 1 else fields, kind)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"It lacks a part: {error!r}.") from error
 
 
 class HistoryPart(Message, frozen=True, tag="history"):
@@ -87,3 +52,36 @@ class Checkpoint(Message, frozen=True, tag="checkpoint"):
     snapshot: Snapshot
     history: StoredHistory
     seconds: float
+
+
+def encode(message: Message) -> Iterator[Any]:
+    """In pieces, so that the arrays are not copied."""
+    digest = hashlib.sha256()
+    framed = (piece for frame in codec.encode(message) for piece in (len(frame).to_bytes(8), frame))
+    for piece in (MAGIC, VERSION.to_bytes(4), *framed):
+        digest.update(piece)
+        yield piece
+    yield digest.digest()
+
+
+def decode(data: bytes, kind: type[codec.M]) -> codec.M:
+    """Raises ValueError if `data` is damaged, and CheckpointError if it is whole but of a later version."""
+    body = memoryview(data)[:-_DIGEST_BYTES]
+    if not data.startswith(MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
+        raise ValueError("Its checksum is wrong.")
+    frames, at = [], len(MAGIC) + 4
+    if (version := int.from_bytes(body[len(MAGIC) : at])) not in range(1, VERSION + 1):
+        raise CheckpointError(
+            f"It has format version {version}, and this release reads up to {VERSION}. Upgrade distkeras."
+        )
+    while at < len(body):
+        length, at = int.from_bytes(body[at : at + 8]), at + 8
+        frames.append(body[at : at + length])
+        at += length
+    if at != len(body):
+        raise ValueError("Its last frame is cut short.")
+    fields = codec.from_frames(frames)
+    try:
+        return msgspec.convert(version_1.upgraded(fields) if version == 1 else fields, kind, str_keys=True)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"It lacks a part: {error!r}.") from error

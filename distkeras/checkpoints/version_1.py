@@ -20,9 +20,8 @@ def upgraded(old: Fields) -> Fields:
     else:
         snapshot = {"kind": "synchronous", "step": run["step"], "marked_step": run["marked_step"]}
         if old["geometry"]["window"] == 1 and run["own"][0].get("local") is not None:
-            model = model | {
-                "trainable": run["own"][0]["local"]
-            }  # SingleTrainer's `model` is that of the epoch's start
+            # SingleTrainer's `model` is that of the epoch's start.
+            model = model | {"trainable": run["own"][0]["local"]}
     snapshot["workers"] = workers
     return {**kept, "model": model, "position": old["tally"], "snapshot": snapshot, "history": _history(old["history"])}
 

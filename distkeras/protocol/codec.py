@@ -1,8 +1,7 @@
-"""Records to frames and back. What is read is checked against the record's annotations.
+"""Turns records into frames and back: one frame of JSON, then the raw bytes of each array in turn.
 
-Nested data as frames: one of JSON, then the raw bytes of each array in turn.
-
-The control link and checkpoints use it, so a change needs a new version in `checkpoints.format`. Nothing is unpickled.
+What is read is checked against the record's annotations, and nothing is unpickled. Checkpoints are stored this way
+too, so a change needs a new version in `checkpoints.format`.
 """
 
 from __future__ import annotations
@@ -25,26 +24,31 @@ _ARRAY = "__array__"
 _NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d{1,3}(_[a-z0-9]{1,12})?")
 
 
-def pieces(array: np.ndarray) -> list[memoryview]:
-    data = raw(array)
-    return [data[start : start + FRAME_BYTES] for start in range(0, len(data) or 1, FRAME_BYTES)]
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Its fields are plain values, numeric arrays and other records.
+
+    A subclass's `rename=` keeps the names under which checkpoints store its fields.
+    """
 
 
-def joined(frames: Sequence[Any], dtype: np.dtype, join: Join = b"".join) -> np.ndarray:
-    """The flat array whose `pieces` these are."""
-    return np.frombuffer(frames[0] if len(frames) == 1 else join(frames), dtype)
+class Message(Record, frozen=True, tag=True, tag_field="kind"):
+    """A record that says which it is, so it can be sent alone, or where one of several is expected."""
 
 
-def to_frames(message: Any, fields_of: Callable[[Any], dict[str, Any]] = vars) -> list[Any]:
-    """`message` nests JSON's types, numeric arrays, and objects that `fields_of` knows."""
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Any) -> list[Any]:
+    """The frames of nested records, arrays and plain values. Large arrays are not copied."""
     buffers: list[memoryview] = []
 
     def refer(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        if not isinstance(value, np.ndarray):
-            return fields_of(value)
-        if not _NUMERIC.fullmatch(value.dtype.name):
+        if isinstance(value, Record):
+            fields = dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
+            return {"kind": value.__struct_config__.tag, **fields} if isinstance(value, Message) else fields
+        if not isinstance(value, np.ndarray) or not _NUMERIC.fullmatch(value.dtype.name):
             raise TypeError(f"A message cannot carry {value!r}.")
         buffers.extend(pieces(value))
         return {_ARRAY: [value.dtype.name, value.shape]}
@@ -52,8 +56,13 @@ def to_frames(message: Any, fields_of: Callable[[Any], dict[str, Any]] = vars) -
     return [json.dumps(message, default=refer).encode(), *buffers]
 
 
+def decode(frames: Sequence[Any], kind: type[M], join: Join = b"".join) -> M:
+    """Raises ValueError unless the frames are those of a message of that kind."""
+    return msgspec.convert(from_frames(frames, join), kind, str_keys=True)
+
+
 def from_frames(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
-    """The fields of what `to_frames` was given, of which one is its "kind". Raises ValueError for anything else."""
+    """A message's fields, not yet checked, of which one is its "kind". Raises ValueError for anything else."""
     rest = iter(frames[1:])
 
     def resolve(fields: dict[str, Any]) -> Any:
@@ -74,33 +83,11 @@ def from_frames(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
     return message
 
 
-class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Its fields are plain values, numeric arrays and other records."""
+def pieces(array: np.ndarray) -> list[memoryview]:
+    data = raw(array)
+    return [data[start : start + FRAME_BYTES] for start in range(0, len(data) or 1, FRAME_BYTES)]
 
 
-class Message(Record, frozen=True, tag=True, tag_field="kind"):
-    """A record that says which it is, so it can be sent alone, or where one of several is expected."""
-
-
-M = TypeVar("M", bound=Message)
-
-
-def encode(message: Message) -> list[Any]:
-    """Large arrays are not copied."""
-    return to_frames(message, _fields)
-
-
-def decode(frames: Sequence[Any], kind: type[M], join: Join = b"".join) -> M:
-    """Raises ValueError unless the frames are those of a message of that kind."""
-    return checked(from_frames(frames, join), kind)
-
-
-def checked(fields: Any, kind: type[M]) -> M:
-    return msgspec.convert(fields, kind, str_keys=True)
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Record):
-        raise TypeError(f"A message cannot carry {value!r}.")
-    fields = dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
-    return {"kind": value.__struct_config__.tag, **fields} if isinstance(value, Message) else fields
+def joined(frames: Sequence[Any], dtype: np.dtype, join: Join = b"".join) -> np.ndarray:
+    """The flat array whose `pieces` these are."""
+    return np.frombuffer(frames[0] if len(frames) == 1 else join(frames), dtype)

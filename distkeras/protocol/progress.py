@@ -41,14 +41,11 @@ class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
         )
 
     def next_epoch(self) -> RunPosition:
-        return self._beginning(self.epoch + 1, self.rows, self.dropped_before + self.dropped, len(self.metrics))
+        ended = replace(self, epoch=self.epoch + 1, began=self.rows, dropped_before=self.dropped_before + self.dropped)
+        return ended.same_epoch_anew(len(self.metrics))
 
     def same_epoch_anew(self, metrics: int) -> RunPosition:
-        return self._beginning(self.epoch, self.began, self.dropped_before, metrics)
-
-    @staticmethod
-    def _beginning(epoch: int, rows: int, dropped: int, metrics: int) -> RunPosition:
-        return RunPosition(np.zeros(metrics), epoch, rows, synced=rows, began=rows, dropped_before=dropped)
+        return replace(self, metrics=np.zeros(metrics), rows=self.began, synced=self.began, dropped=0)
 
 
 class SyncPoints(Record, frozen=True):
@@ -62,10 +59,8 @@ class SyncPoints(Record, frozen=True):
         return min(self.epoch_rows, self.validation_every or self.epoch_rows, self.hooks_every or self.epoch_rows)
 
     def next_after(self, rows: int) -> int:
-        sync_points = [_next_multiple(rows, self.epoch_rows), self._next_hook(rows)]
-        if self.validation_every:
-            sync_points.append(_next_multiple(rows, self.validation_every))
-        return min(sync_points)
+        hook = self._next_hook(rows)  # at the end of the epoch, at the latest
+        return min(hook, _next_multiple(rows, self.validation_every)) if self.validation_every else hook
 
     def validation_between(self, before: int, after: int) -> bool:
         return self.validation_every is not None and _next_multiple(before, self.validation_every) <= after

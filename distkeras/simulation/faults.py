@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from distkeras.centre.memory import CentreHost, MemoryHost
+from distkeras.centre.memory import MemoryHost
 from distkeras.errors import LostError
 from distkeras.model.inputs.matching import Tables
 from distkeras.protocol.reports import Lost, Stalled, Tick
@@ -62,7 +62,7 @@ class FaultyCluster(SimulatedCluster):
     """A cluster with faults, good for one run. Those of its `faults` that have struck are added to `fired`."""
 
     faults: Sequence[Fault] = ()
-    host: CentreHost = field(default_factory=MemoryHost)
+    host: MemoryHost = field(default_factory=MemoryHost)
     hangs_after: float = 1000.0  # virtual seconds, after which the run fails
     fired: list[Fault] = field(default_factory=list)
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from distkeras.centre.memory import CentreHost
+from distkeras.centre.memory import MemoryHost
 from distkeras.protocol.schedules import FetchedRows, RowFetch
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.simulation.replay import Replay
@@ -45,7 +45,7 @@ class Round:
 class Fabric:
     """The simulated cluster during one run: its clock, its exchanges and its servers."""
 
-    def __init__(self, cluster: SimulatedCluster, host: CentreHost, workers: int) -> None:
+    def __init__(self, cluster: SimulatedCluster, host: MemoryHost, workers: int) -> None:
         self.cluster, self.host, self.scheduler = cluster, host, Scheduler()
         self.workers = self.tasks = workers  # with fewer tasks, workers are colocated and so slower
         self.replay = Replay(cluster.replay, workers, self.scheduler) if cluster.replay else None

@@ -12,8 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -29,45 +27,6 @@ from distkeras.protocol.reports import FromWorker, Heartbeat, Report
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Aborted, Dismissed, Inbox
 from distkeras.transport.sockets import POLL_MS, Sockets
-
-
-def stack_summary(worker: int) -> str:
-    """Of the thread with that id, and of any other that is not ours: a backend calls Python from its own."""
-    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("distkeras")}
-    frames = sys._current_frames()  # noqa: SLF001, as it is documented
-    others = (frame for ident, frame in frames.items() if ident != worker and ident not in ours)
-    return "; another thread is in ".join(", called by ".join(_places(f)) for f in (frames[worker], *others))
-
-
-def _places(innermost: FrameType) -> Iterator[str]:
-    """The three innermost calls, and the last one on the way into the user's code or a library."""
-    stack = [frame for frame, _ in walk_stack(innermost)]
-    foreign = len(
-        list(takewhile(lambda frame: not frame.f_globals.get("__name__", "").startswith("distkeras."), stack))
-    )
-    for depth, frame in enumerate(stack[: foreign + 1]):
-        if depth < 3 or (depth >= foreign - 1 and foreign < len(stack)):
-            yield f"`{frame.f_code.co_name}` ({frame.f_code.co_filename}:{frame.f_lineno})"
-
-
-def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:
-    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over.
-
-    It empties `frames`.
-    """
-    try:
-        message = codec.decode(frames, kind, join)
-    except ValueError as error:
-        raise RunError(
-            f"{sender} sent a message that this release of distkeras does not understand: {error}. "
-            "Install the same release on the driver and the executors, or none on the executors."
-        ) from None
-    large = sum(map(len, frames)) > FRAME_BYTES
-    frames.clear()
-    if large:  # glibc would keep the frames' memory, a whole copy of the model, for ZeroMQ's thread alone
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-    return message
 
 
 class DriverLink:
@@ -105,11 +64,6 @@ class DriverLink:
         self._sockets.close()
 
 
-@dataclass
-class _Progress:
-    at: float = field(default_factory=time.monotonic)
-
-
 class WorkerLink:
     """A worker's end. Its calls raise `Aborted` or `Dismissed` once the driver has said so, or is gone.
 
@@ -131,8 +85,9 @@ class WorkerLink:
                 "needs executors to reach the process that calls `train`, which with Spark Connect is the client. "
                 "Run it on the cluster's network, open the port, or set `ClusterOptions(driver_host=..., ports=...)`."
             )
-        self._last_heartbeat, self._progress = time.monotonic(), _Progress()
-        threading.Thread(target=self._keep_pulsing, name="distkeras-pulse", daemon=True).start()
+        self._last_heartbeat = self.progressed_at = time.monotonic()
+        self._leader = self  # whose progress counts as this worker's
+        threading.Thread(target=self._keep_beating, name="distkeras-heartbeat", daemon=True).start()
 
     def send(self, report: Report, generation: int = 0) -> None:
         """Large arrays are not copied. Leave them as they are until the driver has replied."""
@@ -140,15 +95,12 @@ class WorkerLink:
             self._socket.send_multipart(codec.encode(FromWorker(self._rank, generation, report)), copy=False)
 
     def progressed(self) -> None:
-        self._progress.at = time.monotonic()
+        self._leader.progressed_at = time.monotonic()
 
     def progress_with(self, other: WorkerLink | None) -> None:
-        """While one thread works for both. None ends that."""
-        self._progress, self._worker = other.progress if other else _Progress(), threading.get_ident()
-
-    @property
-    def progress(self) -> _Progress:
-        return self._progress
+        """Share the progress of `other`, while the calling thread works for both. None ends that."""
+        self._leader, self._worker = other or self, threading.get_ident()
+        self.progressed()
 
     def dismiss(self) -> None:
         """For another thread: the worker's next call raises."""
@@ -204,7 +156,7 @@ class WorkerLink:
             self.progressed()
             self._beat_if_due()  # an idle worker would seldom leave the lock to the other thread
 
-    def _keep_pulsing(self) -> None:
+    def _keep_beating(self) -> None:
         while not self._closed.wait(min(self._heartbeat_seconds / 2, threading.TIMEOUT_MAX)):
             with self._lock:
                 if not self._closed.is_set():
@@ -213,4 +165,42 @@ class WorkerLink:
     def _beat_if_due(self) -> None:
         if (now := time.monotonic()) >= self._last_heartbeat + self._heartbeat_seconds:
             self._last_heartbeat = now
-            self.send(Heartbeat(now - self._progress.at, stack_summary(self._worker)))
+            self.send(Heartbeat(now - self._leader.progressed_at, stack_summary(self._worker)))
+
+
+def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:
+    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over.
+
+    It empties `frames`.
+    """
+    try:
+        message = codec.decode(frames, kind, join)
+    except ValueError as error:
+        raise RunError(
+            f"{sender} sent a message that this release of distkeras does not understand: {error}. "
+            "Install the same release on the driver and the executors, or none on the executors."
+        ) from None
+    large = sum(map(len, frames)) > FRAME_BYTES
+    frames.clear()
+    if large:  # glibc would keep the frames' memory, a whole copy of the model, for ZeroMQ's thread alone
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+    return message
+
+
+def stack_summary(worker: int) -> str:
+    """Of the thread with that id, and of any other that is not ours: a backend calls Python from its own."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("distkeras")}
+    frames = sys._current_frames()  # noqa: SLF001, as it is documented
+    others = (frame for ident, frame in frames.items() if ident != worker and ident not in ours)
+    return "; another thread is in ".join(", called by ".join(_places(f)) for f in (frames[worker], *others))
+
+
+def _places(innermost: FrameType) -> Iterator[str]:
+    """The three innermost calls, and the last one on the way into the user's code or a library."""
+    stack = [frame for frame, _ in walk_stack(innermost)]
+    ours = (depth for depth, frame in enumerate(stack) if frame.f_globals.get("__name__", "").startswith("distkeras."))
+    foreign = next(ours, len(stack))
+    for depth, frame in enumerate(stack[: foreign + 1]):
+        if depth < 3 or (depth >= foreign - 1 and foreign < len(stack)):
+            yield f"`{frame.f_code.co_name}` ({frame.f_code.co_filename}:{frame.f_lineno})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import zmq
@@ -36,12 +37,10 @@ class Network:
 
 def is_own(host: str) -> bool:
     """Whether this machine can listen on `host`. It cannot on the far end of a tunnel or of a forwarded port."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.bind((host, 0))
-        except OSError:
-            return False
-    return True
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.bind((host, 0))
+        return True
+    return False
 
 
 def address_towards(host: str) -> str:
@@ -53,13 +52,10 @@ def address_towards(host: str) -> str:
 
 def address_of_interface(name: str) -> str:
     known = [each for _, each in socket.if_nameindex()]
-    with zmq.Context() as context, context.socket(zmq.PULL) as probe:
-        try:
-            if name in known:
-                probe.bind(f"tcp://{name}:0")
-                return probe.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://").rpartition(":")[0]
-        except zmq.ZMQError:
-            pass
+    if name in known:
+        with zmq.Context() as context, context.socket(zmq.PULL) as probe, suppress(zmq.ZMQError):
+            probe.bind(f"tcp://{name}:0")
+            return probe.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://").rpartition(":")[0]
     raise RunError(
         f"{socket.gethostname()} has no IPv4 address on an interface {name!r}. Its interfaces are "
         f"{', '.join(known)}. Check `ClusterOptions(interface=...)`."

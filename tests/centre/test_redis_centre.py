@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distkeras.centre.base import Window, cut, fitted
+from distkeras.centre.base import Window
 from distkeras.centre.client import Committer, Trained
 from distkeras.centre.redis.address import RedisAddress, Server
 from distkeras.centre.redis.centre import RedisCentre, hosted
+from distkeras.centre.sharding import cut, cut_to_fit
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness.downpour import Downpour
@@ -60,7 +61,7 @@ def make_commits(address, rank):
 def test_shards_that_are_fitted_to_a_limit_keep_their_contents_through_their_bytes(size, arrays, coarse, limit):
     whole = Shard("trainable", 0, size, arrays, "float32", coarse)
     values = (np.arange(arrays * size, dtype=np.float32) % 251).reshape(arrays, size)
-    state = fitted(CentreState([whole], [Stored(values, 7, 9, {1: 7})]), limit)
+    state = cut_to_fit(CentreState([whole], [Stored(values, 7, 9, {1: 7})]), limit)
     data = [bytes(shard.encoded(each.values)) for shard, each in zip(state.shards, state.stored, strict=True)]
     assert list(map(len, data)) == [shard.nbytes for shard in state.shards]
     assert max(map(len, data)) < limit + 4 * arrays
@@ -242,7 +243,7 @@ def test_a_revision_tells_how_far_a_worker_is_and_reaches_it_with_its_next_commi
 def test_rows_are_read_and_committed_once_across_pages_and_shards(address, limit):
     table, chance = np.zeros((2, 700, 3), np.float32), np.random.default_rng(0)
     shards = cut(Shard("trainable", 0, 2100, 2, "float32", width=3), 500)
-    state = fitted(CentreState(shards, [Stored(np.zeros(s.shape, s.dtype), 0, 0) for s in shards]), limit)
+    state = cut_to_fit(CentreState(shards, [Stored(np.zeros(s.shape, s.dtype), 0, 0) for s in shards]), limit)
     with hosted(address, state), closing(RedisCentre(address, state.shards, "Worker")) as centre:
         for window, count in enumerate([0, 1, 40, 700], 1):
             ids = np.sort(chance.permutation(700)[:count])

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from redis.crc import key_slot
 
-from distkeras.centre.base import Window, cut
+from distkeras.centre.base import Window
 from distkeras.centre.redis.address import RedisAddress, Server, servers_behind
 from distkeras.centre.redis.centre import RedisCentre, hosted
+from distkeras.centre.sharding import cut
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from tests.centre.servers import RedisCluster, UsersServer, with_replica

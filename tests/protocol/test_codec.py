@@ -13,7 +13,7 @@ from distkeras.checkpoints.format import Checkpoint
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.centre import CommitRecord, from_summary, summary
-from distkeras.protocol.codec import to_frames
+from distkeras.protocol.codec import encode
 from distkeras.protocol.commands import Command, ToWorker
 from distkeras.protocol.reports import FromWorker, Report
 from distkeras.transport.control import DriverLink
@@ -74,7 +74,7 @@ def test_every_record_survives_the_wire(kind, data):
 def test_a_report_is_checked_on_arrival(report, message):
     with closing(DriverLink(loopback())) as driver, closing(Sockets(loopback())) as sockets:
         sender = sockets.connect(zmq.DEALER, driver.endpoint).socket
-        sender.send_multipart(to_frames({"kind": "FromWorker", "rank": 0, "generation": 0, "report": report}))
+        sender.send_multipart(encode({"kind": "FromWorker", "rank": 0, "generation": 0, "report": report}))
         with pytest.raises(RunError, match=f"A worker sent .*{message}.* same release"):
             driver.receive(5000)
 

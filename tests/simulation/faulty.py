@@ -38,7 +38,7 @@ _compiled = {}
 
 
 class RealRedis:
-    """`CentreHost` on a real server. A lease runs out at once, as virtual time does not pass while one is awaited."""
+    """`MemoryHost` on a real server. A lease runs out at once, as virtual time does not pass while one is awaited."""
 
     def __init__(self, url, client):
         self._address, self._client = RedisAddress([Server(url)], "test", 3, timeout=30, lease=0.001), client

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import raw
 from distkeras.centre.base import Centre, Change, Standing, Window
-from distkeras.centre.redis import scripts as scripts
+from distkeras.centre.redis import scripts
 from distkeras.centre.redis.address import RedisAddress
 from distkeras.centre.redis.connection import Call, RedisClient
 from distkeras.errors import LostError, RunError
@@ -40,9 +40,7 @@ class RedisCentre(Centre):
         self._address, self._who, self._check, self._key = address, who, check, address.key
         self._keys = [[self._key(index, name) for name in scripts.KEYS] for index in range(len(shards))]
         counts = [-(-shard.nbytes // shard.value_bytes) if shard.width else 0 for shard in shards]
-        self._pages = [
-            [self._key(index, f"page:{page}") for page in range(count)] for index, count in enumerate(counts)
-        ]
+        self._pages = [[self._key(index, f"page:{page}") for page in range(n)] for index, n in enumerate(counts)]
         self._lease = address.lease
         self._clients = address.connect(who, check)
 
@@ -122,11 +120,11 @@ class RedisCentre(Centre):
         self._on_each_server(lambda i: [["EXPIRE", key, lifetime] for key in self._keys[i] + self._pages[i]])
 
     def remove(self) -> None:
-        def keys(index: int) -> list[str]:
+        def deletion(index: int) -> list[Call]:
             wakes = [key for worker in range(self._address.workers) for key in self._wakes(index, worker)]
-            return self._keys[index] + self._pages[index] + wakes
+            return [["DEL", *self._keys[index], *self._pages[index], *wakes]]
 
-        self._on_each_server(lambda index: [["DEL", *keys(index)]])
+        self._on_each_server(deletion)
 
     def _on_each_server(self, calls_for: Callable[[int], list[Call]]) -> None:
         """One that stays away is passed over."""
@@ -145,7 +143,7 @@ class RedisCentre(Centre):
                 self._call(scripts.ACQUIRE, index, window.worker, self.token, window.number),
                 self._fetching(index, rows, window.worker),
                 ["EVAL", scripts.UNHIDE, 2, value, staged],
-                *[["HGETALL", meta]] * self.gives_windows,
+                *([["HGETALL", meta]] if self.gives_windows else []),
             )
             reply, fetched, _, *fields = client.ask(*calls)[-1]
             status, *lease = self._checked(index, reply)

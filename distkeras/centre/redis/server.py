@@ -45,7 +45,9 @@ class PrivateRedis:
         self._host = socket.gethostbyname(network.bind_host)
         self._key, self.certificate = _self_signed(network.driver_host) if network.encrypted else ("", "")
         self._start_on(_free_ports(self._host, network.ports))
-        self.url = f"redis{'s' * network.encrypted}://:{self._password}@{network.driver_host}:{self._port}"
+        self.url = (
+            f"{'rediss' if network.encrypted else 'redis'}://:{self._password}@{network.driver_host}:{self._port}"
+        )
 
     def restart(self) -> None:
         """An empty server at the same URL."""
@@ -95,7 +97,7 @@ class PrivateRedis:
         deadline = time.monotonic() + _START_SECONDS
         while True:
             ended = self._process.poll() is not None or time.monotonic() > deadline
-            text = _contents(log.fileno())
+            text = os.pread(log.fileno(), 2**16, 0).decode(errors="replace")
             if "ready to accept connections" in text.lower():
                 return ""
             if ended:
@@ -127,10 +129,6 @@ def _spawn(stack: ExitStack, command: list[str], **options: Any) -> subprocess.P
     process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **options))
     stack.callback(process.kill)
     return process
-
-
-def _contents(descriptor: int) -> str:
-    return os.pread(descriptor, 2**16, 0).decode(errors="replace")
 
 
 def _free_ports(host: str, ports: range | None) -> Iterator[int]:

@@ -7,8 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from distkeras.centre.base import fitted
-from distkeras.centre.sharding import first_values, shards_for
+from distkeras.centre.sharding import cut_to_fit, first_values, shards_for
 from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.coordinators.dispatcher import Dispatcher
@@ -76,7 +75,7 @@ class AsynchronousCoordinator(Coordinator):
                 f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
                 f"{limit:,}. Use a server with a higher `proto-max-bulk-len`, as `redis_url`."
             )
-        snapshot = replace(snapshot, centre=fitted(snapshot.centre, limit))
+        snapshot = replace(snapshot, centre=cut_to_fit(snapshot.centre, limit))
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later sync points too
             self._synced_by, self._at_sync_point = snapshot.stream.last, snapshot.centre
