@@ -1,7 +1,4 @@
-"""Flat NumPy buffers that a backend can read in place, and their slices.
-
-Very large arrays that the driver only keeps, in temporary files. They have no name, so they go with the array.
-"""
+"""Flat NumPy buffers: aligned so that a backend can read them in place, sliced, rounded, and spilled to disk."""
 
 from __future__ import annotations
 
@@ -22,10 +19,10 @@ from numpy.typing import DTypeLike
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort on a buffer that is aligned to less
 _GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned
 _DRAWS = 2**16
+SPILL_FROM = 2**27  # bytes
 
 Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
 Moment = Literal["sum", "square", "absolute"]  # see `embeddings.gradients`
-SPILL_FROM = 2**27  # bytes
 _mapped, _lock = weakref.WeakSet[mmap.mmap](), threading.Lock()
 
 
@@ -85,7 +82,10 @@ def _draws() -> np.ndarray:
 
 
 def spilled(pieces: Sequence[Any]) -> Any:
-    """Buffers end to end, as a read-only one. It is in memory if it is small, or would take half the free disk."""
+    """Buffers end to end, in a temporary file that has no name and so goes with the result.
+
+    The result is read-only. It stays in memory if it is small, or would take half the free disk.
+    """
     size = sum(memoryview(piece).nbytes for piece in pieces)
     with suppress(OSError):
         if SPILL_FROM <= size <= shutil.disk_usage(tempfile.gettempdir()).free // 2:
@@ -101,12 +101,12 @@ def spilled(pieces: Sequence[Any]) -> Any:
 
 
 def concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Flat ones, `spilled`."""
+    """Flat arrays end to end, in a read-only one that is spilled if it is large."""
     return np.frombuffer(spilled(list(map(raw, arrays))), arrays[0].dtype)
 
 
 def release_spilled() -> None:
-    """What has been read of stowed buffers leaves memory again. They stay readable."""
+    """Let what has been read of spilled buffers leave memory again. They stay readable."""
     with _lock:
         for mapped in _mapped:
             mapped.madvise(mmap.MADV_DONTNEED)

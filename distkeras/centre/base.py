@@ -1,4 +1,4 @@
-"""The central variable of the asynchronous trainers, as workers and the driver see it."""
+"""The interface of the centre, as workers and the driver see it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Change = Callable[[Stored], tuple[np.ndarray, T]]
 
 @dataclass(frozen=True)
 class Window:
-    """What a commit is known by."""
+    """Identifies a commit, and carries what the centre records with it."""
 
     worker: int
     number: int  # from 1
@@ -31,7 +31,7 @@ class Standing(NamedTuple):
     """What a worker must know before it begins a window."""
 
     slowest: int  # the lowest clock of a running worker
-    revision: int  # of this worker's route; see `Centre.revise`
+    revision: int  # of this worker's schedule; see `Centre.revise`
 
 
 class Centre(ABC):
@@ -60,7 +60,7 @@ class Centre(ABC):
 
     @abstractmethod
     def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        """Of a shard that has a `width`, just those `rows`, if they are given. They count from its start."""
+        """Read a shard, or only these `rows` of a table's shard. They count from the shard's start."""
 
     @abstractmethod
     def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
@@ -87,9 +87,9 @@ class Centre(ABC):
 
     @abstractmethod
     def revise(self, worker: int, revision: int) -> list[int]:
-        """Have a worker's next `Standing` say that a new route is on its way to it.
+        """Have a worker's next `Standing` say that a new schedule is on its way to it.
 
-        Returns how many of its windows the shards have: first the first shard, at that very moment.
+        Returns how many of its windows each shard has. The first shard's count comes first, and is of that very moment.
         """
 
     @abstractmethod
@@ -98,4 +98,4 @@ class Centre(ABC):
 
     @abstractmethod
     def forget(self, first: int) -> None:
-        """Drop the summaries before that one."""
+        """Drop the summaries of the commits before number `first`."""

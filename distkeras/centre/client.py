@@ -37,7 +37,7 @@ class View:
     start: Weights  # where a window begins that follows on it
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
-    rows: RowSet | None = None  # if the centre has tables: the rows of which `start` is the compact vector
+    rows: RowSet | None = None  # if the centre has tables: the row set whose gathered weights `start` holds
 
     def span(self, shard: Shard) -> slice:
         """Where that shard is in `start`."""
@@ -50,7 +50,7 @@ class View:
         return self.rows.ids_in(shard.start, shard.stop) if self.rows and shard.width else None
 
     def over(self, rows: RowSet | None) -> View:
-        """With room for those rows in a new `start`, which has yet to be filled."""
+        """The same view with a new, unfilled `start` that has room for those rows."""
         lengths = {part: len(array) for part, array in self.start.items()}
         if rows:
             lengths["trainable"] = rows.length
@@ -81,7 +81,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How it went at one shard."""
+    """How a commit or a read went at one shard."""
 
     after: Stored
     before: Stored | None = None  # None if the shard was only read
@@ -90,6 +90,8 @@ class _Outcome:
 
 
 class Committer:
+    """Pulls and commits for one worker. `row_rule` takes the place of `rule` at the shards of tables."""
+
     def __init__(
         self,
         centre: Centre,
@@ -100,7 +102,6 @@ class Committer:
         together: Together | None = None,
         row_rule: Rule | None = None,
     ) -> None:
-        """`row_rule`: for the shards of tables."""
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
         by_part = {"trainable": rule, "moving": RunningMean()}
         self._rule = rule
@@ -112,7 +113,7 @@ class Committer:
         self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
 
     def first_view(self, like: Weights, state: Mapping[str, np.ndarray], rows: RowSet | None = None) -> View:
-        """`state`: the rule's, from a worker before this one."""
+        """Pull for the first time. `state` is the rule's `worker_state`, if a predecessor has left one."""
         zeros = {name: np.zeros_like(like["trainable"]) for name in self._rule.worker_state}
         return self.pull(View([], like, zeros | dict(state)), rows)
 
@@ -120,14 +121,14 @@ class Committer:
         return self._read(view, rows, view.own_starts)
 
     def turn_to(self, view: View, rows: RowSet | None) -> View:
-        """For the next window: its rows of the tables as they are now, and all else as it was."""
+        """Read the rows of the tables that the next window needs, and keep all else as it was."""
         others = {index for index, shard in enumerate(self._centre.shards) if not shard.width}
         return self._read(view, rows, others) if rows else view
 
     def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
-        """It is also the next pull. A shard that has the window from an earlier attempt is only read.
+        """Apply a window to every shard, which is also the next pull.
 
-        If the first one has, there is no receipt.
+        A shard that has the window from an earlier attempt is only read. If that is the first, there is no receipt.
         """
 
         def commit(index: int) -> _Outcome:
@@ -135,10 +136,10 @@ class Committer:
             return self._centre.commit(index, trained.window, change, ids) or _Outcome(self._centre.read(index, ids))
 
         outcomes = self._at_each_shard(commit)
-        return self._viewed(view.over(trained.began.rows), outcomes), self._receipt(trained, outcomes)
+        return self._filled(view.over(trained.began.rows), outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
-        """For a window that begins while `trained` is being committed. `view` has that window's rows."""
+        """Estimate where a window is to begin while `trained` is being committed. `view` has that window's rows."""
         ahead, shards, began = view.over(view.rows), list(view.stored), trained.began
         for index, (shard, stored) in enumerate(zip(self._centre.shards, view.stored, strict=True)):
             has_it = stored.windows.get(self._rank, 0) >= trained.window.number  # from an earlier attempt
@@ -147,7 +148,7 @@ class Committer:
             if has_it:
                 continue
             shards[index] = replace(stored, commits=stored.commits + 1)
-            rule, commit = self._posed(index, view, trained, began.stored[index] if shard.width else stored)
+            rule, commit = self._rule_and_commit(index, view, trained, began.stored[index] if shard.width else stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
                 if (ids := view.ids(shard)) is not None and (earlier := began.ids(shard)) is not None:
                     here, there = in_common(ids, earlier)
@@ -158,7 +159,7 @@ class Committer:
         return View(shards, ahead.start, view.state, rows=view.rows)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
-        """Unless `whole`, without the rule's state. Tables are read now, so they may have had later commits."""
+        """The centre of `view`, with the rule's state if `whole`. Tables are read now, so they may be newer."""
         shards = self._centre.shards
         stored = [self._centre.read(index) if shards[index].width else each for index, each in enumerate(view.stored)]
         return CentreState(shards, [each if whole else replace(each, values=each.values[:1]) for each in stored])
@@ -171,15 +172,15 @@ class Committer:
             return _Outcome(self._centre.read(index, blank.ids(shard)))
 
         blank = view.over(rows)
-        return self._viewed(blank, self._at_each_shard(read))
+        return self._filled(blank, self._at_each_shard(read))
 
     def _at_each_shard(self, action: Callable[[int], T]) -> list[T]:
-        """One server's in turn, and all the servers at once."""
+        """Run `action` on one server's shards one after another, and on all the servers at once."""
         calls = [partial(lambda lane: [(index, action(index)) for index in lane], lane) for lane in self._lanes]
         results = dict(pair for pairs in self._together(calls) for pair in pairs)
         return [results[index] for index in range(len(results))]
 
-    def _posed(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
+    def _rule_and_commit(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
         shard = self._centre.shards[index]
         rule = Overwrite() if trained.alone or not stored.values.size else self._rules[index]
         return rule, Commit(
@@ -196,7 +197,7 @@ class Committer:
 
     def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
         shard, window = self._centre.shards[index], trained.window
-        rule, commit = self._posed(index, view, trained, stored)
+        rule, commit = self._rule_and_commit(index, view, trained, stored)
         names = list(commit.centre_state)
         with np.errstate(all="ignore"):  # the result is checked instead
             update = _checked(rule, rule.apply(commit), commit)
@@ -210,8 +211,8 @@ class Committer:
         after = Stored(_read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
         return after.values, _Outcome(after, stored, update, commit.staleness)
 
-    def _viewed(self, view: View, outcomes: Sequence[_Outcome]) -> View:
-        """Fills the `start` of a view that `over` has made."""
+    def _filled(self, view: View, outcomes: Sequence[_Outcome]) -> View:
+        """Fill the `start` of a view that `over` has made."""
         state = {name: values.copy() for name, values in view.state.items()}
         for shard, rule, outcome in zip(self._centre.shards, self._rules, outcomes, strict=True):
             values = outcome.after.values

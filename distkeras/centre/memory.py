@@ -61,7 +61,7 @@ class MemoryHost:
 
 
 class MemoryCentre(Centre):
-    """Others may run while a `change` does. It is then made again, as after a lease that has run out."""
+    """Other workers may commit while a `change` runs. It is then called again, as after a lease that has run out."""
 
     def __init__(self, shards: Sequence[Shard], host: MemoryHost) -> None:
         super().__init__(shards)

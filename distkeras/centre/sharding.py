@@ -1,4 +1,4 @@
-"""Cuts a model into the shards of a new centre."""
+"""Cuts a model's weights into the shards of a centre."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def shards_for(
     workers: int,
     servers: int,
 ) -> list[Shard]:
-    """The first, which numbers the commits, is never a table's: it is empty if there is nothing else to train."""
+    """The first shard numbers the commits, and is never a table's: it is empty if there is nothing else to train."""
     arrays, dtype = 1 + len(rule.centre_state), model.trainable.dtype.name
     like = Shard("trainable", 0, 0, arrays, dtype, bool(rule.coarse_state) and arrays > 1 and dtype == "float32")
     if rule.whole_variables:
@@ -47,7 +47,7 @@ def shards_for(
 
 
 def first_values(shards: Sequence[Shard], model: ModelState, earlier: CentreState | None) -> list[np.ndarray]:
-    """The model's weights. A rule's state is that of the `earlier` centre, however that was cut, or else zeros."""
+    """Each shard's weights, and the rule's state: that of the `earlier` centre, however it was cut, or zeros."""
     before = list(zip(earlier.shards, earlier.stored, strict=True)) if earlier else []
     contents = []
     for shard in shards:
@@ -74,7 +74,7 @@ def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
 
 
 def cut_to_fit(state: CentreState, shard_bytes: int) -> CentreState:
-    """With each shard that is larger than that cut up. Its pieces have had the same windows."""
+    """Cut up each shard that is larger than `shard_bytes`. Its pieces have had the same windows."""
     pieces = [
         (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
         for shard, stored in zip(state.shards, state.stored, strict=True)

@@ -1,7 +1,4 @@
-"""The checkpoints of one run, in a folder on any of Arrow's file systems. Only the driver touches it.
-
-`checkpoint_dir` as text: a local path, or a URI that may hold credentials.
-"""
+"""The checkpoints of one run, in a folder on any of Arrow's file systems. Only the driver touches it."""
 
 from __future__ import annotations
 
@@ -21,7 +18,7 @@ from distkeras.checkpoints import format
 from distkeras.checkpoints.format import Checkpoint, HistoryPart
 from distkeras.errors import CheckpointError
 
-Location = str | os.PathLike[str]
+Location = str | os.PathLike[str]  # a local path, or a URI that may hold credentials
 _PUBLIC_OPTIONS = ("allow_bucket_creation=", "endpoint_override=", "region=", "scheme=")
 _NAME = re.compile(r"checkpoint-(\d+)\.distkeras")
 _HISTORY = re.compile(r"history-[0-9a-f]{16}\.distkeras")
@@ -70,7 +67,7 @@ class Folder:
             self._files.delete_file(self._file(name))
 
     def write(self, checkpoint: Checkpoint) -> str:
-        """Returns the file's name. It gets that name only once it is whole."""
+        """Write a checkpoint, delete what is no longer needed, and return the file's name."""
         with self._naming("write"):
             name = _name(self._newest + 1)
             self._put(name, format.encode(checkpoint))
@@ -82,14 +79,14 @@ class Folder:
         return name
 
     def write_history(self, part: HistoryPart) -> str:
-        """Returns the file's name. It stays for as long as a checkpoint names it."""
+        """Write a part of the history, and return the file's name. It stays for as long as a checkpoint names it."""
         name = f"history-{secrets.token_hex(8)}.distkeras"
         with self._naming("write"):
             self._put(name, format.encode(part))
         return name
 
     def read_history(self, name: str) -> HistoryPart | None:
-        """None, with a warning, if it is missing or damaged: the weights are worth more than their history."""
+        """Warns and returns None if the file is missing or damaged: the weights are worth more than their history."""
         try:
             if not _HISTORY.fullmatch(name):
                 raise ValueError("That is not the name of such a file.")
@@ -99,7 +96,7 @@ class Folder:
             return None
 
     def _put(self, name: str, pieces: Iterable[Any]) -> None:
-        """All of it, or nothing."""
+        """Write the whole file, or leave none."""
         path = self._file(_draft_name() if self._renames else name)
         try:
             with self._files.open_output_stream(path) as stream:
@@ -138,7 +135,7 @@ class Folder:
             return stream.read()
 
     def _listing(self) -> dict[str, int | None]:
-        """With their sizes."""
+        """The names in the folder, with their sizes."""
         found = self._files.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
         return {info.base_name: info.size for info in found}
 

@@ -55,7 +55,7 @@ class Checkpoint(Message, frozen=True, tag="checkpoint"):
 
 
 def encode(message: Message) -> Iterator[Any]:
-    """In pieces, so that the arrays are not copied."""
+    """Yield the file's bytes in pieces, so that the arrays are not copied."""
     digest = hashlib.sha256()
     framed = (piece for frame in codec.encode(message) for piece in (len(frame).to_bytes(8), frame))
     for piece in (MAGIC, VERSION.to_bytes(4), *framed):

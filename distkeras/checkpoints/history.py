@@ -8,7 +8,7 @@ from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.format import HistoryPart, StoredHistory
 from distkeras.history.history import History
 
-TABLE_ROWS, COMMITS = 256, 1024  # fewer stay in the checkpoint itself; as many get a file, which later ones name
+TABLE_ROWS, COMMITS = 256, 1024  # this many get a file that later checkpoints name; fewer stay in the checkpoint
 
 
 class HistoryStore:
@@ -33,7 +33,7 @@ class HistoryStore:
         return StoredHistory([*self._table_files, *self._commit_files], HistoryPart(tables, commits), log.totals())
 
     def load(self, stored: StoredHistory, history: History) -> None:
-        """What `history` already holds is taken to be later."""
+        """Put the stored rows before those that `history` already holds."""
         found = {name: part for name in stored.files if (part := self._folder.read_history(name))}
         for name, part in found.items():
             self._count(name, part)

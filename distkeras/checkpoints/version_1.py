@@ -53,7 +53,7 @@ def _asynchronous(run: Fields) -> Fields:
 
 
 def _commit(old: Fields) -> Fields:
-    """Its "window" and "pulled" meant other things."""
+    """Leave out "window" and "pulled", which meant other things in version 1."""
     return {name: old[name] for name in CommitRecord.__struct_fields__ if name in old.keys() - {"window", "pulled"}}
 
 

@@ -23,7 +23,7 @@ class Shard(Record, frozen=True):
     dtype: str
     coarse: bool = False  # the state is float32 whose lower 16 bits are zero, and those are not stored
     width: int = 0  # of a row, if it is a stretch of a table: workers then read and commit just some rows
-    page: int = 0  # and then, how many rows a stored value holds
+    page: int = 0  # how many rows of a table one stored value holds
 
     @property
     def span(self) -> slice:
@@ -44,7 +44,7 @@ class Shard(Record, frozen=True):
 
     @property
     def value_bytes(self) -> int:
-        """Of the largest value that it is stored in."""
+        """The size of the largest Redis value that the shard is stored in."""
         return min(self.page * self.row_bytes, self.nbytes) if self.width else self.nbytes
 
     def bytes_of(self, rows: np.ndarray | None) -> int:
@@ -79,7 +79,7 @@ class Shard(Record, frozen=True):
 
 
 class Stored(Record, frozen=True):
-    """A shard's contents."""
+    """The contents of a shard, and the counts that go with them."""
 
     values: np.ndarray  # read-only; the weights first, then the rule's state
     commits: int  # applied so far
@@ -95,7 +95,7 @@ class CentreState(Record, frozen=True):
 
     @property
     def commits(self) -> int:
-        """Commits are numbered by the first shard."""
+        """The commits that the first shard has had, as it numbers them."""
         return self.stored[0].commits
 
     def weights(self, part: Part) -> np.ndarray:

@@ -29,18 +29,18 @@ class Train(Message, frozen=True):
 
 
 class Validate(Message, frozen=True):
-    """These weights or, without any, the worker's own."""
+    """Validate these weights or, without any, the worker's own."""
 
     trainable: np.ndarray | None = None
     moving: np.ndarray | None = None
 
 
 class GiveModel(Message, frozen=True):
-    """To a synchronous worker."""
+    """To a synchronous worker: send the model."""
 
 
 class GiveState(Message, frozen=True):
-    """The worker's own state and, from a synchronous one, its part of the model."""
+    """Send the worker's own state and, if it is synchronous, its part of the model."""
 
 
 class Finish(Message, frozen=True):
@@ -51,7 +51,7 @@ Question = Connect | Train | Validate | GiveModel | GiveState | Finish
 
 
 class Ask(Message, frozen=True):
-    """The answer carries this number. A question that is asked again keeps it."""
+    """A question, with a number that its answer carries. A question that is asked again keeps its number."""
 
     number: int
     question: Question
@@ -78,7 +78,7 @@ class SetHeld(Message, frozen=True):
 
 
 class Start(Message, frozen=True):
-    """To an asynchronous worker: train along this route. The centre has all the windows before it."""
+    """To an asynchronous worker: train on this schedule. The centre has all the windows before it."""
 
     shards: list[Shard]
     token: int  # the fencing token
@@ -95,7 +95,7 @@ class Start(Message, frozen=True):
 
 
 class Reschedule(Message, frozen=True):
-    """To an asynchronous worker: in place of what it was to do from that position on."""
+    """To an asynchronous worker: follow this schedule from its `position` on."""
 
     schedule: Schedule
 
@@ -115,7 +115,7 @@ class Model(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    """Sending it shows whether the connection is there."""
+    """Sent only to find out whether the connection is there."""
 
 
 class Dismiss(Message, frozen=True):

@@ -1,7 +1,4 @@
-"""How far a run has come.
-
-The points of a run at which the driver looks at the model, in rows trained on since its start.
-"""
+"""A run's position, and the sync points that lie ahead of it."""
 
 from __future__ import annotations
 
@@ -12,12 +9,12 @@ from distkeras.protocol.codec import Record
 
 
 class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
-    """Rows count from the start of the run, and include those that a slow worker left out."""
+    """How far a run has come. Rows count from its start, and include those that a slow worker left out."""
 
     metrics: np.ndarray  # their state, for the epoch under way
     epoch: int = 0  # the one under way, from 0
     rows: int = 0
-    synced: int = 0  # rows at the last mark
+    synced: int = 0  # rows at the last sync point
     began: int = 0  # rows at the start of the epoch
     dropped: int = 0  # in the epoch
     dropped_before: int = 0  # in earlier ones
@@ -33,7 +30,7 @@ class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
     def __str__(self) -> str:
         if self.into_epoch:
             return f"{self.into_epoch:,} rows into epoch {self.epoch + 1}"
-        return f"after {self.epoch} epoch{'s' * (self.epoch != 1)}"
+        return "after 1 epoch" if self.epoch == 1 else f"after {self.epoch} epochs"
 
     def plus(self, rows: int, metrics: np.ndarray | float = 0.0, dropped: int = 0) -> RunPosition:
         return replace(
@@ -49,13 +46,15 @@ class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
 
 
 class SyncPoints(Record, frozen=True):
+    """The points at which the driver looks at the model, in rows trained on since the start of the run."""
+
     epoch_rows: int
     validation_every: int | None  # counted from the start of the run
     hooks_every: int | None  # counted from the start of each epoch
 
     @property
     def spacing(self) -> int:
-        """No two marks in a row are further apart."""
+        """No two sync points in a row are further apart."""
         return min(self.epoch_rows, self.validation_every or self.epoch_rows, self.hooks_every or self.epoch_rows)
 
     def next_after(self, rows: int) -> int:

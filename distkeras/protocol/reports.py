@@ -1,7 +1,4 @@
-"""What a worker tells the driver, and answers.
-
-What a launcher tells the driver.
-"""
+"""What the driver hears: the reports and answers of workers, and the events that a launcher adds."""
 
 from __future__ import annotations
 
@@ -17,7 +14,7 @@ REPORT_SECONDS = 0.2  # between a worker's reports of progress
 
 
 class Work(Record, frozen=True):
-    """What a process has computed, and the time that took: its speed, whatever it has waited for or compiled."""
+    """The rows that a process has computed, and the time that took without waiting and compiling."""
 
     rows: int
     seconds: float
@@ -61,7 +58,7 @@ class Answer(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """From an attempt of a Spark task, as it starts."""
+    """An attempt of a Spark task has started."""
 
     launch: int  # which of the run's jobs it belongs to
     attempt: int
@@ -70,7 +67,7 @@ class Hello(Message, frozen=True):
 
 
 class Standby(Message, frozen=True):
-    """From a task that only holds a slot, to show that one is free."""
+    """A standby task has started, which shows that a slot is free."""
 
     launch: int
 
@@ -87,11 +84,11 @@ class Loading(Message, frozen=True):
 
 
 class Rows(Record, frozen=True):
-    """A worker's share of a table."""
+    """A worker's share of the training or the validation rows."""
 
     usable: int
     skipped: int
-    content: int  # a digest; those of all shares add up to the table's
+    content: int  # a digest; those of all shares add up to that of all the rows
     placed: int  # a digest of the rows in their places
 
 
@@ -105,7 +102,7 @@ class Ready(Message, frozen=True):
 
 
 class Progress(Message, frozen=True):
-    """From a synchronous worker, since its last report."""
+    """What a synchronous worker has trained on since its last report."""
 
     rows: int
     metrics: np.ndarray | None
@@ -117,7 +114,7 @@ class Commits(Message, frozen=True):
 
 
 class AtSyncPoint(Message, frozen=True):
-    """The centre as the commit that passed a mark left it. It comes before that commit's record."""
+    """The centre as the commit that passed a sync point left it. It comes before that commit's record."""
 
     centre: CentreState  # the weights alone, unless a checkpoint is to be made of it
     counters: list[np.ndarray]
@@ -125,11 +122,11 @@ class AtSyncPoint(Message, frozen=True):
 
 
 class WarmedUp(Message, frozen=True):
-    """The others may start."""
+    """The warm-up is over, so the other workers may start."""
 
 
 class ShareDone(Message, frozen=True):
-    """An asynchronous worker has come to the end of its route."""
+    """An asynchronous worker has come to the end of its schedule."""
 
     windows: int
     steps: int
@@ -137,7 +134,7 @@ class ShareDone(Message, frozen=True):
 
 
 class FetchFailed(Message, frozen=True):
-    """An asynchronous worker cannot get the rows of its next window. It rests until it has a new route."""
+    """An asynchronous worker cannot get the rows of its next window. It rests until it has a new schedule."""
 
     revision: int  # of the one that it has
     position: int
@@ -152,7 +149,7 @@ class Cut(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
-    """See `errors.report_of`."""
+    """The worker has raised an exception. See `errors.report_of`."""
 
     error: str | None
     text: str

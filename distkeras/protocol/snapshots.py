@@ -21,7 +21,7 @@ class ModelState(Record, frozen=True):
 
 
 class StepRecords(Record, frozen=True):
-    """See `workers.stats`."""
+    """A worker's log of its steps. See `workers.stats`."""
 
     step: np.ndarray
     seconds: np.ndarray
@@ -47,7 +47,7 @@ class WorkerState(Record, frozen=True, rename={"unsynced_rows": "unmarked_rows"}
     rows: int
     exchanges: int
     optimizer: Arrays = {}  # if it has one of its own
-    unsynced_rows: np.ndarray | None = None  # synchronous: each worker's, since the last mark
+    unsynced_rows: np.ndarray | None = None  # synchronous: each worker's, since the last sync point
     window: OpenWindow | None = None  # averaging
     rule: Arrays = {}  # asynchronous: the rule's `worker_state`
     carried: Arrays = {}  # synchronous: what compression has left out, and what an overlapped exchange has brought

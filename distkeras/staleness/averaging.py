@@ -29,7 +29,7 @@ def moving_mean(arrays: Sequence[np.ndarray], rows: Sequence[int]) -> np.ndarray
 
 
 def merged(how: Merge, arrays: Sequence[np.ndarray], rows: Sequence[int]) -> np.ndarray:
-    """Of the workers that have rows, always in their order, so that a seed repeats."""
+    """Merge the arrays of the workers that have rows, always in the workers' order, so that a seed repeats."""
     arrays, rows = list(compress(arrays, rows)), list(filter(None, rows))
     if how == "mean":
         return moving_mean(arrays, rows)
@@ -48,7 +48,7 @@ class OuterNesterov:
         return self.step(centre, mean - centre, velocity)
 
     def step(self, centre: np.ndarray, delta: np.ndarray, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same, given mean(d)."""
+        """Like `apply`, but given mean(d)."""
         velocity = self.momentum * velocity + delta
         return centre + self.rate * (delta + self.momentum * velocity), velocity
 
@@ -61,8 +61,8 @@ class RunningMean(Rule):
     """
 
     def apply(self, commit: Commit) -> Update:
-        share = 1 / min(commit.number + 1, commit.workers)
-        return Update(commit.centre + share * (commit.end - commit.centre), start=commit.end)
+        weight = 1 / min(commit.number + 1, commit.workers)
+        return Update(commit.centre + weight * (commit.end - commit.centre), start=commit.end)
 
 
 class Overwrite(Rule):

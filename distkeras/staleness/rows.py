@@ -12,7 +12,7 @@ _STILL_WITHOUT_PROGRESS = (Downpour, DownpourAdagrad, Agn, Adag, DynSgd)
 
 
 def rule_for_rows(rule: Rule, *, lazy: bool) -> Rule | None:
-    """None if every commit must reach every row. `lazy`: it may be another algorithm."""
+    """Returns None if every commit must reach every row. With `lazy`, the result may be another algorithm."""
     if type(rule) in _STILL_WITHOUT_PROGRESS:
         return rule
     return LazyForecast() if lazy and type(rule) is Forecast else None

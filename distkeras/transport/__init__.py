@@ -1,1 +1,1 @@
-"""What crosses the network: the control link, the slice exchange and the central variable."""
+"""The control link between the driver and the workers, and the collectives between workers."""

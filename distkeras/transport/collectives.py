@@ -1,4 +1,4 @@
-"""The slice exchange: BigDL's shuffle and broadcast, straight from worker to worker."""
+"""The collectives, straight from worker to worker. Each worker owns one slice of a flat vector, as in BigDL."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def rounds(length: int) -> list[slice]:
 
 
 class Exchange(ABC):
-    """Collective operations. Every worker makes the same calls in the same order."""
+    """One worker's end of the collectives. Every worker makes the same calls in the same order."""
 
     endpoint = ""
 
@@ -52,9 +52,9 @@ class Exchange(ABC):
     def reduce_scatter(
         self, vector: np.ndarray, merge: Merge | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
-        """Send each slice to its owner. Returns this worker's, merged, and with zeros to the length of the first.
+        """Send each slice to its owner. Returns this worker's, merged, and padded with zeros to the longest.
 
-        By default they are added up, in the order of the workers, so that a seed repeats.
+        By default the slices are added up, in the order of the workers, so that a seed repeats.
         """
         parts = [vector[part] for part in slices(len(vector), self.workers)]
         merged = aligned_empty(parts[0].shape, vector.dtype) if out is None else out

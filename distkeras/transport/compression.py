@@ -17,7 +17,7 @@ _BLOCK = 512  # values of int8 that share a scale
 
 
 def packed(values: np.ndarray, kind: Compression) -> np.ndarray:
-    """As bytes. What is not finite stays so, as loss scaling and the checks for divergence need."""
+    """The values as bytes. What is not finite stays so, as loss scaling and the checks for divergence need."""
     if kind == "bfloat16":
         return values.astype(bfloat16).view(np.uint8)
     blocks = np.zeros((-(-len(values) // _BLOCK), _BLOCK), np.float32)
@@ -30,7 +30,7 @@ def packed(values: np.ndarray, kind: Compression) -> np.ndarray:
 
 
 def unpacked(data: np.ndarray, length: int, kind: Compression) -> np.ndarray:
-    """As float32."""
+    """The `length` values that `packed` has turned into `data`, as float32."""
     if kind == "bfloat16":
         return data.view(bfloat16).astype(np.float32)
     scales = data[: len(data) - length].copy().view(np.float32)
@@ -52,7 +52,7 @@ class CompressedExchange:
         self.left_out: Arrays = {}
 
     def summed(self, vector: np.ndarray, update: Callable[[np.ndarray], np.ndarray] = lambda own: own) -> np.ndarray:
-        """The same at every worker. With `update`, each owner sends back what that makes of its slice of the sum."""
+        """The sum of `vector`, the same at every worker. Each owner applies `update` to its slice of it first."""
         exchange = self._exchange
         spans, outgoing = slices(len(vector), exchange.workers), vector + self.left_out.get("sent", 0)
         parts = [outgoing[span] for span in spans]
@@ -68,7 +68,7 @@ class CompressedExchange:
         return result
 
     def _pack(self, values: np.ndarray) -> np.ndarray:
-        """Leaves in `values` what the bytes lack. A step that has overflowed leaves nothing to the next."""
+        """Pack `values`, and leave the rounding error in them. A step that has overflowed leaves none to the next."""
         data = packed(values, self._kind)
         with np.errstate(invalid="ignore"):
             values -= unpacked(data, len(values), self._kind)

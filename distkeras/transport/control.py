@@ -1,7 +1,4 @@
-"""The control link between the driver and each worker: commands one way, reports the other.
-
-Says which code a worker is in, for the driver to tell the user when it makes no progress.
-"""
+"""The control link between the driver and each worker: commands go one way, and reports the other."""
 
 from __future__ import annotations
 
@@ -30,7 +27,7 @@ from distkeras.transport.sockets import POLL_MS, Sockets
 
 
 class DriverLink:
-    """The driver's end. A route names one connection, so a peer that has missed messages never passes for whole."""
+    """The driver's end. A routing id names one connection, so a peer that has reconnected counts as a new one."""
 
     def __init__(self, network: Network) -> None:
         self._sockets = Sockets(network)
@@ -43,7 +40,7 @@ class DriverLink:
         self.endpoint = f"tcp://{network.driver_host}:{port}"
 
     def send(self, routing_id: bytes, command: Command) -> bool:
-        """False if that connection has ended."""
+        """Returns False if that connection has ended."""
         try:
             self._socket.send_multipart([routing_id, *codec.encode(ToWorker(command))], copy=False)
         except zmq.ZMQError as error:
@@ -53,7 +50,7 @@ class DriverLink:
         return True
 
     def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, FromWorker] | None:
-        """The next report and its route; None if there is none yet."""
+        """The next report after its routing id, or None if there is none yet."""
         release_spilled()  # of what ZeroMQ has sent
         if not self._socket.poll(wait_ms):
             return None
@@ -103,7 +100,7 @@ class WorkerLink:
         self.progressed()
 
     def dismiss(self) -> None:
-        """For another thread: the worker's next call raises."""
+        """Make the worker's next call raise `Dismissed`. Another thread calls this."""
         with self._lock, suppress(Dismissed):
             self._inbox.add(Dismiss())
 
@@ -127,7 +124,7 @@ class WorkerLink:
             return self._inbox.pop()
 
     def wait(self) -> None:
-        """For as long as the driver answers its heartbeats."""
+        """Wait for a command, for as long as the driver answers ZeroMQ's heartbeats."""
         while not self._inbox:
             self._take_in(POLL_MS)
             if not self._inbox:
@@ -169,10 +166,7 @@ class WorkerLink:
 
 
 def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:
-    """Only those who know the run's secret are heard, so a message that makes no sense is not passed over.
-
-    It empties `frames`.
-    """
+    """Decode `frames`, and empty the list. Strangers are never heard, so a malformed message is an error."""
     try:
         message = codec.decode(frames, kind, join)
     except ValueError as error:
@@ -189,7 +183,7 @@ def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b
 
 
 def stack_summary(worker: int) -> str:
-    """Of the thread with that id, and of any other that is not ours: a backend calls Python from its own."""
+    """Say which code the thread with that id is in. Other threads count too: a backend calls Python from its own."""
     ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("distkeras")}
     frames = sys._current_frames()  # noqa: SLF001, as it is documented
     others = (frame for ident, frame in frames.items() if ident != worker and ident not in ours)

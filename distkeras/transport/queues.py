@@ -1,7 +1,4 @@
-"""The commands that a worker has yet to obey, and those that cut its work short.
-
-The events that the driver has yet to take from its launcher.
-"""
+"""The queues at the two ends of the control link, on Spark and in the simulator."""
 
 from __future__ import annotations
 
@@ -26,6 +23,8 @@ class Interrupted(Exception):
 
 
 class Inbox:
+    """The commands that a worker has yet to obey. Those that cut its work short are raised as exceptions."""
+
     def __init__(self) -> None:
         self._commands: deque[Command] = deque()
         self._end: Exception | None = None
@@ -49,7 +48,7 @@ class Inbox:
         self._commands.append(command)
 
     def check_end(self) -> None:
-        """Another thread may have been the one to hear of it."""
+        """Raise if an `Abort` or a `Dismiss` has come, which another thread may have taken in."""
         if self._end:
             raise self._end
 
@@ -62,6 +61,8 @@ class Inbox:
 
 
 class EventQueue:
+    """The events that the driver has yet to take from its launcher."""
+
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
         self._losses: Counter[int] = Counter()
@@ -79,5 +80,5 @@ class EventQueue:
         return event
 
     def holds_loss_of(self, rank: int) -> bool:
-        """What the driver sends until it knows is meant for the lost process, and must not reach its successor."""
+        """Whether the driver has yet to hear of that loss. Until then its commands must not reach the successor."""
         return self._losses[rank] > 0

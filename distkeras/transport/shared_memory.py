@@ -68,7 +68,7 @@ class Neighbourhood:
         self._regions = [range(0), range(0)]
 
     def send(self, key: Key, parts: Mapping[Neighbour, np.ndarray]) -> None:
-        """Rounds use two regions in turn. A neighbour is done with one round's slices before it sends the next."""
+        """Rounds alternate between two regions: a neighbour is done with one round before it sends the next."""
         distinct = {id(part): part for part in parts.values()}
         lengths = {name: -(-part.nbytes // ALIGNMENT) * ALIGNMENT for name, part in distinct.items()}
         start, starts = self._region(key[1] % 2, sum(lengths.values())), {}
@@ -91,12 +91,12 @@ class Neighbourhood:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _region(self, turn: int, length: int) -> int:
-        if length > len(self._regions[turn]):  # a new one at the end; only the pages that are written to take memory
-            self._regions[turn] = range(len(self._bytes), len(self._bytes) + 2 * length)
-            os.ftruncate(self._memory, self._regions[turn].stop)
+    def _region(self, parity: int, length: int) -> int:
+        if length > len(self._regions[parity]):  # a new one at the end; only the pages that are written to take memory
+            self._regions[parity] = range(len(self._bytes), len(self._bytes) + 2 * length)
+            os.ftruncate(self._memory, self._regions[parity].stop)
             self._bytes = _mapped(self._memory)
-        return self._regions[turn].start
+        return self._regions[parity].start
 
 
 def _mapped(descriptor: int) -> np.ndarray:

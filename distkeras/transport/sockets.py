@@ -39,7 +39,7 @@ class Sockets:
         self._context.set(zmq.MAX_SOCKETS, 8 * most + 32)
 
     def listen(self, kind: int, host: str) -> tuple[zmq.Socket, int]:
-        """A socket on a free port, and that port. Call it once."""
+        """Listen on a free port, and return the socket and the port. Call it once."""
         listener, credential = self._open(kind), self._network.secret
         self._opened.append(listener)
         listener.zap_domain = b"distkeras"
@@ -73,7 +73,7 @@ class Sockets:
         self._context.term()  # which also ends the gate's thread
 
     def _open(self, kind: int) -> zmq.Socket:
-        """It never blocks a sender. ZeroMQ's own thread answers heartbeats, so a slow step is not silence."""
+        """A socket that never blocks a sender. ZeroMQ's own thread answers heartbeats, even in a slow step."""
         opened, milliseconds = self._context.socket(kind), int(self._network.timeout * 1000)
         opened.linger = opened.sndhwm = opened.rcvhwm = 0
         opened.heartbeat_ivl = milliseconds // 4

@@ -22,8 +22,8 @@ class Server:
     """A stand-alone server, a proxy, or one primary of a Redis Cluster."""
 
     url: str = field(repr=False)
-    tag: str = ""  # in a cluster: one whose slot that primary has
-    nodes: Sequence[Node] = ()  # all of that cluster's
+    tag: str = ""  # in a cluster: a hash tag whose hash slot that primary has
+    nodes: Sequence[Node] = ()  # all the servers of that cluster
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RedisAddress:
         return f"{self.prefix}:{{{tag}}}:{index}:{name}"
 
     def value_limit(self, wanted: int) -> int:
-        """The size of a value that all the servers take, up to `wanted`. It is tried: few allow `CONFIG`."""
+        """A size of value, up to `wanted`, that all the servers take. It is found by trying, as few allow `CONFIG`."""
         for index, client in enumerate(self.connect("The driver")):
             with closing(client):
                 while not _takes(client, self.key(index, "staged"), wanted):
@@ -58,7 +58,7 @@ class RedisAddress:
 
 
 def servers_behind(url: str, timeout: float, certificate: str = "") -> list[Server]:
-    """Raises now, before any work is done, if the driver cannot use that URL."""
+    """The primaries that a URL stands for. Raises now, before any work is done, if the driver cannot use it."""
     with closing(RedisClient(url, "The driver", timeout, lambda: None, certificate)) as client:
         ranges = sorted(client.attempt(lambda: _slot_ranges(client)))
         nodes = sorted({client.node(*node[:2]) for each in ranges for node in each[2:]})

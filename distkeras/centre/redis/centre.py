@@ -45,7 +45,7 @@ class RedisCentre(Centre):
         self._clients = address.connect(who, check)
 
     def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        calls = _together(self._fetching(index, rows), ["HGETALL", self._key(index, "meta")])
+        calls = _transaction(self._fetch_call(index, rows), ["HGETALL", self._key(index, "meta")])
         value, fields = self._client(index).run(*calls)[-1]
         if isinstance(value, list):
             value = None if any(page is None for page in value) else b"".join(value)
@@ -106,7 +106,7 @@ class RedisCentre(Centre):
             self._client(index).run(["DEL", meta])
             for key, page in zip(pages, _pieces(value, shard.value_bytes), strict=True):
                 self._client(index).run(["SET", key, page, "EX", lifetime])
-        calls = _together(
+        calls = _transaction(
             ["DEL", *self._keys[index]],
             ["SET", self._key(index, "value"), b"" if pages else value, "EX", lifetime],
             ["HSET", meta, "commits", stored.commits, "rows", stored.rows, *windows],
@@ -115,7 +115,7 @@ class RedisCentre(Centre):
         self._client(index).run(*calls)
 
     def renew(self) -> None:
-        """The wake-up lists are left out: the loss of one costs a moment's wait."""
+        """Put off the keys' expiry. The wake-up lists are left out: the loss of one costs a moment's wait."""
         lifetime = self._address.lifetime
         self._on_each_server(lambda i: [["EXPIRE", key, lifetime] for key in self._keys[i] + self._pages[i]])
 
@@ -127,7 +127,7 @@ class RedisCentre(Centre):
         self._on_each_server(deletion)
 
     def _on_each_server(self, calls_for: Callable[[int], list[Call]]) -> None:
-        """One that stays away is passed over."""
+        """Send the calls for each shard to its server. A server that stays away is passed over."""
         deadline = time.monotonic() + min(self._address.timeout, _TIDYING_SECONDS)
         for server, client in enumerate(self._clients):
             calls = [call for index in range(server, len(self.shards), self.servers) for call in calls_for(index)]
@@ -139,9 +139,9 @@ class RedisCentre(Centre):
         client, (meta, _, value, staged, *_) = self._client(index), self._keys[index]
         deadline = time.monotonic() + self._address.timeout + self._address.workers * self._lease
         while (asked := time.monotonic()) < deadline:
-            calls = _together(
+            calls = _transaction(
                 self._call(scripts.ACQUIRE, index, window.worker, self.token, window.number),
-                self._fetching(index, rows, window.worker),
+                self._fetch_call(index, rows, window.worker),
                 ["EVAL", scripts.UNHIDE, 2, value, staged],
                 *([["HGETALL", meta]] if self.gives_windows else []),
             )
@@ -163,13 +163,13 @@ class RedisCentre(Centre):
     def _store(
         self, index: int, window: Window, lease_number: int, values: np.ndarray, rows: np.ndarray | None
     ) -> bool:
-        """False if the lease had gone to another worker."""
+        """Write the shard and give up the lease. Returns False if the lease had gone to another worker."""
         staged, shard = self._key(index, "staged"), self.shards[index]
         of_first = ("", "") if index else (window.summary, "" if window.clock is None else window.clock)
         arguments = window.number, lease_number, window.rows, *of_first
         self.note_traffic(sent=shard.bytes_of(rows))
         if rows is None:
-            calls = _together(
+            calls = _transaction(
                 ["SET", staged, shard.encoded(values), "EX", self._address.lifetime],
                 self._call(scripts.STORE, index, window.worker, self.token, *arguments),
                 ["DEL", staged],
@@ -186,7 +186,7 @@ class RedisCentre(Centre):
             self.standing = Standing(*standing)
         return status == scripts.APPLIED
 
-    def _fetching(self, index: int, rows: np.ndarray | None, holder: int | str = "") -> Call:
+    def _fetch_call(self, index: int, rows: np.ndarray | None, holder: int | str = "") -> Call:
         shard, pages = self.shards[index], self._pages[index]
         if rows is None:
             return ["MGET", *pages] if pages else ["GET", self._key(index, "value")]
@@ -194,12 +194,12 @@ class RedisCentre(Centre):
         return ["EVAL", scripts.READ_ROWS, len(keys), *keys, holder, *sizes, *self._ids(shard, rows)]
 
     def _ids(self, shard: Shard, rows: np.ndarray) -> list[memoryview]:
-        """A page's worth at a time, which every server takes."""
+        """The ids of `rows` in pieces of a page's worth, a size that every server takes."""
         self.note_traffic(sent=4 * len(rows))
         return _pieces(raw(rows.astype("<u4")), 4 * shard.page)
 
     def _call(self, script: str, index: int, worker: int, token: int, *more: Any) -> Call:
-        """With the keys and the arguments that all the scripts begin with."""
+        """The call of a script, with the keys and the arguments that all the scripts begin with."""
         keys = self._keys[index] + self._wakes(index, worker) + self._pages[index]
         return ["EVAL", script, len(keys), *keys, worker, token, int(self._lease * 1000), self._address.lifetime, *more]
 
@@ -236,8 +236,8 @@ class RedisCentre(Centre):
         )
 
 
-def _together(*calls: Call) -> list[Call]:
-    """The last reply has those of all the `calls`."""
+def _transaction(*calls: Call) -> list[Call]:
+    """The `calls` as a transaction. Its last reply lists all of theirs."""
     return [["MULTI"], *calls, ["EXEC"]]
 
 

@@ -65,7 +65,7 @@ class RedisClient:
     """A client of one primary. It connects at once, so that a wrong address or password is a quick error.
 
     `check` is called between tries, and may raise. `certificate` is a private server's own. `nodes` are other servers
-    of the same Redis Cluster, which know where a slot has gone. A client of a cluster serves one slot.
+    of the same Redis Cluster, which know where a hash slot has gone. A client of a cluster serves one hash slot.
     """
 
     def __init__(

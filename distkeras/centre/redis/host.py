@@ -1,4 +1,4 @@
-"""The driver's care of one run's Redis: the user's servers or a private one, and the keys on them."""
+"""The driver's side of a run's Redis: it finds the user's servers or starts a private one, and owns the keys."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class RedisHost:
         return min(wanted, _PRIVATE_VALUE_BYTES) if self._server else self.address.value_limit(wanted)
 
     def create_centre(self, state: CentreState) -> Centre:
-        """In place of any earlier one, whose workers' fencing tokens it does not know."""
+        """Replace any earlier centre. The new one does not know the workers' earlier fencing tokens."""
         if self._used and self._server:
             self._server.restart()
         self._used = True

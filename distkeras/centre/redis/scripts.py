@@ -8,7 +8,7 @@ A shard has a value, a queue of waiting workers and a hash with these fields:
     holder, until   who has the lease, and till when on the server's clock, in milliseconds
     lease_number    raised whenever the lease is given out; only the latest can write
 
-The first shard also has the workers' clocks, the revision of each one's route, and a summary of each recent commit,
+The first shard also has the workers' clocks, the revision of each one's schedule, and a summary of each recent commit,
 sorted by its number.
 
 A shard of a table's rows has an empty value, and *pages* that scripts read and write a row at a time.

@@ -50,7 +50,7 @@ class PrivateRedis:
         )
 
     def restart(self) -> None:
-        """An empty server at the same URL."""
+        """Start an empty server at the same URL."""
         self.close()
         self._start_on([self._port] * _STARTS)
 
@@ -86,7 +86,7 @@ class PrivateRedis:
         return "\n".join([*lines, f"port {0 if self._key else port}", ""]).encode()
 
     def _start(self, stack: ExitStack, folder: Path, port: int) -> str:
-        """The server's log if it failed, else nothing."""
+        """Start the server. Returns its log if that fails, and otherwise an empty string."""
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._process = _spawn(stack, [self._program, "-"], stdout=log, stderr=log, cwd=folder)
         # The watcher's input closes when this process ends, however it ends.
