@@ -114,8 +114,8 @@ def main() -> None:
     for title, apart in (("shared memory", False), ("TCP", True)):
         line(title, *(f"{1000 * together(n, partial(exchange_seconds, n, WEIGHTS, apart))[0]:.1f}" for n in counts))
     heading("commits a second, by committers", *(committers := (2, 4, 8, 16, 32)))
-    for servers in (1, 2):
-        line(f"{servers} server{'s' * (servers > 1)}", *(f"{commit_rate(n, servers):.0f}" for n in committers))
+    for title, servers in (("1 server", 1), ("2 servers", 2)):
+        line(title, *(f"{commit_rate(n, servers):.0f}" for n in committers))
     message = together(16, partial(exchange_seconds, 16, 256, True))[0] * (os.cpu_count() or 1) / (2 * 16 * 15)
     print(f"\nA small message takes {1e6 * message:.0f} microseconds of processor time.")
     project(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -26,12 +27,6 @@ class _Contents:
     summaries: dict[int, bytes] = field(default_factory=dict)
     revisions: dict[int, int] = field(default_factory=dict)
 
-    def copy(self) -> _Contents:
-        stored = [
-            replace(each, values=each.values.copy()) if each.values.flags.writeable else each for each in self.stored
-        ]
-        return _Contents(stored, dict(self.tokens), dict(self.clocks), dict(self.summaries), dict(self.revisions))
-
 
 class MemoryHost:
     """Where a simulation keeps its centre."""
@@ -41,8 +36,6 @@ class MemoryHost:
 
     def create_centre(self, state: CentreState) -> Centre:
         """Replace any earlier centre, and return the driver's connection."""
-        for each in state.stored:
-            each.values.flags.writeable = False
         pairs = zip(state.shards, state.stored, strict=True)
         stored = [replace(each, values=each.values.copy()) if shard.width else each for shard, each in pairs]
         self.contents = _Contents(stored)
@@ -56,7 +49,7 @@ class MemoryHost:
 
     def dump(self) -> Callable[[], None]:
         """Return a function that brings back all that is there now."""
-        dumped = self.contents.copy()
+        dumped = deepcopy(self.contents)
         return lambda: setattr(self, "contents", dumped)
 
 
@@ -69,10 +62,10 @@ class MemoryCentre(Centre):
 
     def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
         stored, shard = self._contents().stored[index], self.shards[index]
-        if not shard.width:
-            return stored
-        values = stored.values.copy() if rows is None else _by_row(shard, stored.values)[:, rows]
-        values = values.reshape(shard.arrays, values.size // shard.arrays)
+        values = stored.values
+        if shard.width:
+            values = values.copy() if rows is None else _by_row(shard, values)[:, rows]
+            values = values.reshape(shard.arrays, values.size // shard.arrays)
         values.flags.writeable = False
         return replace(stored, values=values)
 

@@ -96,8 +96,8 @@ class WorkerLink:
 
     def progress_with(self, other: WorkerLink | None) -> None:
         """Share the progress of `other`, while the calling thread works for both. None ends that."""
+        self.progressed_at = time.monotonic()
         self._leader, self._worker = other or self, threading.get_ident()
-        self.progressed()
 
     def dismiss(self) -> None:
         """Make the worker's next call raise `Dismissed`. Another thread calls this."""

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import redis
-from redis import exceptions
-from redis.connection import PythonRespSerializer
+from redis.connection import DefaultParser, PythonRespSerializer
 
 from distkeras.errors import LostError, RunError
 
@@ -33,16 +32,8 @@ _REMEDIES = {  # for refusals that a well-run server gives for a while, in case 
     **dict.fromkeys(["BUSY", "LOADING", "ASK", "TRYAGAIN"], _BUSY),
 }
 _CODE = re.compile(rf"(?:^|: +-?|of: )({'|'.join(_REMEDIES)}) ")  # a script or a transaction may quote it
-_CODES = {  # redis-py takes these out of the message, and gives each a class
-    exceptions.OutOfMemoryError: "OOM",
-    exceptions.ReadOnlyError: "READONLY",
-    exceptions.MasterDownError: "MASTERDOWN",
-    exceptions.ClusterDownError: "CLUSTERDOWN",
-    exceptions.MovedError: "MOVED",
-    exceptions.BusyLoadingError: "LOADING",
-    exceptions.AskError: "ASK",
-    exceptions.TryAgainError: "TRYAGAIN",
-}
+# redis-py takes some codes out of the message, and gives each a class instead.
+_CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() if isinstance(kind, type)}
 
 
 def address_of(url: str) -> str:
