@@ -110,6 +110,14 @@ def test_a_wrong_password_is_named_but_not_shown(redis_url):
     assert password not in "".join(traceback.format_exception(raised.value))
 
 
+def test_a_password_that_the_server_quotes_is_not_shown(tmp_path):
+    password = "hunter" + "2"
+    with ExitStack() as stack, pytest.raises(RunError, match="unknown command") as raised:
+        server = UsersServer(stack, tmp_path, "--rename-command", "AUTH", "LOGIN")
+        commit_through(server.url.replace("//", f"//:{password}@"))
+    assert password not in "".join(traceback.format_exception(raised.value))
+
+
 @pytest.mark.parametrize(
     "url",
     [

@@ -181,7 +181,10 @@ class RedisClient:
         self._nodes = [node, *left]
 
     def _error(self, kind: type[RunError], verb: str, cause: object, remedy: str) -> RunError:
-        return kind(f"{self._who} {verb} Redis at {self.address}: {str(cause).rstrip('.')}. {remedy}")
+        text = str(cause).rstrip(".")
+        if password := self._pool.connection_kwargs.get("password"):
+            text = text.replace(password, "***")  # a server that does not know AUTH quotes its argument
+        return kind(f"{self._who} {verb} Redis at {self.address}: {text}. {remedy}")
 
 
 class _NotReady(RunError):
