@@ -7,7 +7,7 @@ intervals = st.none() | st.integers(1, 40)
 
 
 @given(st.integers(1, 30), intervals, intervals, st.integers(0, 99), st.integers(1, 20))
-def test_marks_against_a_list_of_them(epoch_rows, validation_every, hooks_every, before, more):
+def test_sync_points_against_a_list_of_them(epoch_rows, validation_every, hooks_every, before, more):
     sync_points, rows, after = (
         SyncPoints(epoch_rows, validation_every, hooks_every),
         range(before + 1, 200),

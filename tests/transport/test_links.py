@@ -47,7 +47,7 @@ def on_host(number):
 @pytest.mark.parametrize(
     ("workers", "size"), [(1, 40), (2, 5), (3, 1000), (4, 2**21), (2, 2**23 + 99), (3, 3 * 2**19 + 1)]
 )
-def test_shuffle_and_broadcast_sum_many_rounds_and_count_their_bytes(opened, hosts, workers, size):
+def test_reduce_scatter_and_all_gather_sum_many_rounds_and_count_their_bytes(opened, hosts, workers, size):
     exchanges = [opened(SocketExchange(rank, workers, on_host(rank % hosts), lambda: None)) for rank in range(workers)]
     base = np.arange(size, dtype=np.float32) % 100
 
@@ -74,7 +74,7 @@ def test_shuffle_and_broadcast_sum_many_rounds_and_count_their_bytes(opened, hos
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_parts_of_any_length_are_broadcast_whole(opened, hosts):
+def test_parts_of_any_length_are_gathered_whole(opened, hosts):
     pair = [opened(SocketExchange(rank, 2, on_host(rank % hosts), lambda: None)) for rank in range(2)]
     whole = np.arange(FRAME_BYTES // 8 + 99)
     with ThreadPoolExecutor(2) as pool:
