@@ -1,14 +1,14 @@
 """Which worker holds a row, and when it is used: a function of the seed and the row's id alone.
 
 A row's id is its position in the DataFrame. The formulas are written once, over `Arithmetic`, so that
-Spark, which routes the rows, and NumPy, in the workers and the simulator, cannot disagree.
+Spark, which shuffles the rows, and NumPy, in the workers and the simulator, cannot disagree.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _PRIMES = [
 ]
 _SPARK_HASH_SEED = 42
 _AT_ONCE = 2**14  # values whose hashing stays in the processor's cache
-_SPLIT, _WORKER, _TURN = range(3)  # independent uses of one seed
+_SPLIT, _WORKER, _ORDER = range(3)  # independent uses of one seed
 
 
 def xxhash64(*keys: Any) -> np.ndarray:
@@ -40,7 +40,7 @@ def xxhash64(*keys: Any) -> np.ndarray:
 
 
 def _rotated(bits: np.ndarray, by: int) -> np.ndarray:
-    """In place."""
+    """Rotate to the left, in place."""
     top = bits >> (64 - by)
     bits <<= by
     bits |= top
@@ -52,19 +52,11 @@ def derive_seed(*keys: int) -> int:
     return int(xxhash64(*keys)[0]) % 2**31
 
 
-class Arithmetic(Protocol):
-    """The operations that NumPy arrays and Spark columns spell differently."""
+class Arithmetic:
+    """The operations that NumPy arrays and Spark columns spell differently. These are NumPy's."""
 
     def widen(self, value: Any) -> Any:
-        """In a type that holds the product of two 64-bit integers. `divide` makes it a 64-bit one again."""
-
-    def divide(self, value: Any, by: int) -> Any: ...
-    def draw(self, below: Any, *keys: Any) -> Any: ...
-    def where(self, condition: Any, then: Any, otherwise: Any) -> Any: ...
-
-
-class _NumPyArithmetic:
-    def widen(self, value: Any) -> Any:
+        """Cast to a type that holds the product of two 64-bit integers. `divide` makes it a 64-bit one again."""
         return value.astype(object)
 
     def divide(self, value: Any, by: int) -> Any:
@@ -77,7 +69,7 @@ class _NumPyArithmetic:
         return np.where(condition, then, otherwise)
 
 
-NUMPY = _NumPyArithmetic()
+NUMPY = Arithmetic()
 
 
 @dataclass(frozen=True)
@@ -97,7 +89,7 @@ class RowAssignment:
 
     @property
     def step_rows(self) -> int:
-        """The combined batch."""
+        """The number of rows in the combined batch."""
         return self.workers * self.batch_size
 
     @property
@@ -118,7 +110,7 @@ class RowAssignment:
         return ids == chosen, ops.where(ids == chosen, stretch, ids - stretch - ops.where(ids > chosen, 1, 0))
 
     def id_before_split(self, place: int, *, held_out: bool) -> int:
-        """The inverse of `split`."""
+        """Invert `split`."""
         total = self.training_rows + self.validation_rows
         rows = self.validation_rows if held_out else self.training_rows
         middle, reach = place * total // rows, 2 * (total // rows + 1)
@@ -135,7 +127,7 @@ class RowAssignment:
         return ops.divide(places, self._validation_batch) % self.workers
 
     def places(self, worker: int, *, training: bool) -> Iterator[np.ndarray]:
-        """Of one worker's training or validation rows, ascending, some thousands at a time."""
+        """Yield the places of one worker's training or validation rows, ascending, some thousands at a time."""
         size, rows = (1, self.training_rows) if training else (self._validation_batch, self.validation_rows)
         count, at_once = -(-rows // (self.workers * size)), max(_AT_ONCE // size, 1)
         for first in range(0, count, at_once):
@@ -145,13 +137,13 @@ class RowAssignment:
             yield places[places < rows]
 
     def keys(self, places: np.ndarray, epoch: int, *, training: bool) -> np.ndarray:
-        """A worker goes through its rows in the order of these, which are spread evenly over all of int64."""
+        """The sort keys that give a worker's rows their order in an epoch. They are spread evenly over all of int64."""
         if not (training and self.shuffle):
             rows = self.training_rows if training else self.validation_rows
             return (places - rows // 2) * (2**64 // (rows + 2))
         keys = np.empty(len(places), np.int64)
         for first in range(0, len(places), _AT_ONCE):
-            keys[first : first + _AT_ONCE] = xxhash64(self.seed, _TURN, epoch, places[first : first + _AT_ONCE])
+            keys[first : first + _AT_ONCE] = xxhash64(self.seed, _ORDER, epoch, places[first : first + _AT_ONCE])
         return keys
 
     @property

@@ -14,8 +14,7 @@ from pyspark.sql import functions as F
 from distkeras.data.columns.decode import from_numpy
 from distkeras.data.columns.shapes import OpenShape, extent
 from distkeras.errors import DataError
-from distkeras.spark.frames import projection
-from distkeras.spark.frames.projection import frame_total
+from distkeras.spark.frames.projection import collect, frame_total, project
 from distkeras.spark.frames.schema import has_column, is_frame
 
 
@@ -58,7 +57,7 @@ class LocalData:
         return len(next(iter(_by_name(_names(x, None, "features"), x).values())))
 
     def digest(self) -> str:
-        """Of the rows; of a DataFrame's, in any order."""
+        """A hash of the rows. For a DataFrame it does not depend on their order."""
         if is_frame(self._data):
             frame = self._data.toDF(*map(str, range(len(self._data.columns))))
             columns = [F.to_json(F.struct(name)) if "map<" in kind else F.col(name) for name, kind in frame.dtypes]
@@ -82,8 +81,7 @@ class LocalData:
     def table(self, options: Mapping[str, Any], columns: Sequence[str], name: str, *, raw: bool) -> LocalTable:
         if is_frame(self._data):
             if (key := (raw, *columns)) not in self._collected:
-                projected = projection.project(self._data, columns, name, raw=raw)
-                self._collected[key] = LocalTable(projection.collect(projected))
+                self._collected[key] = LocalTable(collect(project(self._data, columns, name, raw=raw)))
             return self._collected[key]
         if raw:
             raise ValueError(f"`preprocess_cols` names columns, so the {name} data must be a DataFrame.")
@@ -103,6 +101,7 @@ class LocalData:
 
 
 def _names(part: Any, given: Any, option: str) -> Any:
+    """Column names for `x`, `y` or the weights, nested as that is: the `given` ones if they fit, else made-up ones."""
     stem = option.removesuffix("_col")
     if part is None:
         return None
@@ -129,8 +128,5 @@ def _by_name(names: Any, part: Any) -> dict[str, np.ndarray]:
 
 
 def _is_list_of_arrays(part: Any) -> bool:
-    return (
-        isinstance(part, list | tuple)
-        and bool(part)
-        and all(hasattr(each, "__len__") and hasattr(each, "shape") for each in part)
-    )
+    is_list = isinstance(part, list | tuple) and bool(part)
+    return is_list and all(hasattr(each, "__len__") and hasattr(each, "shape") for each in part)

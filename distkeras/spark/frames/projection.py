@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from functools import cached_property
 
 import pyarrow as pa
@@ -21,19 +20,20 @@ _GUESSED_ROW_BYTES = 2**22  # before any has been seen
 
 
 class Projection:
-    """Without `row_bytes`, a first row is fetched to learn that."""
+    """Samples projected columns. Unless `row_bytes` is given, it fetches one row to learn their size."""
 
     def __init__(self, frame: DataFrame, row_bytes: int | None = None) -> None:
-        self.frame, self._row_bytes = frame, row_bytes
-        self._heads: dict[int, list[pa.Array]] = {}
+        self.frame, self._heads = frame, dict[int, list[pa.Array]]()
+        if row_bytes:
+            self.row_bytes = row_bytes
 
     @cached_property
     def row_bytes(self) -> int:
-        with batches_for(self.frame.sparkSession, _GUESSED_ROW_BYTES) if self._row_bytes is None else nullcontext():
-            return self._row_bytes or max(to_arrow(self.frame.limit(1)).nbytes, 1)
+        with batches_for(self.frame.sparkSession, _GUESSED_ROW_BYTES):
+            return max(to_arrow(self.frame.limit(1)).nbytes, 1)
 
     def head(self, rows: int) -> list[pa.Array]:
-        """Fewer, if they are wide."""
+        """The first `rows` rows, or fewer if they are wide."""
         if (rows := min(rows, max(_SAMPLE_BYTES // self.row_bytes, 2))) not in self._heads:
             with batches_for(self.frame.sparkSession, self.row_bytes):
                 self._heads[rows] = [column.combine_chunks() for column in to_arrow(self.frame.limit(rows)).columns]
@@ -54,7 +54,7 @@ class Projection:
 
 
 class FirstRows(Projection):
-    """As if there were no others."""
+    """Takes the lengths of arrays from the first rows alone, which saves a job over all of them."""
 
     def extents(self, columns: Sequence[int]) -> list[OpenShape]:
         arrays = self.head(32)
@@ -62,14 +62,14 @@ class FirstRows(Projection):
 
 
 def project(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool = False) -> DataFrame:
-    """The named columns alone. Runs no job."""
+    """Select the named columns. This runs no job."""
     if frame.isStreaming:
         raise DataError(f"The {table} data is a stream, which can only be predicted on. Write it to a table first.")
     return frame.select(*aliased(frame, names, table, raw=raw))
 
 
 def aliased(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool) -> list[Column]:
-    """`raw`: of any type, for `preprocess_cols`."""
+    """The named columns under safe aliases. If `raw`, as for `preprocess_cols`, they may be of any type."""
     return [(as_it_is if raw else readable)(frame, name, table).alias(f"{table}{i}") for i, name in enumerate(names)]
 
 
@@ -87,5 +87,5 @@ def collect(projected: DataFrame) -> pa.Table:
 
 
 def frame_total(frame: DataFrame, columns: Iterable[Column | str]) -> str:
-    """Of those columns, by Spark. The same in any order of the rows."""
+    """A digest of those columns that Spark computes. It is the same in any order of the rows."""
     return str(frame.select(F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))).collect()[0][0])

@@ -5,22 +5,24 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
-import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data.columns.shapes import OpenShape
-from distkeras.spark.frames.projection import Projection
+from distkeras.spark.frames.projection import Projection, project
+from distkeras.spark.frames.schema import row_bytes
 from distkeras.spark.session.internals import physical_plan
 from distkeras.spark.session.settings import at_most, batches_for, check_width, setting
+
+if TYPE_CHECKING:
+    from distkeras.model.inputs.signature import Signature
 
 _PARTITION_SHIFT = 33  # `monotonically_increasing_id` keeps the partition above this bit
 _CACHE_ROWS, _PARALLELISM = "spark.sql.inMemoryColumnarStorage.batchSize", "spark.sql.leafNodeDefaultParallelism"
@@ -31,86 +33,69 @@ _UNREPEATABLE = re.compile(r"udf|rand|uuid|shuffle|reflect|java_method|subquery|
 _kept: ContextVar[tuple[ExitStack, dict] | None] = ContextVar("kept", default=None)
 
 
-@dataclass(frozen=True)
-class NumberedFrame:
-    """The columns that a run uses, under safe aliases, and each row's position as `id`."""
+class NumberedFrame(Projection):
+    """A projection whose rows are counted. `numbered` has each row's position as `id`, and then the columns."""
 
-    frame: DataFrame
-    aliases: list[str]
-    rows: int
-    sample: Projection
-
-    def head(self, rows: int) -> list[pa.Array]:
-        return self.sample.head(rows)
-
-    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
-        return self.sample.extents(columns)
-
-
-@dataclass(frozen=True)
-class Source:
-    """`row_bytes`: of the `projected` rows, as far as the model tells."""
-
-    frame: DataFrame
-    projected: DataFrame
-    columns: tuple[str | bool, ...]  # what tells one projection of the frame from another
-    table: str  # as errors name it
-    row_bytes: int | None
+    def __init__(self, sample: Projection, numbered: DataFrame, rows: int) -> None:
+        super().__init__(sample.frame, sample.row_bytes)
+        self.numbered, self.rows = numbered, rows
 
 
 @contextmanager
 def keeping() -> Iterator[None]:
-    """Runs inside compute and count a DataFrame once."""
+    """All the runs that start inside compute and count a DataFrame only once."""
     with ExitStack() as stack:
         stack.callback(_kept.reset, _kept.set((stack, {})))
         yield
 
 
-def numbered(source: Source, run: ExitStack, parallelism: Callable[[], int]) -> NumberedFrame:
-    """It holds until the `run` is closed, or `keeping` ends."""
+def numbered(
+    source: DataFrame, signature: Signature, table: str, run: ExitStack, parallelism: Callable[[], int]
+) -> NumberedFrame:
+    """Number the rows, with the columns that the model is fed. The ids hold until `run` closes, or `keeping` ends."""
     stack, known = _kept.get() or (run, {})
-    if (key := (id(source.frame), source.table, source.columns)) not in known:
-        known[key] = _counted(source, stack, parallelism), source.frame  # whose id must stay its own
+    if (key := (id(source), table, signature.is_raw, *signature.columns)) not in known:
+        known[key] = _counted(source, signature, table, stack, parallelism), source  # no other object may get its id
     return known[key][0]
 
 
-def _counted(source: Source, stack: ExitStack, parallelism: Callable[[], int]) -> NumberedFrame:
-    """The rows of each partition are counted, which turns a row's place in its partition into its id.
+def _counted(
+    source: DataFrame, signature: Signature, table: str, stack: ExitStack, parallelism: Callable[[], int]
+) -> NumberedFrame:
+    """Count the rows of each partition, which turns a row's place in its partition into its id.
 
     A plan whose partitions may differ from job to job, as with any `orderBy`, is persisted meanwhile.
     """
-    projected, spark, row_bytes = source.projected, source.projected.sparkSession, source.row_bytes
-    check_width(spark, row_bytes or 0, source.table)
-    is_steady = _is_cached(source.frame) or _pinned(projected, stack, parallelism) or (row_bytes or 0) > _WIDEST_CACHED
+    spark, projected = source.sparkSession, project(source, signature.columns, table, raw=signature.is_raw)
+    width, aliases = row_bytes(signature, projected.schema), projected.columns
+    check_width(spark, width or 0, table)
+    is_steady = _is_cached(source) or _pinned(projected, stack, parallelism) or (width or 0) > _WIDEST_CACHED
     with ExitStack() as counting:
-        sample = Projection(projected, row_bytes)
-        if is_steady or row_bytes:
+        sample = Projection(projected, width)
+        if is_steady or width:
             counting.enter_context(batches_for(spark, sample.row_bytes))
         if not is_steady:
-            projected = counting.enter_context(_persisted(projected, stack, row_bytes))
-            sample = Projection(projected.select(*source.projected.columns), row_bytes)
+            projected = counting.enter_context(_persisted(projected, stack, width))
+            sample = Projection(projected.select(*aliases), width)
         counted = projected.select(F.spark_partition_id().alias("partition")).groupBy("partition").count()
         sizes: dict[int, int] = {row[0]: row[1] for row in counted.collect()}
-    check_width(spark, sample.row_bytes, source.table)
+    check_width(spark, sample.row_bytes, table)
     stack.enter_context(batches_for(spark, sample.row_bytes))
     starts = list(accumulate((sizes.get(p, 0) for p in range(max(sizes, default=0) + 1)), initial=0))
-    position, aliases = F.col("position"), source.projected.columns
-    start = F.get(
-        F.from_json(F.lit(json.dumps(starts)), "array<long>"), F.shiftright(position, _PARTITION_SHIFT).cast("int")
-    )
-    frame = projected.withColumn("position", F.monotonically_increasing_id()).select(
-        (start + position.bitwiseAND(2**_PARTITION_SHIFT - 1)).alias("id"), *aliases
-    )
-    return NumberedFrame(frame, aliases, starts[-1], sample)
+    position, frame = F.col("position"), projected.withColumn("position", F.monotonically_increasing_id())
+    partition = F.shiftright(position, _PARTITION_SHIFT).cast("int")
+    start = F.get(F.from_json(F.lit(json.dumps(starts)), "array<long>"), partition)
+    ids = (start + position.bitwiseAND(2**_PARTITION_SHIFT - 1)).alias("id")
+    return NumberedFrame(sample, frame.select(ids, *aliases), starts[-1])
 
 
 def _is_cached(frame: DataFrame) -> bool:
-    """Asks Spark. `frame.is_cached` stays true when the cache is cleared in any other way than through that object."""
+    """Ask Spark: `frame.is_cached` stays true when the cache is cleared in any other way than through that object."""
     return frame.storageLevel.useMemory or frame.storageLevel.useDisk
 
 
 def _pinned(frame: DataFrame, stack: ExitStack, parallelism: Callable[[], int]) -> bool:
-    """Whether it only scans columnar files, which are as quick to read again as a copy, and are counted unread.
+    """Whether a frame only scans columnar files. Reading those twice is faster than a copy, and takes no disk.
 
     Spark cuts files by the number of cores, so that is fixed meanwhile: executors may come and go.
     """
@@ -122,10 +107,10 @@ def _pinned(frame: DataFrame, stack: ExitStack, parallelism: Callable[[], int]) 
 
 
 @contextmanager
-def _persisted(frame: DataFrame, stack: ExitStack, row_bytes: int | None) -> Iterator[DataFrame]:
-    """On disk, until `stack` is closed. The job that fills the cache must run inside."""
+def _persisted(frame: DataFrame, stack: ExitStack, width: int | None) -> Iterator[DataFrame]:
+    """Cache rows of `width` bytes on disk until `stack` is closed. The job that fills the cache must run inside."""
     is_narrow = all(isinstance(field.dataType, T.NumericType) for field in frame.schema)
-    rows = min(max(_CACHE_BATCH_BYTES // row_bytes, 1), 4096) if row_bytes else 1024 if is_narrow else 64
+    rows = min(max(_CACHE_BATCH_BYTES // width, 1), 4096) if width else 1024 if is_narrow else 64
     # Spark shares one cache entry among equal plans; the literal makes this one ours to drop.
     own = frame.withColumn("owner", F.lit(secrets.randbits(31)))
     with at_most(frame.sparkSession, _CACHE_ROWS, rows):

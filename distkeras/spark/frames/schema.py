@@ -49,7 +49,7 @@ def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType
             kind = fields[0].dataType
         else:
             if path:
-                return quoted(*path), kind
+                return F.col(".".join("`" + part.replace("`", "``") + "`" for part in path)), kind
     nearest = difflib.get_close_matches(name, _paths(frame.schema), n=5, cutoff=0)
     raise DataError(
         f"The {table} data has no column {name!r}. The nearest are {nearest}. {_remedy(name, frame.schema)}"
@@ -62,10 +62,6 @@ def has_column(frame: DataFrame, name: str) -> bool:
     except DataError:
         return False
     return True
-
-
-def quoted(*path: str) -> Column:
-    return F.col(".".join("`" + part.replace("`", "``") + "`" for part in path))
 
 
 def is_vector(kind: T.DataType) -> bool:
@@ -147,13 +143,14 @@ def check_schema(signature: Signature, schema: T.StructType, table: str) -> None
         scalars = not any(isinstance(kind, T.ArrayType | T.StructType) for kind in own)
         if port.is_input and port.shape is not None and scalars and fit_shape((len(own),), port.shape) is None:
             raise DataError(
-                f"{found} gives {len(own)} value{'s' * (len(own) > 1)} a row ({described}), but {port.role} expects "
-                f"shape {port.shape}. Name an array or a vector, or as many scalar columns as that takes."
+                f"{found} gives {len(own)} {'values' if len(own) > 1 else 'value'} a row ({described}), but "
+                f"{port.role} expects shape {port.shape}. Name an array or a vector, or as many scalar columns as "
+                "that takes."
             )
 
 
 def row_bytes(signature: Signature, schema: T.StructType) -> int | None:
-    """Of the projected columns, if their types and the model's inputs tell."""
+    """The size of a row of the projected columns, if their types and the model's inputs tell."""
     ports = [] if signature.is_indirect else [port for port in signature.ports() if port.is_input]
     shapes, size = {port.columns[0]: port.shape for port in ports}, 0
     for name, field in zip(signature.columns, schema, strict=True):

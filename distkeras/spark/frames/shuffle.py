@@ -1,4 +1,4 @@
-"""Routes the numbered rows of a DataFrame to the workers, and takes them in there."""
+"""Sends the numbered rows of a DataFrame to the workers, and takes them in there."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from distkeras.data.loading.builder import ShareBuilder
-from distkeras.data.partitioning import RowAssignment
+from distkeras.data.partitioning import Arithmetic, RowAssignment
 from distkeras.spark.frames.row_ids import NumberedFrame
 
 
-class SparkArithmetic:
-    """`assignment.Arithmetic` on Spark columns."""
+class SparkArithmetic(Arithmetic):
+    """The same operations on Spark columns."""
 
     def widen(self, value: Any) -> Column:
         return value.cast("decimal(38,0)")
@@ -38,12 +38,11 @@ def to_workers(
     A validation row's place is counted down from -1: one more column would slow narrow rows down.
     """
     ops, ids = SparkArithmetic(), F.col("id")
-    held_out, place = (
-        assignment.split(ids, ops) if assignment.validation_rows and not validation else (F.lit(False), ids)
-    )
-    frame = training.frame.select(ops.where(held_out, -1 - place, place).alias("place"), *training.aliases)
+    is_split = assignment.validation_rows and not validation
+    held_out, place = assignment.split(ids, ops) if is_split else (F.lit(False), ids)
+    frame = training.numbered.select(ops.where(held_out, -1 - place, place).alias("place"), *training.frame.columns)
     if validation:
-        more = validation.frame.select((-1 - ids).alias("place"), *validation.aliases)
+        more = validation.numbered.select((-1 - ids).alias("place"), *validation.frame.columns)
         frame = frame.unionByName(more, allowMissingColumns=True)
     place = F.col("place")
     worker = ops.where(place < 0, assignment.validation_worker(-1 - place, ops), assignment.training_worker(place, ops))

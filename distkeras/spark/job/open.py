@@ -14,8 +14,8 @@ from distkeras import checks
 from distkeras.model.inputs.matching import Tables, fraction
 from distkeras.model.inputs.signature import Signature
 from distkeras.spark.frames import projection
-from distkeras.spark.frames.row_ids import Source, numbered
-from distkeras.spark.frames.schema import check_frame, check_schema, has_column, is_frame, row_bytes
+from distkeras.spark.frames.row_ids import numbered
+from distkeras.spark.frames.schema import check_frame, check_schema, has_column, is_frame
 from distkeras.spark.job.elastic import Elasticity
 from distkeras.spark.job.launcher import Ports, SparkLauncher
 from distkeras.spark.session.detect import cluster_of
@@ -58,10 +58,7 @@ def on_spark(
             workers, tasks = cluster.elastic(workers, least, options.start_timeout)
         stack.enter_context(cluster.own_jobs())
         ports = Ports(stack, cluster.network(options), workers, redis_urls, port)
-        frames = {}
-        for name, frame in projected.items():
-            source = Source(sources[name], frame, (raw, *columns), name, row_bytes(signature, frame.schema))
-            frames[name] = numbered(source, stack, cluster.parallelism)
+        frames = {name: numbered(each, signature, name, stack, cluster.parallelism) for name, each in sources.items()}
         tables = Tables(signature, frames["training"], frames.get("validation", validation))
         size = Elasticity(workers, least, tasks, options.start_timeout)
         yield SparkLauncher(stack, cluster, options, ports, size, tables)
