@@ -21,7 +21,6 @@ from pyspark.sql import types as T
 from distkeras import checks
 from distkeras.adapting import tasks
 from distkeras.adapting.columns import TABLE, Source
-from distkeras.adapting.tasks import MomentsOf, combined, set_moments
 from distkeras.data.columns.shapes import row_shape
 from distkeras.data.options import check_columns, listed
 from distkeras.errors import DataError, ModelError
@@ -34,14 +33,14 @@ from distkeras.spark.session.internals import to_arrow
 
 Change = Callable[[], None]
 _SAMPLE_ROWS = 32
-_FINER = 10  # times than a layer's `epsilon`, which is then left to Keras's own rounding
+_FINER = 10  # Spark's quantiles are this many times finer than a layer's `epsilon`, which is left to Keras's rounding
 
 
 @dataclass(frozen=True)
 class _Target:
     layer: Any
     source: Source
-    rows: int  # that have a value
+    rows: int  # how many have a value
 
 
 def adapt(layers: Any, dataframe: DataFrame) -> None:
@@ -68,8 +67,8 @@ def adapt(layers: Any, dataframe: DataFrame) -> None:
         check_columns("layers' keys", names)
         source = Source.of(dataframe, listed(names))
         found.append((_method_for(layer, source), layer, source))
-    for layer in [layer for layer, count in Counter(by_column.values()).items() if count > 1]:
-        raise ValueError(f"Layer {layer.name!r} is given for several columns. Give them as one tuple.")
+    if repeated := [layer for layer, count in Counter(by_column.values()).items() if count > 1]:
+        raise ValueError(f"Layer {repeated[0].name!r} is given for several columns. Give them as one tuple.")
 
     cluster, targets = cluster_of(dataframe.sparkSession), defaultdict(list)
     with cluster.own_jobs():
@@ -139,15 +138,18 @@ def _moments(cluster: Cluster, frame: DataFrame, targets: Sequence[_Target]) -> 
         parts[row.layer].append((row.rows, np.array(row.mean), np.array(row.squares)))
 
     def change(index: int) -> None:
-        if not targets[index].layer.built:
-            targets[index].layer.build((None, *layers[index].shape))
-        set_moments(targets[index].layer, combined(parts[index]))
+        layer, (count, mean, squares) = targets[index].layer, tasks.combined(parts[index])
+        if not layer.built:
+            layer.build((None, *layers[index].shape))
+        layer.adapt_mean.assign(mean.reshape(layer.adapt_mean.shape))
+        layer.adapt_variance.assign((squares / count).reshape(layer.adapt_mean.shape))
+        layer.finalize_state()
 
     _check_found(targets, parts)
     return [partial(change, index) for index in parts]
 
 
-def _moments_of(frame: DataFrame, target: _Target) -> MomentsOf:
+def _moments_of(frame: DataFrame, target: _Target) -> tasks.MomentsOf:
     from distkeras.model.preprocessing.internals import normalized_shape
 
     layer, source = target.layer, target.source
@@ -162,7 +164,7 @@ def _moments_of(frame: DataFrame, target: _Target) -> MomentsOf:
     kept = sorted(axis % (len(shape) + 1) - 1 for axis in layer.axis)
     if -1 in kept or any(abs(axis) > len(shape) for axis in layer.axis):
         raise ModelError(f"Layer {layer.name!r} has `axis={layer.axis}`, which is no axis of rows of shape {shape}.")
-    return MomentsOf(source.name, shape, tuple(kept))
+    return tasks.MomentsOf(source.name, shape, tuple(kept))
 
 
 def _boundaries(cluster: Cluster, frame: DataFrame, targets: Sequence[_Target]) -> list[Change]:
@@ -215,5 +217,5 @@ def _vocabularies(cluster: Cluster, frame: DataFrame, targets: Sequence[_Target]
 
 
 def _check_found(targets: Sequence[_Target], found: Mapping[int, Any]) -> None:
-    for target in [target for index, target in enumerate(targets) if index not in found]:
-        raise DataError(f"Column {target.source.name} is empty in every row, so there is nothing to adapt to.")
+    if empty := [target.source.name for index, target in enumerate(targets) if index not in found]:
+        raise DataError(f"Column {empty[0]} is empty in every row, so there is nothing to adapt to.")

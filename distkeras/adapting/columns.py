@@ -13,8 +13,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data.columns import ragged
 from distkeras.data.columns.decode import Format, decode
+from distkeras.data.columns.ragged import expanded
 from distkeras.data.columns.shapes import Shape
 from distkeras.errors import DataError
 from distkeras.spark.frames.schema import as_it_is, is_vector, readable, resolve, unnested
@@ -34,10 +34,8 @@ class Source:
 
     @classmethod
     def of(cls, frame: DataFrame, names: Sequence[str]) -> Source:
-        kinds = [resolve(frame, name, TABLE)[1] for name in names]
-        columns = [
-            (as_it_is if is_vector(kind) else readable)(frame, n, TABLE) for n, kind in zip(names, kinds, strict=True)
-        ]
+        vectors = [name for name in names if is_vector(resolve(frame, name, TABLE)[1])]
+        columns = [(as_it_is if name in vectors else readable)(frame, name, TABLE) for name in names]
         found = [unnested(field.dataType) for field in frame.select(*columns).schema]
         missing = [
             each.isNull() | F.isnan(each) if not depth and isinstance(kind, T.FractionalType) else each.isNull()
@@ -49,10 +47,8 @@ class Source:
             raise DataError(f"Only scalar columns can be stacked, but {list(names)} include an array or a vector.")
         if any(isinstance(kind, T.StringType) for kind, _ in found):
             columns = [each.cast("string") for each in columns]
-        elif any(isinstance(kind, T.BooleanType) for kind, _ in found):
-            columns = [
-                each.cast("int") if k == T.BooleanType() else each for each, (k, _) in zip(columns, found, strict=True)
-            ]
+        else:
+            columns = [c.cast("int") if k == T.BooleanType() else c for c, (k, _) in zip(columns, found, strict=True)]
         stacked = F.array(*columns)
         return cls(tuple(names), stacked, reduce(or_, missing), *unnested(frame.select(stacked).schema[0].dataType))
 
@@ -62,7 +58,7 @@ class Source:
 
     @property
     def present(self) -> Column:
-        """Null where a value is missing."""
+        """The column, with null in place of every missing value."""
         return F.when(~self.is_missing, self.column)
 
 
@@ -70,4 +66,4 @@ def numbers_of(column: pa.Array, name: str, shape: Shape = (), *, whole: bool = 
     values, faults = decode(column, Format(shape, whole=whole))
     if faults.first:
         raise DataError(f"Column {name} of the {TABLE} data has a row with {faults.first}. Clean the column first.")
-    return ragged.expanded(values)
+    return expanded(values)

@@ -1,7 +1,4 @@
-"""What the executors compute. Each task has a column for each layer, in which a missing value is null.
-
-The mean and the variance, for Normalization.
-"""
+"""What the executors compute for `adapt`. Each task has a column for each layer, where a missing value is null."""
 
 from __future__ import annotations
 
@@ -29,7 +26,7 @@ TOKENS = "layer int, text binary, number long, occurrences long, documents long"
 
 @dataclass(frozen=True)
 class MomentsOf:
-    """For one layer, in the tasks."""
+    """Computes the moments of a column for one Normalization layer."""
 
     name: str
     shape: OpenShape  # of a row
@@ -47,9 +44,7 @@ class MomentsOf:
             return None
         found = row_shape(column, 0) or ()
         if depth(column.type) == len(tail):
-            found = tuple(
-                wanted if first + i in self.kept else n for i, (n, wanted) in enumerate(zip(found, tail, strict=False))
-            )
+            found = tuple(tail[i] if first + i in self.kept else length for i, length in enumerate(found))
         elif fit_shape(found, self.shape) is None:
             raise DataError(f"Column {self.name} has rows of shape {found}, but its layer was built for {self.shape}.")
         values = numbers_of(column, self.name, found).astype(np.float64)
@@ -69,15 +64,8 @@ def combined(parts: Iterable[Moments]) -> Moments:
     return reduce(pair, parts)
 
 
-def set_moments(layer: Any, moments: Moments) -> None:
-    count, mean, squares = moments
-    layer.adapt_mean.assign(mean.reshape(layer.adapt_mean.shape))
-    layer.adapt_variance.assign((squares / count).reshape(layer.adapt_mean.shape))
-    layer.finalize_state()
-
-
 def moments(layers: Sequence[MomentsOf], batches: Batches) -> Batches:
-    """A row for each layer."""
+    """Yield a row of moments for each layer."""
     totals: dict[int, Moments] = {}
     for index, column in _columns(batches):
         if found := layers[index](column):
@@ -87,7 +75,7 @@ def moments(layers: Sequence[MomentsOf], batches: Batches) -> Batches:
 
 
 def values(names: Sequence[str], batches: Batches) -> Batches:
-    """A row for each number, for Spark's own quantiles."""
+    """Yield a row for each number, for Spark's own quantiles."""
     for index, column in _columns(batches):
         yield _batch(index, value=pa.array(numbers_of(leaves(column), names[index]).astype(np.float32)))
 
@@ -100,7 +88,7 @@ class TokensOf:
 
 
 def tokens(layers: Sequence[TokensOf], batches: Batches) -> Batches:
-    """A row for each token of each batch. A row of the table is a document."""
+    """Yield a row for each token of each batch. A row of the table is a document."""
     splitters = [layer.splitter and _splitter(layer.splitter) for layer in layers]
     for index, column in _columns(batches):
         layer, rows = layers[index], np.arange(len(column))
@@ -113,9 +101,8 @@ def tokens(layers: Sequence[TokensOf], batches: Batches) -> Batches:
         found = column.cast(pa.binary()) if layer.takes_text else _integers(column, layer.name)
         table = pa.table({"token": found, "row": rows})
         counted = table.group_by("token", use_threads=False).aggregate([("row", "count"), ("row", "count_distinct")])
-        token, occurrences, documents = (
-            counted[n].combine_chunks() for n in ("token", "row_count", "row_count_distinct")
-        )
+        names = "token", "row_count", "row_count_distinct"
+        token, occurrences, documents = (counted[name].combine_chunks() for name in names)
         text = token if layer.takes_text else pa.nulls(len(token), pa.binary())
         number = pa.nulls(len(token), pa.int64()) if layer.takes_text else token
         yield _batch(index, text=text, number=number, occurrences=occurrences, documents=documents)

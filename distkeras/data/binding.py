@@ -22,14 +22,14 @@ Batch = list[np.ndarray]  # an array for each feed of the binding
 
 
 class RefusedRows(DataError):
-    """`rows` flags those of the batch that are at fault, if that is known."""
+    """A batch holds values that the model cannot take. `rows` flags the rows at fault, if they are known."""
 
     rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Feed:
-    """One tensor of a batch: a model input, a label or the sample weight."""
+    """Says which columns feed one tensor of a batch: a model input, a label or the sample weight."""
 
     role: str  # as errors name it: "input 'image'"
     columns: tuple[str, ...]  # several scalar columns are stacked
@@ -130,8 +130,8 @@ class Binding:
     preprocess: Transform | None = None
     augment: Transform | None = None
     preprocessor: Transform | None = None  # the model's own, which comes last
-    unchecked: bool = False  # whether the rows were read as they are, nulls and all
-    rows: int | None = None  # of every batch, if the model must know that when it is compiled
+    unchecked: bool = False  # whether the columns were read raw, so that they may still hold nulls
+    rows: int | None = None  # the size of every batch, if the model must know that when it is compiled
 
     @property
     def transforms(self) -> bool:
@@ -142,10 +142,10 @@ class Binding:
         return "; ".join(f"{list(feed.columns)} as {feed.role}, {feed.dtype} {feed.shape}" for feed in self.feeds)
 
     def ever_more_fixed(self, batch: Batch, rows: int | None) -> list[Binding]:
-        """Some code must know lengths when it is compiled. This; then with the axes of `batch`; then with `rows`."""
+        """Bindings to try on code that compiles only for known lengths: this, with fixed axes, with fixed `rows`."""
         feeds = tuple(replace(feed, shape=array.shape[1:]) for feed, array in zip(self.feeds, batch, strict=True))
-        fixed = replace(self, feeds=feeds)
-        return [self, *[fixed] * (feeds != self.feeds), *[replace(fixed, rows=rows)] * bool(rows)]
+        bindings = [self] if feeds == self.feeds else [self, replace(self, feeds=feeds)]
+        return [*bindings, replace(self, feeds=feeds, rows=rows)] if rows else bindings
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
         return self.filled(self.preprocessed({name: expanded(each) for name, each in rows.items()}), training=training)
@@ -154,19 +154,20 @@ class Binding:
         return transform(columns, self.preprocess, "preprocess")
 
     def filled(self, columns: Columns, *, training: bool) -> Batch:
-        """The rest of `bind`."""
+        """Do what `bind` does after `preprocess`."""
         if training:
             columns = transform(columns, self.augment, "augment")
         columns = transform(columns, self.preprocessor, "preprocessor")
         batch = [feed.fill(columns) for feed in self.feeds if feed.columns]
-        for feed, values in zip(self.feeds, batch, strict=False) if self.unchecked else ():
-            feed.check_finite(values)
+        if self.unchecked:
+            for feed, values in zip(self.feeds, batch, strict=False):
+                feed.check_finite(values)
         if self.class_weight:
             batch.append(self._class_weights(batch[self.y], self.class_weight if training else {}))
         return batch
 
     def _class_weights(self, labels: np.ndarray, by_class: Mapping[int, float]) -> np.ndarray:
-        """One for each row or, where the labels are per position, for each position."""
+        """A weight for each row or, where the labels are per position, for each position."""
         feed = self.feeds[-1]
         labels = labels.reshape(*labels.shape[: 1 + len(feed.shape)], -1)
         classes = labels.argmax(axis=-1) if labels.shape[-1] > 1 else np.round(labels[..., 0])
@@ -178,11 +179,11 @@ class Binding:
 
 @dataclass(frozen=True)
 class Restricted:
-    """`preprocess` under `preprocess_cols`."""
+    """Calls `preprocess` with only the columns in `preprocess_cols`."""
 
     function: Transform
     given: tuple[str, ...]
-    passing: tuple[str, ...]  # labels and weights that it is not given
+    passing: tuple[str, ...]  # label and weight columns that go to the model unchanged
 
     def __call__(self, columns: Columns) -> Columns:
         result = transform({name: columns[name] for name in self.given}, self.function, "preprocess")

@@ -22,7 +22,7 @@ _SHOWN.maxstring = _SHOWN.maxother = 80
 def find_invalid_rows(
     attempt: Callable[[Columns], Any], columns: Mapping[str, Values], rows: np.ndarray
 ) -> Iterator[tuple[int, Exception]]:
-    """Those of `rows` that fail by themselves. Unless the error says which, they are found by halving."""
+    """Yield each of `rows` that fails by itself, with its error. Unless the error names them, halving finds them."""
     try:
         attempt(taken(columns, rows if len(rows) > 1 else rows.repeat(2)))  # `squeeze` trips over a batch of one
         return
@@ -32,7 +32,8 @@ def find_invalid_rows(
         yield int(rows[0]), failure
     elif isinstance(failure, RefusedRows) and (bad := failure.rows) is not None:
         yield from ((row, failure) for row in rows[bad].tolist())
-        yield from () if bad.all() else find_invalid_rows(attempt, columns, rows[~bad])
+        if not bad.all():
+            yield from find_invalid_rows(attempt, columns, rows[~bad])
     else:
         for half in np.array_split(rows, 2):
             yield from find_invalid_rows(attempt, columns, half)
@@ -41,7 +42,7 @@ def find_invalid_rows(
 def without_invalid_rows(
     binding: Binding, columns: dict[str, Values], good: np.ndarray, batch_size: int
 ) -> tuple[dict[str, Values], np.ndarray]:
-    """What `Reader.read` gave, less the rows that do not get through `preprocess`, or then do not fit the model."""
+    """Drop from the result of `Reader.read` the rows that fail in `preprocess`, or then do not fit the model."""
     if binding.preprocess is None and binding.preprocessor is None:
         return columns, good
     kept, good = np.ones(row_count(columns), bool), good.copy()
@@ -53,19 +54,20 @@ def without_invalid_rows(
 
 
 def bound(binding: Binding, columns: Mapping[str, Values], any_row: str) -> Batch:
-    """For inference, whose rows have no places."""
+    """Bind a batch for inference. Its rows have no numbers, so an error calls each of them `any_row`."""
     with blaming(binding, columns, lambda _: any_row):
         return binding.bind(columns, training=False)
 
 
 @contextmanager
 def blaming(binding: Binding, columns: Mapping[str, Values], name: Callable[[int], str]) -> Iterator[None]:
-    """Around the binding of `columns`. If one row is at fault, the error has what `name` calls it."""
+    """If binding `columns` fails inside because of one row, raise an error that names and shows that row."""
     try:
         yield
     except Exception:
         rows = np.arange(row_count(columns))
-        for row, error in find_invalid_rows(partial(binding.bind, training=False), columns, rows):
+        if invalid := next(find_invalid_rows(partial(binding.bind, training=False), columns, rows), None):
+            row, error = invalid
             raise blamed(name(row), taken(columns, rows[row : row + 1]), error) from error
         raise
 

@@ -1,4 +1,4 @@
-"""Checks the options that say how a table is read, which trainers, the predictor and the evaluator share."""
+"""Checks the options that say how a table is read, for trainers, the predictor and the evaluator."""
 
 from __future__ import annotations
 

@@ -43,4 +43,4 @@ def why_not(text: str | None, *, whole: bool) -> str:
             f"{text!r}, whose comma may be a decimal comma or a thousands separator "
             "(`regexp_replace` can turn it into a point, or remove it)"
         )
-    return f"the text {text[:40]!r}, which is not a {'whole ' * whole}number"
+    return f"the text {text[:40]!r}, which is not a {'whole number' if whole else 'number'}"

@@ -31,7 +31,7 @@ class NoUsableRow(DataError):
 
 
 def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: bool) -> Format:
-    """`indirect`: the column goes to a function first. Axes that the model does not declare open are taken as fixed."""
+    """Axes that the model does not declare open are taken as fixed. An `indirect` column goes to a function first."""
     if is_binary(column.type):
         return Format(kind=Kind.BINARY)
     if is_text(column.type) and (indirect or port.dtype == "string" or _is_free_text(column, port)):
@@ -103,7 +103,7 @@ def _is_no_number(texts: pa.Array) -> bool:
 
 
 def _is_sequence(found: Shape, port: Port, indirect: bool) -> bool:
-    """Whether rows may differ in length: the model leaves that axis open, and a step of theirs is a step of its."""
+    """Whether rows may differ in length: the model leaves the first axis open, and the other axes match."""
     if not port.shape or port.shape[0] is not None or len(port.columns) > 1:
         return False
     step = port.shape[1:]

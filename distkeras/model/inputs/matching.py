@@ -1,6 +1,6 @@
-"""Checks tables against a model: first by their schema, then by their rows, which decide how they are read.
+"""Checks tables against a model by their first rows, which decide how the tables are read.
 
-A subclassed model does not say which axes may have any length, nor does a loss. They are tried.
+A subclassed model does not say which axes may have any length, nor does a loss. So other lengths are tried.
 """
 
 from __future__ import annotations
@@ -36,50 +36,6 @@ _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
 
 
-def free_axes(model: keras.Model, binding: Binding, batch: Batch, candidates: Iterable[Axis]) -> list[Axis]:
-    """Those that may have another length. Equally long ones may have to change together, as tokens and a mask do."""
-    by_length = defaultdict(list)
-    for feed, axis in candidates:
-        by_length[batch[feed].shape[1 + axis]].append((feed, axis))
-    free: list[Axis] = []
-    for length, axes in by_length.items():
-        subsets = (subset for size in range(len(axes), 0, -1) for subset in combinations(axes, size))
-        for subset in islice(subsets, _TRIES):
-            others = [other for other in (2 * length, length // 2) if other > 1]  # 1 would be broadcast
-            if any(_runs(model, binding, batch, subset, other) for other in others):
-                free += subset
-                break
-    return free
-
-
-def opened(binding: Binding, axes: Collection[Axis]) -> Binding:
-    feeds = [
-        replace(feed, shape=tuple(None if (index, axis) in axes else n for axis, n in enumerate(feed.shape)))
-        for index, feed in enumerate(binding.feeds)
-    ]
-    if binding.class_weight:
-        feeds[-1] = replace(feeds[-1], shape=feeds[binding.y].shape[: len(feeds[-1].shape)])
-    return replace(binding, feeds=tuple(feeds))
-
-
-def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[Axis], length: int) -> bool:
-    resized = [array[:2] for array in batch]
-    for feed, axis in axes:
-        resized[feed] = resized[feed].take(np.arange(length), 1 + axis, mode="wrap")
-    x, y, weight = keras.utils.unpack_x_y_sample_weight(as_tensors(binding, resized))
-    try:
-        outputs = internals.forward(model, x, False)
-        if y is not None:
-            internals.total_loss(model, x, y, outputs, None if binding.class_weight else weight, False)
-    except Exception:
-        return False
-    # A label that has a value for each of the output's must change with it, although a loss would broadcast it.
-    sizes = {
-        math.prod(shape[1:]) for output in keras.tree.flatten(outputs) if len(shape := getattr(output, "shape", ()))
-    }
-    return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
-
-
 class Table(Protocol):
     """The columns that a model is fed, in the order of `Signature.columns`."""
 
@@ -107,7 +63,7 @@ class Tables:
 class Match:
     binding: Binding
     readers: dict[str, Reader]  # by table
-    example: Batch  # a few good rows of the first
+    example: Batch  # a few good rows of the first table
 
 
 def fraction(validation: Any) -> float | None:
@@ -118,7 +74,7 @@ def fraction(validation: Any) -> float | None:
 def match(
     signature: Signature, copy: keras.Model, tables: Mapping[str, Table], skip_invalid: bool, search: int = _SEARCH_ROWS
 ) -> Match:
-    """How to feed the tables to the model. Its `copy` may be called. `search`: how far to look for a usable row."""
+    """Work out how to feed the tables to the model, from up to `search` rows of each. Its `copy` may be called."""
 
     def attempt(rows: int) -> Match:
         samples = [_Sample(signature, table, name, rows, skip_invalid) for name, table in tables.items()]
@@ -126,7 +82,7 @@ def match(
         binding = _with_open_axes(signature, signature.bind(first, copy), copy, samples, first)
         _check_text(binding)
         readers = {sample.name: sample.reader(binding) for sample in samples}
-        example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]
+        example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]  # each one is checked
         return Match(binding, readers, example)
 
     try:
@@ -165,8 +121,52 @@ def _with_open_axes(
         lengths = {sample.extents[binding.feeds[feed].columns[0]][axis : axis + 1] for sample in samples}
         return (None,) in lengths or len(lengths) > 1
 
-    batch = samples[0].bound(rows, binding)
-    return opened(binding, [a for a in free_axes(copy, binding, batch, candidates) if binding.transforms or varies(*a)])
+    free = _free_axes(copy, binding, samples[0].bound(rows, binding), candidates)
+    return _opened(binding, [axis for axis in free if binding.transforms or varies(*axis)])
+
+
+def _free_axes(model: keras.Model, binding: Binding, batch: Batch, candidates: Iterable[Axis]) -> list[Axis]:
+    """Find the axes that may have another length. Equally long ones may have to change together, as with a mask."""
+    by_length = defaultdict(list)
+    for feed, axis in candidates:
+        by_length[batch[feed].shape[1 + axis]].append((feed, axis))
+    free: list[Axis] = []
+    for length, axes in by_length.items():
+        subsets = (subset for size in range(len(axes), 0, -1) for subset in combinations(axes, size))
+        for subset in islice(subsets, _TRIES):
+            others = [other for other in (2 * length, length // 2) if other > 1]  # 1 would be broadcast
+            if any(_runs(model, binding, batch, subset, other) for other in others):
+                free += subset
+                break
+    return free
+
+
+def _opened(binding: Binding, axes: Collection[Axis]) -> Binding:
+    feeds = [
+        replace(feed, shape=tuple(None if (index, axis) in axes else n for axis, n in enumerate(feed.shape)))
+        for index, feed in enumerate(binding.feeds)
+    ]
+    if binding.class_weight:
+        feeds[-1] = replace(feeds[-1], shape=feeds[binding.y].shape[: len(feeds[-1].shape)])
+    return replace(binding, feeds=tuple(feeds))
+
+
+def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[Axis], length: int) -> bool:
+    resized = [array[:2] for array in batch]
+    for feed, axis in axes:
+        resized[feed] = resized[feed].take(np.arange(length), 1 + axis, mode="wrap")
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(as_tensors(binding, resized))
+    try:
+        outputs = internals.forward(model, x, False)
+        if y is not None:
+            internals.total_loss(model, x, y, outputs, None if binding.class_weight else weight, False)
+    except Exception:
+        return False
+    # A label that has a value for each of the output's must change with it, although a loss would broadcast it.
+    sizes = {
+        math.prod(shape[1:]) for output in keras.tree.flatten(outputs) if len(shape := getattr(output, "shape", ()))
+    }
+    return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
 
 
 class _Sample:
@@ -191,7 +191,7 @@ class _Sample:
         return dict(zip(self.lists, self._table.extents(indices), strict=True))
 
     def alike_rows(self) -> Columns:
-        """Good rows of the commonest shapes. Where no row has them all, each column lends one of its own."""
+        """Good rows of the commonest shapes. Where no row has them all, each column gives one of its own."""
         decoded = {name: decode(array, self._formats[name]) for name, array in self._arrays.items()}
         good = [np.flatnonzero(~faults.bad) for _, faults in decoded.values()]
         common = np.flatnonzero(~np.any([faults.bad for _, faults in decoded.values()], axis=0))
@@ -202,17 +202,15 @@ class _Sample:
         return self._surviving(columns, self._signature.transformed, chosen[0])
 
     def reader(self, binding: Binding) -> Reader:
-        """It pads the open axes that vary. It finds labels out of range, unless a function stands between."""
+        """Make a reader that pads the open axes that vary, and checks labels unless a function may change them."""
         formats = dict(self._formats)
         for feed in binding.feeds:
             for name in formats.keys() & feed.columns:
                 axes = axes_of(formats[name])
                 free = {i for i, (own, wanted) in enumerate(zip(axes, feed.shape, strict=False)) if own and not wanted}
                 if free and name in self.lists:
-                    varying = {i for i in free if self.extents[name][i] is None}
-                    formats[name] = with_axes(
-                        formats[name], tuple(None if i in varying else n for i, n in enumerate(axes))
-                    )
+                    opened = (None if i in free and self.extents[name][i] is None else n for i, n in enumerate(axes))
+                    formats[name] = with_axes(formats[name], tuple(opened))
                 if feed.labels and not self._signature.is_indirect:
                     formats[name] = replace(formats[name], labels=feed.labels)
         return Reader(formats, self._skip_invalid, self.name)

@@ -21,12 +21,12 @@ def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
 
 
 def as_tensors(binding: Binding, batch: Batch) -> Any:
-    """`nest`, for a call outside any compiled function."""
+    """Nest a batch for a call outside any compiled function."""
     return nest(binding, [keras.ops.convert_to_tensor(array) for array in batch])
 
 
 def as_symbols(binding: Binding) -> Any:
-    """`nest`, of symbolic tensors with the feeds' shapes and types."""
+    """Nest symbolic tensors that have the feeds' shapes and types."""
     return nest(binding, [keras.KerasTensor((binding.rows, *feed.shape), feed.dtype) for feed in binding.feeds])
 
 

@@ -30,7 +30,7 @@ class Port:
     role: str  # as errors name it
     columns: tuple[str, ...]
     is_input: bool
-    shape: OpenShape | None  # of a row of the input, or of the label's output
+    shape: OpenShape | None  # of one row of the input or, for a label, of its output
     dtype: str | None
 
 
@@ -73,7 +73,7 @@ class Signature:
         return list(dict.fromkeys(name for port in self.ports() for name in port.columns))
 
     def for_table(self, has_column: Callable[[str], bool]) -> Signature:
-        """With what depends on the names of a table's columns settled."""
+        """Settle what depends on the names of a table's columns."""
         if not self.is_raw:
             return self._named(has_column)
         assert self.preprocess is not None
@@ -82,22 +82,22 @@ class Signature:
         return replace(self, preprocess=Restricted(self.preprocess, given, passing))
 
     def ports(self) -> list[Port]:
-        """Raises if the options do not match the model."""
+        """List the inputs, the labels and the sample weight. Raises if the options do not match the model."""
         if self.preprocessor is not None:
             inputs, others = listed(self.features_col), (*listed(self.label_col), *listed(self.weight_col))
             return [Port("the preprocessor", (name,), name in inputs, None, None) for name in (*inputs, *others)]
         ports = self._inputs(None)[0] + self._labels(internals.output_structure(self.model), 0)[0]
-        output = next((port.shape for port in ports if not port.is_input), None)
-        return (
-            [*ports, Port("the sample weight", (self.weight_col,), False, output, None)] if self.weight_col else ports
-        )
+        if self.weight_col:
+            output = next((port.shape for port in ports if not port.is_input), None)
+            ports.append(Port("the sample weight", (self.weight_col,), False, output, None))
+        return ports
 
     def transformed(self, rows: Columns) -> Columns:
         """The columns that the model is fed."""
         return transform(transform(rows, self.preprocess, "preprocess"), self._preprocessor(), "preprocessor")
 
     def bind(self, sample: Columns, copy: keras.Model) -> Binding:
-        """Take from the data what the model does not declare. One that declares no outputs has `copy` called."""
+        """Take from the data what the model does not declare. If it declares no outputs, its `copy` is called."""
         columns = self.transformed(sample)
         direct = self._named(columns.__contains__) if self.preprocessor is None else self._after_preprocessor(columns)
         return replace(
@@ -125,16 +125,13 @@ class Signature:
         """Inputs and outputs that are named like columns bind to them."""
         if self.preprocessor is not None:
             return self
-        inputs = internals.input_structure(self.model)
-        names = _names(inputs, [tensor.name for tensor in keras.tree.flatten(inputs) if tensor is not None])
-        features = _by_name(self.features_col, "features", names, has_column)
+        features = _by_name(self.features_col, "features", self._input_names(), has_column)
         label = self.label_col and _by_name(self.label_col, "label", output_names(self.model) or [], has_column)
         return replace(self, features_col=features, label_col=label)
 
     def bind_directly(self, columns: Columns, copy: keras.Model) -> Binding:
-        floats = (
-            "float64" if "float64" in {copy.compute_dtype, *(w.dtype for w in copy.weights)} else keras.config.floatx()
-        )
+        dtypes = {copy.compute_dtype, *(weight.dtype for weight in copy.weights)}
+        floats = "float64" if "float64" in dtypes else keras.config.floatx()
         ports, x = self._inputs(columns)
         built_for = internals.built_shapes(self.model, len(ports))
         feeds = [_input_feed(port, columns, floats, shape) for port, shape in zip(ports, built_for, strict=True)]
@@ -143,14 +140,15 @@ class Signature:
             outputs = _outputs(copy, Binding(tuple(feeds), x), columns)
 
         ports, y = self._labels(outputs, len(feeds))
-        traits = chain(traits_by_output(self.loss, _names(y, self._output_names(y))).values(), repeat(LossTraits()))
+        traits = chain(traits_by_output(self.loss, self._output_names(y)).values(), repeat(LossTraits()))
         feeds += [_label_feed(port, columns, floats, each) for port, each in zip(ports, traits, strict=False)]
         if self.class_weight and not isinstance(y, int):
             raise ValueError("`class_weight` needs a model with one output, and a `label_col`.")
         if self.weight_col:
             feeds.append(_label_feed(self.ports()[-1], columns, floats, LossTraits()))
         elif self.class_weight:
-            feeds.append(Feed("the sample weight", (), _positions(feeds[-1], ports[0].shape), floats))
+            positions = len(ports[0].shape) - 1 if ports[0].shape else 0  # the label's axes that have a class each
+            feeds.append(Feed("the sample weight", (), feeds[-1].shape[:positions], floats))
         weight = len(feeds) - 1 if self.weight_col or self.class_weight else None
         return Binding(tuple(feeds), x, y, weight, self.class_weight)
 
@@ -161,12 +159,11 @@ class Signature:
             if len(found) > 1 and any(column.size != len(column) or column.dtype == object for column in found):
                 ports = [Port(f"input {name!r}", (name,), True, None, None) for name in self.features_col]
                 return ports, list(range(len(ports)))
-        names = [tensor.name for tensor in keras.tree.flatten(structure) if tensor is not None]
 
         def port(name: str, columns: tuple[str, ...], tensor: Any) -> Port:
             return Port(f"input {name!r}", columns, True, _row_shape(tensor), getattr(tensor, "dtype", None))
 
-        return _match("features_col", self.features_col, structure, names, port, 0)
+        return _match("features_col", self.features_col, structure, self._input_names(), port, 0)
 
     def _labels(self, outputs: Any, first: int) -> tuple[list[Port], Any]:
         if self.label_col is None:
@@ -185,15 +182,18 @@ class Signature:
                 raise
             return _match("label_col", given, None, [], port, first)  # the user's code knows what they are for
 
+    def _input_names(self) -> list[str]:
+        inputs = internals.input_structure(self.model)
+        return _names(inputs, [tensor.name for tensor in keras.tree.flatten(inputs) if tensor is not None])
+
     def _output_names(self, outputs: Any) -> list[str]:
         count = len(keras.tree.flatten(outputs))
-        return getattr(self.model, "output_names", None) or [
-            f"output_{i}" if count > 1 else "output" for i in range(count)
-        ]
+        numbered = [f"output_{i}" if count > 1 else "output" for i in range(count)]
+        return _names(outputs, getattr(self.model, "output_names", None) or numbered)
 
 
 def output_names(model: keras.Model) -> list[str] | None:
-    """In the order of `keras.tree.flatten`; None if the model does not declare its outputs."""
+    """The names in the order of `keras.tree.flatten`, or None if the model does not declare its outputs."""
     outputs = internals.output_structure(model)
     return None if outputs is None else _names(outputs, getattr(model, "output_names", ["output"]))
 
@@ -209,6 +209,7 @@ def _outputs(model: keras.Model, inputs: Binding, columns: Columns) -> Any:
 
 
 def _by_name(given: ColumnNames, default: str, names: Sequence[str], has_column: Callable[[str], bool]) -> ColumnNames:
+    """Bind tensors to the columns of their own `names`, if `given` lists just those or was left at its `default`."""
     if _is_list(given):
         are_named = len(names) > 1 and sorted(given) == sorted(names)
     else:
@@ -226,7 +227,7 @@ def _match(
             ports = [port(name, listed(columns), None) for name, columns in given.items()]
             return ports, {name: first + index for index, name in enumerate(given)}
         return [port(", ".join(listed(given)), listed(given), None)], first
-    tensors, names = keras.tree.flatten(structure), _names(structure, names)
+    tensors = keras.tree.flatten(structure)
     in_order = list(structure) if isinstance(structure, Mapping) else names
     if isinstance(given, Mapping):
         columns = [listed(given[name]) for name in names] if set(given) == set(names) else []
@@ -275,11 +276,6 @@ def _input_feed(port: Port, columns: Columns, floats: str, built_for: OpenShape 
         return Feed(port.role, port.columns, port.shape, port.dtype)
     feed, found = _as_found(port, columns, floats)
     return replace(feed, shape=() if built_for == () and found in ((), (1,)) else found or (1,))
-
-
-def _positions(label: Feed, output: OpenShape | None) -> OpenShape:
-    """The axes of a label along which it has a class of its own at each place."""
-    return label.shape[: len(output) - 1] if output else ()
 
 
 def _label_feed(port: Port, columns: Columns, floats: str, loss: LossTraits) -> Feed:
