@@ -1,4 +1,4 @@
-"""Ten times the narrow rows at one budget, and the way from Parquet to the first step. Run nothing beside it."""
+"""Rows of each kind, ten times the rows at one budget, and from Parquet to the first step. Run nothing beside it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import keras
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -17,6 +19,11 @@ from benchmarks.models import BATCH, REFERENCE
 from benchmarks.ratios import Repeat, Table, record
 from benchmarks.session import WORKERS, in_new_process, local_session, timed
 from distkeras import ClusterOptions, datasets
+from distkeras.data.binding import Binding, Feed
+from distkeras.data.columns.decode import Format, Kind, Reader
+from distkeras.data.loading.builder import ShareBuilder
+from distkeras.data.loading.store import Space
+from distkeras.data.partitioning import RowAssignment
 from distkeras.trainers import AllReduce
 
 NUMBERS = [f"x{index}" for index in range(10)]
@@ -48,12 +55,12 @@ def many(folder: Path, repeats: int) -> None:
     runs = {"few": (FEW, BUDGET), "many": (MANY, BUDGET), "unspilled": (MANY, 2**33)}
     for rows in (FEW, MANY):
         narrow_rows(local_session(), rows).write.parquet(f"{folder}/{rows}")
-    turns: list[Repeat] = [{} for _ in range(repeats)]
-    for turn in turns:
+    measured: list[Repeat] = [{} for _ in range(repeats)]
+    for repeat in measured:
         for name, (rows, budget) in runs.items():
-            turn[name], turn[f"{name} bytes"] = in_new_process(whole_run, f"{folder}/{rows}", budget)
-        record("rows", "many", turn)
-    table = Table({"50 million rows": turns})
+            repeat[name], repeat[f"{name} bytes"] = in_new_process(whole_run, f"{folder}/{rows}", budget)
+        record("rows", "many", repeat)
+    table = Table({"50 million rows": measured})
     table.ratio("a worker's memory, over that with 5 million", "many bytes", "few bytes")
     table.ratio("time, over that with 5 million", "many", "few")
     table.ratio("time, over that without spilling", "many", "unspilled")
@@ -95,15 +102,47 @@ def start(folder: Path, repeats: int) -> None:
         rows.write.parquet(f"{folder}/{place}")
     images.unpersist()
     for place, (name, (_, trainer)) in enumerate(tables.items()):
-        turns = [to_the_first_step(spark.read.parquet(f"{folder}/{place}"), trainer) for _ in range(1 + repeats)]
-        columns[name] = [record("rows", name, turn) for turn in turns[1:]]  # the first starts the Python workers
+        measured = [to_the_first_step(spark.read.parquet(f"{folder}/{place}"), trainer) for _ in range(1 + repeats)]
+        columns[name] = [record("rows", name, repeat) for repeat in measured[1:]]  # the first starts the Python workers
     table = Table(columns)
     table.ratio("Parquet to the first step, in Arrow passes", "first step", "pass")
     table.plain("one pass, seconds", "pass", ".1f")
 
 
+def one_column(piece: pa.Array, form: Format, budget: float) -> Repeat:
+    """Load 20 copies of `piece` into one worker, and draw its second epoch in batches of 32."""
+    if form.kind is Kind.DENSE:
+        binding = Binding((Feed("x", ("x",), form.shape, "float32"),), 0)
+    else:
+        binding = Binding((Feed("x", ("x",), (), "float32"),), 0, preprocess=lambda c: {"x": np.zeros(len(c["x"]))})
+    assignment = RowAssignment(20 * len(piece), 0, 1, 32, True, 0, 0)
+    with closing(Space(budget)) as space:
+        builder = ShareBuilder(Reader({"x": form}, False, ""), binding, assignment, [0], space, training=True)
+        began = time.perf_counter()
+        for places in np.arange(assignment.training_rows).reshape(20, -1):
+            builder.add(places, [piece])
+        share, loading = builder.finish()[0], time.perf_counter() - began
+        seconds = timed(lambda: sum(1 for _ in share.chunks(share.batches(1))))[0]
+    return {"rows a second": len(share) / loading, "batches a second": share.epoch_steps / seconds}
+
+
+def kinds(_: Path, repeats: int) -> None:
+    lengths, floats = np.random.default_rng(0).integers(1, 100, 2000), pa.list_(pa.float32())
+    columns = {
+        "dense": (pa.array([[0.5] * 50 for _ in lengths], floats), Format((50,))),
+        "text": (pa.array(["word " * n for n in lengths]), Format(kind=Kind.TEXT)),
+        "sequence": (pa.array([[0.5] * n for n in lengths], floats), Format(kind=Kind.SEQUENCE)),
+        "nested": (pa.array([[[1] * n] * (n % 5) for n in lengths]), Format(kind=Kind.RAGGED, axes=(None, None))),
+        "raw": (pa.array([{"visits": n, "page": "home"} for n in lengths]), Format(kind=Kind.RAW)),
+    }
+    for where, budget in (("in memory", np.inf), ("spilled", 0)):
+        table = Table({name: [one_column(*column, budget) for _ in range(repeats)] for name, column in columns.items()})
+        table.plain(f"{where}: rows loaded a second", "rows a second", ",.0f")
+        table.plain(f"{where}: batches a second", "batches a second", ",.0f")
+
+
 def main() -> None:
-    parts = {"start": start, "many": many}
+    parts = {"kinds": kinds, "start": start, "many": many}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)
