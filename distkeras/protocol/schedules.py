@@ -1,4 +1,4 @@
-"""Whose windows an asynchronous worker trains on, in which order, and the rows that it borrows for them."""
+"""Whose windows an asynchronous worker trains on, in which order, and the rows that it fetches for them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def length(spans: Iterable[WindowRange]) -> int:
 
 
 def split(spans: Iterable[WindowRange], windows: int) -> tuple[list[WindowRange], list[WindowRange]]:
-    """So many windows, and the rest."""
+    """Split ranges into their first `windows` windows and the rest."""
     head, tail = [], []
     for span in spans:
         middle = span.first + min(max(windows, 0), span.windows)
@@ -37,7 +37,7 @@ def split(spans: Iterable[WindowRange], windows: int) -> tuple[list[WindowRange]
 
 
 def joined(spans: Iterable[WindowRange]) -> list[WindowRange]:
-    """The same windows in the same order, in as few stints as can be."""
+    """Merge the ranges that follow each other, and drop the empty ones."""
     result: list[WindowRange] = []
     for span in spans:
         if result and (result[-1].owner, result[-1].stop) == (span.owner, span.first):
@@ -49,7 +49,7 @@ def joined(spans: Iterable[WindowRange]) -> list[WindowRange]:
 
 class RowServerAddress(Record, frozen=True):
     endpoint: str
-    rows: int  # of its share
+    rows: int  # in its owner's share
 
 
 class Schedule(Record, frozen=True):
@@ -58,11 +58,11 @@ class Schedule(Record, frozen=True):
     revision: int
     position: int
     spans: list[WindowRange]
-    row_servers: dict[int, RowServerAddress]  # the other owners in them
+    row_servers: dict[int, RowServerAddress]  # by rank, for the other workers that own some of the windows
 
 
 class RowFetch(Message, frozen=True):
-    """From one worker to another: the rows of these steps, counted from the start of the first epoch."""
+    """Asks another worker for the rows of these steps, counted from the start of the first epoch."""
 
     first: int
     stop: int
@@ -70,11 +70,11 @@ class RowFetch(Message, frozen=True):
 
 class FetchedBatch(Record, frozen=True):
     places: np.ndarray
-    columns: list[tuple[np.ndarray, np.ndarray]]  # see `data.loading.dataset`
+    columns: list[tuple[np.ndarray, np.ndarray]]  # see `data.columns.ragged.serialized`
 
 
 class FetchedRows(Message, frozen=True):
-    """The first steps that were asked for; all of them, unless they are large."""
+    """Answers a `RowFetch` with all its batches or, if they are large, with the first ones."""
 
     request: RowFetch
     batches: list[FetchedBatch]

@@ -1,4 +1,4 @@
-"""An asynchronous worker's way along its route: which window is next, and that window's rows, whoever holds them."""
+"""Follows an asynchronous worker's schedule: which window is next, and that window's rows, whoever holds them."""
 
 from __future__ import annotations
 
@@ -17,34 +17,34 @@ _FETCH_BYTES = 2**24
 
 
 class OutOfReach(Exception):
-    """The owner of a window has not lent its rows in time."""
+    """The owner of a window has not sent its rows in time."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """One window."""
+    """One window to train on."""
 
     owner: int
     number: int  # in its owner's share
     steps: range
-    step: int  # its first, counted from the start of the run
+    step: int  # its first step, counted from the start of the run
     rows: int
     alone: bool  # it belongs to the warm-up
-    endpoint: str  # of its owner; empty for the worker's own
+    endpoint: str  # its owner's row server; empty for a worker's own windows
 
 
 def serve(share: Share, request: RowFetch) -> FetchedRows:
-    """On the thread that lends."""
+    """Answer another worker's request. This runs on the row server's thread."""
     batches, size = [], 0
     for step in range(request.first, request.stop):
-        batches.append(FetchedBatch(*share.lend(share.batch(step))))
+        batches.append(FetchedBatch(*share.serialized(step)))
         if (size := size + sum(data.nbytes for data, _ in batches[-1].columns)) >= _FETCH_BYTES:
             break
     return FetchedRows(request, batches)
 
 
 class Cursor:
-    """`windows_of` is given an owner and the rows of its share."""
+    """A worker's position in its schedule. `windows_of` is given an owner and the number of rows in its share."""
 
     def __init__(
         self,
@@ -60,7 +60,9 @@ class Cursor:
 
     def reschedule(self, schedule: Schedule) -> None:
         if schedule.position < self.position:
-            raise LostError(f"Worker {self._rank} has passed the start of its new route: the centre has lost commits.")
+            raise LostError(
+                f"Worker {self._rank} has passed the start of its new schedule: the centre has lost commits."
+            )
         self._spans = joined([*split(self._spans, schedule.position - self.position)[0], *schedule.spans])
         self.revision, self._row_servers = schedule.revision, self._row_servers | schedule.row_servers
 
@@ -79,7 +81,7 @@ class Cursor:
         self.position, self._spans = self.position + 1, split(self._spans[:1], 1)[1] + self._spans[1:]
 
     def chunks(self, task: Task, patience: float) -> Iterator[Chunk]:
-        """Of the next window. Borrowed rows begin to arrive before this returns, and those after them are asked for."""
+        """The next window's rows. If they are another worker's, this waits for the first ones and asks for more."""
         if task.owner == self._rank:
             self._ask_ahead()
             return self._own.chunks(list(map(self._own.batch, task.steps)), task.owner, task.step)
@@ -87,20 +89,18 @@ class Cursor:
 
     def _fetched_batches(self, task: Task, fetched: FetchedRows, patience: float) -> Iterator[Batch]:
         while True:
-            for step, lent in enumerate(fetched.batches, task.step + fetched.request.first - task.steps.start):
-                yield self._own.fetched_batch(lent.places, lent.columns, task.owner, step)
+            for step, batch in enumerate(fetched.batches, task.step + fetched.request.first - task.steps.start):
+                yield self._own.fetched_batch(batch.places, batch.columns, task.owner, step)
             if (first := fetched.request.first + len(fetched.batches)) == task.steps.stop:
                 return
             fetched = self._fetch(task, first, patience)
 
     def _fetch(self, task: Task, first: int, patience: float) -> FetchedRows:
-        row_server = self._row_server if task.endpoint else None
-        if not row_server or not (
-            fetched := row_server.take(task.endpoint, RowFetch(first, task.steps.stop), patience)
-        ):
+        server = self._row_server if task.endpoint else None
+        if not server or not (fetched := server.take(task.endpoint, RowFetch(first, task.steps.stop), patience)):
             raise OutOfReach
         if (rest := first + len(fetched.batches)) < task.steps.stop:
-            row_server.ask(task.endpoint, RowFetch(rest, task.steps.stop))
+            server.ask(task.endpoint, RowFetch(rest, task.steps.stop))
         else:
             self._ask_ahead()
         return fetched

@@ -17,8 +17,8 @@ from distkeras.protocol.reports import REPORT_SECONDS
 from distkeras.protocol.schedules import WindowRange, length, split
 from distkeras.work_stealing.schedule import ScheduleTable
 
-_ROUND_WINDOWS = 32  # at least
-_TOLERATED = 0.5  # of a round, by which a worker may lag before the last one
+_ROUND_WINDOWS = 32  # the fewest windows in a round
+_TOLERATED = 0.5  # the fraction of a round by which a worker may lag, except in the last round
 _MEMORY = 10  # commits over which a pace is averaged
 
 
@@ -27,7 +27,7 @@ class _Pace:
     """A running worker, as its reports show it."""
 
     position: int
-    heard: float  # when it was there
+    heard: float  # the time at which it reached that position
     step_seconds: float | None = None
     commits: int = 0
 
@@ -37,14 +37,14 @@ class Move:
     giver: int
     taker: int
     windows: int
-    epoch: int  # they are the giver's last ones before this
+    epoch: int  # the windows that move are the giver's last ones before this epoch
 
 
 class Balance:
-    """Wrong guesses cost only time. `ahead`: the windows that a worker may have begun beyond its commits."""
+    """Plans moves; a wrong guess costs only time. A worker may have begun `ahead` windows beyond its commits."""
 
-    def __init__(self, schedule_table: ScheduleTable, window: int, ahead: int, last_epoch: int) -> None:
-        self._schedule_table, self._window, self._ahead, self._last_epoch = schedule_table, window, ahead, last_epoch
+    def __init__(self, schedules: ScheduleTable, window: int, ahead: int, last_epoch: int) -> None:
+        self._schedules, self._window, self._ahead, self._last_epoch = schedules, window, ahead, last_epoch
         self.running: dict[int, _Pace] = {}
 
     def start(self, rank: int, position: int, now: float) -> None:
@@ -53,8 +53,8 @@ class Balance:
 
     def hear(self, commit: CommitRecord) -> None:
         if pace := self.running.get(commit.worker):
-            if not (commit.pulled and pace.commits):  # else it has waited
-                steps = self._schedule_table.windows[commit.owner].steps(commit.owners_window, commit.owners_window + 1)
+            if not (commit.pulled and pace.commits):  # a worker that pulled has waited, which is not its pace
+                steps = self._schedules.windows[commit.owner].steps(commit.owners_window, commit.owners_window + 1)
                 pace.commits, before = pace.commits + 1, pace.step_seconds or 0.0
                 seconds = max((commit.seconds - pace.heard) / len(steps), 1e-9)
                 pace.step_seconds = before + (seconds - before) / min(pace.commits, _MEMORY)
@@ -74,13 +74,13 @@ class Balance:
         for giver, (end, pace) in sorted(outlook.items(), key=lambda item: -item[1][0]):
             if end < ends + margin:
                 break
-            free = self._schedule_table.rest(giver, self.running[giver].position + self._ahead)
+            free = self._schedules.rest(giver, self.running[giver].position + self._ahead)
             offered = self.offered(free, epoch, lambda owner: owner == taker or can_serve(owner))
             if giver != taker and offered:
-                steps = self._schedule_table.steps(offered) / length(offered)
-                share = max(1, min(math.ceil((end - fair) / (steps * pace)), int((fair - ends) / (steps * own))))
+                steps = self._schedules.steps(offered) / length(offered)
+                even = max(1, min(math.ceil((end - fair) / (steps * pace)), int((fair - ends) / (steps * own))))
                 gainful = int((end - ends - window + steps * pace) / (steps * (own + pace)))
-                if count := min(share, gainful, length(offered)):
+                if count := min(even, gainful, length(offered)):
                     return Move(giver, taker, count, epoch)
         return None
 
@@ -91,7 +91,7 @@ class Balance:
         """The windows that begin before an epoch, and the others."""
         before, after = [], []
         for span in spans:
-            windows = self._schedule_table.windows[span.owner]
+            windows = self._schedules.windows[span.owner]
             head, tail = split([span], windows.number_at(epoch * windows.epoch_steps) - span.first)
             before += head
             after += tail
@@ -103,18 +103,18 @@ class Balance:
 
     def _round_of(self, rank: int) -> tuple[int, int]:
         """The epoch at which the round that a worker is in ends, and a round's steps."""
-        epoch_steps = self._schedule_table.windows[rank].epoch_steps
+        epoch_steps = self._schedules.windows[rank].epoch_steps
         epochs = -(-_ROUND_WINDOWS * self._window // epoch_steps)
-        for span in self._schedule_table.rest(rank, self.running[rank].position)[:1]:
-            windows = self._schedule_table.windows[span.owner]
-            epoch = windows.steps(span.first, span.stop).start // windows.epoch_steps
+        if rest := self._schedules.rest(rank, self.running[rank].position):
+            windows = self._schedules.windows[rest[0].owner]
+            epoch = windows.steps(rest[0].first, rest[0].stop).start // windows.epoch_steps
             return min((epoch // epochs + 1) * epochs, self._last_epoch), epochs * epoch_steps
         return self._last_epoch, epochs * epoch_steps
 
     def _end(self, rank: int, epoch: int, now: float, usual: float) -> tuple[float, float]:
         """When a worker will have trained on its windows before an epoch, and its seconds for a step."""
         pace = self.running[rank]
-        steps = self._schedule_table.steps(self.parted(self._schedule_table.rest(rank, pace.position), epoch)[0])
+        steps = self._schedules.steps(self.parted(self._schedules.rest(rank, pace.position), epoch)[0])
         seconds, silence = pace.step_seconds or usual, now - pace.heard - REPORT_SECONDS
         if steps and silence > (self._ahead + 1) * self._window * seconds:  # it has stalled
             return now + steps * silence / self._window, silence / self._window

@@ -1,11 +1,11 @@
-"""Rows from one asynchronous worker to another, under the run's secret and encryption."""
+"""Sends rows from one asynchronous worker to another, under the run's secret and encryption."""
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Event, Thread
 from typing import Protocol
 
 import zmq
@@ -27,50 +27,48 @@ class RowServer(Protocol):
     bytes_out: int
 
     def ask(self, endpoint: str, request: RowFetch) -> None:
-        """The answer travels while the worker goes on."""
+        """Send a request and return at once, so that the answer travels while the worker trains."""
 
     def take(self, endpoint: str, request: RowFetch, seconds: float) -> FetchedRows | None:
-        """Asks first, unless that was the last thing asked there. None if no answer comes in time."""
+        """Wait for the answer, and `ask` first if need be. Returns None if no answer comes in time."""
 
 
 class SocketRowServer:
-    """A thread of its own serves, so a worker that hangs in the user's code still lends."""
+    """Serves on a thread of its own, so that rows can be fetched from a worker that hangs in the user's code."""
 
     def __init__(self, network: Network, workers: int, serve: Serve, check: Callable[[], None]) -> None:
         self.endpoint, self.bytes_in, self.bytes_out = "", 0, 0
         self._sockets, self._check, self._timeout = Sockets(network, workers), check, network.timeout
-        self._row_servers: dict[str, Connection] = {}
+        self._peers: dict[str, Connection] = {}
         self._asked: dict[str, RowFetch] = {}
-        self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
-        with suppress(RunError):  # no port is left, say. The driver tells of that, if rows are ever wanted
+        self._closed = Event()
+        self._thread: Thread | None = None
+        with suppress(RunError):  # no port is free, say. The driver reports that if rows are ever wanted
             advertised, own = network.worker_hosts()
             listener, port = self._sockets.listen(zmq.ROUTER, own)
             self.endpoint = f"tcp://{advertised}:{port}"
-            self._thread = threading.Thread(
-                target=self._serve, args=(listener, serve), name="distkeras-lender", daemon=True
-            )
+            self._thread = Thread(target=self._serve, args=(listener, serve), name="distkeras-row-server", daemon=True)
             self._thread.start()
 
     def ask(self, endpoint: str, request: RowFetch) -> None:
         if self._asked.get(endpoint) != request:
-            if endpoint not in self._row_servers:
-                self._row_servers[endpoint] = self._sockets.connect(zmq.DEALER, endpoint)
-            self._row_servers[endpoint].socket.send_multipart(codec.encode(request))
+            if endpoint not in self._peers:
+                self._peers[endpoint] = self._sockets.connect(zmq.DEALER, endpoint)
+            self._peers[endpoint].socket.send_multipart(codec.encode(request))
             self._asked[endpoint] = request
 
     def take(self, endpoint: str, request: RowFetch, seconds: float) -> FetchedRows | None:
         self.ask(endpoint, request)
         del self._asked[endpoint]
-        server, deadline = self._row_servers[endpoint], time.monotonic() + min(seconds, self._timeout)
+        peer, deadline = self._peers[endpoint], time.monotonic() + min(seconds, self._timeout)
         while True:
-            if server.socket.poll(POLL_MS):
-                fetched = codec.decode(frames := server.socket.recv_multipart(copy=False), FetchedRows)
+            if peer.socket.poll(POLL_MS):
+                fetched = codec.decode(frames := peer.socket.recv_multipart(copy=False), FetchedRows)
                 self.bytes_in += sum(map(len, frames))
                 if fetched.request == request:
                     return fetched
-            elif server.cut() or time.monotonic() > deadline:
-                self._row_servers.pop(endpoint).close()
+            elif peer.cut() or time.monotonic() > deadline:
+                self._peers.pop(endpoint).close()
                 return None
             self._check()
 

@@ -1,8 +1,9 @@
-"""Which asynchronous worker trains on which window. Each window is in exactly one route, at exactly one place."""
+"""Which asynchronous worker trains on which window. Each window is in exactly one schedule, once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CommitRecord
@@ -11,9 +12,9 @@ from distkeras.work_stealing.windows import Windows
 
 
 class ScheduleTable:
-    """A worker's n-th commit is the n-th window of its route, so the centre needs to count only commits.
+    """A worker's n-th commit is the n-th window of its schedule, so the centre needs to count only commits.
 
-    A route changes only beyond what its worker may have begun. The ledger thus also fits every earlier centre.
+    A schedule changes only beyond what its worker may have begun, so the table also fits every earlier centre.
     """
 
     def __init__(
@@ -21,16 +22,14 @@ class ScheduleTable:
     ) -> None:
         self.schedules = [list(schedule) for schedule in schedules] or [[] for _ in range(workers)]
         self.lengths = list(map(length, self.schedules))
-        self.windows: dict[int, Windows] = {}  # of each share that is known
+        self.windows: dict[int, Windows] = {}  # by owner, once the size of its share is known
         self._windows_of = windows_of
 
     def add_share(self, owner: int, rows: int) -> None:
-        """Its windows that are in no route yet go to the end of its owner's."""
+        """Append to the owner's schedule those of its windows that are in no schedule yet."""
         if owner not in self.windows:
             self.windows[owner] = windows = self._windows_of(owner, rows)
-            known = max(
-                (span.stop for schedule in self.schedules for span in schedule if span.owner == owner), default=0
-            )
+            known = max((span.stop for span in chain(*self.schedules) if span.owner == owner), default=0)
             if known > windows.count:
                 raise RunError("The replayed run made other commits than this one does. Use its data and its options.")
             self.set_rest(owner, self.lengths[owner], [WindowRange(owner, known, windows.count)])
@@ -56,23 +55,22 @@ class ScheduleTable:
         return sum(self.windows[span.owner].rows(span.first, span.stop) for span in spans)
 
     def agrees_with(self, commit: CommitRecord) -> bool:
-        """It may not, if Redis has lost a revision in a fail-over."""
+        """Whether a commit is of the scheduled window. It may not be, if Redis has lost a revision in a fail-over."""
         if commit.owner < 0:
             return True
         found = self.rest(commit.worker, commit.window - 1)
         return bool(found) and (found[0].owner, found[0].first) == (commit.owner, commit.owners_window)
 
     def totals(self, rank: int) -> dict[str, int]:
-        """For `History.workers`."""
+        """The rows that a worker took from others and gave to them, for `History.workers`."""
         taken = [span for span in self.schedules[rank] if span.owner != rank]
-        others = (schedule for other, schedule in enumerate(self.schedules) if other != rank)
-        given = [span for schedule in others for span in schedule if span.owner == rank]
+        given = [span for span in chain(*self.schedules[:rank], *self.schedules[rank + 1 :]) if span.owner == rank]
         return {"rows_taken": self.rows(taken), "rows_given": self.rows(given)}
 
     def _find(self, rank: int, position: int) -> tuple[int, int]:
-        """The stint that leads up to a position, and the windows from its start to there. What is to come is short."""
+        """The index of the range that leads up to a position, and the number of windows from its start to there."""
         schedule, index, first = self.schedules[rank], len(self.schedules[rank]), self.lengths[rank]
-        while index and first >= position:
+        while index and first >= position:  # from the end, because few ranges are still to come
             index -= 1
             first -= schedule[index].windows
         return index, position - first

@@ -21,7 +21,7 @@ class Windows:
     """Windows are numbered from 0. Steps count from the start of epoch 0, also if the run begins later.
 
     A window ends at each of `epochs`, and after the `warmup_steps`. With a `ramp`, windows grow from 1 step to
-    `window`, by one step after that many.
+    `window`, by one step after every `ramp` windows.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Windows:
         self.count, self.first_step, self.warmup = number, ends[0], self.number_at(warm)
 
     def steps(self, first: int, stop: int) -> range:
-        """Of those windows."""
+        """The steps of the windows from `first` up to `stop`."""
         return range(self._step(first), self._step(stop))
 
     def rows(self, first: int, stop: int) -> int:

@@ -2,6 +2,7 @@
 
 import datetime as dt
 from decimal import Decimal
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.data.columns.decode import Format, Kind, decode
-from distkeras.data.columns.ragged import expanded
+from distkeras.data.columns.ragged import deserialized, expanded, serialized
 from distkeras.data.loading.blocks import Block
 from distkeras.data.loading.store import Space, StoreBuilder
 from distkeras.data.partitioning import RowAssignment
@@ -66,6 +67,26 @@ def test_a_raw_column_comes_back_as_it_was_from_memory_and_from_disk(rows, budge
     assert expanded(builder.finish().rows(0, 0, len(rows)).columns[1]).tolist() == rows[::-1]
     assert not faults.bad.any()
     space.close()
+
+
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [
+        ([[1.0, 2.0], [3.0, 4.0]], Format((2,))),
+        ([[1.0], [3.0, 4.0]], Format(kind=Kind.SEQUENCE)),
+        (["größe", ""], Format(kind=Kind.TEXT)),
+        ([[[1], [2, 3]], [[4]]], Format(kind=Kind.RAGGED, axes=(None, None))),
+        ([dt.datetime(2013, 1, 1, 5), None], Format(kind=Kind.RAW)),
+        ([{"a": "b"}, None], Format(kind=Kind.RAW)),
+    ],
+    ids=str,
+)
+def test_another_worker_gets_the_same_batch_and_unpickles_nothing(rows, form):
+    values = decode(pa.array(rows), form)[0]
+    sent, own = serialized(values), values[np.zeros(1, int)]
+    with patch("pickle.loads", side_effect=AssertionError):
+        received = deserialized(*sent, own)
+    assert (received.dtype, received.tolist()) == (expanded(values).dtype, expanded(values).tolist())
 
 
 @given(st.integers(1, 60), st.integers(1, 60), st.integers(0, 9))

@@ -1,7 +1,4 @@
-"""One Arrow column as NumPy, with the rows that cannot be used.
-
-Reads the columns of one table, and refuses or marks its bad rows.
-"""
+"""Decodes Arrow columns into NumPy, and refuses or marks the rows that cannot be used."""
 
 from __future__ import annotations
 
@@ -17,17 +14,7 @@ import pyarrow.compute as pc
 
 from distkeras.arrays import all_finite
 from distkeras.data.columns import numbers, ragged
-from distkeras.data.columns.ragged import (
-    ENTRY,
-    Packed,
-    Values,
-    as_bytes,
-    as_text,
-    expanded,
-    pack_raw,
-    padded,
-    scattered,
-)
+from distkeras.data.columns.ragged import Packed, Values, expanded
 from distkeras.data.columns.shapes import SPARSE, OpenShape, Shape, is_text, vector_sizes
 from distkeras.errors import DataError
 
@@ -39,7 +26,7 @@ class Kind(Enum):
     TEXT = auto()
     BINARY = auto()
     RAGGED = auto()  # arrays of numbers that fit the format's `axes`
-    TEXTS = auto()  # such arrays of text or binary
+    TEXTS = auto()  # arrays of text or binary that fit the format's `axes`
     RAW = auto()  # anything, as it is
 
 
@@ -109,7 +96,7 @@ def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
     """The rows of a column. Those that have a fault hold filler."""
     faults = Faults(len(column))
     if form.kind is Kind.RAW:
-        return pack_raw(column), faults
+        return ragged.pack_raw(column), faults
     _note_nulls(column, faults)
     if form.kind in (Kind.TEXT, Kind.BINARY):
         return _bytes(column, form), faults
@@ -120,16 +107,13 @@ def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
         steps, inner = decode(column.flatten(), Format(form.shape, Kind.DENSE, form.whole, form.labels))
         faults.add(inner.bad, inner.first, lengths)
         items = expanded(steps).reshape(-1)
-        return Packed(items, lengths * math.prod(form.shape), partial(padded, form.shape)), faults
+        return Packed(items, lengths * math.prod(form.shape), partial(ragged.padded, form.shape)), faults
     if form.kind is Kind.SPARSE:
         rows = _sparse_vectors(column, form.shape[0], faults)
         _check(rows.items["value"], form, faults, rows.lengths)
         return rows, faults
-    values = (
-        _dense_vectors(column, form, faults)
-        if pa.types.is_struct(column.type)
-        else _nested(column, form.shape, form, faults)
-    )
+    is_vector = pa.types.is_struct(column.type)
+    values = _dense_vectors(column, form, faults) if is_vector else _nested(column, form.shape, form, faults)
     _check(values, form, faults)
     return values.reshape(len(column), *form.shape), faults
 
@@ -171,7 +155,7 @@ def _nested(column: pa.Array, shape: Shape, form: Format, faults: Faults) -> np.
 
 
 def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
-    levels, items = [], np.ones(len(column), np.int64)  # that each row has at the depth reached
+    levels, items = [], np.ones(len(column), np.int64)  # how many items each row has at the depth reached
     for wanted in form.axes:
         levels.append(lengths := _lengths(column))
         if wanted is not None and (wrong := lengths != wanted).any():
@@ -186,7 +170,7 @@ def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
         found, inner = decode(column, Format(whole=form.whole, labels=form.labels))
         values = expanded(found)
         faults.add(inner.bad, inner.first, items)
-    return ragged.pack(ragged.split(values, levels), values.dtype, len(levels))
+    return ragged.pack_nested(values, levels)
 
 
 def _bytes(column: pa.Array, form: Format) -> Packed:
@@ -194,7 +178,7 @@ def _bytes(column: pa.Array, form: Format) -> Packed:
     _, offsets, data = filled.buffers()
     ends = np.frombuffer(offsets, np.int64)[filled.offset : filled.offset + len(filled) + 1]
     items = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
-    return Packed(items, np.diff(ends), as_text if form.kind is Kind.TEXT else as_bytes)
+    return Packed(items, np.diff(ends), ragged.as_text if form.kind is Kind.TEXT else ragged.as_bytes)
 
 
 def _dense_vectors(column: pa.StructArray, form: Format, faults: Faults) -> np.ndarray:
@@ -212,15 +196,17 @@ def _sparse_vectors(column: pa.StructArray, size: int, faults: Faults) -> Packed
     kind, _, indices, values = column.flatten()
     is_sparse = kind.fill_null(SPARSE).to_numpy() == SPARSE
     lengths = np.where(wrong, 0, _lengths(values))
-    entries, listed = np.empty(lengths.sum(), ENTRY), np.repeat(is_sparse, lengths)
+    entries, listed = np.empty(lengths.sum(), ragged.ENTRY), np.repeat(is_sparse, lengths)
     entries["value"] = values.filter(pa.array(~wrong)).flatten().to_numpy()
     entries["index"][listed] = indices.filter(pa.array(is_sparse & ~wrong)).flatten().to_numpy()
     entries["index"][~listed] = np.arange((~listed).sum()) % size
-    return Packed(entries, lengths, partial(scattered, size))
+    return Packed(entries, lengths, partial(ragged.scattered, size))
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Decodes the columns of one table."""
+
     formats: Mapping[str, Format]  # by column, in the order in which they arrive
     skip_invalid: bool
     table: str  # as errors name it

@@ -1,8 +1,7 @@
-"""Rows of unequal size, end to end. They become a rectangular array only as a batch.
+"""Keeps rows of unequal size end to end, and makes a rectangular array of them only as a batch.
 
-Rows that have a shape of their own: arrays with several open axes, and arrays of text.
-
-Columns of any type, nulls and all, for `preprocess_cols`. A batch of one becomes NumPy as Arrow converts it.
+Such a column is a flat array and a length for each row. Arrow arrays would take twice the memory while they are
+joined, and be slower to spill and to draw small batches from. Checkpoints hold digests of these bytes.
 """
 
 from __future__ import annotations
@@ -19,18 +18,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distkeras.arrays import aligned_copy, raw
 from distkeras.data.columns.shapes import Shape, is_list
 
 ENTRY = np.dtype([("index", "<i4"), ("value", "<f8")])  # of a sparse vector
 _LARGEST_EXACT = 2**53
-_PROTOCOL = 4  # fixed, because checkpoints hold digests of the rows
+_PROTOCOL = 4  # fixed, for the digests
 
 
 @dataclass(frozen=True)
 class Packed:
     items: np.ndarray  # flat
     lengths: np.ndarray  # the number of items in each row
-    expand: Callable[[Packed], np.ndarray]  # such as the functions below
+    expand: Callable[[Packed], np.ndarray]  # makes a batch of them, as the functions below do
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -50,27 +50,19 @@ class Packed:
 
 
 Values = np.ndarray | Packed
+Serialized = tuple[np.ndarray, np.ndarray]  # a column's bytes, and the length of each row
 
 
 def expanded(values: Values) -> np.ndarray:
     return values.expand(values) if isinstance(values, Packed) else values
 
 
-def of_array(values: np.ndarray) -> Packed:
-    return Packed(values.reshape(-1), np.full(len(values), values[0].size), partial(reshaped, values.shape[1:]))
-
-
 def of_bytes(rows: list[bytes], expand: Callable[[Packed], np.ndarray]) -> Packed:
     return Packed(np.frombuffer(b"".join(rows), np.uint8), np.array(list(map(len, rows)), np.int64), expand)
 
 
-def reshaped(shape: tuple[int, ...], rows: Packed) -> np.ndarray:
-    """Rows that all have one shape."""
-    return rows.items.reshape(len(rows), *shape)
-
-
 def padded(step: tuple[int, ...], rows: Packed) -> np.ndarray:
-    """Sequences of steps of one shape, filled with zeros at the end to the length of the longest."""
+    """Expand sequences of steps of one shape, with zeros at the end up to the length of the longest."""
     width = max(int(rows.lengths.max(initial=0)), math.prod(step))
     result = np.zeros((len(rows), width), rows.items.dtype)
     result[np.arange(width) < rows.lengths[:, None]] = rows.items
@@ -78,7 +70,7 @@ def padded(step: tuple[int, ...], rows: Packed) -> np.ndarray:
 
 
 def scattered(size: int, rows: Packed) -> np.ndarray:
-    """Sparse vectors."""
+    """Expand sparse vectors."""
     result = np.zeros((len(rows), size))
     result[np.repeat(np.arange(len(rows)), rows.lengths), rows.items["index"]] = rows.items["value"]
     return result
@@ -93,25 +85,23 @@ def as_text(rows: Packed) -> np.ndarray:
     return np.array([row.decode(errors="replace") for row in as_bytes(rows)], object)
 
 
-def pack(rows: Sequence[np.ndarray], dtype: np.dtype, rank: int) -> Packed:
-    encoded = [(row.shape, row.ravel().tolist() if dtype.hasobject else row.tobytes()) for row in rows]
-    return of_bytes(list(map(msgspec.msgpack.encode, encoded)), partial(_padded, dtype, rank))
+def pack_nested(leaves: np.ndarray, lengths: Sequence[np.ndarray]) -> Packed:
+    """Pack nested lists, given their lengths at each depth. Each row is padded to a shape of its own."""
+    bounds, *starts = (np.concatenate([[0], np.cumsum(level)]) for level in lengths)
+    rows = (_rectangle(leaves, lengths[1:], first, stop, starts) for first, stop in pairwise(bounds.tolist()))
+    encoded = [(row.shape, row.ravel().tolist() if leaves.dtype.hasobject else row.tobytes()) for row in rows]
+    return of_bytes(list(map(msgspec.msgpack.encode, encoded)), partial(_padded_nested, leaves.dtype, len(lengths)))
 
 
 def shapes(rows: Packed) -> list[Shape]:
+    """The shape of each row that `pack_nested` has packed."""
     return [msgspec.msgpack.decode(row, type=tuple[Shape, msgspec.Raw])[0] for row in as_bytes(rows)]
-
-
-def split(leaves: np.ndarray, lengths: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The rows of nested lists, given the lengths of the lists at each depth. A row's own lists are padded alike."""
-    bounds, *starts = (np.concatenate([[0], np.cumsum(level)]) for level in lengths)
-    return [_rectangle(leaves, lengths[1:], first, stop, starts) for first, stop in pairwise(bounds.tolist())]
 
 
 def _rectangle(
     leaves: np.ndarray, lengths: Sequence[np.ndarray], first: int, stop: int, starts: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """Of the items from `first` to `stop` at the top of `lengths`."""
+    """Pad one row, whose outermost items are those from `first` to `stop`."""
     shape, levels = [stop - first], []
     for level, offsets in zip(lengths, starts, strict=True):
         levels.append(level[first:stop])
@@ -129,7 +119,7 @@ def _rectangle(
     return row
 
 
-def _padded(dtype: np.dtype, rank: int, rows: Packed) -> np.ndarray:
+def _padded_nested(dtype: np.dtype, rank: int, rows: Packed) -> np.ndarray:
     """Each axis is filled at its end, with zeros or empty texts, to the length of the longest."""
     decoded = list(map(msgspec.msgpack.decode, as_bytes(rows)))
     result = _blank([len(rows), *np.max([[1] * rank, *(shape for shape, _ in decoded)], axis=0)], dtype)
@@ -144,11 +134,12 @@ def _blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 
 def pack_raw(column: pa.Array) -> Packed:
+    """Pack a column of any type, with its nulls, for `preprocess_cols`."""
     kind = column.type
     if pa.types.is_primitive(kind) and kind.bit_width >= 8:  # a null takes no room
         values = np.asarray(column.drop_null().view(pa.from_numpy_dtype(np.dtype(f"u{kind.bit_width // 8}"))))
         return Packed(values, np.asarray(column.is_valid()).astype(np.int64), partial(_of_fixed_width, kind))
-    return of_bytes([pickle.dumps(row, _PROTOCOL) for row in column.to_pylist()], Objects(kind))
+    return of_bytes([pickle.dumps(row, _PROTOCOL) for row in column.to_pylist()], _Pickled(kind))
 
 
 def _of_fixed_width(kind: pa.DataType, rows: Packed) -> np.ndarray:
@@ -158,7 +149,7 @@ def _of_fixed_width(kind: pa.DataType, rows: Packed) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Objects:
+class _Pickled:
     """Expands rows that this process has pickled."""
 
     kind: pa.DataType
@@ -179,3 +170,24 @@ def _to_numpy(column: pa.Array) -> np.ndarray:
     if pa.types.is_integer(column.type) and column.null_count and (np.abs(values) >= _LARGEST_EXACT).any():
         return np.array(column.to_pylist(), object)
     return values
+
+
+def serialized(rows: Values) -> Serialized:
+    """A column for another worker. Pickled rows go as Arrow, so that nothing from a socket is unpickled."""
+    if isinstance(rows, np.ndarray):
+        return np.frombuffer(raw(rows), np.uint8), np.full(len(rows), rows[0].size)
+    if isinstance(rows.expand, _Pickled):
+        return np.frombuffer(pa.record_batch([rows.expand.column(rows)], ["rows"]).serialize(), np.uint8), rows.lengths
+    return rows.items.view(np.uint8), rows.lengths
+
+
+def deserialized(data: np.ndarray, lengths: np.ndarray, like: Values) -> np.ndarray:
+    """Expand what another worker has `serialized`. `like` is any of this worker's own rows of that column."""
+    data = aligned_copy(data)
+    if isinstance(like, np.ndarray):
+        return data.view(like.dtype).reshape(len(lengths), *like.shape[1:])
+    if isinstance(like.expand, _Pickled):
+        column = pa.ipc.read_record_batch(pa.py_buffer(data), pa.schema({"rows": like.expand.kind})).column(0)
+        column.validate(full=True)
+        return _to_numpy(column)
+    return like.expand(Packed(data.view(like.items.dtype), lengths, like.expand))

@@ -25,10 +25,6 @@ def is_binary(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def leaf_type(kind: pa.DataType) -> pa.DataType:
-    return leaf_type(kind.value_type) if is_list(kind) else kind
-
-
 def depth(kind: pa.DataType) -> int:
     return 1 + depth(kind.value_type) if is_list(kind) else 0
 

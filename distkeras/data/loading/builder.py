@@ -1,12 +1,9 @@
-"""Takes in rows as they arrive, in any order, and makes the workers' shares of them.
-
-Hashes that tell whether rows are the same as before. Checkpoints hold them, so they must never change.
-"""
+"""Takes in rows as they arrive, in any order, hashes them, and makes the workers' shares of them."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -27,34 +24,9 @@ from distkeras.errors import DataError, MissingRowsError
 _WRAP = 2**64
 
 
-def row_hashes(columns: Iterable[Values]) -> np.ndarray:
-    """64 bits for each row. They guard against mistakes, not against forgery."""
-    return xxhash64(*map(_column_hashes, columns))
-
-
-def total(hashes: np.ndarray) -> int:
-    """The same in any order."""
-    return int(hashes.view(np.uint64).sum())
-
-
-def _column_hashes(values: Values) -> np.ndarray:
-    if isinstance(values, Packed):
-        data = np.ascontiguousarray(values.items).view(np.uint8).data
-        ends = (np.cumsum(values.lengths) * values.items.itemsize).tolist()
-        return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise([0, *ends])], np.int64)
-    rows = np.ascontiguousarray(values).reshape(len(values), -1)
-    words = rows.view(f"u{min(rows.itemsize, 4)}")
-    return np.einsum("ij,j->i", words, _factors(words.shape[1]), dtype=np.uint64).view(np.int64)
-
-
-@lru_cache(16)
-def _factors(count: int) -> np.ndarray:
-    return xxhash64(np.arange(count)).view(np.uint64) | np.uint64(1)
-
-
 @dataclass
 class _Arrivals:
-    """Of one worker."""
+    """The rows that have arrived for one worker, with the two digests of its `Share`."""
 
     expected: int
     usable: int = 0
@@ -64,7 +36,7 @@ class _Arrivals:
 
 
 class ShareBuilder:
-    """For the workers of some `ranks`. It checks that the rows are the expected ones, without a list of those."""
+    """Builds the shares of some `ranks`. It checks by a count and a digest that the expected rows arrive."""
 
     def __init__(
         self,
@@ -77,7 +49,7 @@ class ShareBuilder:
         training: bool,
         is_split: bool = False,
     ) -> None:
-        """`is_split`: the validation rows are held out of the training table."""
+        """If `is_split`, the validation rows are held out of the training table."""
         self._reader, self._binding, self._assignment, self._space = reader, binding, assignment, space
         self._training, self._is_split = training, is_split
         self._binds_now = reader.is_dense and not binding.transforms
@@ -86,12 +58,12 @@ class ShareBuilder:
         for rank, own in self._workers.items():
             for places in assignment.places(rank, training=training):
                 own.expected += len(places)
-                self._missing, self._digest = self._missing + len(places), self._digest + total(xxhash64(places))
+                self._missing, self._digest = self._missing + len(places), self._digest + _total(xxhash64(places))
 
     def add(self, places: np.ndarray, arrays: Sequence[pa.Array]) -> None:
         if not len(places):
             return
-        self._missing, self._digest = self._missing - len(places), self._digest - total(xxhash64(places))
+        self._missing, self._digest = self._missing - len(places), self._digest - _total(xxhash64(places))
         if self._missing < 0:
             raise self._changed(DataError)
         columns, good = self._reader.read(arrays)
@@ -100,7 +72,7 @@ class ShareBuilder:
         if not good.any():
             return
         stored = self._binding.bind(columns, training=self._training) if self._binds_now else columns.values()
-        block, hashes = Block([places[good], *stored]), row_hashes(columns.values())
+        block, hashes = Block([places[good], *stored]), xxhash64(*map(_hashes, columns.values()))
         if len(self._workers) == 1:
             return self._keep(next(iter(self._workers.values())), block, hashes)
         worker_of = self._assignment.training_worker if self._training else self._assignment.validation_worker
@@ -129,8 +101,8 @@ class ShareBuilder:
         own.store = own.store or StoreBuilder(block, own.expected, keys, self._space, len(self._workers))
         own.store.add(block)
         own.usable += len(block)
-        own.content += total(hashes)
-        own.placed += total(xxhash64(block.places, hashes))
+        own.content += _total(hashes)
+        own.placed += _total(xxhash64(block.places, hashes))
 
     def _name_row(self, row: int) -> str:
         if self._is_split:
@@ -143,3 +115,24 @@ class ShareBuilder:
             "its source is not deterministic, or its cache was cleared during the run. Write it to a table or "
             "checkpoint it, and train on that."
         )
+
+
+def _total(hashes: np.ndarray) -> int:
+    """A digest of hashes that is the same in any order."""
+    return int(hashes.view(np.uint64).sum())
+
+
+def _hashes(values: Values) -> np.ndarray:
+    """Hash each row, against mistakes and not forgery. Checkpoints hold the digests, so this must never change."""
+    if isinstance(values, Packed):
+        data = np.ascontiguousarray(values.items).view(np.uint8).data
+        ends = (np.cumsum(values.lengths) * values.items.itemsize).tolist()
+        return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise([0, *ends])], np.int64)
+    rows = np.ascontiguousarray(values).reshape(len(values), -1)
+    words = rows.view(f"u{min(rows.itemsize, 4)}")
+    return np.einsum("ij,j->i", words, _factors(words.shape[1]), dtype=np.uint64).view(np.int64)
+
+
+@lru_cache(16)
+def _factors(count: int) -> np.ndarray:
+    return xxhash64(np.arange(count)).view(np.uint64) | np.uint64(1)

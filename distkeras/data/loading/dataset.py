@@ -1,11 +1,4 @@
-"""The rows that a worker holds, and the batches that it draws from them.
-
-Does some work on each batch before it is asked for.
-
-A column of a batch as it goes from one worker to another: its bytes, and the length of each row.
-
-Rows go as they are stored, so `preprocess` and `augment` are the borrower's work. Objects go as Arrow.
-"""
+"""The rows that a worker holds, and the batches that it draws from them."""
 
 from __future__ import annotations
 
@@ -18,13 +11,10 @@ from itertools import count, pairwise, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
-from distkeras.arrays import aligned_copy
 from distkeras.data import invalid_rows
 from distkeras.data.binding import Batch, Binding, Columns
-from distkeras.data.columns import ragged
-from distkeras.data.columns.ragged import Packed, expanded, of_array
+from distkeras.data.columns.ragged import Packed, Serialized, deserialized, expanded, serialized
 from distkeras.data.loading.blocks import Block, joined
 from distkeras.data.loading.store import Store
 from distkeras.data.partitioning import RowAssignment, derive_seed
@@ -32,52 +22,8 @@ from distkeras.seeding import seeded
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
-Lent = tuple[np.ndarray, np.ndarray]
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_STEPS = 128
-
-
-class Ahead(Generic[K, T]):
-    """Its thread is not named as ours, so that a report of a stall says where it is: in the user's function."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "preprocess")
-        self._begun: Mapping[K, Future[T]] = {}
-
-    def results(
-        self, work: Callable[[K], T], wanted: Sequence[K], likely: Sequence[K], depth: Callable[[], int]
-    ) -> Iterator[Future[T]]:
-        """For each of `wanted`. Meanwhile it works on up to `depth` more, of those and then of the `likely` next."""
-        order = [*wanted, *likely]
-        begun = {key: self._begun[key] for key in self._begun.keys() & order}
-        for key in self._begun.keys() - begun.keys():
-            self._begun[key].cancel()
-        self._begun, reached = begun, 0
-        for index, key in enumerate(wanted):
-            for later in order[reached : (reached := max(reached, index + 1 + depth()))]:
-                if later not in begun:
-                    begun[later] = self._thread.submit(work, later)
-            yield begun.pop(key)
-
-    def close(self) -> None:
-        """A function that hangs is not waited for."""
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def lend(rows: Packed) -> Lent:
-    if isinstance(rows.expand, ragged.Objects):
-        data = pa.record_batch([rows.expand.column(rows)], names=["lent"]).serialize()
-        return np.frombuffer(data, np.uint8), rows.lengths
-    return rows.items.view(np.uint8), rows.lengths
-
-
-def take_in(lent: Lent, like: Packed) -> np.ndarray:
-    """`like`: any of the borrower's own rows of that column."""
-    data, lengths = lent
-    if isinstance(like.expand, ragged.Objects):
-        batch = pa.ipc.read_record_batch(pa.py_buffer(data.copy()), pa.schema({"lent": like.expand.kind}))
-        return expanded(ragged.pack_raw(batch.column(0)))
-    return expanded(Packed(aligned_copy(data).view(like.items.dtype), lengths, like.expand))
 
 
 @dataclass(frozen=True)
@@ -118,21 +64,21 @@ def _bounds(batches: Sequence[Sized]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Share:
-    """Stored as the model takes them where that is possible; else as columns, and bound a batch at a time.
+    """One worker's rows. They are stored as the model takes them if possible, or else bound a batch at a time.
 
-    A batch is a range of *turns*, which count the share's rows through all epochs, in the order in which they are used.
+    A batch is a range of *positions*, which count the rows through all epochs, in the order in which they are used.
     """
 
     binding: Binding
     assignment: RowAssignment
     training: bool
     columns: tuple[str, ...] | None  # what the store holds; None if it holds the binding's feeds
-    name_row: Callable[[int], str]  # given its place
+    name_row: Callable[[int], str]  # what an error calls the row at a place
     store: Store | None  # None without a usable row
     usable: int
     skipped: int
-    digests: tuple[int, int]  # of its rows, and of its rows in their places. The first adds up to the table's
-    lock: AbstractContextManager[Any] = field(default_factory=nullcontext)  # under which the user's functions run
+    digests: tuple[int, int]  # of its rows, and of its rows in their places. The first adds up over the shares
+    lock: AbstractContextManager[Any] = field(default_factory=nullcontext)  # held while the user's functions run
     ahead: Ahead[tuple[range, int], _Decoded] | None = None
 
     def __len__(self) -> int:
@@ -143,13 +89,13 @@ class Share:
         return -(-self.usable // self.assignment.batch_size)
 
     def batch(self, step: int) -> range:
-        """Steps count from the start of epoch 0."""
+        """The positions of a step, which counts from the start of epoch 0."""
         epoch, index = divmod(step, self.epoch_steps)
         size = self.assignment.batch_size
         return range(epoch * self.usable, (epoch + 1) * self.usable)[index * size : (index + 1) * size]
 
     def batches(self, epoch: int = 0, steps: range | None = None) -> list[range]:
-        """Of those steps of an epoch, as far as it has rows for them."""
+        """The batches of those steps of an epoch, as far as the share has rows for them."""
         own = range(epoch * self.epoch_steps, (epoch + 1) * self.epoch_steps)
         return list(map(self.batch, own if steps is None else own[steps.start : steps.stop]))
 
@@ -165,25 +111,24 @@ class Share:
             group = batches[first : first + steps]
             yield Chunk(list(map(expanded, joined(list(map(self._rows, _merged(group)))).columns[1:])), _bounds(group))
 
-    def lend(self, batch: range) -> tuple[np.ndarray, list[Lent]]:
-        """The places of a batch's rows, and its columns. Any thread may call it."""
-        rows = self._rows(batch)
-        return rows.places, list(map(lend, _packed(rows)))
+    def serialized(self, step: int) -> tuple[np.ndarray, list[Serialized]]:
+        """A step's places and columns for another worker, which runs the user's functions. Any thread may call it."""
+        rows = self._rows(self.batch(step))
+        return rows.places, list(map(serialized, rows.columns[1:]))
 
-    def fetched_batch(self, places: np.ndarray, columns: Sequence[Lent], owner: int, step: int) -> Batch:
-        """What another's `lend` gave, as that worker would have trained on it. This share must have a row."""
-        arrays = [take_in(column, like) for column, like in zip(columns, _packed(self._any_row), strict=True)]
+    def fetched_batch(self, places: np.ndarray, columns: Sequence[Serialized], owner: int, step: int) -> Batch:
+        """Make from what `owner` has `serialized` the batch that it would have made. This share must have a row."""
+        arrays = [deserialized(*column, like) for column, like in zip(columns, self._any_row.columns[1:], strict=True)]
         if self.columns is None:
             return arrays
-        decoded = self._preprocessed(Block([places, *arrays]), owner, step)
-        return self._bound(decoded, owner, step)
+        return self._bound(self._preprocessed(Block([places, *arrays]), owner, step), owner, step)
 
-    def _rows(self, turns: range) -> Block:
+    def _rows(self, positions: range) -> Block:
         assert self.store is not None
-        epoch, start = divmod(turns.start, self.usable)
-        stop = min(start + len(turns), self.usable)
+        epoch, start = divmod(positions.start, self.usable)
+        stop = min(start + len(positions), self.usable)
         rows = self.store.rows(epoch if self.assignment.shuffle else 0, start, stop)
-        return joined([rows, self._rows(turns[len(rows) :])]) if len(rows) < len(turns) else rows
+        return joined([rows, self._rows(positions[len(rows) :])]) if len(rows) < len(positions) else rows
 
     @cached_property
     def _any_row(self) -> Block:
@@ -191,16 +136,15 @@ class Share:
 
     @cached_property
     def _row_bytes(self) -> int:
-        return sum(strand.nbytes for strand in self._any_row.strands())
+        return sum(buffer.nbytes for buffer in self._any_row.buffers())
 
     def _bound_batches(self, batches: Sequence[range], rank: int, step: int) -> Iterator[Batch]:
         def decode(which: tuple[range, int]) -> _Decoded:
             return self._preprocessed(self._rows(which[0]), rank, which[1])
 
         wanted, depth = list(zip(batches, count(step))), 1
-        if self.ahead is None or not (
-            self.binding.preprocess or any(isinstance(c, Packed) for c in self._any_row.columns)
-        ):
+        is_slow = self.binding.preprocess or any(isinstance(column, Packed) for column in self._any_row.columns)
+        if self.ahead is None or not is_slow:
             decoded = map(decode, wanted)
         else:
             most, (epoch, start) = min(len(batches), _CHUNK_STEPS), divmod(batches[-1].start, self.usable)
@@ -223,7 +167,7 @@ class Share:
 
     @contextmanager
     def _calling(self, places: np.ndarray, columns: Columns, *keys: int) -> Iterator[None]:
-        """Around the user's functions."""
+        """The user's functions run inside: one at a time, seeded by `keys`, and with errors that name the row."""
         augments = self.training and self.binding.augment
         with (
             self.lock,
@@ -233,6 +177,33 @@ class Share:
             yield
 
 
+class Ahead(Generic[K, T]):
+    """Prepares batches in advance. Its thread lacks our prefix, so that a stall's report shows the user's function."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "preprocess")
+        self._begun: Mapping[K, Future[T]] = {}
+
+    def results(
+        self, work: Callable[[K], T], wanted: Sequence[K], likely: Sequence[K], depth: Callable[[], int]
+    ) -> Iterator[Future[T]]:
+        """Yield a result for each of `wanted`, and work on up to `depth` more: first of those, then of `likely`."""
+        order = [*wanted, *likely]
+        begun = {key: self._begun[key] for key in self._begun.keys() & order}
+        for key in self._begun.keys() - begun.keys():
+            self._begun[key].cancel()
+        self._begun, reached = begun, 0
+        for index, key in enumerate(wanted):
+            for later in order[reached : (reached := max(reached, index + 1 + depth()))]:
+                if later not in begun:
+                    begun[later] = self._thread.submit(work, later)
+            yield begun.pop(key)
+
+    def close(self) -> None:
+        """A function that hangs is not waited for."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
 class _Decoded(NamedTuple):
     places: np.ndarray
     columns: Columns
@@ -240,13 +211,9 @@ class _Decoded(NamedTuple):
 
 
 def _merged(batches: Sequence[range]) -> Iterator[range]:
-    """Those that follow each other, as one."""
+    """Merge the ranges that follow each other."""
     start = batches[0].start
     for batch, following in zip_longest(batches, batches[1:]):
         if following is None or following.start != batch.stop:
             yield range(start, batch.stop)
             start = following.start if following else start
-
-
-def _packed(rows: Block) -> list[Packed]:
-    return [each if isinstance(each, Packed) else of_array(each) for each in rows.columns[1:]]

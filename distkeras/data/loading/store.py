@@ -2,8 +2,6 @@
 
 That order is a sort by a key. On disk, one pass an epoch deals the rows into buckets by the top bits of their keys, and
 a bucket at a time is read and sorted. So nothing in memory grows with the number of rows.
-
-What one task's rows may use: memory up to a budget, local disk past it, and threads that work ahead.
 """
 
 from __future__ import annotations
@@ -15,8 +13,8 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache, partial
-from typing import IO, Protocol
+from functools import lru_cache
+from typing import IO
 
 import numpy as np
 
@@ -25,14 +23,14 @@ from distkeras.data.columns.ragged import Packed
 from distkeras.data.loading.blocks import Block, Pile, joined
 from distkeras.errors import RunError
 
-Keys = Callable[[np.ndarray, int], np.ndarray]  # of rows' places, in an epoch; spread evenly over all of int64
-_PIECE_BYTES = 2**20, 2**25  # of a bucket, and of what is dealt at once: at least, and at most
+Keys = Callable[[np.ndarray, int], np.ndarray]  # see `RowAssignment.keys`
+_PIECE_BYTES = 2**20, 2**25  # the least and the most in a bucket, and in a piece that is dealt at once
 _PIECES_A_BUDGET = 8
-_BUCKETS_HELD = 4  # the one in use and the next, of the worker and of one who borrows from it
+_BUCKETS_HELD = 4  # the one in use and the next, for the worker and for one that fetches its rows
 
 
 class Space:
-    """`progressed` is called during long work on the disk."""
+    """The memory and disk that one task's rows may use. `progressed` is called during long work on the disk."""
 
     def __init__(
         self, budget: float = math.inf, folder: str | None = None, progressed: Callable[[], None] = lambda: None
@@ -42,11 +40,6 @@ class Space:
         self.reader = ThreadPoolExecutor(1, "distkeras-rows")
         self._progressed, self._is_closed = progressed, False
         self._files: list[IO[bytes]] = []
-
-    def reserve(self, size: int) -> bool:
-        fits = size <= self.free
-        self.free -= size * fits
-        return fits
 
     def write(self, file: IO[bytes] | None, data: np.ndarray) -> IO[bytes]:
         """Append to a spill file, or to a new one. It has no name, so it goes when the process does."""
@@ -83,15 +76,8 @@ class Space:
         self._progressed()
 
 
-class Store(Protocol):
-    """Any thread may read it."""
-
-    def rows(self, epoch: int, start: int, stop: int) -> Block:
-        """Those that have these turns in that epoch."""
-
-
 class StoreBuilder:
-    """For up to `rows` rows, in any order. `sharing`: how many workers have the `space`."""
+    """Takes in up to `rows` rows, in any order. `sharing` is the number of workers that use the `space`."""
 
     def __init__(self, like: Block, rows: int, keys: Keys, space: Space, sharing: int = 1) -> None:
         self._rows, self._keys, self._space = rows, keys, space
@@ -104,7 +90,8 @@ class StoreBuilder:
     def add(self, block: Block) -> None:
         self._pile.add(block)
         more = max(self._pile.memory, self._whole) - self._reserved
-        if self._file is None and self._space.reserve(more):
+        if self._file is None and more <= self._space.free:
+            self._space.free -= more
             self._reserved += more
         elif self._file is None or self._pile.memory >= self._piece:
             self._spill()
@@ -121,7 +108,7 @@ class StoreBuilder:
             return
         self._pile, self._space.free, self._reserved = Pile(block), self._space.free + self._reserved, 0
         count = -(-memory * self._rows // (len(block) * self._piece))
-        self._file = self._file or _Buckets(block, count, partial(_in_epoch, self._keys, 0), self._space)
+        self._file = self._file or _Buckets(block, count, self._keys, 0, self._space)
         pieces = max(memory // self._piece, 1)
         for rows in np.array_split(np.arange(len(block)), min(pieces, len(block))):
             self._file.deal(block if pieces == 1 else block[rows])
@@ -139,20 +126,21 @@ class _InMemory:
 class _Buckets:
     """A file of pieces, each of which has its rows in the order of their buckets."""
 
-    def __init__(self, like: Block, count: int, keys: Callable[[np.ndarray], np.ndarray], space: Space) -> None:
-        self.like, self.count, self._keys, self._space = like[np.zeros(0, int)], count, keys, space
+    def __init__(self, like: Block, count: int, keys: Keys, epoch: int, space: Space) -> None:
+        self.like, self.count = like[np.zeros(0, int)], count
+        self._keys, self._epoch, self._space = keys, epoch, space
         self.sizes = np.zeros(count, np.int64)  # in rows
-        self._pieces: list[np.ndarray] = []  # [strand, bucket]: where that begins in the file, and the last one ends
+        self._pieces: list[np.ndarray] = []  # [buffer, bucket]: where that begins in the file, and the last one ends
         self._file: IO[bytes] | None = None
 
     def deal(self, block: Block) -> None:
-        buckets = ((self._keys(block.places) >> 32) + 2**31) * self.count >> 32
+        buckets = ((self._keys(block.places, self._epoch) >> 32) + 2**31) * self.count >> 32
         sizes = np.bincount(buckets, minlength=self.count)
         block = block[np.argsort(buckets.astype(np.min_scalar_type(self.count)), kind="stable")]
         starts = []
-        for strand, offsets in zip(block.strands(), block.offsets(np.cumsum([0, *sizes])), strict=True):
-            starts.append((self._file.tell() if self._file else 0) + offsets * strand.itemsize)
-            self._file = self._space.write(self._file, strand)
+        for buffer, offsets in zip(block.buffers(), block.offsets(np.cumsum([0, *sizes])), strict=True):
+            starts.append((self._file.tell() if self._file else 0) + offsets * buffer.itemsize)
+            self._file = self._space.write(self._file, buffer)
         self._pieces.append(np.array(starts))
         self.sizes += sizes
 
@@ -167,15 +155,15 @@ class _Buckets:
             self._file.close()
 
     def _read(self, spans: np.ndarray) -> Block:
-        """`spans`: [piece, strand, start or stop]."""
+        """Read the parts of the file in `spans`, whose axes are the piece, the buffer, and start or stop."""
         assert self._file is not None
-        strands = []
-        for like, own in zip(self.like.strands(), spans.swapaxes(0, 1), strict=True):
+        buffers = []
+        for like, own in zip(self.like.buffers(), spans.swapaxes(0, 1), strict=True):
             data, filled = np.empty(np.diff(own).sum(), np.uint8), 0
             for start, stop in own.tolist():
                 self._space.read(self._file, start, data[filled : (filled := filled + stop - start)])
-            strands.append(data.view(like.dtype))
-        return self.like.of_strands(strands)
+            buffers.append(data.view(like.dtype))
+        return self.like.of_buffers(buffers)
 
 
 class _OnDisk:
@@ -211,17 +199,16 @@ class _OnDisk:
         return block, np.argsort(self._keys(block.places, epoch))
 
     def _dealt(self, epoch: int) -> _Buckets:
-        """The first epoch's file stays, for the others to be dealt from. So does the last other, for a borrower."""
+        """The first epoch's file stays, for the others to be dealt from. So does the latest, for row fetches."""
         if epoch not in self._files:
             for old in list(self._files)[1:-1]:
                 self._files.pop(old).close()
             first = self._files[0]
-            file = _Buckets(first.like, first.count, partial(_in_epoch, self._keys, epoch), self._space)
+            file = _Buckets(first.like, first.count, self._keys, epoch, self._space)
             for piece in first.pieces():
                 file.deal(piece)
             self._files[epoch] = file
         return self._files[epoch]
 
 
-def _in_epoch(keys: Keys, epoch: int, places: np.ndarray) -> np.ndarray:
-    return keys(places, epoch)
+Store = _InMemory | _OnDisk  # any thread may read `rows`, by their positions in an epoch's order

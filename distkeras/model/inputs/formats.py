@@ -8,20 +8,9 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distkeras.data.columns import numbers
+from distkeras.data.columns import numbers, shapes
 from distkeras.data.columns.decode import Format, Kind
-from distkeras.data.columns.shapes import (
-    OpenShape,
-    Shape,
-    depth,
-    fit_shape,
-    is_binary,
-    is_list,
-    is_text,
-    leaf_type,
-    leaves,
-    row_shape,
-)
+from distkeras.data.columns.shapes import OpenShape, Shape, depth, is_binary, is_list, is_text
 from distkeras.errors import DataError
 from distkeras.model.inputs.signature import Port
 
@@ -36,12 +25,12 @@ def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: 
         return Format(kind=Kind.BINARY)
     if is_text(column.type) and (indirect or port.dtype == "string" or _is_free_text(column, port)):
         return Format(kind=Kind.TEXT)
-    holds_texts = is_list(column.type) and _holds_texts(column, port, indirect)
+    holds_texts = is_list(column.type) and _holds_texts(shapes.leaves(column), port, indirect)
     if holds_texts and indirect:
         return Format(kind=Kind.TEXTS, axes=(None,) * depth(column.type))
     if holds_texts and port.shape is not None and len(port.shape) == depth(column.type):
         return Format(kind=Kind.TEXTS, axes=port.shape)
-    seen = Counter(row_shape(column, row) for row in range(len(column)))
+    seen = Counter(shapes.row_shape(column, row) for row in range(len(column)))
     found = [shape for shape, _ in seen.most_common() if shape is not None and 0 not in shape]
     whole = "int" in (port.dtype or "")
     if not found and port.shape == (None,) and depth(column.type) == 1:
@@ -55,7 +44,7 @@ def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: 
         return Format(found[0][1:], Kind.SEQUENCE, whole)
     shape = found[0]
     if port.is_input and port.shape is not None and len(port.columns) == 1 and not indirect:
-        fitting = [each for each in found if fit_shape(each, port.shape) is not None]
+        fitting = [each for each in found if shapes.fit_shape(each, port.shape) is not None]
         if not fitting:
             raise NoUsableRow(
                 f"Column {name!r} has rows of shape {shape}, but {port.role} expects {port.shape}. "
@@ -84,18 +73,18 @@ def with_axes(form: Format, axes: OpenShape) -> Format:
     return Format(tuple(filter(None, axes[1:])), Kind.SEQUENCE, form.whole)
 
 
-def _holds_texts(column: pa.Array, port: Port, indirect: bool) -> bool:
-    kind = leaf_type(column.type)
-    if not is_text(kind):
-        return is_binary(kind)
+def _holds_texts(items: pa.Array, port: Port, indirect: bool) -> bool:
+    """Whether the innermost items of arrays stay text, and are not read as numbers."""
+    if not is_text(items.type):
+        return is_binary(items.type)
     if indirect:
-        return port.dtype == "string" or not len(leaves(column)) or _is_no_number(leaves(column))
-    return port.dtype == "string" or _is_free_text(column, port)
+        return port.dtype == "string" or not len(items) or _is_no_number(items)
+    return port.dtype == "string" or _is_free_text(items, port)
 
 
-def _is_free_text(column: pa.Array, port: Port) -> bool:
+def _is_free_text(texts: pa.Array, port: Port) -> bool:
     """An input that declares no type gets text as text, unless most of it reads as numbers."""
-    return port.is_input and port.dtype is None and len(port.columns) == 1 and _is_no_number(leaves(column))
+    return port.is_input and port.dtype is None and len(port.columns) == 1 and _is_no_number(texts)
 
 
 def _is_no_number(texts: pa.Array) -> bool:
