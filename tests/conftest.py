@@ -67,7 +67,7 @@ def quicker_pickling():
 
 @pytest.fixture
 def compiled_once(monkeypatch):
-    """The test's simulated runs share their compiled replicas, so they must all have the same model and optimizer."""
+    """The test's simulated runs reuse the first one's replicas, so they must all have the same model and optimizer."""
     from distkeras.simulation import launcher
 
     def compiled(plan, archive):

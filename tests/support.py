@@ -121,6 +121,10 @@ on_tensorflow = pytest.mark.backend("tensorflow")
 def slow_except(cases, *quick, tensorflow=()):
     """Parameters of which `make test` runs only the `quick` ones. Some may be for `tensorflow` alone."""
     assert all(case in cases for case in quick)
-    values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    marks = [[pytest.mark.slow] * (case not in quick) + [on_tensorflow] * (case in tensorflow) for case in cases]
-    return [pytest.param(*each, marks=mark) for each, mark in zip(values, marks, strict=True)]
+    parameters = []
+    for case in cases:
+        marks = [] if case in quick else [pytest.mark.slow]
+        if case in tensorflow:
+            marks.append(on_tensorflow)
+        parameters.append(pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=marks))
+    return parameters

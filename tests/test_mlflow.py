@@ -44,12 +44,12 @@ def logged(mlflow, run, name):
 
 
 @pytest.mark.parametrize("way", ["autolog", "callback"])
-def test_a_run_logs_its_metrics_its_settings_and_the_model(mlflow, spark, redis_url, way):
+def test_a_run_logs_its_metrics_its_settings_and_the_model(mlflow, redis_url, way):
     if way == "autolog":
         mlflow.keras.autolog()
-    callbacks = [mlflow.keras.MlflowCallback()] * (way == "callback")
+    callbacks = [mlflow.keras.MlflowCallback()] if way == "callback" else []
     trainer = DOWNPOUR(classifier(), callbacks=callbacks, redis_url=redis_url, **OPTIONS)
-    trained = trainer.train(frame(spark, X, Y), validation=0.25)
+    trained = trainer.simulate((X, Y), validation=0.25)
     (run,) = runs(mlflow)
     assert (run.info.status, mlflow.active_run()) == ("FINISHED", None)
     for name in ("loss", "val_accuracy"):

@@ -46,6 +46,7 @@ def test_another_backends_checkpoint_is_continued(tmp_path, uninterrupted, write
     assert_same_weights(trained, uninterrupted, 1e-4)
 
 
+@pytest.mark.slow
 def test_workers_load_the_drivers_backend_alone_and_keep_to_the_tasks_threads(tmp_path):
     code = """
         import json, pathlib, sys, time, keras, numpy as np

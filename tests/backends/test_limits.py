@@ -101,10 +101,10 @@ def test_an_optimizer_of_torchs_own_is_refused():
 @pytest.mark.parametrize(
     ("driver", "given", "suits", "wanted"),
     [
-        (True, "auto", True, False),
+        pytest.param(True, "auto", True, False, marks=pytest.mark.beyond_core),
         (False, "auto", True, True),
-        (False, "auto", False, False),
-        (True, False, True, False),
+        pytest.param(False, "auto", False, False, marks=pytest.mark.beyond_core),
+        pytest.param(True, False, True, False, marks=pytest.mark.beyond_core),
     ],
 )
 def test_automatic_jit_is_resolved_where_the_worker_runs(monkeypatch, driver, given, suits, wanted):

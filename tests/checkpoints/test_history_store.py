@@ -69,6 +69,7 @@ def test_a_lost_part_of_the_history_does_not_cost_the_checkpoint(tmp_path, damag
     assert_same(run.epochs(12).history, Run(tmp_path).history)
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_a_resumed_run_has_the_history_from_the_files(tmp_path, monkeypatch):
     monkeypatch.setattr(history_store, "TABLE_ROWS", 3)
     monkeypatch.setattr(history_store, "COMMITS", 15)

@@ -58,6 +58,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("kind", slow_except([AllReduce, DiLoCo], DiLoCo))
 @pytest.mark.contract
+@pytest.mark.beyond_core
 def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_of_an_epoch(kind, tmp_path, crash_after):
     whole = sensitive(kind, tmp_path, validation_every=20, callbacks=None)
     options = {"checkpoint_dir": tmp_path / "kept", "cluster": OFTEN, "validation_every": 20, "callbacks": None}
@@ -75,6 +76,7 @@ def test_a_synchronous_run_goes_on_to_the_same_bits_from_the_middle_or_the_end_o
 
 
 @pytest.mark.parametrize("rows", slow_except([5, 48, 70, 100], 48))
+@pytest.mark.usefixtures("compiled_once")
 def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash_after, rows):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "communication_window": 5, "warmup_steps": 3, "seed": 0}
@@ -89,6 +91,7 @@ def test_an_asynchronous_run_goes_on_with_every_row_counted_once(tmp_path, crash
 
 
 @pytest.mark.parametrize("kind", slow_except([AllReduce, AveragingTrainer, Forecast], Forecast))
+@pytest.mark.usefixtures("compiled_once")
 def test_a_run_with_nothing_left_to_train_tells_what_its_workers_had_done(kind, tmp_path):
     def run():
         trainer = sensitive(kind, tmp_path, checkpoint_dir=tmp_path / "kept", resume=True, callbacks=None)
@@ -103,6 +106,7 @@ def test_a_run_with_nothing_left_to_train_tells_what_its_workers_had_done(kind, 
     assert again.get_history() == first.get_history() != []
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_a_run_that_has_shared_rows_and_may_no_longer_says_that_its_workers_start_afresh(tmp_path, crash_after):
     def trainer(**more):
         options = {"checkpoint_dir": tmp_path / "kept", "num_epoch": 6, "seed": 0}
@@ -131,6 +135,7 @@ def test_with_another_number_of_workers_the_epoch_under_way_begins_again(kind, t
     assert epochs["loss"][0] == first.history.epochs["loss"][0] > epochs["loss"][1]
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_forecast_goes_on_with_the_growth_of_windows_that_it_began_with(tmp_path, crash_after, monkeypatch):
     options = {"num_workers": 2, "batch_size": 1, "checkpoint_dir": tmp_path, "cluster": OFTEN, "resume": True}
     with crash_after(10):
@@ -256,6 +261,7 @@ def stop_and_resume(folder, train, epochs, lag=0):
 
 
 @pytest.mark.parametrize("epochs", [10, 20], ids=["to fewer epochs", "exactly"])
+@pytest.mark.usefixtures("compiled_once")
 def test_an_asynchronous_checkpoint_holds_the_epoch_that_it_names_however_late_the_driver_is(tmp_path, epochs):
     cluster = partial(FaultyCluster, faults=[Fault(Harm.FREEZE, DRIVER, Moment.LISTEN, 3, seconds=9)])
     stop_and_resume(tmp_path, lambda trainer, *data: trainer.simulate(data, cluster=cluster()), epochs)

@@ -68,6 +68,7 @@ def test_workers_wait_for_a_driver_that_is_far_behind(held, tmp_path, checkpoint
     assert trainer.history.workers["waiting_seconds"].min() > 30
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_nobody_waits_for_a_late_worker_and_every_sync_point_is_still_validated_on_its_own_model(held, monkeypatch):
     roomy, expected = train(LATE)
     assert max(held) == EPOCHS * 2 // 3 - 1, "all that the other two can pass, but for the one that the driver is at"
@@ -82,6 +83,7 @@ def test_nobody_waits_for_a_late_worker_and_every_sync_point_is_still_validated_
     assert distance(trained, expected) == 0
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_sync_points_for_which_the_disk_has_no_room_either_are_not_validated(monkeypatch, tmp_path):
     roomy, expected = train(LATE)
     monkeypatch.setattr(backpressure, "MEMORY_BYTES", 1)

@@ -168,7 +168,8 @@ def random_case(seed, folder, family=None):
     family = family or [*FAMILIES, "DOWNPOUR", "DOWNPOUR"][seed % (len(FAMILIES) + 2)]
     options = chance.choice([{}, {}, {"checkpoint_dir": folder / str(seed)}])
     harms = [Harm.KILL, Harm.KILL, Harm.KILL_JOB, Harm.FREEZE, Harm.FREEZE, Harm.HANG]
-    harms += [Harm.CUT] * (family != "SingleTrainer")
+    if family != "SingleTrainer":
+        harms.append(Harm.CUT)
     if family not in SYNCHRONOUS:
         harms += [Harm.FREEZE, Harm.LOSE_REPLY, *OF_THE_CENTRE]
         options |= chance.choice([{}, {"max_staleness": 1}]) | chance.choice([{}, {}, {"warmup_steps": 3}])

@@ -44,6 +44,7 @@ def test_replaying_a_real_runs_commits_gives_its_weights(spark, kind):
 
 
 @pytest.mark.parametrize("overlap", slow_except([False, True], False))
+@pytest.mark.usefixtures("compiled_once")
 def test_a_replay_follows_an_elastic_worker_that_rests_and_then_takes_over_rows(overlap):
     """It goes on from its own weights, so it does not read the centre where the others would."""
     trainer = AEASGD(classifier(), num_workers=3, batch_size=2, communication_window=2, overlap=overlap, seed=0)
@@ -52,6 +53,7 @@ def test_a_replay_follows_an_elastic_worker_that_rests_and_then_takes_over_rows(
     assert_same_weights(trainer.simulate(blobs(200), cluster=SimulatedCluster(replay=trainer.history)), trained)
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_a_replay_of_another_run_is_refused():
     trainer = DOWNPOUR(classifier(), num_workers=2, batch_size=1)
     trainer.simulate(blobs(40))
@@ -92,6 +94,7 @@ def seconds(kind, workers=4, options=(), **cluster):
     return trainer.history.epochs["seconds"][0]
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_virtual_time_by_hand():
     """Each of 4 workers has 10 steps. The model has 115 weights: 460 bytes, in slices of 128."""
     assert seconds(Trainer, speeds=[1, 0.5]) == 20

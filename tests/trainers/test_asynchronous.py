@@ -138,10 +138,10 @@ def test_workers_do_not_wait_for_the_driver_at_the_end_of_an_epoch(spark, redis_
     assert (np.diff(trainer.history.epochs["val_loss"]) < 0).all(), "each epoch is validated on its own centre"
 
 
-def test_one_worker_warms_up_alone_and_undamped(spark):
+def test_one_worker_warms_up_alone_and_undamped():
     model, (x, y) = classifier("sgd"), blobs(96)
     trainer = AGN(model, num_workers=2, batch_size=4, warmup_steps=7, communication_window=3, validation_every=28)
-    trainer.train(frame(spark, x, y), shuffle=False, validation=frame(spark, x, y))
+    trainer.simulate((x, y), shuffle=False, validation=(x, y))
     assert trainer.history.commits[["worker", "rows"]][:3].values.tolist() == [[0, 12], [0, 12], [0, 4]]
     assert trainer.history.commits["rows"].sum() == 96
     model.fit(x[::2][:28], y[::2][:28], batch_size=4, shuffle=False, verbose=0)
@@ -176,6 +176,7 @@ def test_default_windows(kind, workers, window):
     assert trainer.history.commits["rows"].max() == window
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_the_window_of_forecast_grows_unless_it_is_given():
     def windows(**options):
         trainer = Forecast(classifier(), num_workers=2, batch_size=1, **options)

@@ -13,11 +13,14 @@ X, Y = blobs(48)
 MISLABELLED = X, (Y + 1) % 3  # validation on which every epoch is worse than the last
 
 
-def against_fit(spark, make_callbacks, epochs=4):
-    """Train with AllReduce on Spark and with `fit`, each with its own callbacks, and require the same model."""
+def against_fit(make_callbacks, epochs=4, spark=None):
+    """Train with AllReduce and with `fit`, each with its own callbacks, and require the same model."""
     model, own, theirs = classifier(keras.optimizers.SGD(0.2, momentum=0.5)), make_callbacks(), make_callbacks()
     trainer = Trainer(model, num_workers=2, batch_size=6, num_epoch=epochs, callbacks=own, callback_steps=1)
-    trained = trainer.train(frame(spark, X, Y), shuffle=False, validation=frame(spark, *MISLABELLED))
+    if spark:
+        trained = trainer.train(frame(spark, X, Y), shuffle=False, validation=frame(spark, *MISLABELLED))
+    else:
+        trained = trainer.simulate((X, Y), shuffle=False, validation=MISLABELLED)
     model.fit(X, Y, 12, epochs, verbose=0, callbacks=theirs, validation_data=MISLABELLED, shuffle=False)
     assert_same_weights(trained, model)
     assert trained.history.history.keys() == model.history.history.keys()
@@ -26,22 +29,20 @@ def against_fit(spark, make_callbacks, epochs=4):
     return trainer, trained, own, theirs
 
 
-def test_early_stopping_restores_the_best_weights(spark):
-    trainer, trained, *_ = against_fit(
-        spark, lambda: [callbacks.EarlyStopping(patience=2, restore_best_weights=True)], 9
-    )
+def test_early_stopping_restores_the_best_weights():
+    trainer, trained, *_ = against_fit(lambda: [callbacks.EarlyStopping(patience=2, restore_best_weights=True)], 9)
     assert len(trainer.history.epochs) == 3
     assert trained.evaluate(*MISLABELLED, verbose=0)[0] == pytest.approx(trainer.history.epochs["val_loss"][0])
 
 
-def test_learning_rates_reach_the_workers(spark):
+def test_learning_rates_reach_the_workers():
     def make():
         return [
             callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.7),
             callbacks.ReduceLROnPlateau("val_accuracy", 0.5, 1),
         ]
 
-    assert float(against_fit(spark, make)[1].optimizer.learning_rate) < 0.2 * 0.7**4 * 0.6
+    assert float(against_fit(make)[1].optimizer.learning_rate) < 0.2 * 0.7**4 * 0.6
 
 
 class Recorder(callbacks.Callback):
@@ -84,7 +85,7 @@ class Meddler(callbacks.Callback):
 
 
 def test_users_callbacks_see_and_steer_what_they_would_in_fit(spark):
-    _, trained, own, theirs = against_fit(spark, lambda: [Recorder(), Meddler()])
+    _, trained, own, theirs = against_fit(lambda: [Recorder(), Meddler()], spark=spark)
     assert int(trained.optimizer.iterations) == 10
     assert own[0].calls == theirs[0].calls
     np.testing.assert_allclose(own[0].losses, theirs[0].losses, rtol=1e-5)
@@ -98,7 +99,7 @@ def test_batch_hooks_fire_every_callback_steps_and_at_the_end_of_an_epoch(kind):
 
 
 @pytest.mark.parametrize("kind", slow_except([Trainer, DOWNPOUR], DOWNPOUR))
-def test_checkpoints_and_logs_are_written(spark, tmp_path, kind):
+def test_checkpoints_and_logs_are_written(tmp_path, kind):
     listed = [
         callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
         callbacks.ModelCheckpoint(tmp_path / "best.keras", "val_accuracy", save_best_only=True),
@@ -107,7 +108,7 @@ def test_checkpoints_and_logs_are_written(spark, tmp_path, kind):
         callbacks.TerminateOnNaN(),
     ]
     trainer = kind(classifier(keras.optimizers.Adam(0.01)), num_workers=2, batch_size=4, num_epoch=3, callbacks=listed)
-    trained = trainer.train(frame(spark, X, Y), validation=frame(spark, X, Y))
+    trained = trainer.simulate((X, Y), validation=(X, Y))
     epochs = trainer.history.epochs
 
     saved = [keras.saving.load_model(tmp_path / f"{name}.keras") for name in (1, 3, "best")]

@@ -28,6 +28,7 @@ def test_a_run_shrinks_and_grows_and_neither_is_a_failure(family):
     slow_except([(AllReduce, {}), (AllReduce, {"synchronized": True}), (DiLoCo, {"overlap": True})], (AllReduce, {})),
 )
 @pytest.mark.contract
+@pytest.mark.beyond_core
 def test_five_workers_in_three_slots_give_what_five_slots_would(spark, tmp_path, kind, options):
     trainer = sensitive(kind, tmp_path, num_workers=5, min_workers=2, **options)
     trained = trainer.train(**sensitive_data(spark))

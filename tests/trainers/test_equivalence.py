@@ -108,7 +108,7 @@ RARER = {
     "eager": lambda: (classifier(sgd(), run_eagerly=True), X, Y, None),
 }
 CASES = COMMON | RARER
-QUICK = ["momentum", "schedule", "constraints", "regularizers", "sum", "loss scale", "ema"]
+QUICK = ["sum", "loss scale", "ema"]  # the zoo has momentum, schedules, constraints and regularizers too
 
 
 @cache
@@ -153,10 +153,10 @@ def test_so_does_every_optimizer_and_loss_in_the_simulator(case, workers):
     check(case, model, trainer.simulate(data, shuffle=False), trainer)
 
 
-def test_training_goes_on_from_the_optimizer_state_as_a_second_fit_does(spark):
-    model, data = CASES["adam"]()[0], frame(spark, X, Y)
+def test_training_goes_on_from_the_optimizer_state_as_a_second_fit_does():
+    model = CASES["adam"]()[0]
     for workers in (2, 3):
-        model = Trainer(model, num_workers=workers, batch_size=COMBINED // workers).train(data, shuffle=False)
+        model = Trainer(model, num_workers=workers, batch_size=COMBINED // workers).simulate((X, Y), shuffle=False)
     assert_same_weights(model, fitted("adam")[0])
 
 

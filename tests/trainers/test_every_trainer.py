@@ -70,6 +70,7 @@ def test_a_whole_run_on_spark(spark, name):
 
 @pytest.mark.parametrize("name", slow_except(TRAINERS, *(TRAINERS.keys() - MUCH_LIKE_ANOTHER)))
 @pytest.mark.contract
+@pytest.mark.beyond_core
 def test_a_whole_run_in_the_simulator(name):
     history = whole_run(name, lambda trainer, data, validation: trainer.simulate(data, validation=validation))
     assert history.events.empty

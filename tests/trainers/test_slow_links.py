@@ -31,6 +31,7 @@ def wide(optimizer="sgd"):
 
 
 @pytest.mark.parametrize(("kind", "latency"), [(DiLoCo, 2.5), (Forecast, 1.25)])
+@pytest.mark.usefixtures("compiled_once")
 def test_an_exchange_that_takes_as_long_as_a_window_is_hidden(kind, latency):
     def run(overlap):
         trainer = kind(classifier(), num_workers=4, batch_size=1, communication_window=5, overlap=overlap, seed=0)
@@ -69,6 +70,7 @@ def test_what_is_not_finite_stays_so(kind, value):
 @pytest.mark.parametrize(
     ("kind", "compression", "ratio"), [(AllReduce, "bfloat16", 2), (DiLoCo, "bfloat16", 2), (DiLoCo, "int8", 4)]
 )
+@pytest.mark.usefixtures("compiled_once")
 def test_rounding_saves_bytes_and_its_errors_do_not_add_up(kind, compression, ratio):
     plain, small = (kind(wide(), num_workers=3, batch_size=1, seed=0, compression=c) for c in (None, compression))
     exact, rounded = plain.simulate(blobs(900)), small.simulate(blobs(900))

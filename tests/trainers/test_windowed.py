@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from distkeras.trainers import AveragingTrainer, DiLoCo, EnsembleTrainer
-from tests.support import blobs, classifier, distance, frame
+from tests.support import blobs, classifier, distance
 
 X, Y = blobs(27)  # shares of 14 and 13, in batches of 4 and windows of 3: the last window has 2 rows and 1
 
@@ -26,14 +26,14 @@ def by_hand(optimizer, outer):
     return replicas[0]
 
 
-def train(kind, optimizer, spark=None, **options):
+def train(kind, optimizer, **options):
     trainer = kind(classifier(optimizer), num_workers=2, batch_size=4, num_epoch=2, communication_window=3, **options)
-    return trainer.train(frame(spark, X, Y), shuffle=False) if spark else trainer.simulate((X, Y), shuffle=False)
+    return trainer.simulate((X, Y), shuffle=False)
 
 
-def test_averaging_takes_the_row_weighted_mean_and_workers_keep_their_optimizer(spark):
+def test_averaging_takes_the_row_weighted_mean_and_workers_keep_their_optimizer():
     expected = by_hand(lambda: keras.optimizers.Adam(0.02), lambda i, centre, mean: mean)
-    assert distance(train(AveragingTrainer, keras.optimizers.Adam(0.02), spark), expected) < 1e-5
+    assert distance(train(AveragingTrainer, keras.optimizers.Adam(0.02)), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,7 @@ def test_diloco_has_outer_momentum_in_place_of_the_workers(given, in_the_worker,
     assert trained.optimizer.get_config() == optimizer.get_config()
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_validating_more_often_does_not_change_the_model():
     def run(**options):
         trainer = AveragingTrainer(classifier(), num_workers=2, batch_size=2, communication_window=3, seed=0, **options)

@@ -161,4 +161,4 @@ def test_workers_that_have_no_port_for_a_row_server_keep_their_rows(spark, tmp_p
 def test_workers_that_queue_at_the_centre_say_so(servers, queues):
     cluster = SimulatedCluster(step_seconds=0.01, bandwidth=2e4, servers=servers)
     found = simulated(DOWNPOUR, cluster).events
-    assert [("more servers or a Redis Cluster" in text) for text in found["detail"]] == [True] * queues
+    assert [("more servers or a Redis Cluster" in text) for text in found["detail"]] == ([True] if queues else [])
