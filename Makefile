@@ -1,9 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
+PROCESSES ?= 2
+pytest_in = $(1)/bin/python -m pytest --numprocesses $(PROCESSES) --dist loadgroup
+PYTEST = $(call pytest_in,$(VENV))
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: demo test test-all test-cluster test-oldest test-oldest-all test-middle test-jax test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup system-packages
+NEWEST = test-newest-tensorflow test-newest-jax test-newest-torch
+
+.PHONY: demo test test-all test-cluster test-core test-newest $(NEWEST) test-oldest test-oldest-all test-middle test-jax
+.PHONY: test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup
+.PHONY: system-packages
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -21,20 +27,30 @@ test-cluster: setup
 
 # The contract suite in other environments. TESTS=tests/zoo runs the patterns of model instead.
 TESTS ?= -m "contract and not slow"
-pytest_in = .venvs/$(1)/bin/python -m pytest --numprocesses 2 --dist loadgroup $(TESTS) $(ARGS)
+
+# Its core on the newest libraries and on every floor, and the core of `test-cluster`.
+test-core: override ARGS += -m core
+test-core: test-cluster test-newest test-oldest
+
+# On each backend, with the libraries that a plain `pip install` takes.
+test-newest: $(NEWEST)
+
+$(NEWEST): test-newest-%: .venvs/newest/.installed
+	KERAS_BACKEND=$* $(call pytest_in,.venvs/newest) $(TESTS) $(ARGS)
 
 test-oldest test-middle: test-%: .venvs/%/.installed
-	$(call pytest_in,$*)
+	$(call pytest_in,.venvs/$*) $(TESTS) $(ARGS)
 
 # Every test but the notebook whose preset Keras 3.9's keras-hub cannot load.
 # PySpark 3.5 has no Connect server, so its client talks to one of Spark 4.0.
 test-oldest-all: .venvs/oldest/.installed
 	.venvs/oldest/bin/python -m pip install --quiet --requirement requirements/oldest.txt --editable ".[dev,mlflow]"
 	.venvs/oldest/bin/python -m pip install --quiet --no-deps --target .venvs/oldest/server pyspark==4.0.0
-	.venvs/oldest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k "not 9_fine_tuning" $(ARGS)
+	$(call pytest_in,.venvs/oldest) -k "not 9_fine_tuning" $(ARGS)
 
+# Pinned releases of the other backends, without TensorFlow.
 test-jax test-torch: test-%: .venvs/others/.installed
-	KERAS_BACKEND=$* $(call pytest_in,others)
+	KERAS_BACKEND=$* $(call pytest_in,.venvs/others) $(TESTS) $(ARGS)
 
 # The tests of Redis against Valkey, whose package from conda-forge also has a `redis-server`.
 test-valkey: setup .venvs/valkey
@@ -43,7 +59,15 @@ test-valkey: setup .venvs/valkey
 .venvs/valkey:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge valkey-server
 
-environments: setup .venvs/oldest/.installed .venvs/others/.installed
+# What `test-core` and `test-valkey` need beside `setup`.
+environments: .venvs/newest/.installed .venvs/oldest/.installed .venvs/valkey
+
+# What a user gets today: no pins and no constraints. Delete the folder to take newer releases.
+.venvs/newest/.installed: setup.cfg requirements/core.txt requirements/default.txt requirements/testing.txt | system-packages
+	@echo "Installing distkeras with the newest libraries into $(@D)"
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/testing.txt --editable ".[jax,torch]"
+	@touch $@
 
 .venvs/middle/.installed: PYTHON = python3.13
 .venvs/%/.installed: requirements/%.txt requirements/core.txt requirements/testing.txt | system-packages
