@@ -174,6 +174,7 @@ class Objects(Protocol):
 
     def revive(self, thing: Any) -> None:
         """Give the copy of an object what `attributes_to_send` left out."""
+        return
 
 
 class Swap(Protocol):

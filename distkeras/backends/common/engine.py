@@ -46,9 +46,7 @@ class Compiled(Protocol):
 class RowWise(Protocol):
     """A replica's tables. `read` and `write` are for use inside a compiled function."""
 
-    @property
-    def ids_of(self) -> Callable[[Batch], list[np.ndarray]]:
-        """The ids that a training step on a batch would look up in each table."""
+    ids_of: Callable[[Batch], list[np.ndarray]]  # the ids that a training step on a batch looks up in each table
 
     def read(self, variable: keras.Variable, ids: Any) -> Any: ...
     def write(self, variable: keras.Variable, ids: Any, rows: Any) -> None: ...
