@@ -38,9 +38,10 @@ ON_SPARK = [
     "own_loss_metric_schedule_and_optimizer",
     "a_layer_that_holds_a_lock_and_a_compiled_function",
 ]
-QUICK = ["lora", "changes_after_construction", "in_batch_negatives", "subclass_without_a_configuration"]
-QUICK += ["endpoint_layer", "spectral_normalization", "statistics_that_the_forward_pass_keeps", "feature_space"]
-ON_SPARK, QUICK = ([name for name in names if name in PATTERNS] for names in (ON_SPARK, QUICK))  # on this backend
+ON_SPARK = [name for name in ON_SPARK if name in PATTERNS]  # on this backend
+# One worker runs Keras's own step as it is, so one stock layer is much like another there.
+STOCK = {"a_deep_application", *(name for name, make in PATTERNS.items() if make.__module__ == stock.__name__)}
+QUICK_ALONE = [*PATTERNS.keys() - STOCK, "lora", "spectral_normalization"]
 
 
 def made(name):
@@ -67,34 +68,46 @@ def warning_only_of(expected):
     assert all(re.search(expected, text) for text in ours), ours
 
 
-def check(name, train, **options):
+def check(name, train, workers, **options):
+    """Several workers run AllReduce. One runs the loop of local steps that all the other trainers have."""
     case, expected = made(name), fitted(name)
     before = case.model.get_weights()
-    options |= {"num_epoch": EPOCHS, "verbose": 0, **case.options}
-    with warning_only_of(case.warning):
-        together = train(Trainer(case.model, num_workers=2, batch_size=COMBINED // 2, **options), case)
-    with warning_only_of(None):
-        kind = SingleTrainer if case.has_steps else partial(DOWNPOUR, num_workers=1, communication_window=3)
-        alone = train(kind(case.model, batch_size=COMBINED, **options), case)
+    kind = Trainer
+    if workers == 1:
+        kind = SingleTrainer if case.has_steps else partial(DOWNPOUR, communication_window=3)
+    options |= {"num_workers": workers, "batch_size": COMBINED // workers, "num_epoch": EPOCHS, "verbose": 0}
+    with warning_only_of(case.warning if workers > 1 else None):
+        trained = train(kind(case.model, **options | case.options), case)
     assert all(map(np.array_equal, before, case.model.get_weights())), "the caller's model is left alone"
     if not before:
         case.model(case.x)
     assert distance(case.model, expected) > 10 * case.tolerance, "the pattern must move the weights"
-    assert_same_weights(alone, expected, case.tolerance)
-    if case.differs:
-        assert distance(together, expected) > case.tolerance, "or the warning is a false alarm"
+    if case.differs and workers > 1:
+        assert distance(trained, expected) > case.tolerance, "or the warning is a false alarm"
     else:
-        assert_same_weights(together, expected, case.tolerance)
+        assert_same_weights(trained, expected, case.tolerance)
 
 
-@pytest.mark.parametrize("name", slow_except(PATTERNS, *QUICK))
-def test_in_the_simulator(name):
-    check(name, lambda trainer, case: trainer.simulate((case.x, case.y, case.weights), shuffle=False))
+def simulate(trainer, case):
+    return trainer.simulate((case.x, case.y, case.weights), shuffle=False)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_two_workers_in_the_simulator(name):
+    check(name, simulate, 2)
+
+
+@pytest.mark.parametrize("name", slow_except(PATTERNS, *QUICK_ALONE))
+def test_one_worker_in_the_simulator(name):
+    check(name, simulate, 1)
 
 
 @pytest.mark.parametrize("name", slow_except(ON_SPARK, "gan"))
 @pytest.mark.contract
+@pytest.mark.beyond_core
 def test_on_spark(spark, name):
     case = made(name)
     data = frame(spark, label=case.y, **case.x if isinstance(case.x, dict) else {"features": case.x})
-    check(name, lambda trainer, _: trainer.train(data, shuffle=False), label_col=None if case.y is None else "label")
+    label_col = None if case.y is None else "label"
+    for workers in (2, 1):
+        check(name, lambda trainer, _: trainer.train(data, shuffle=False), workers, label_col=label_col)
