@@ -1,7 +1,7 @@
 """The README's first example, read from the README, against Keras's `fit` on the same batches.
 
-Its training is chaotic: after the 1,407 steps, `fit` is a quarter of the way off its own result if only the rows within
-each batch are reversed. So weights are compared over a dozen steps at most, where rounding is still small.
+Its training is chaotic: if only the rows within each batch are reversed, `fit`'s weights after all 1,407 steps change by
+a quarter of the distance that they have moved. So weights are compared over a dozen steps at most.
 """
 
 import re
@@ -19,7 +19,7 @@ from distkeras.data.partitioning import RowAssignment
 from tests.support import ROOT, places_of, run_python
 
 pytestmark = pytest.mark.contract
-TOLERANCE = 0.01  # of `deviation`
+TOLERANCE = 0.01  # of `deviation`, which rounding keeps below 0.0001 and other batches take above 0.4
 
 
 def run_example(**options):
@@ -93,9 +93,12 @@ def test_on_the_first_rows_it_gives_the_weights_and_the_logs_of_fit(spark, tmp_p
 
 def follow_the_whole_example():
     """Every ten steps, `fit` goes on from the run's own state, and must arrive where the run did."""
+
+    def record(batch, logs):
+        states.append(state_of(watching.model))
+
+    states, watching = [], keras.callbacks.LambdaCallback(on_train_batch_end=record)
     (x, y), test = datasets.fashion_mnist_arrays()
-    states = []
-    watching = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: states.append(state_of(watching.model)))
     example = run_example(callbacks=[watching], callback_steps=10)
     trainer, model, trained = example["trainer"], example["model"], example["trained"]
     assert all(map(np.array_equal, states[-1], state_of(trained)))

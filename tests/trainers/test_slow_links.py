@@ -68,7 +68,8 @@ def test_what_is_not_finite_stays_so(kind, value):
 
 
 @pytest.mark.parametrize(
-    ("kind", "compression", "ratio"), [(AllReduce, "bfloat16", 2), (DiLoCo, "bfloat16", 2), (DiLoCo, "int8", 4)]
+    ("kind", "compression", "ratio"),
+    [(AllReduce, "bfloat16", 2), pytest.param(DiLoCo, "bfloat16", 2, marks=pytest.mark.slow), (DiLoCo, "int8", 4)],
 )
 @pytest.mark.usefixtures("compiled_once")
 def test_rounding_saves_bytes_and_its_errors_do_not_add_up(kind, compression, ratio):

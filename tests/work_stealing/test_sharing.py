@@ -101,12 +101,12 @@ def test_on_spark_every_row_is_used_once_an_epoch(spark, tmp_path, encrypt):
     assert trainer.history.workers["rows_given"][1] > 48
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["the taker", "the owner"])
+@pytest.mark.parametrize("victim", slow_except(["the taker", "the owner"], "the owner"))
 def test_also_if_one_of_them_dies_while_rows_are_fetched(spark, tmp_path, victim):
     """Worker 0 has 72 steps of its own, so in its 77th it trains on worker 1's rows, and has committed some."""
 
     def kill(taker):
-        (taker, *owner)[victim].kill()
+        (taker if victim == "the taker" else owner[0]).kill()
 
     trainer, owner = counting(DOWNPOUR, tmp_path, num_epoch=6, preprocess=slow_worker_one), []
     with striking(tmp_path, "start", owner.append), striking(tmp_path, "step", kill, rank=0, passes=76):
