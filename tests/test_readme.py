@@ -1,7 +1,7 @@
 """The README's first example, read from the README, against Keras's `fit` on the same batches.
 
-Its training is chaotic: if only the rows within each batch are reversed, `fit`'s weights after all 1,407 steps change by
-a quarter of the distance that they have moved. So weights are compared over a dozen steps at most.
+Its training is chaotic: if only the rows within each batch are reversed, `fit`'s weights after all 1,407 steps change
+by a quarter of the distance that they have moved. So weights are compared over a dozen steps at most.
 """
 
 import re
