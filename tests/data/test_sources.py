@@ -20,6 +20,7 @@ ARROW_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
 
 
 @pytest.mark.contract
+@pytest.mark.backend("tensorflow")  # it is about Spark, so one backend is enough
 def test_parquet_is_not_copied_and_gives_the_same_model(spark, tmp_path):
     data, before = frame(spark, *blobs()), dict(spark.sql("set").collect())
     data.coalesce(1).write.parquet(path := (tmp_path / "rows").as_uri())

@@ -22,7 +22,7 @@ from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.internals import to_arrow
 from tests.support import assert_same_weights, blobs, classifier, eventually, frame, from_arrow
 
-pytestmark = pytest.mark.contract
+pytestmark = [pytest.mark.contract, pytest.mark.backend("tensorflow")]  # they are about Spark, so one backend is enough
 
 
 @pytest.mark.parametrize("count", [1, 7, 64])
