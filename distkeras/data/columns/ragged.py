@@ -1,7 +1,7 @@
 """Keeps rows of unequal size end to end, and makes a rectangular array of them only as a batch.
 
 Such a column is a flat array and a length for each row. Arrow arrays would take twice the memory while they are
-joined, and be slower to spill and to draw small batches from. Checkpoints hold digests of these bytes.
+joined. Checkpoints hold digests of these bytes.
 """
 
 from __future__ import annotations
