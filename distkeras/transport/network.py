@@ -22,6 +22,7 @@ class Network:
     encrypted: bool = False
     interface: str | None = None
     worker_host: str | None = None  # may name environment variables of the executor
+    reserved: tuple[str, int] | None = None  # the host and port of a private Redis, which restarts there if it dies
 
     def worker_hosts(self) -> tuple[str, str]:
         """Where its peers reach this worker, and where it listens for them."""

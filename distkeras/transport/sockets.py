@@ -52,7 +52,7 @@ class Sockets:
         gate.linger = 0
         gate.bind("inproc://zeromq.zap.01")
         threading.Thread(target=_keep_gate, args=(gate, credential), name="distkeras-gate", daemon=True).start()
-        return listener, _bind(listener, host, self._network.ports)
+        return listener, _bind(listener, host, self._network)
 
     def connect(self, kind: int, endpoint: str) -> Connection:
         opened = self._open(kind)
@@ -95,11 +95,14 @@ def _keep_gate(gate: zmq.Socket, credential: bytes) -> None:
             gate.send_multipart([version, request, status, b"", b"", b""])
 
 
-def _bind(listener: zmq.Socket, host: str, ports: range | None) -> int:
+def _bind(listener: zmq.Socket, host: str, network: Network) -> int:
+    ports = network.ports
     failure: Exception | None = None
     for port in ports or [0]:
         try:
-            listener.bind(f"tcp://{socket.gethostbyname(host)}:{port}")
+            if (address := socket.gethostbyname(host), port) == network.reserved:
+                raise OSError("the last one is kept for the run's private Redis")
+            listener.bind(f"tcp://{address}:{port}")
         except (zmq.ZMQError, OSError) as error:
             failure = error
         else:

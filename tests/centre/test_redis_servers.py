@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import redis
+import zmq
 
 from distkeras.centre.base import Window
 from distkeras.centre.redis.address import RedisAddress, servers_behind
@@ -21,6 +22,8 @@ from distkeras.centre.redis.connection import address_of
 from distkeras.centre.redis.server import PrivateRedis
 from distkeras.errors import RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.spark.job.launcher import Ports
+from distkeras.transport.sockets import Sockets
 from tests.centre.servers import UsersServer, free_port
 from tests.support import ROOT, eventually, has_ended, loopback, redis_children
 
@@ -134,3 +137,15 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
         address_of(url)
     assert "cret" not in str(raised.value)
     assert raised.value.__context__ is None
+
+
+def test_a_worker_that_starts_while_the_private_server_is_dead_leaves_its_port_free():
+    with ExitStack() as stack:
+        ports = Ports(stack, loopback(ports=range(29400, 29410)), 1, [], None)
+        server = ports.redis._server
+        server.close()
+        _, port = stack.enter_context(closing(Sockets(ports.network))).listen(zmq.ROUTER, "127.0.0.1")
+        assert port != urlsplit(server.url).port
+        server.restart()
+        with redis.Redis.from_url(server.url) as client:
+            assert client.ping()

@@ -28,6 +28,7 @@ class RedisHost:
                 "Use a rediss:// URL or the private server, or pass `ClusterOptions(encrypt=False)`."
             )
         self._server = server = None if urls else stack.enter_context(closing(PrivateRedis(network)))
+        self.reserved = server.endpoint if server else None
         certificate, prefix = server.certificate if server else "", f"distkeras:{secrets.token_hex(8)}"
         found = (servers_behind(url, network.timeout, certificate) for url in ([server.url] if server else urls))
         servers = [each for behind in found for each in behind]

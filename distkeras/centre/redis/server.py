@@ -49,6 +49,10 @@ class PrivateRedis:
             f"{'rediss' if network.encrypted else 'redis'}://:{self._password}@{network.driver_host}:{self._port}"
         )
 
+    @property
+    def endpoint(self) -> tuple[str, int]:
+        return self._host, self._port
+
     def restart(self) -> None:
         """Start an empty server at the same URL."""
         self.close()

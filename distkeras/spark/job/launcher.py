@@ -45,8 +45,8 @@ class Ports:
     """Opens the control link, on `port` if given, and Redis: none if `urls` is None, a private one if it is empty."""
 
     def __init__(self, stack: ExitStack, network: Network, workers: int, urls: Sequence[str] | None, port: int | None):
-        self.network = network
         self.redis = None if urls is None else RedisHost(stack, network, urls, workers)
+        self.network = replace(network, reserved=self.redis.reserved) if self.redis else network
         control = network if port is None else replace(network, ports=range(port, port + 1))
         self.link = stack.enter_context(closing(DriverLink(control)))
 
