@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from distkeras.data.columns import numbers
 from distkeras.data.columns.decode import LabelRange
-from distkeras.data.columns.ragged import Values, expanded
-from distkeras.data.columns.shapes import OpenShape, fit_shape
+from distkeras.data.columns.ragged import Values, blank, expanded
+from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.errors import DataError
 
 Columns = dict[str, np.ndarray]
@@ -37,10 +37,19 @@ class Feed:
     dtype: str  # as Keras names it
     labels: LabelRange | None = None
     one_hot: int | None = None  # the number of classes, if the feed holds indices and the loss takes one-hot rows
+    pad_value: float | str | None = None  # from `pad_values`
 
     @property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(object if self.dtype == "string" else self.dtype)
+
+    def padded(self, array: np.ndarray, row_shape: Shape) -> np.ndarray:
+        """Fill each axis of the rows at its end, up to `row_shape`."""
+        if array.shape[1:] == tuple(row_shape):
+            return array
+        result = blank((len(array), *row_shape), array.dtype, self.pad_value)
+        result[tuple(map(slice, array.shape))] = array
+        return result
 
     def gather(self, columns: Columns) -> np.ndarray:
         """This feed's columns as one array, in the shape and type that they came in."""
@@ -132,6 +141,7 @@ class Binding:
     preprocessor: Transform | None = None  # the model's own, which comes last
     unchecked: bool = False  # whether the columns were read raw, so that they may still hold nulls
     rows: int | None = None  # the size of every batch, if the model must know that when it is compiled
+    by_shape: bool = False  # whether padding would change a row's result, so that only rows of one shape run together
 
     @property
     def transforms(self) -> bool:

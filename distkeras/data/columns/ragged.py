@@ -114,7 +114,7 @@ def _rectangle(
         counts = np.zeros(present.shape, np.int64)
         counts[present] = level
         present = np.arange(width) < counts[..., None]
-    row = _blank(shape, leaves.dtype)
+    row = blank(shape, leaves.dtype)
     row[present] = leaves[first:stop]
     return row
 
@@ -122,15 +122,16 @@ def _rectangle(
 def _padded_nested(dtype: np.dtype, rank: int, rows: Packed) -> np.ndarray:
     """Each axis is filled at its end, with zeros or empty texts, to the length of the longest."""
     decoded = list(map(msgspec.msgpack.decode, as_bytes(rows)))
-    result = _blank([len(rows), *np.max([[1] * rank, *(shape for shape, _ in decoded)], axis=0)], dtype)
+    result = blank([len(rows), *np.max([[1] * rank, *(shape for shape, _ in decoded)], axis=0)], dtype)
     for target, (shape, data) in zip(result, decoded, strict=True):
         values = np.array(data, object) if dtype.hasobject else np.frombuffer(data, dtype)
         target[tuple(map(slice, shape))] = values.reshape(shape)
     return result
 
 
-def _blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    return np.full(shape, "" if dtype.hasobject else 0, dtype)
+def blank(shape: Sequence[int], dtype: np.dtype, value: float | str | None = None) -> np.ndarray:
+    """An array of nothing but padding. Without a `value`, that is zero or the empty text."""
+    return np.full(shape, ("" if dtype.hasobject else 0) if value is None else value, dtype)
 
 
 def pack_raw(column: pa.Array) -> Packed:

@@ -28,10 +28,15 @@ _CHUNK_STEPS = 128
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive batches of one shape, end to end: batch `i` is rows `bounds[i]` to `bounds[i + 1]`."""
+    """Consecutive batches of one shape, end to end: batch `i` is rows `bounds[i]` to `bounds[i + 1]`.
+
+    Under `Binding.by_shape`, a training step whose rows differ in shape is a chunk of its own, and has `groups`. The
+    model then gets those, and the padded batch serves only to count the rows.
+    """
 
     arrays: Batch
     bounds: np.ndarray
+    groups: tuple[Batch, ...] = ()  # the step's rows without padding, in a batch for each shape
 
     def batches(self) -> Iterator[Batch]:
         for start, stop in pairwise(self.bounds.tolist()):
