@@ -16,6 +16,7 @@ from distkeras.embeddings.rows import RowSet, SparseGradient
 if TYPE_CHECKING:
     import keras
 
+    from distkeras.model.metrics.tally import Tally
     from distkeras.model.step import OwnStep
 
 
@@ -56,6 +57,7 @@ class Replica(Protocol):
 
     warnings: list[str]
     metrics_size: int
+    tally: Tally
     jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape
     no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
 

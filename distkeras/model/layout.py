@@ -13,6 +13,7 @@ import numpy as np
 from distkeras.arrays import aligned_empty, release_spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
+from distkeras.model.metrics.tally import Tally
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct
@@ -67,6 +68,7 @@ class ModelLayout:
         self.writable = [*self.trainable.variables, *self.moving.variables, *self.counters, *self.parts.held]
         metrics = *model.metrics, *self.parts.logged
         self.metrics = FlatLayout(distinct(variable for metric in metrics for variable in metric.variables), "float64")
+        self.tally = Tally(self.metrics.size)
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
         """The optimizers' state by key. The keys of an optimizer other than the model's begin with its number."""

@@ -40,7 +40,8 @@ class BaseReplica:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
             self._rates_differ = parts.scale(traits.leaf_optimizers(*self.layout.optimizers), embeddings)
         self.warnings: list[str] = []
-        self.metrics_size = self.layout.metrics.size
+        self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
+        self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
         known = {id(weight) for weight in model.weights}
         seeds = [variable for variable in model.variables if id(variable) not in known and is_seed(variable)]
@@ -97,15 +98,15 @@ class BaseReplica:
         write_variables(self.layout.optimizer_variables(), state)
 
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
-        own, totals = self.moving(), np.zeros(self.layout.metrics.size)
+        own, states = self.moving(), []
         self.set_moving(moving)
         loaded, others = [weights, *self.no_rows.everything().ids], [self.no_rows.take(weights), *self.no_rows.ids]
         for chunk in chunks:
             for _, piece in self.engine.pieces(self.model, chunk):
-                totals += self._evaluate(*loaded, *piece)[0]
+                states.append(self._metric_state(self._evaluate(*loaded, *piece)[0]))
                 loaded = others  # the tables stay
         self.set_moving(own)
-        return totals
+        return self.tally.merged(states)
 
     def warm_up(self, rows: int, *, validates: bool) -> None:
         """Call what is compiled, on a batch of that size, and put all state back. First calls are slow."""
@@ -180,10 +181,21 @@ class BaseReplica:
 
     def _begin(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """Begin a compiled call: reset the metrics, and `_load` the weights."""
+        self._reset_metrics()
+        return self._load(arguments)
+
+    def _reset_metrics(self) -> None:
+        """Inside a compiled function: put the metrics in the state of no rows."""
         self.model.reset_metrics()
         for mean in self.layout.parts.logged:
             mean.reset_state()
-        return self._load(arguments)
+
+    def _metric_state(self, values: np.ndarray, *, counts_records: bool = True) -> np.ndarray:
+        """The state that travels, from the `values` of `_metrics` that a compiled call has returned.
+
+        It takes the records that were made since the last call, or drops them if not `counts_records`.
+        """
+        return values.astype(np.float64, copy=False)
 
     def _load(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """Load the first arguments, which are gathered weights and their ids. Returns the ids, and the others."""
@@ -203,7 +215,7 @@ class BaseReplica:
     def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
         """Convert what a compiled call has returned."""
         weights = weights.astype(self.layout.trainable.dtype, copy=False)
-        return Steps(weights, metrics.astype(np.float64, copy=False), float(loss), int(count))
+        return Steps(weights, self._metric_state(metrics), float(loss), int(count))
 
 
 class LoopingReplica(BaseReplica):
@@ -223,7 +235,8 @@ class LoopingReplica(BaseReplica):
             weights = steps.weights
             if not math.isfinite(steps.loss):
                 break
-        metrics, loss = np.sum([each.metrics for each, _ in done], 0), sum(each.loss * part for each, part in done)
+        metrics = self.tally.merged([each.metrics for each, _ in done])
+        loss = sum(each.loss * part for each, part in done)
         return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:

@@ -1,0 +1,1 @@
+"""Combines the state of metrics over compiled calls, workers and partitions."""
