@@ -6,7 +6,7 @@ Spark, which shuffles the rows, and NumPy, in the workers and the simulator, can
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,7 @@ class RowAssignment:
     shuffle: bool
     seed: int
     split_seed: int
+    validation_batch: int | None = None  # rows in a batch of validation, if not `batch_size`
 
     @property
     def step_rows(self) -> int:
@@ -95,6 +96,19 @@ class RowAssignment:
     @property
     def epoch_steps(self) -> int:
         return -(-self.training_rows // self.step_rows)
+
+    def batch_rows(self, *, training: bool) -> int:
+        """The number of rows in a worker's full batch of training or of validation."""
+        return self.batch_size if training else self.validation_batch or self.batch_size
+
+    def owners(self, step: int, rows: Sequence[int]) -> np.ndarray:
+        """The worker of each row of a step's combined batch, in order, given how many `rows` each worker has in it.
+
+        Call it on the worker's `assignment` of the moment, which is to know what rows were skipped. Where rows
+        were skipped, later ones fill the combined batch, so a worker may then have more than `batch_size`.
+        """
+        counts = np.asarray(rows)
+        return np.nonzero(np.arange(counts.max())[:, None] < counts)[1]
 
     def split(self, ids: Any, ops: Arithmetic = NUMPY) -> tuple[Any, Any]:
         """Hold validation rows out of one table: (whether a row is held out, its place).
@@ -148,7 +162,7 @@ class RowAssignment:
 
     @property
     def _validation_batch(self) -> int:
-        return max(1, min(self.batch_size, self.validation_rows))
+        return max(1, min(self.batch_rows(training=False), self.validation_rows))
 
     def _first_worker(self, rounds: Any, ops: Arithmetic) -> Any:
         # A random start for each round keeps periodic data (alternating labels, say) from sorting itself.

@@ -90,13 +90,17 @@ class Share:
         return self.usable
 
     @property
+    def batch_size(self) -> int:
+        return self.assignment.batch_rows(training=self.training)
+
+    @property
     def epoch_steps(self) -> int:
-        return -(-self.usable // self.assignment.batch_size)
+        return -(-self.usable // self.batch_size)
 
     def batch(self, step: int) -> range:
         """The positions of a step, which counts from the start of epoch 0."""
         epoch, index = divmod(step, self.epoch_steps)
-        size = self.assignment.batch_size
+        size = self.batch_size
         return range(epoch * self.usable, (epoch + 1) * self.usable)[index * size : (index + 1) * size]
 
     def batches(self, epoch: int = 0, steps: range | None = None) -> list[range]:
@@ -111,7 +115,7 @@ class Share:
         if self.columns is not None:
             yield from chunked(self._bound_batches(batches, rank, step))
             return
-        steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.assignment.batch_size * self._row_bytes)))
+        steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.batch_size * self._row_bytes)))
         for first in range(0, len(batches), steps):
             group = batches[first : first + steps]
             yield Chunk(list(map(expanded, joined(list(map(self._rows, _merged(group)))).columns[1:])), _bounds(group))
@@ -153,7 +157,7 @@ class Share:
             decoded = map(decode, wanted)
         else:
             most, (epoch, start) = min(len(batches), _CHUNK_STEPS), divmod(batches[-1].start, self.usable)
-            following = start // self.assignment.batch_size + 1
+            following = start // self.batch_size + 1
             likely = zip(self.batches(epoch, range(following, following + most)), count(step + len(batches)))
             futures = self.ahead.results(decode, wanted, list(likely), lambda: min(depth, most))
             decoded = map(Future.result, futures)
