@@ -19,7 +19,7 @@ from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.frames.collect import LocalData
 from distkeras.spark.frames.schema import check_frame
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
-from distkeras.trainers.base import BaseTrainer, compiled_with, sized
+from distkeras.trainers.base import DEFAULT_BATCH, BaseTrainer, batch_of, compiled_with, sized
 
 _PROBE_STEPS, _PROBE_WINDOW = 200, 5
 _SERIAL_GAIN = 0.95  # of one worker's gain, for the default target
@@ -75,6 +75,7 @@ def advise(
 
     Args:
         trainer: Gives the model and the options that all trainers share. Each candidate has `num_epoch` passes.
+            A `global_batch_size` that is given is shared out among each candidate's workers.
         dataframe, validation: As in `train`. They are collected for the simulation, so pass a sample of big data.
         num_workers: In the cluster to advise on, which need not be this one.
         windows: To try with AveragingTrainer, DiLoCo and Forecast. AllReduce and one worker are always tried.
@@ -85,8 +86,10 @@ def advise(
     checks.integer("num_workers", num_workers, 2)
     checks.instance("cluster", cluster, SimulatedCluster, "a `SimulatedCluster`", optional=True)
     shared = {f.name: getattr(trainer, f.name) for f in fields(BaseTrainer) if f.init} | sized(trainer, num_workers)
+    combined = getattr(trainer, "global_batch_size", None)
+    shared["batch_size"] = batch_of(trainer, num_workers) if combined else trainer.batch_size or DEFAULT_BATCH
     for_the_advised: dict[str, Any] = {name: shared.pop(name) for name in ("checkpoint_dir", "resume", "min_workers")}
-    candidates = _candidates(shared, windows)
+    candidates = _candidates(shared, windows, combined)
     cluster = cluster or _measured(shared, dataframe)
     data = LocalData.of(dataframe, "dataframe")
     validation = validation if isinstance(validation, Real) else LocalData.of(validation, "validation")
@@ -123,9 +126,10 @@ def _rows(runs: Comparison, target: float) -> dict[str, dict[str, float]]:
         settings, workers, curves = history.settings, history.workers, runs.curves[name]
         seconds, needed = curves[0].reaches(target) if curves and len(workers) else (math.nan, math.nan)
         held_up = workers["communication_seconds"].sum() / workers["steps"].sum() if len(workers) else math.nan
+        step_rows = settings.get("global_batch_size", settings["workers"] * settings["batch_size"])
         rows[name] = {
             "window": settings["window"],
-            "rounds": needed / (settings["workers"] * settings["window"] * settings["batch_size"]),
+            "rounds": needed / (step_rows * settings["window"]),
             "exchange_seconds": held_up * settings["window"],
             "seconds": seconds,
             "shortfall": abs(curves[0].best - target) if curves else math.inf,
@@ -153,13 +157,14 @@ def _with(trainer: BaseTrainer, options: dict[str, Any]) -> BaseTrainer | None:
         return None
 
 
-def _candidates(shared: dict[str, Any], windows: Iterable[int]) -> dict[str, BaseTrainer]:
+def _candidates(shared: dict[str, Any], windows: Iterable[int], combined: int | None) -> dict[str, BaseTrainer]:
     from distkeras.model.inspection import overrides
 
-    alone: dict[str, Any] = dict(shared, num_workers=1)
+    alone: dict[str, Any] = dict(shared, num_workers=1, batch_size=combined or shared["batch_size"])
+    together: dict[str, Any] = dict(shared, batch_size=None, global_batch_size=combined) if combined else shared
     candidates: dict[str, BaseTrainer] = {"SingleTrainer": SingleTrainer(**alone)}
     if not overrides(shared["keras_model"], "train_step"):
-        candidates["AllReduce"] = AllReduce(**shared)
+        candidates["AllReduce"] = AllReduce(**together)
     for window in windows:
         for kind in (AveragingTrainer, DiLoCo, Forecast):
             candidates[f"{kind.__name__}, window {window}"] = kind(**shared, communication_window=window)

@@ -150,6 +150,9 @@ class Comparison:
         finals, bests = pd.Series([c.final for _, _, c in finished], dtype=float), self._bests(name)
         measures = pd.DataFrame([self._measure(*each) for each in finished], columns=_MEASURES, dtype=float)
         first, known = self._runs[name][0], measures.mean(skipna=False)
+        options = dict(first.options)
+        if combined := first.history.settings.get("global_batch_size"):  # also if it is the default
+            options["global_batch_size"] = str(combined)
         return {
             "status": self._status(name),
             "final": finals.mean(),
@@ -163,7 +166,7 @@ class Comparison:
             "seeds_at_target": int(measures["seconds_to_target"].notna().sum()),
             "trainer": first.history.trainer,
             **{name: first.history.settings.get(name) for name in _SETTINGS},
-            "options": ", ".join(f"{name}={text}" for name, text in first.options.items()),
+            "options": ", ".join(f"{name}={text}" for name, text in options.items()),
         }
 
     def _bests(self, name: str) -> pd.Series:

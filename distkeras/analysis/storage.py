@@ -26,7 +26,7 @@ from distkeras.errors import DistKerasError
 from distkeras.history.file import Format
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
-from distkeras.trainers.base import BaseTrainer, compiled_with
+from distkeras.trainers.base import BaseTrainer, batch_of, compiled_with, global_batch_of
 from distkeras.version import VERSION
 
 COMPARISON = Format("comparison", 1)
@@ -127,7 +127,8 @@ class ResultsFolder:
     def _file(self, trainer: BaseTrainer) -> Path:
         from distkeras.model.internals import all_layers
 
-        sizes = [getattr(trainer, name, None) for name in ("num_workers", "batch_size", "num_epoch")]
+        batch = f"{combined} combined" if (combined := global_batch_of(trainer)) else batch_of(trainer, 1)
+        sizes = [trainer.num_workers, batch, trainer.num_epoch]
         window, compiled = getattr(trainer, "communication_window", None), _configured(compiled_with(trainer))
         layers = [[type(layer), _plain_attributes(layer)] for layer in all_layers(trainer.keras_model)]
         rule = _plain_attributes(getattr(trainer, "rule", SimpleNamespace()))

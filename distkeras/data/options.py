@@ -10,9 +10,9 @@ from distkeras import checks
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
-def check_reading_options(owner: Any) -> None:
+def check_reading_options(owner: Any, *, optional_batch: bool = False) -> None:
     check_columns("features_col", owner.features_col)
-    checks.integer("batch_size", owner.batch_size)
+    checks.integer("batch_size", owner.batch_size, optional=optional_batch)
     checks.instance("preprocess", owner.preprocess, Callable, "a function of a dict of columns", optional=True)
     if (given := owner.preprocess_cols) is not None:
         checks.instance("preprocess_cols", given, str | list | tuple, "a list of columns' names")

@@ -6,9 +6,11 @@ Spark, which shuffles the rows, and NumPy, in the workers and the simulator, can
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +54,23 @@ def derive_seed(*keys: int) -> int:
     return int(xxhash64(*keys)[0]) % 2**31
 
 
+def _permuted(numbers: np.ndarray, counts: np.ndarray, lanes: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """Where each number goes in a random order of `range(count)`. Each lane has its own order, and `most` or fewer.
+
+    This is a Feistel network over the cells of a grid. A number that lands beyond its count goes through it again.
+    """
+    width = math.isqrt(most - 1) + 1
+    height = -(-most // width)
+    row, column = np.divmod(numbers, width)
+    for turn in (0, 2):
+        row = (row + NUMPY.draw(height, seed + turn, lanes * width + column)) % height
+        column = (column + NUMPY.draw(width, seed + turn + 1, lanes * height + row)) % width
+    moved = row * width + column
+    if (beyond := moved >= counts).any():
+        moved[beyond] = _permuted(moved[beyond], counts[beyond], lanes[beyond], most, seed)
+    return moved
+
+
 class Arithmetic:
     """The operations that NumPy arrays and Spark columns spell differently. These are NumPy's."""
 
@@ -72,11 +91,24 @@ class Arithmetic:
 NUMPY = Arithmetic()
 
 
+class _Gaps(NamedTuple):
+    """The skipped rows, in an epoch's order."""
+
+    usable_before: np.ndarray  # for each of them, how many usable rows come before it
+    by_worker: list[np.ndarray]  # their positions
+
+
 @dataclass(frozen=True)
 class RowAssignment:
     """How the rows of one run are dealt out.
 
     Training rows and validation rows are each numbered from 0, in order: that number is a row's *place*.
+
+    Training rows are dealt out to *lanes* in rounds, of which each gives every lane a row. A worker is one lane, and
+    shuffles its own rows. With a `global_batch_size` there is a lane for each row of the combined batch instead. Each
+    lane is shuffled apart, and a step takes a row from each, so the batches do not depend on the number of workers.
+    The workers only share the lanes out: `batch_size` is then the most lanes that one has. Where rows are skipped,
+    later ones fill the combined batch, so a worker may have more rows than `batch_size` in a step, or none.
     """
 
     training_rows: int
@@ -87,28 +119,62 @@ class RowAssignment:
     seed: int
     split_seed: int
     validation_batch: int | None = None  # rows in a batch of validation, if not `batch_size`
+    global_batch_size: int | None = None
+    gaps: _Gaps | None = field(default=None, compare=False, repr=False)  # see `without`
 
     @property
     def step_rows(self) -> int:
         """The number of rows in the combined batch."""
-        return self.workers * self.batch_size
+        return self.global_batch_size or self.workers * self.batch_size
 
     @property
     def epoch_steps(self) -> int:
+        """The steps of an epoch, if no row is skipped."""
         return -(-self.training_rows // self.step_rows)
 
     def batch_rows(self, *, training: bool) -> int:
         """The number of rows in a worker's full batch of training or of validation."""
         return self.batch_size if training else self.validation_batch or self.batch_size
 
+    def own_batch_size(self, worker: int, *, training: bool) -> int:
+        """Like `batch_rows`, for one worker. Its part of a `global_batch_size` may be a row less than another's."""
+        if training and self.global_batch_size:
+            return max(_dealt(self.global_batch_size, worker, self.workers), 1)
+        return self.batch_rows(training=training)
+
+    def steps_for(self, shares: Sequence[int]) -> int:
+        """The steps that an epoch really has, given how many usable rows each worker holds."""
+        return -(-sum(shares) // self.step_rows) if self.global_batch_size else -(-max(shares) // self.batch_size)
+
+    def without(self, skipped: np.ndarray, epoch: int) -> RowAssignment:
+        """The assignment of one epoch, in which later rows move up to fill in for those at the `skipped` places."""
+        positions = np.sort(self.positions(skipped, epoch))
+        owners = self._worker_at(positions)
+        gaps = _Gaps(positions - np.arange(len(positions)), [positions[owners == each] for each in range(self.workers)])
+        return replace(self, gaps=gaps)
+
+    def rows_before(self, steps: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """How many rows of its share each worker has used before each of an epoch's `steps`, as `[worker, step]`."""
+        if not self.global_batch_size:
+            return np.minimum(steps * min(self.batch_size, int(shares.max())), shares[:, None])
+        lanes, workers = self._lanes, np.arange(self.workers)[:, None]
+        ends = self._past_gaps(np.minimum(steps * lanes, shares.sum()))
+        rounds, rest = np.divmod(ends, lanes)
+        rows = rounds * _dealt(lanes, workers, self.workers) + _dealt(rest, workers, self.workers)
+        return rows - np.array([np.searchsorted(own, ends) for own in self.gaps.by_worker]) if self.gaps else rows
+
     def owners(self, step: int, rows: Sequence[int]) -> np.ndarray:
         """The worker of each row of a step's combined batch, in order, given how many `rows` each worker has in it.
 
-        Call it on the worker's `assignment` of the moment, which is to know what rows were skipped. Where rows
-        were skipped, later ones fill the combined batch, so a worker may then have more than `batch_size`.
+        Call it on the worker's `assignment` of the moment, which knows what rows this epoch skips.
         """
         counts = np.asarray(rows)
-        return np.nonzero(np.arange(counts.max())[:, None] < counts)[1]
+        if not self.gaps:
+            return np.nonzero(np.arange(counts.max())[:, None] < counts)[1]
+        usable = self.training_rows - len(self.gaps.usable_before)
+        owners = self._worker_at(self._past_gaps(np.arange(step * self._lanes, min((step + 1) * self._lanes, usable))))
+        firsts = [np.flatnonzero(owners == worker)[:count] for worker, count in enumerate(counts)]  # if thinned
+        return owners[np.sort(np.concatenate(firsts))]
 
     def split(self, ids: Any, ops: Arithmetic = NUMPY) -> tuple[Any, Any]:
         """Hold validation rows out of one table: (whether a row is held out, its place).
@@ -133,8 +199,7 @@ class RowAssignment:
         return int(ids[(held == held_out) & (places == place)][0])
 
     def training_worker(self, places: Any, ops: Arithmetic = NUMPY) -> Any:
-        """Each round of `workers` rows gives every worker one, so shares differ by one row at most."""
-        return (places + self._first_worker(ops.divide(places, self.workers), ops)) % self.workers
+        return self._lane(places, ops) % self.workers
 
     def validation_worker(self, places: Any, ops: Arithmetic = NUMPY) -> Any:
         """Whole batches go to one worker: they are then the batches that `model.evaluate` makes."""
@@ -142,28 +207,72 @@ class RowAssignment:
 
     def places(self, worker: int, *, training: bool) -> Iterator[np.ndarray]:
         """Yield the places of one worker's training or validation rows, ascending, some thousands at a time."""
-        size, rows = (1, self.training_rows) if training else (self._validation_batch, self.validation_rows)
-        count, at_once = -(-rows // (self.workers * size)), max(_AT_ONCE // size, 1)
+        if training:
+            rows, length, own = self.training_rows, self._lanes, np.arange(worker, self._lanes, self.workers)
+        else:
+            size = self._validation_batch
+            rows, length, own = self.validation_rows, self.workers * size, worker * size + np.arange(size)
+        count, at_once = -(-rows // length), max(_AT_ONCE // max(len(own), 1), 1)
         for first in range(0, count, at_once):
-            rounds = np.arange(first, min(first + at_once, count))
-            own = (worker - self._first_worker(rounds, NUMPY)) % self.workers if training else worker
-            places = (((rounds * self.workers + own) * size)[:, None] + np.arange(size)).ravel()
+            rounds = np.arange(first, min(first + at_once, count))[:, None]
+            offsets = np.sort((own - self._first_lane(rounds, NUMPY)) % length) if training else own
+            places = (rounds * length + offsets).ravel()
             yield places[places < rows]
 
     def keys(self, places: np.ndarray, epoch: int, *, training: bool) -> np.ndarray:
         """The sort keys that give a worker's rows their order in an epoch. They are spread evenly over all of int64."""
-        if not (training and self.shuffle):
-            rows = self.training_rows if training else self.validation_rows
-            return (places - rows // 2) * (2**64 // (rows + 2))
-        keys = np.empty(len(places), np.int64)
-        for first in range(0, len(places), _AT_ONCE):
-            keys[first : first + _AT_ONCE] = xxhash64(self.seed, _ORDER, epoch, places[first : first + _AT_ONCE])
-        return keys
+        if training and self.shuffle and not self.global_batch_size:
+            return _in_pieces(partial(xxhash64, self.seed, _ORDER, epoch), places)
+        rows = self.training_rows if training else self.validation_rows
+        return ((self.positions(places, epoch) if training else places) - rows // 2) * (2**64 // (rows + 2))
+
+    def positions(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        """Where training rows come in an epoch's order over all workers, with a `global_batch_size` or no shuffling."""
+        if not self.shuffle:
+            return places
+        (full, rest), seed = divmod(self.training_rows, self._lanes), derive_seed(self.seed, _ORDER, epoch)
+
+        def shuffled(places: np.ndarray) -> np.ndarray:
+            lanes = self._lane(places, NUMPY)
+            return _permuted(places // self._lanes, full + (lanes < rest), lanes, full + 1, seed) * self._lanes + lanes
+
+        return _in_pieces(shuffled, places)
 
     @property
     def _validation_batch(self) -> int:
         return max(1, min(self.batch_rows(training=False), self.validation_rows))
 
-    def _first_worker(self, rounds: Any, ops: Arithmetic) -> Any:
-        # A random start for each round keeps periodic data (alternating labels, say) from sorting itself.
-        return ops.draw(self.workers, self.seed, _WORKER, rounds) if self.shuffle else 0
+    @property
+    def _lanes(self) -> int:
+        return max(1, min(self.global_batch_size, self.training_rows)) if self.global_batch_size else self.workers
+
+    def _lane(self, places: Any, ops: Arithmetic) -> Any:
+        return (places + self._first_lane(ops.divide(places, self._lanes), ops)) % self._lanes
+
+    def _first_lane(self, rounds: Any, ops: Arithmetic) -> Any:
+        """A random start for each round keeps periodic data (alternating labels, say) from sorting itself."""
+        if not self.shuffle:
+            return 0
+        first = ops.draw(self._lanes, self.seed, _WORKER, rounds)
+        if self.global_batch_size:  # a short last round fills the first lanes, so that no position stays empty
+            return ops.where(rounds < self.training_rows // self._lanes, first, 0)
+        return first
+
+    def _worker_at(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self._lanes % self.workers
+
+    def _past_gaps(self, numbers: np.ndarray) -> np.ndarray:
+        """The positions of the usable rows that have those numbers in this epoch's order."""
+        return numbers + np.searchsorted(self.gaps.usable_before, numbers, "right") if self.gaps else numbers
+
+
+def _dealt(lanes: Any, worker: Any, workers: int) -> Any:
+    """How many of the first `lanes` are that worker's."""
+    return -((worker - lanes) // workers)
+
+
+def _in_pieces(function: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> np.ndarray:
+    results = np.empty(len(places), np.int64)
+    for first in range(0, len(places), _AT_ONCE):
+        results[first : first + _AT_ONCE] = function(places[first : first + _AT_ONCE])
+    return results

@@ -63,7 +63,8 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         keras.saving.custom_object_scope(dict(spec.custom_objects or {})),
     ):
         has_rest = assignment.training_rows % assignment.step_rows or assignment.validation_rows % spec.batch_size
-        full = None if has_rest or spec.skip_invalid or spec.min_share < 1 else spec.batch_size
+        is_uneven = has_rest or assignment.step_rows % workers
+        full = None if is_uneven or spec.skip_invalid or spec.min_share < 1 else spec.batch_size
         methods = ["train_step", "test_step"] if assignment.validation_rows else ["train_step"]
         built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid, batch_rows=full)
         if not built.layout.trainable.variables:
@@ -109,7 +110,11 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
         rows = training - held_out, held_out
     else:
         rows = training, validation.rows if validation else 0
-    return RowAssignment(*rows, workers, spec.batch_size, spec.shuffle, spec.seed, spec.split_seed)
+    combined = spec.global_batch_size
+    if spec.scheme.combines and not spec.shuffle:  # the same batches, but they stay `fit`'s where rows are skipped
+        combined = combined or workers * spec.batch_size
+    order = spec.shuffle, spec.seed, spec.split_seed
+    return RowAssignment(*rows, workers, spec.batch_size, *order, global_batch_size=combined)
 
 
 def _warn_of_separate_steps(layout: ModelLayout) -> None:

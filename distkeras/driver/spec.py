@@ -32,7 +32,8 @@ class RunSpec:
     custom_objects: Mapping[str, Any] | None
 
     began: float = 0.0  # the `time.perf_counter()` of the call
-    batch_size: int
+    batch_size: int  # with a `global_batch_size`, the largest of the workers' parts of that
+    global_batch_size: int | None
     epochs: int
     shuffle: bool
     skip_invalid: bool

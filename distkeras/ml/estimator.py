@@ -33,10 +33,12 @@ _OPTIONS = {
     "labelCol": "label_col",
     "weightCol": "weight_col",
     "batchSize": "batch_size",
+    "globalBatchSize": "global_batch_size",
     "numEpoch": "num_epoch",
     "numWorkers": "num_workers",
     "communicationWindow": "communication_window",
 }
+_BATCHES = ("batch_size", "global_batch_size")
 
 
 class KerasEstimator(
@@ -51,6 +53,7 @@ class KerasEstimator(
     """Fits a copy of `trainer`, with the Params that are set in place of its options."""
 
     batchSize = param("batchSize", "rows in a step, for each worker")
+    globalBatchSize = param("globalBatchSize", "rows in a step over all workers, for AllReduce")
     numEpoch = param("numEpoch", "passes over the data")
     numWorkers = param("numWorkers", "replicas; each is one Spark task")
     learningRate = param("learningRate", "of the optimizer", TypeConverters.toFloat)
@@ -59,6 +62,7 @@ class KerasEstimator(
 
     setLabelCol, setWeightCol = setter("labelCol"), setter("weightCol")
     getBatchSize, setBatchSize = getter("batchSize"), setter("batchSize")
+    getGlobalBatchSize, setGlobalBatchSize = getter("globalBatchSize"), setter("globalBatchSize")
     getNumEpoch, setNumEpoch = getter("numEpoch"), setter("numEpoch")
     getNumWorkers, setNumWorkers = getter("numWorkers"), setter("numWorkers")
     getLearningRate, setLearningRate = getter("learningRate"), setter("learningRate")
@@ -71,6 +75,7 @@ class KerasEstimator(
         checks.instance("trainer", trainer, BaseTrainer, "a trainer, such as `Trainer(model)`")
         task_of(trainer.keras_model, compiled_with(trainer).get("loss"))
         self.trainer = trainer
+        internals.set_defaults(self, batchSize=None, globalBatchSize=None)  # a trainer may have neither
         for name, option in _OPTIONS.items():
             if isinstance(value := getattr(trainer, option, None), str if name.endswith("Col") else int):
                 internals.set_defaults(self, **{name: value})
@@ -105,6 +110,10 @@ class KerasEstimator(
         options = {option: self.getOrDefault(name) for name, option in _OPTIONS.items() if self.isSet(name)}
         if "communication_window" in options and not hasattr(self.trainer, "communication_window"):
             raise ValueError(f"`communicationWindow` is set, but {type(self.trainer).__name__} has no window.")
+        if "global_batch_size" in options and not hasattr(self.trainer, "global_batch_size"):
+            raise ValueError(f"`globalBatchSize` is for AllReduce. Set `batchSize` for {type(self.trainer).__name__}.")
+        if options.keys() & _BATCHES and hasattr(self.trainer, "global_batch_size"):
+            options = dict.fromkeys(_BATCHES) | options  # either Param takes the place of both options
         if self.isSet("learningRate"):
             options["worker_optimizer"] = self._optimizer_at(self.getLearningRate())
         if options.get("num_workers"):

@@ -99,6 +99,7 @@ class Ready(Message, frozen=True):
     validation: Rows
     warnings: list[str]
     endpoint: str  # where its peers reach it, if they need to
+    skipped: np.ndarray  # see `Share.skipped_places`
 
 
 class Progress(Message, frozen=True):

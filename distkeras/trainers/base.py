@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from distkeras.driver.launcher import Launcher
     from distkeras.model.inputs.signature import Signature
 
+DEFAULT_BATCH = 32  # rows, as in `fit`
 _MANY_WORKERS = 16
 _HINT = (
     "If the learning rate was chosen for one worker, `scale_learning_rate=True` is likely to do better with so many."
@@ -106,7 +107,7 @@ class BaseTrainer:
     _: KW_ONLY
     num_workers: int | None = None
     min_workers: int | None = None
-    batch_size: int = 32
+    batch_size: int | None = DEFAULT_BATCH
     num_epoch: int = 1
     features_col: ColumnNames = "features"
     label_col: ColumnNames | None = "label"
@@ -143,7 +144,7 @@ class BaseTrainer:
 
         check_model(self.keras_model)
         compiled_with(self)
-        check_reading_options(self)
+        check_reading_options(self, optional_batch=True)
         check_label_options(self)
         check_class_weight(self)
         for name in ("num_epoch", "callback_steps"):
@@ -268,10 +269,12 @@ class BaseTrainer:
         return result.model
 
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
+        combined = self._global_batch()
+        could_scale = self._growth and workers >= _MANY_WORKERS and not combined
         return RunSpec(
             identity=tuple(self._identity(workers)),
             settings=(*self._settings(workers), *(["sparse updates"] if self.sparse_updates else [])),
-            hint=_HINT if self._growth and workers >= _MANY_WORKERS and not self.scale_learning_rate else "",
+            hint=_HINT if could_scale and not self.scale_learning_rate else "",
             scheme=self._scheme(workers),
             growth=self._growth if self.scale_learning_rate else None,
             min_share=float(getattr(self, "min_share", 1)),
@@ -279,7 +282,8 @@ class BaseTrainer:
             model=self.keras_model,
             given=given_by(self),
             custom_objects=self.custom_objects,
-            batch_size=int(self.batch_size),
+            batch_size=batch_of(self, workers),
+            global_batch_size=combined,
             epochs=int(self.num_epoch),
             shuffle=shuffle,
             skip_invalid=self.on_invalid == "skip",
@@ -299,10 +303,12 @@ class BaseTrainer:
         """The options that are plain values, for a tracker. Those that may hold a password are left out."""
         given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
         plain = {name: value for name, value in given.items() if isinstance(value, str | Real)}
+        combined = spec.global_batch_size
         return {name: value for name, value in plain.items() if name not in ("redis_url", "checkpoint_dir")} | {
             "trainer": type(self).__name__,
             "settings": ", ".join(spec.settings),
             "num_workers": launcher.workers,
+            **({"global_batch_size": combined} if combined else {"batch_size": spec.batch_size}),
             "seed": spec.seed,
             "shuffle": spec.shuffle,
             "simulated": launcher.simulated,
@@ -321,6 +327,10 @@ class BaseTrainer:
     def _scheme(self, workers: int) -> Scheme:
         """What the workers do. This is all that a new kind of trainer must define."""
         raise NotImplementedError
+
+    def _global_batch(self) -> int | None:
+        """The rows in a step over all workers, if that does not depend on their number."""
+        return None
 
     def _identity(self, workers: int) -> list[str]:
         return [type(self).__name__]
@@ -344,6 +354,17 @@ def given_by(trainer: BaseTrainer) -> dict[str, Any]:
 def sized(trainer: BaseTrainer, workers: int) -> dict[str, Any]:
     """The options that give a copy of `trainer` that many workers."""
     return {"num_workers": workers, "min_workers": trainer.min_workers and min(trainer.min_workers, workers)}
+
+
+def global_batch_of(trainer: BaseTrainer) -> int | None:
+    """The trainer's `global_batch_size`, given or by default."""
+    return trainer._global_batch()  # noqa: SLF001
+
+
+def batch_of(trainer: BaseTrainer, workers: int) -> int:
+    """The most rows that one of that many workers has in a step."""
+    combined = global_batch_of(trainer)
+    return -(-combined // workers) if combined else int(trainer.batch_size or DEFAULT_BATCH)
 
 
 def compiled_with(trainer: BaseTrainer) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from distkeras import checks
 from distkeras.model.optimizers import lr_constants
-from distkeras.trainers.base import BaseTrainer, options
+from distkeras.trainers.base import DEFAULT_BATCH, BaseTrainer, options
 from distkeras.transport.compression import Compression
 from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.plan import Scheme
@@ -45,11 +45,33 @@ class SynchronousTrainer(BaseTrainer):
 class AllReduce(SynchronousTrainer):
     """Synchronous training: every step, the workers' gradients are combined and the optimizer is applied.
 
-    The result is Keras's on batches of `num_workers * batch_size` rows, also with a `train_step` of your own,
+    The result is Keras's on the combined batch of all workers, also with a `train_step` of your own,
     except that BatchNormalization sees one worker's rows unless it is synchronized. Needs no Redis.
+
+    Args:
+        global_batch_size: Rows in a step over all workers, in place of `batch_size`. The batches are then the same
+            for any number of workers. With neither, it is 32 as in `fit`, unless `num_workers` is given: then
+            `batch_size` is 32.
     """
 
+    _: KW_ONLY
+    batch_size: int | None = None
+    global_batch_size: int | None = None
     _growth = lr_constants.COMBINED
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("global_batch_size", self.global_batch_size, optional=True)
+        if self.batch_size and self.global_batch_size:
+            raise ValueError(
+                "Give `batch_size` (rows for each worker) or `global_batch_size` (rows over all workers), not both. "
+                f"Received: {self.batch_size} and {self.global_batch_size}."
+            )
+
+    def _global_batch(self) -> int | None:
+        if self.global_batch_size:
+            return int(self.global_batch_size)
+        return None if self.batch_size or self.num_workers else DEFAULT_BATCH
 
     def _scheme(self, workers: int) -> Scheme:
         return AllReduceScheme(self.compression)

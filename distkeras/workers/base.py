@@ -47,7 +47,8 @@ class Worker(ABC, Generic[R]):
 
     def run(self) -> None:
         self.replica.reseed(self.assignment.seed, self.rank)
-        self.report(Ready(_rows(self.training), _rows(self.validation), self.replica.warnings, self.endpoint()))
+        rows = _rows(self.training), _rows(self.validation)
+        self.report(Ready(*rows, self.replica.warnings, self.endpoint(), self.training.skipped_places))
         with ExitStack() as stack, suppress(_Finished):
             stack.callback(self.drop_work)
             while True:

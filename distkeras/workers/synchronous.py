@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from msgspec.structs import replace
@@ -39,6 +40,8 @@ class SynchronousWorker(Worker[R]):
         self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
+        self._skipped = np.zeros(0, np.int64)  # see `Connect`
+        self._epoch: int | None = None  # whose skipped rows `assignment` knows
 
     def endpoint(self) -> str:
         return self.exchange.endpoint
@@ -54,7 +57,7 @@ class SynchronousWorker(Worker[R]):
         match question:
             case Connect():
                 self._shares = np.array(question.shares)
-                self.epoch_steps = -(-max(question.shares) // self.assignment.batch_size)
+                self._skipped, self.epoch_steps = question.skipped, self.assignment.steps_for(question.shares)
                 self.exchange.connect(question.endpoints, self.generation)
                 return Connected()
             case Train():
@@ -71,7 +74,8 @@ class SynchronousWorker(Worker[R]):
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         """Take `steps`, in which the workers have `rows[worker, step]`.
 
-        A worker whose share has run out has fewer `batches`, but joins every exchange.
+        A worker whose share has run out has fewer `batches`. One that has no rows in a step before that has an empty
+        range for it. Either joins every exchange.
         """
 
     def reach_sync_point(self) -> None:
@@ -124,10 +128,15 @@ class SynchronousWorker(Worker[R]):
         self.seconds["waiting"] += abs(scattering - gathering)
         return result
 
-    def fetch(self, batches: Sequence[range]) -> Iterator[Batch]:
-        for chunk in self.chunks(batches):
-            self.lap("data")
-            yield from chunk.batches()
+    def fetch(self, batches: Sequence[range]) -> Iterator[Batch | None]:
+        """Yield each batch, or None for an empty one."""
+        for has_rows, group in groupby(batches, bool):
+            if not has_rows:
+                yield from (None for _ in group)
+                continue
+            for chunk in self.chunks(list(group)):
+                self.lap("data")
+                yield from chunk.batches()
 
     def add_progress(self, metrics: np.ndarray) -> None:
         self._metrics = metrics if self._metrics is None else self._metrics + metrics
@@ -136,11 +145,15 @@ class SynchronousWorker(Worker[R]):
 
     def _train_stretch(self, command: Train) -> Trained:
         self._metrics, self._rows_reported = None, self.rows_trained
-        steps, size = range(command.first, command.stop), min(self.assignment.batch_size, int(self._shares.max()))
-        held = np.clip(self._shares[:, None] - np.array(steps) * size, 0, size)
+        if len(self._skipped) and command.epoch != self._epoch:
+            self.assignment, self._epoch = self.assignment.without(self._skipped, command.epoch), command.epoch
+        steps = range(command.first, command.stop)
+        before = self.assignment.rows_before(np.arange(steps.start, steps.stop + 1), self._shares)
+        held, usable = np.diff(before), len(self.training)
         rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
-        own = zip(self.training.batches(command.epoch, steps), rows[self.rank], strict=False)
-        self.train(steps, [batch[:count] for batch, count in own], rows)
+        positions = range(command.epoch * usable, (command.epoch + 1) * usable)
+        own = zip(before[self.rank, :-1].tolist(), rows[self.rank].tolist(), strict=True)
+        self.train(steps, [positions[start : start + count] for start, count in own if start < usable], rows)
         self._unsynced_rows = self._unsynced_rows + rows.sum(axis=1)
         if command.ends_at_sync_point:
             self.reach_sync_point()

@@ -48,8 +48,67 @@ def test_periodic_data_does_not_sort_itself():
     np.testing.assert_allclose(np.bincount(held_out % 5), 400, rtol=0.2)
 
 
+def sharing(rows, combined, workers, shuffle=True, seed=0):
+    return RowAssignment(rows, 0, workers, -(-combined // workers), shuffle, seed, seed, global_batch_size=combined)
+
+
+def combined_batches(assignment, epoch, skipped=()):
+    """The places in each step's combined batch, put together from what each worker would take."""
+    skipped, workers = np.array(skipped, int), range(assignment.workers)
+    shares = [np.setdiff1d(places_of(assignment, worker), skipped) for worker in workers]
+    shares = [share[np.argsort(assignment.keys(share, epoch, training=True))] for share in shares]
+    sizes = np.array(list(map(len, shares)))
+    assignment = assignment.without(skipped, epoch) if len(skipped) else assignment
+    before = assignment.rows_before(np.arange(assignment.steps_for(sizes) + 1), sizes)
+    batches = []
+    for step, rows in enumerate(np.diff(before).T):
+        parts = [iter(shares[worker][before[worker, step] :]) for worker in workers]
+        batches.append([next(parts[worker]) for worker in assignment.owners(step, rows)])
+    return batches
+
+
+@given(st.integers(1, 120), st.integers(1, 40), st.integers(1, 9), st.booleans(), seeds, st.sets(st.integers(0, 119)))
+def test_combined_batches_are_full_and_the_same_for_any_workers(rows, combined, workers, shuffle, seed, skipped):
+    skipped = sorted(skipped & set(range(1, rows)))
+    usable, assignment = np.setdiff1d(np.arange(rows), skipped), sharing(rows, combined, workers, shuffle, seed)
+    for worker in range(workers):
+        dealt = np.flatnonzero(assignment.training_worker(np.arange(rows)) == worker)
+        assert list(places_of(assignment, worker)) == list(dealt)
+    batches = combined_batches(assignment, 1, skipped)
+    assert batches == combined_batches(sharing(rows, combined, 1, shuffle, seed), 1, skipped)
+    assert list(map(len, batches)) == [len(usable[first:][:combined]) for first in range(0, len(usable), combined)]
+    order = np.concatenate(batches)
+    assert list(np.sort(order) if shuffle else order) == list(usable)
+
+
+def test_each_worker_has_the_same_part_of_every_full_batch():
+    assignment = sharing(1000, 32, 5)
+    shares = np.array([len(places_of(assignment, worker)) for worker in range(5)])
+    assert np.diff(assignment.rows_before(np.arange(32), shares)).T.tolist() == [[7, 7, 6, 6, 6]] * 31
+
+
+def test_a_thinned_worker_gives_its_first_rows_of_the_batch():
+    assignment = sharing(12, 6, 2, shuffle=False).without(np.array([1, 3]), 0)
+    assert list(assignment.owners(0, [4, 2])) == [0, 0, 0, 1, 0, 1]
+    assert list(assignment.owners(0, [2, 2])) == [0, 0, 1, 1]
+
+
+def test_a_global_batch_mixes_sorted_rows_anew_in_each_epoch():
+    first, second = (np.array(combined_batches(sharing(3200, 32, 3), epoch)) for epoch in range(2))
+    assert first.mean(axis=1).std() == pytest.approx(3200 / (12 * 32) ** 0.5, rel=0.2)  # as for independent draws
+    assert abs(np.corrcoef(first.ravel(), np.arange(3200))[0, 1]) < 0.06
+    in_second = np.argsort(second.ravel()) // 32
+    again = sum((in_second[batch][:, None] == in_second[batch]).sum() - 32 for batch in first) / (3200 * 31)
+    assert again == pytest.approx(1 / 100, rel=0.2)  # the chance that two rows of one batch meet again
+
+
 @pytest.mark.parametrize(
-    "assignment", [RowAssignment(771, 229, 3, 7, True, 2**40 + 1, 5), RowAssignment(100, 900, 64, 2, False, 0, 2**62)]
+    "assignment",
+    [
+        RowAssignment(771, 229, 3, 7, True, 2**40 + 1, 5),
+        RowAssignment(100, 900, 64, 2, False, 0, 2**62),
+        RowAssignment(771, 229, 3, 11, True, 2**40 + 1, 5, validation_batch=32, global_batch_size=32),
+    ],
 )
 def test_spark_and_numpy_agree(spark, assignment):
     def formulas(ids, *ops):

@@ -82,6 +82,20 @@ def test_params_replace_the_trainers_options(spark):
         KerasEstimator(Trainer(model), communicationWindow=2).fit(data)
 
 
+def test_either_batch_param_replaces_both_options(spark, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Trainer, "train", lambda self, *_, **__: seen.append(self) or self.keras_model)
+    model, data = classifier(), frame(spark, X, Y)
+    assert KerasEstimator(Trainer(model)).getBatchSize() is None
+    KerasEstimator(Trainer(model, batch_size=32), globalBatchSize=6).fit(data)
+    KerasEstimator(Trainer(model, global_batch_size=6), batchSize=4).fit(data)
+    assert [(each.batch_size, each.global_batch_size) for each in seen] == [(None, 6), (4, None)]
+    with pytest.raises(ValueError, match="not both"):
+        KerasEstimator(Trainer(model), batchSize=4, globalBatchSize=6).fit(data)
+    with pytest.raises(ValueError, match="Set `batchSize` for DOWNPOUR"):
+        KerasEstimator(DOWNPOUR(model), globalBatchSize=6).fit(data)
+
+
 @pytest.mark.parametrize("logits", slow_except([False, True], True))
 @pytest.mark.parametrize("units", [1, 3])
 def test_a_classifier_gives_what_sparks_own_do(spark, units, logits):

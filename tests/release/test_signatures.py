@@ -13,9 +13,14 @@ REMOVED = {  # parameters, each with its upgrade step in CHANGELOG.md
     "distkeras.predictors:ModelPredictor": ["custom_objects"],
     "distkeras.evaluators:ModelEvaluator": ["custom_objects"],
 }
+CHANGED = {  # defaults, likewise
+    name: {"batch_size KEYWORD_ONLY 32": "batch_size KEYWORD_ONLY None"}
+    for name in ("distkeras:Trainer", "distkeras.trainers:AllReduce", "distkeras.trainers:EnsembleTrainer")
+}
 
 
 def still_promised(name, signature):
+    signature = [CHANGED[name].get(each, each) for each in signature] if name in CHANGED else signature
     return [each for each in signature if each.split()[0] not in REMOVED[name]] if name in REMOVED else signature
 
 
@@ -38,6 +43,14 @@ def test_every_released_signature_holds(release):
 def test_the_changelog_has_each_removed_parameter(name):
     (entry,) = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if f"`{name.split(':')[1]}`" in line]
     assert all(f"`{parameter}`" in entry for parameter in REMOVED[name])
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_the_changelog_has_each_changed_default(name):
+    entries = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if f"`{name.split(':')[1]}`" in line]
+    for before in CHANGED[name]:
+        parameter, _, default = before.split()
+        assert any(f"`{parameter}={default}`" in entry for entry in entries)
 
 
 @pytest.mark.parametrize(

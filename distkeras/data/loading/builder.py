@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import pairwise
 
@@ -33,6 +33,7 @@ class _Arrivals:
     content: int = 0
     placed: int = 0
     store: StoreBuilder | None = None
+    skipped: list[np.ndarray] = field(default_factory=list)  # their places
 
 
 class ShareBuilder:
@@ -69,6 +70,8 @@ class ShareBuilder:
         columns, good = self._reader.read(arrays)
         if self._reader.skip_invalid:
             columns, good = invalid_rows.without_invalid_rows(self._binding, columns, good, self._assignment.batch_size)
+        if self._training and self._assignment.global_batch_size and not good.all():
+            self._note_skipped(places[~good])
         if not good.any():
             return
         stored = self._binding.bind(columns, training=self._training) if self._binds_now else columns.values()
@@ -92,9 +95,16 @@ class ShareBuilder:
                 own.usable,
                 own.expected - own.usable,
                 (own.content % _WRAP, own.placed % _WRAP),
+                self._assignment.own_batch_size(rank, training=self._training),
+                np.concatenate([np.zeros(0, np.int64), *own.skipped]),
             )
             for rank, own in self._workers.items()
         }
+
+    def _note_skipped(self, places: np.ndarray) -> None:
+        owners = self._assignment.training_worker(places)
+        for rank, own in self._workers.items():
+            own.skipped.append(places[owners == rank])
 
     def _keep(self, own: _Arrivals, block: Block, hashes: np.ndarray) -> None:
         keys = partial(self._assignment.keys, training=self._training)

@@ -83,15 +83,13 @@ class Share:
     usable: int
     skipped: int
     digests: tuple[int, int]  # of its rows, and of its rows in their places. The first adds up over the shares
+    batch_size: int
+    skipped_places: np.ndarray  # only of training rows, and only with a `global_batch_size`
     lock: AbstractContextManager[Any] = field(default_factory=nullcontext)  # held while the user's functions run
     ahead: Ahead[tuple[range, int], _Decoded] | None = None
 
     def __len__(self) -> int:
         return self.usable
-
-    @property
-    def batch_size(self) -> int:
-        return self.assignment.batch_rows(training=self.training)
 
     @property
     def epoch_steps(self) -> int:
@@ -156,9 +154,9 @@ class Share:
         if self.ahead is None or not is_slow:
             decoded = map(decode, wanted)
         else:
-            most, (epoch, start) = min(len(batches), _CHUNK_STEPS), divmod(batches[-1].start, self.usable)
-            following = start // self.batch_size + 1
-            likely = zip(self.batches(epoch, range(following, following + most)), count(step + len(batches)))
+            most, size, last = min(len(batches), _CHUNK_STEPS), self.batch_size, batches[-1].start
+            rest = range(last + size, (last // self.usable + 1) * self.usable)[: most * size]  # of the epoch
+            likely = zip((rest[i : i + size] for i in range(0, len(rest), size)), count(step + len(batches)))
             futures = self.ahead.results(decode, wanted, list(likely), lambda: min(depth, most))
             decoded = map(Future.result, futures)
         for own_step, each in enumerate(decoded, step):

@@ -92,11 +92,14 @@ class SynchronousCoordinator(Coordinator):
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         self._shares = [report.training.usable for report in self.group.await_everyone()]
-        self._steps = -(-max(self._shares) // self.assignment.batch_size)
+        self._steps = self.assignment.steps_for(self._shares)
         self.sync_points, self._window = sync_points, self.spec.scheme.window or self._steps
         self._model, self._snapshot_position = model, self.recorder.position
-        if resumed and resumed.exact and isinstance(snapshot := resumed.snapshot, SynchronousSnapshot):
-            self._own, self._step, self._synced_step = snapshot.workers, snapshot.step, snapshot.synced_step
+        snapshot = resumed.snapshot if resumed and resumed.same_steps else None
+        if isinstance(snapshot, SynchronousSnapshot):
+            self._step, self._synced_step = snapshot.step, snapshot.synced_step
+        if resumed and resumed.exact and isinstance(snapshot, SynchronousSnapshot):
+            self._own = snapshot.workers
         elif self.launcher.can_fail:
             self.take_snapshot()  # a worker that has trained cannot find its own first state again
         self.end_start_up(resumed)
@@ -185,7 +188,9 @@ class SynchronousCoordinator(Coordinator):
 
     def _assemble(self) -> None:
         """Bring all the workers, old and new, to where the run is."""
-        self.group.ask(Connect(self._shares, [report.endpoint for report in self.group.await_everyone()]), Connected)
+        ready = self.group.await_everyone()
+        skipped = np.concatenate([report.skipped for report in ready])
+        self.group.ask(Connect(self._shares, [report.endpoint for report in ready], skipped), Connected)
         for rank, own in enumerate(self._own):
             self.launcher.send(rank, Restore(self._model, own))
         for entry in self._journal:

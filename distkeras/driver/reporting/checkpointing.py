@@ -33,6 +33,7 @@ class Resumed:
     seconds: float
     snapshot: Snapshot
     exact: bool  # whether `snapshot` has this run's geometry
+    same_steps: bool  # whether at least the combined batches are the same, so that the epoch can go on
     detail: str
 
 
@@ -56,6 +57,9 @@ class Checkpointing:
             "window": spec.scheme.window,
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
+        if spec.global_batch_size:
+            self._geometry["global_batch_size"] = spec.global_batch_size
+        self._fills_batches = assignment.global_batch_size is not None
         self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
         scaling = prepared.plan.scaling
         self._scaling = scaling and {"origins": list(scaling.origins), "epoch_steps": assignment.epoch_steps}
@@ -77,6 +81,8 @@ class Checkpointing:
         found, self._folder.found = self._folder.found, None  # as large as the model, and needed no longer
         self._content = sum(report.training.content for report in ready) % 2**64
         self._geometry["shares"] = [report.training.placed for report in ready]
+        if self._fills_batches and any(report.training.skipped for report in ready):
+            self._geometry["filled"] = True  # later rows fill in for skipped ones, which changes the steps
         if found and found.content != self._content:
             raise self._foreign("its training rows differ (with a `validation` fraction, their order counts too)")
         self._folder.probe()
@@ -92,11 +98,14 @@ class Checkpointing:
         position, exact = found.position, fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_stolen_windows(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
-        if not exact:
+        same_steps = exact or _have_same_batches(geometry, self._geometry)
+        if same_steps and not exact:
+            detail += " The workers differ, and take up the same combined batches where those left off."
+        elif not exact:
             detail += " The workers, their batches or their exchanges differ, so the workers start afresh"
             detail += ", and that epoch begins again." if position.into_epoch else "."
             position = position.same_epoch_anew(self._layout.metrics.size)
-        return Resumed(position, found.seconds, found.snapshot, exact, detail)
+        return Resumed(position, found.seconds, found.snapshot, exact, same_steps, detail)
 
     def write(
         self, model: ModelState, snapshot: Snapshot, position: RunPosition, history: History, seconds: float
@@ -125,6 +134,15 @@ class Checkpointing:
             f"The checkpoint in {self._folder.name} is another run's: {how}. It was left as it is. "
             "Use that run's settings, or name another `checkpoint_dir`."
         )
+
+
+def _have_same_batches(stored: dict[str, Any], geometry: dict[str, Any]) -> bool:
+    """Whether two runs with a `global_batch_size` differ only in how the workers share each batch out."""
+
+    def combined(each: dict[str, Any]) -> dict[str, Any]:
+        return each | {"batch_size": None, "shares": sum(each["shares"]) % 2**64}
+
+    return "global_batch_size" in stored and combined(stored) == combined(geometry)
 
 
 def _has_stolen_windows(snapshot: Snapshot) -> bool:

@@ -96,9 +96,11 @@ def _in_notebook() -> bool:
 
 
 def describe_run(history: History, assignment: RowAssignment, own_settings: Sequence[str]) -> str:
+    size = assignment.batch_size
+    each = f"{size - 1} or {size}" if assignment.step_rows % assignment.workers else size
     settings = [
         f"{assignment.workers} {'simulated worker' if history.simulated else 'worker'}{'s' * (assignment.workers > 1)}",
-        f"batch {assignment.batch_size} each ({assignment.step_rows} combined)",
+        f"batch {each} each ({assignment.step_rows} combined)",
         *own_settings,
         f"{assignment.training_rows:,} rows",
         f"seed {assignment.seed}",

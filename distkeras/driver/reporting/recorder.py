@@ -111,6 +111,7 @@ def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
     return {
         "workers": assignment.workers,
         "batch_size": assignment.batch_size,
+        **({"global_batch_size": spec.global_batch_size} if spec.global_batch_size else {}),
         "epochs": spec.epochs,
         "optimizer": type(leaves[0]).__name__ if leaves else "none",
         "learning_rate": "schedule" if rates[0] is None else float(f"{rates[0]:.6g}"),

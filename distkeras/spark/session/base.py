@@ -138,7 +138,7 @@ class Cluster(ABC):
         if there < needed:
             warnings.warn(
                 f"The application asked for {request.slots} task slots, but all beyond {there} {waited} The run has "
-                f"{there} workers, and so a smaller combined batch. Give `num_workers` to fix that number.",
+                f"{there} workers. Give `num_workers` to fix that number.",
                 stacklevel=2,
             )
         return wanted or min(there, DEFAULT_WORKERS_AT_MOST)
