@@ -56,7 +56,7 @@ class Format:
 
     shape: Shape = ()
     kind: Kind = Kind.DENSE
-    whole: bool = False  # whether numbers stored as text are read as integers
+    whole: bool = False  # whether decimals, and numbers stored as text, are read as integers
     labels: LabelRange | None = None
     axes: OpenShape = ()
 
@@ -150,6 +150,12 @@ def _nested(column: pa.Array, shape: Shape, form: Format, faults: Faults) -> np.
         if wrong.any():
             faults.add(wrong, numbers.why_not(column[int(wrong.argmax())].as_py(), whole=form.whole))
         return values
+    if pa.types.is_decimal(column.type):
+        values, wrong = numbers.from_decimals(column, whole=form.whole)
+        if wrong.any():
+            found = f"{column[int(wrong.argmax())].as_py():f}, which is not a whole number of at most 64 bits"
+            faults.add(wrong, f"{found} (to read the column as floats, cast it to a double)")
+        return values
     filled = column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column
     return filled.to_numpy(zero_copy_only=False)
 
@@ -165,7 +171,7 @@ def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
         if column.null_count:
             faults.add(np.asarray(column.is_null()), "null", items)
     if form.kind is Kind.TEXTS:
-        values = column.to_numpy(zero_copy_only=False)
+        values = _decimals_as_text(column).to_numpy(zero_copy_only=False)
     else:
         found, inner = decode(column, Format(whole=form.whole, labels=form.labels))
         values = expanded(found)
@@ -173,8 +179,12 @@ def _ragged(column: pa.Array, form: Format, faults: Faults) -> Packed:
     return ragged.pack_nested(values, levels)
 
 
+def _decimals_as_text(column: pa.Array) -> pa.Array:
+    return column.cast(pa.string()) if pa.types.is_decimal(column.type) else column
+
+
 def _bytes(column: pa.Array, form: Format) -> Packed:
-    filled = column.cast(pa.large_binary()).fill_null(b"")
+    filled = _decimals_as_text(column).cast(pa.large_binary()).fill_null(b"")
     _, offsets, data = filled.buffers()
     ends = np.frombuffer(offsets, np.int64)[filled.offset : filled.offset + len(filled) + 1]
     items = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]

@@ -30,9 +30,13 @@ def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: 
         return Format(kind=Kind.TEXTS, axes=(None,) * depth(column.type))
     if holds_texts and port.shape is not None and len(port.shape) == depth(column.type):
         return Format(kind=Kind.TEXTS, axes=port.shape)
+    whole = "int" in (port.dtype or "")
+    if pa.types.is_decimal((items := shapes.leaves(column)).type) and (indirect or port.dtype is None):
+        whole = _are_ids(items, port, indirect)
+        if indirect and not whole and not items.type.scale:  # whole numbers beyond 64 bits
+            return Format(kind=Kind.TEXTS if is_list(column.type) else Kind.TEXT, axes=(None,) * depth(column.type))
     seen = Counter(shapes.row_shape(column, row) for row in range(len(column)))
     found = [shape for shape, _ in seen.most_common() if shape is not None and 0 not in shape]
-    whole = "int" in (port.dtype or "")
     if not found and port.shape == (None,) and depth(column.type) == 1:
         found = [(1,)]  # empty sequences are all padding
     if not found:
@@ -71,6 +75,15 @@ def with_axes(form: Format, axes: OpenShape) -> Format:
     if None in axes[1:]:
         return Format(kind=Kind.RAGGED, whole=form.whole, axes=axes)
     return Format(tuple(filter(None, axes[1:])), Kind.SEQUENCE, form.whole)
+
+
+def _are_ids(decimals: pa.Array, port: Port, indirect: bool) -> bool:
+    """Whether to read decimals as integers, where no input's type says so. Databases often keep ids with a scale."""
+    values, bad = numbers.from_decimals(decimals, whole=True)
+    if bad.any():
+        return False
+    largest_exact = 2**53 if indirect else 2**24  # in the float that the function or the model would get
+    return not decimals.type.scale or "int" in (port.dtype or "") or bool((abs(values) > largest_exact).any())
 
 
 def _holds_texts(items: pa.Array, port: Port, indirect: bool) -> bool:

@@ -20,7 +20,8 @@ from distkeras.spark.session.settings import setting
 if TYPE_CHECKING:
     from distkeras.model.inputs.signature import Signature
 
-_BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4}
+_BYTES = {T.BooleanType: 1, T.ByteType: 1, T.ShortType: 2, T.IntegerType: 4, T.FloatType: 4, T.DecimalType: 16}
+_DOUBLE_DIGITS, _LONG_DIGITS = 15, 18  # that these types always hold
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 
@@ -34,10 +35,14 @@ def check_frame(dataframe: Any) -> None:
 
 
 def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType]:
-    """A column of exactly that name or, failing that, the field of a struct that the name leads to."""
+    """A column of exactly that name or, failing that, the field of a struct that the name leads to.
+
+    The field of structs in arrays comes as arrays of the same shape.
+    """
     exact = setting(frame.sparkSession, "spark.sql.caseSensitive").lower() == "true"
     parts = [part.strip("`").replace("``", "`") for part in re.findall(r"`(?:[^`]|``)*`|[^.]+", name)]
     for path in ([name], parts):
+        column, depth = None, 0
         kind: T.DataType = frame.schema
         for part in path:
             fields = kind.fields if isinstance(kind, T.StructType) else []
@@ -46,14 +51,23 @@ def resolve(frame: DataFrame, name: str, table: str) -> tuple[Column, T.DataType
                 raise DataError(f"The {table} data has {len(fields)} columns named {name!r}. Drop or rename one.")
             if not fields:
                 break
-            kind = fields[0].dataType
+            column = F.col("`" + part.replace("`", "``") + "`") if column is None else _field(column, part, depth)
+            kind, more = unnested(fields[0].dataType)
+            found, around, depth = fields[0].dataType, depth, depth + more
         else:
-            if path:
-                return F.col(".".join("`" + part.replace("`", "``") + "`" for part in path)), kind
+            if column is not None:
+                for _ in range(around):
+                    found = T.ArrayType(found)
+                return column, found
     nearest = difflib.get_close_matches(name, _paths(frame.schema), n=5, cutoff=0)
     raise DataError(
         f"The {table} data has no column {name!r}. The nearest are {nearest}. {_remedy(name, frame.schema)}"
     )
+
+
+def _field(column: Column, name: str, depth: int) -> Column:
+    """Take a field of structs that are `depth` arrays deep. Spark itself looks through only one array."""
+    return F.transform(column, lambda inner: _field(inner, name, depth - 1)) if depth > 1 else column.getField(name)
 
 
 def has_column(frame: DataFrame, name: str) -> bool:
@@ -90,14 +104,14 @@ def readable(frame: DataFrame, name: str, table: str) -> Column:
     if is_vector(kind):
         return F.unwrap_udt(column)  # a sparse vector crosses the network sparse
     element, depth = unnested(kind)
-    if isinstance(element, T.DecimalType):  # whole ones may be ids, which text keeps exact
-        target = "double" if element.scale else "long" if element.precision < 19 else "string"
-        return column.cast("array<" * depth + target + ">" * depth)
+    # Longer decimals stay as they are: a cast could round an id, or overflow.
+    if isinstance(element, T.DecimalType) and element.precision <= (_DOUBLE_DIGITS if element.scale else _LONG_DIGITS):
+        return column.cast("array<" * depth + ("double" if element.scale else "long") + ">" * depth)
     if isinstance(element, T.NumericType | T.BooleanType | T.StringType | T.BinaryType):
         return column
     remedy = "Cast or encode the column first, or give it to `preprocess` through `preprocess_cols`."
-    if isinstance(kind, T.StructType):
-        remedy = f"Name its fields instead: {[f'{name}.{field}' for field in kind.names]}."
+    if isinstance(element, T.StructType):
+        remedy = f"Name its fields instead: {[f'{name}.{field}' for field in element.names]}."
     raise DataError(
         f"Column {name!r} of the {table} data has type {kind.simpleString()}. Expected numbers, arrays of them, "
         f"Spark ML vectors, text or binary. {remedy}"
@@ -105,7 +119,8 @@ def readable(frame: DataFrame, name: str, table: str) -> Column:
 
 
 def _paths(struct: T.StructType) -> list[str]:
-    inner = [f"{f.name}.{p}" for f in struct if isinstance(f.dataType, T.StructType) for p in _paths(f.dataType)]
+    elements = {field.name: unnested(field.dataType)[0] for field in struct}
+    inner = [f"{name}.{p}" for name, kind in elements.items() if isinstance(kind, T.StructType) for p in _paths(kind)]
     return struct.names + inner
 
 
