@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distkeras.data.options import ColumnNames, check_label_options
+from distkeras.data.options import ColumnNames, WeightNames, check_label_options
 from distkeras.errors import DataError, ModelError, error_from
 from distkeras.inference import evaluate
 from distkeras.inference.broadcast import BroadcastModels
@@ -38,7 +38,7 @@ class ModelEvaluator(Scorer):
 
     label_col: ColumnNames | None = "label"
     _: KW_ONLY
-    weight_col: str | None = None
+    weight_col: WeightNames | None = None
 
     def __post_init__(self) -> None:
         from distkeras.model.checks import check_model

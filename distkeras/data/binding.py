@@ -128,13 +128,14 @@ class Feed:
 class Binding:
     """The feeds of a batch, and how Keras wants them nested.
 
-    `x` and `y` are nested like the model's inputs and outputs, with an index into `feeds` at each leaf.
+    `x` and `y` are nested like the model's inputs and outputs, with an index into `feeds` at each leaf. `weight` is one
+    index for all the outputs, or is nested like `y`.
     """
 
     feeds: tuple[Feed, ...]
     x: Any
     y: Any = None
-    weight: int | None = None
+    weight: Any = None
     class_weight: Mapping[int, float] | None = None
     preprocess: Transform | None = None
     augment: Transform | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from distkeras import checks
 
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+WeightNames = str | Sequence[str] | Mapping[str, str]
 
 
 def check_reading_options(owner: Any, *, optional_batch: bool = False) -> None:
@@ -27,7 +28,10 @@ def check_reading_options(owner: Any, *, optional_batch: bool = False) -> None:
 def check_label_options(owner: Any) -> None:
     if owner.label_col is not None:
         check_columns("label_col", owner.label_col)
-    checks.instance("weight_col", owner.weight_col, str, "a column's name", optional=True)
+    if (given := owner.weight_col) is not None:
+        check_columns("weight_col", given)
+        if isinstance(given, Mapping) and not all(isinstance(name, str) for name in given.values()):
+            raise TypeError(f"`weight_col` must give each output one column's name. Received: {given!r}.")
 
 
 def check_class_weight(owner: Any) -> None:

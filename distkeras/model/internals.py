@@ -123,12 +123,15 @@ def compile_plainly(model: keras.Model, arguments: dict[str, Any]) -> None:
 def build_for(model: keras.Model, batch: Any) -> None:
     """Create the variables of the model, its loss and its metrics, but not those of its optimizer.
 
-    The model and its loss are traced also if they have them, so that this raises where a worker would.
+    The model, its loss and its metrics are traced also if they have them, to raise where a worker would.
     """
-    if getattr(model._compile_loss, "built", True):
+    has_metrics = getattr(model._compile_metrics, "built", False)
+    if has_metrics or getattr(model._compile_loss, "built", True):
 
         def loss(x: Any, y: Any, weight: Any) -> Any:
             outputs = forward(model, x, False)  # a symbolic call collects nothing from `add_loss`
+            if has_metrics:
+                model.compute_metrics(x, y, outputs, sample_weight=weight)
             return outputs if model._compile_loss is None else total_loss(model, x, y, outputs, weight, False)
 
         backend.compute_output_spec(loss, *keras.utils.unpack_x_y_sample_weight(batch))
@@ -140,17 +143,35 @@ def build_for(model: keras.Model, batch: Any) -> None:
         vars(model)["optimizer"] = optimizer
 
 
+def trace_loss(model: keras.Model, batch: Any, training: bool) -> None:
+    """Trace the model and its loss. That builds the layers that only training or a `compute_loss` calls."""
+
+    def loss(x: Any, y: Any, weight: Any) -> Any:
+        return total_loss(model, x, y, forward(model, x, training), weight, training)
+
+    backend.compute_output_spec(loss, *keras.utils.unpack_x_y_sample_weight(batch))
+
+
 def symbolic_prediction(predict_step: Callable[[Any], Any], x: Any) -> Any:
     """Unlike calling the model, this goes through the code of every layer, and adds nothing to its graph."""
     return backend.compute_output_spec(predict_step, keras.utils.pack_x_y_sample_weight(x))
 
 
-def built_shapes(model: keras.Model, count: int) -> list[tuple[int | None, ...] | None]:
-    """The shape of a row of each of `count` inputs when the model was built; None where that is not known."""
-    shapes: list[Any] = []
-    for nested in (model._build_shapes_dict or {}).values():
-        keras.tree.map_shape_structure(lambda shape: shapes.append(shape and tuple(shape[1:])), nested)
-    return shapes if len(shapes) == count else [None] * count
+def built_shapes(model: keras.Model) -> dict[Any, tuple[int | None, ...]]:
+    """The shape of a row of each input when the model was built, where Keras has recorded it.
+
+    The keys are those of a dict of inputs, the positions in a list, or None for a single input.
+    """
+
+    def is_shape(thing: Any) -> bool:
+        return isinstance(thing, list | tuple) and bool(thing) and all(isinstance(n, int | None) for n in thing)
+
+    shapes = next(iter((model._build_shapes_dict or {}).values()), None)
+    if not isinstance(shapes, dict):
+        shapes = (
+            dict(enumerate(shapes)) if isinstance(shapes, list | tuple) and not is_shape(shapes) else {None: shapes}
+        )
+    return {key: tuple(shape[1:]) for key, shape in shapes.items() if is_shape(shape)}
 
 
 def input_structure(model: keras.Model) -> Any:
@@ -234,7 +255,7 @@ def mask_of(tensor: Any) -> Any:
 @contextmanager
 def intercepted_losses(model: keras.Model, intercept: Callable[..., Any]) -> Iterator[None]:
     """Have the model call `intercept(index, loss, y_true, y_pred, sample_weight)` for each compiled loss."""
-    terms = model._compile_loss._flat_losses if model._compile_loss else []
+    terms = getattr(model._compile_loss, "_flat_losses", None) or []  # a step of one's own may never build them
     original = list(terms)
     for index, term in enumerate(original):
         terms[index] = term._replace(loss=lambda *args, i=index, loss=term.loss: intercept(i, loss, *args))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import keras
 
 from distkeras import backends
+from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_adapted
 from distkeras.model.inputs.matching import Match, Table, match
 from distkeras.model.inputs.nesting import as_symbols, as_tensors
+from distkeras.model.inputs.scalars import Spare
 from distkeras.model.inputs.signature import Signature
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
@@ -25,8 +27,9 @@ from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
-from distkeras.replication.pickling import dump
+from distkeras.replication.pickling import dump, lock
 from distkeras.replication.trial_step import undoing
+from distkeras.seeding import seeded
 
 _OPEN_BATCH = (
     "\nIf it needs the size of a batch as a number: not all batches here are full. Use `keras.ops.shape(x)[0]`, or a "
@@ -63,11 +66,32 @@ def build(
             "For an autoencoder, name the features column as `label_col` too."
         )
     check_adapted(original)
-    copy = copy_of(original, given)
-    model = copy.model
-    internals.reseed_initializers(model)
-    matched = match(replace(signature, preprocessor=preprocessor_of(model)), model, tables, skip_invalid)
-    failures = []
+    signature = replace(signature, spares=partial(_spare, original, given, methods))
+
+    def matched_copy(keeps_label_axis: bool) -> tuple[Copy, Match]:
+        copy = copy_of(original, given)
+        internals.reseed_initializers(copy.model)
+        # Once it is built, an F-score no longer refuses labels of shape (rows,), but broadcasts them.
+        keeps_label_axis |= any(isinstance(each, keras.metrics.FBetaScore) for each in copy.copies)
+        own = replace(signature, preprocessor=preprocessor_of(copy.model), keeps_label_axis=keeps_label_axis)
+        return copy, match(own, copy.model, tables, skip_invalid)
+
+    copy, matched = matched_copy(False)
+    try:
+        return _built(copy, matched, given, methods, batch_rows)
+    except ModelError:
+        # A scalar label has shape (rows,), but the loss or a metric may need (rows, 1), the shape of its output.
+        with suppress(ModelError):
+            copy, other = matched_copy(True)
+            if other.binding.feeds != matched.binding.feeds:
+                return _built(copy, other, given, methods, batch_rows)
+        raise
+
+
+def _built(
+    copy: Copy, matched: Match, given: Mapping[str, Any], methods: Sequence[str], batch_rows: int | None
+) -> Built:
+    model, failures = copy.model, []
     for binding in matched.binding.ever_more_fixed(matched.example, batch_rows):
         matched = replace(matched, binding=binding)
         try:
@@ -84,6 +108,20 @@ def build(
     ) from failures[0]
 
 
+@contextmanager
+def _spare(original: keras.Model, given: Mapping[str, Any], methods: Sequence[str]) -> Iterator[Spare]:
+    """Make a copy to try inputs on. What it draws does not change the initial weights of the real copy."""
+
+    def rehearse(binding: Binding, batch: Batch) -> None:
+        _built_parts(copy, Match(binding, {}, batch), given, methods)
+        if not (copy.model.run_eagerly or overrides(copy.model, methods[0])):
+            internals.trace_loss(copy.model, as_symbols(binding), "train_step" in methods)
+
+    with lock, seeded(0), internals.own_default_seeds(0):
+        copy = copy_of(original, given)
+        yield Spare(copy.model, rehearse)
+
+
 def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: Sequence[str]) -> StepParts:
     model, own = copy.model, [method for method in methods if overrides(copy.model, method)]
     try:
@@ -96,6 +134,10 @@ def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: 
     else:
         if model.run_eagerly:  # which builds it, if tracing could not
             _rehearse(model, "test_step", matched)
+        if "train_step" in methods and not all(layer.built for layer in internals.all_layers(model)):
+            known = matched.binding.ever_more_fixed(matched.example, len(matched.example[0]))[-1]
+            with suppress(Exception):  # a layer may be unused, and the code need not be traceable
+                internals.trace_loss(model, as_symbols(known), True)
         is_trained = "train_step" in methods and bool(model.trainable_weights)
         parts = StepParts([(model.optimizer, model.trainable_weights)] if is_trained else [])
     if "test_step" in methods and own:

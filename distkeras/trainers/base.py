@@ -16,7 +16,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from distkeras import checks
 from distkeras.checkpoints.folder import Folder, Location, within
 from distkeras.data.binding import Transform
-from distkeras.data.options import ColumnNames, check_class_weight, check_label_options, check_reading_options
+from distkeras.data.options import (
+    ColumnNames,
+    WeightNames,
+    check_class_weight,
+    check_label_options,
+    check_reading_options,
+)
 from distkeras.driver.spec import RunSpec
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
@@ -74,7 +80,8 @@ class BaseTrainer:
             input or output to a column. A list of scalar columns for one input is stacked. Inputs and outputs
             that are named like columns need neither.
             `label_col=None` trains without labels.
-        weight_col, class_weight, loss_weights: As in Keras.
+        weight_col: The column of sample weights, or a list or a dict with a column for each output.
+        class_weight, loss_weights: As in Keras.
         preprocess, augment: Functions from a dict of NumPy columns to the same, run on each batch in the
             worker. `augment` runs after `preprocess`, in training only.
         preprocess_cols: The columns that `preprocess` is given, as they are: nulls, timestamps, any type.
@@ -111,7 +118,7 @@ class BaseTrainer:
     num_epoch: int = 1
     features_col: ColumnNames = "features"
     label_col: ColumnNames | None = "label"
-    weight_col: str | None = None
+    weight_col: WeightNames | None = None
     class_weight: Mapping[int, float] | None = None
     loss_weights: Any = None
     preprocess: Transform | None = None

@@ -27,6 +27,7 @@ from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
+from distkeras.model.inputs.labels import check_indices
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.signature import Signature
 
@@ -212,6 +213,7 @@ class _Sample:
                     opened = (None if i in free and self.extents[name][i] is None else n for i, n in enumerate(axes))
                     formats[name] = with_axes(formats[name], tuple(opened))
                 if feed.labels and not self._signature.is_indirect:
+                    check_indices(feed, self._arrays[name])
                     formats[name] = replace(formats[name], labels=feed.labels)
         return Reader(formats, self._skip_invalid, self.name)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,9 @@ def as_symbols(binding: Binding) -> Any:
 
 def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:
     if isinstance(structure, dict):
-        return {key: _replace_leaves(value, leaves) for key, value in structure.items()}
+        kind = OrderedDict if isinstance(structure, OrderedDict) else dict  # Keras flattens only a plain one sorted
+        return kind((key, _replace_leaves(value, leaves)) for key, value in structure.items())
     if isinstance(structure, list | tuple):
-        return type(structure)(_replace_leaves(value, leaves) for value in structure)
+        make = getattr(structure, "_make", type(structure))  # a named tuple takes its fields one by one
+        return make(_replace_leaves(value, leaves) for value in structure)
     return None if structure is None else leaves[structure]

@@ -11,28 +11,42 @@ import keras
 import numpy as np
 
 from distkeras.data.binding import Columns, Feed
-from distkeras.data.options import ColumnNames
+from distkeras.data.options import ColumnNames, WeightNames
 from distkeras.model.variables import as_array
 
-LABEL, WEIGHT = "the preprocessor's label", "the preprocessor's weight"
+INPUT, LABEL, WEIGHT = "the preprocessor's output", "the preprocessor's label", "the preprocessor's weight"
 
 
 def preprocessor_of(model: keras.Model) -> Any:
     return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
 
 
-def input_column(key: Any = None) -> str:
-    return "the preprocessor's output" if key is None else f"the preprocessor's output {key}"
+def columns_of(part: str, columns: Columns) -> Any:
+    """Name the columns that hold a `part` of a preprocessor's result, nested as it was. None if there are none."""
+    if part in columns:
+        return part
+    by_key = {name.removeprefix(f"{part} "): name for name in columns if name.startswith(f"{part} ")}
+    return by_key or [name for name in columns if name.startswith(f"{part}[")] or None
+
+
+def _as_columns(part: str, values: Any) -> Columns:
+    if isinstance(values, Mapping):
+        found = {f"{part} {key}": each for key, each in values.items()}
+    elif isinstance(values, list | tuple) and values and all(hasattr(each, "shape") for each in values):
+        found = {f"{part}[{index}]": each for index, each in enumerate(values)}
+    else:
+        found = {part: values}
+    return {name: as_array(each) for name, each in found.items() if each is not None}
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """A preprocessor as a function of columns. It returns `input_column`s, and a `LABEL` and a `WEIGHT` if any."""
+    """A preprocessor as a function of columns. `columns_of` finds the inputs, labels and weights in its result."""
 
     layer: Any
     features_col: ColumnNames
     label_col: ColumnNames | None
-    weight_col: str | None
+    weight_col: WeightNames | None
 
     def __call__(self, columns: Columns) -> Columns:
         given = self.features_col, self.label_col, self.weight_col
@@ -42,9 +56,7 @@ class Preprocessor:
             x, y, weight = keras.utils.unpack_x_y_sample_weight(self.layer(x, y=y, sample_weight=weight))
         else:
             x = self.layer(x)
-        inputs = {input_column(key): x[key] for key in x} if isinstance(x, Mapping) else {input_column(): x}
-        found = {**inputs, LABEL: y, WEIGHT: weight}
-        return {name: as_array(values) for name, values in found.items() if values is not None}
+        return _as_columns(INPUT, x) | _as_columns(LABEL, y) | _as_columns(WEIGHT, weight)
 
 
 def _as_in_fit(values: np.ndarray) -> Any:

@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 
 from distkeras.data.columns.decode import from_numpy
 from distkeras.data.columns.shapes import OpenShape, extent
+from distkeras.data.options import listed
 from distkeras.errors import DataError
 from distkeras.spark.frames.projection import collect, frame_total, project
 from distkeras.spark.frames.schema import has_column, is_frame
@@ -88,8 +89,8 @@ class LocalData:
         arrays: dict[str, np.ndarray] = {}
         for names, part in zip(options.values(), self._data, strict=False):
             arrays |= _by_name(names, part)
-        if options["weight_col"] and options["weight_col"] not in arrays and name == "validation":
-            arrays[options["weight_col"]] = np.ones(len(next(iter(arrays.values()))))
+        if name == "validation" and [*self._data, None][2] is None:  # it may do without weights
+            arrays |= dict.fromkeys(listed(options["weight_col"]), np.ones(len(next(iter(arrays.values())))))
         if missing := [column for column in columns if column not in arrays]:
             raise DataError(f"The {name} data has no array for {missing}. Give it the form of the training data.")
         if len({array.shape[:1] for array in arrays.values()}) > 1:
@@ -111,7 +112,7 @@ def _names(part: Any, given: Any, option: str) -> Any:
     if _is_list_of_arrays(part):
         fits = isinstance(given, list | tuple) and len(given) == len(part)
         return given if fits else [f"{stem}_{index}" for index in range(len(part))]
-    stacked = isinstance(given, list | tuple) and np.shape(part)[1:] == (len(given),)
+    stacked = option != "weight_col" and isinstance(given, list | tuple) and np.shape(part)[1:] == (len(given),)
     return given if isinstance(given, str) or stacked else stem
 
 
