@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,14 +117,13 @@ class History:
         self._tables[table] += map(dict, rows)
 
     def add_epoch(self, epoch: int, seconds: float, rows: int, logs: Mapping[str, Any]) -> None:
-        """A metric that is named like one of the table's own columns gets "train_" before its name."""
-        row: dict[str, Any] = {"epoch": epoch, "seconds": seconds, "rows": rows}
-        for name, value in logs.items():
-            column = name
-            while column in _OWN_COLUMNS or (column != name and column in logs):
-                column = f"train_{column}"
-            row[column] = value
-        self.add("epochs", row)
+        self.add("epochs", {"epoch": epoch, "seconds": seconds, "rows": rows, **_as_columns(logs)})
+
+    def amend_epoch(self, logs: Mapping[str, Any], logged: Mapping[str, Any]) -> dict[str, Any]:
+        """Add what callbacks have `logged` to the `logs` of the last epoch. Returns them all."""
+        both = {**logs, **{str(name): _storable(value) for name, value in logged.items()}}
+        self._tables["epochs"][-1].update(_as_columns(both))
+        return both
 
     def rows_after(self, counts: Mapping[str, int]) -> dict[str, list[dict[str, Any]]]:
         """The rows of each table that follow its first `counts[name]`."""
@@ -149,6 +149,38 @@ class History:
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=_LEADING_COLUMNS[table])
 
 
+def _as_columns(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that is named like one of the table's own columns gets "train_" before its name."""
+    columns = {}
+    for name, value in logs.items():
+        column = name
+        while column in _OWN_COLUMNS or (column != name and column in logs):
+            column = f"train_{column}"
+        columns[column] = value
+    return columns
+
+
+def _storable(value: Any) -> Any:
+    """A copy of a logged value that a file and a checkpoint can hold. What is not data is kept as its `repr`."""
+    if hasattr(value, "requires_grad"):  # a tensor of PyTorch
+        value = value.detach().cpu()
+    if hasattr(value, "__array__"):
+        value = value.tolist() if hasattr(value, "tolist") else np.asarray(value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _storable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return _as_array([_storable(each) for each in value])
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def _as_array(values: list[Any]) -> Any:
+    """An array, if the values are numbers that make one."""
+    with suppress(ValueError):  # they are ragged
+        if (array := np.array(values)).dtype.kind in "biuf":
+            return array
+    return values
+
+
 def _with_arrays(row: Mapping[str, Any]) -> dict[str, Any]:
     """A metric with a value for each class is an array."""
-    return {name: np.array(value) if isinstance(value, list) else value for name, value in row.items()}
+    return {name: _storable(value) for name, value in row.items()}
