@@ -68,7 +68,7 @@ def test_the_users_own_run_is_used_once_and_autologs_options_hold(mlflow):
     first, second = runs(mlflow)
     assert first.info.run_id == second.data.tags["mlflow.parentRunId"] == own.info.run_id
     assert [run.data.params["seed"] for run in (first, second)] == ["1", "2"]
-    assert sorted(logged(mlflow, second, "loss")) == [4, 10, 12]
+    assert sorted(logged(mlflow, second, "loss")) == [4, 8, 12]
     assert not mlflow.search_logged_models(output_format="list")
 
 

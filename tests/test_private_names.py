@@ -17,14 +17,17 @@ OF_BACKENDS = {
     "tensorflow": {
         "tensorflow.python.eager.polymorphic_function.atomic_function": "InterpolateRuntimeError",
         "tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction": "_bound_context",
-        "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction": "_inference_function",
+        "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction": "_call_flat "
+        "_inference_function",
         "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function": "_autograph _jit_compile "
         "_reduce_retracing",
         "tensorflow.python.framework.ops:EagerTensor": "_numpy",
+        "tensorflow.python.ops.resource_variable_ops": "BaseResourceVariable",
         "tensorflow.python.trackable.base:Trackable": "_self_unconditional_dependency_names",
         "tensorflow.python.trackable.data_structures": "ListWrapper _DictWrapper _TupleWrapper "
         "sticky_attribute_assignment",
         "tensorflow.python.trackable.resource:TrackableResource": "_resource_handle_value _self_destruction_context",
+        "tensorflow:data.Dataset": "_functions _inputs",
         "tensorflow:lookup.StaticHashTable": "_default_value",
     },
     "jax": {

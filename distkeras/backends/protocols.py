@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -177,6 +178,17 @@ class Objects(Protocol):
     def revive(self, thing: Any) -> None:
         """Give the copy of an object what `attributes_to_send` left out."""
         return
+
+    def aliases(self, variable: Any) -> list[Any]:
+        """The backend's own objects through which a variable's value can be reached, for as long as it lives."""
+        return []
+
+    def noticing(self, notice: Callable[[Any], None]) -> AbstractContextManager[Any]:
+        """Inside, `notice` is called with each such object before the backend uses it."""
+        return nullcontext()
+
+    def outside_traces(self) -> AbstractContextManager[Any]:
+        """Inside, operations run at once, as if no function were being traced or differentiated."""
 
 
 class Swap(Protocol):

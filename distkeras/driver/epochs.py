@@ -6,12 +6,11 @@ import warnings
 from contextlib import closing
 from typing import Any
 
-import keras
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import concatenated
-from distkeras.driver.callbacks import wants_batches
+from distkeras.driver.callbacks.hooks import Hooks
 from distkeras.driver.coordinators.base import Arrival, Coordinator
 from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
@@ -19,7 +18,6 @@ from distkeras.driver.reporting.diagnostics import skipped_rows, stragglers
 from distkeras.driver.reporting.progress import describe_run
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunResult, RunSpec
-from distkeras.errors import DistKerasError
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.optimizers.traits import uses_ema
@@ -31,13 +29,13 @@ class EpochLoop:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
         self._notes = prepared.notes
-        self._has_batch_hooks = any(map(wants_batches, spec.callbacks))
-        steps = self._assignment.epoch_steps
-        self._callbacks = keras.callbacks.CallbackList(
-            list(spec.callbacks), add_history=True, model=self._model, verbose=0, epochs=spec.epochs, steps=steps
-        )
+        self._hooks = Hooks(spec, prepared, coordinator.mirror)
 
     def run(self) -> RunResult:
+        with closing(self._hooks):
+            return self._run()
+
+    def _run(self) -> RunResult:
         spec, model, recorder = self._spec, self._model, self._recorder
         self._history.directions = {f"val_{name}": up for name, up in internals.directions(model).items()}
         recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
@@ -48,30 +46,26 @@ class EpochLoop:
         for kind, text in self._notes:
             recorder.event(kind, text)
         model.stop_training = False
-        self._callbacks.on_train_begin()
+        self._hooks.call("on_train_begin")
         backed_up = internals.initial_epoch(model)
         recorder.position = recorder.position if resumed else replace(recorder.position, epoch=backed_up)
         epochs = range(recorder.position.epoch, spec.epochs)
         logs: dict[str, Any] = {}
         with closing(recorder.progress):
             for epoch in epochs:
-                self._callbacks.on_epoch_begin(epoch)
+                self._hooks.call("on_epoch_begin", epoch)
                 if epoch == epochs.start:  # only now, so that the first step has the callbacks' learning rate
                     self._start(resumed)
                 logs = self._epoch(epoch)
                 if model.stop_training:
                     break
-        if epochs and not spec.callbacks:
-            self._load_model()
-        if complaint := self._coordinator.mirror.unfollowable():
-            raise DistKerasError(complaint)
+        self._coordinator.mirror.load()
+        self._coordinator.mirror.check()
         steps = self._finish(None if epochs else resumed)
         for optimizer, variables in self._layout.parts.optimizers:
             if takes_average and optimizer is model.optimizer:  # `fit` knows of no others
                 optimizer.finalize_variable_values(variables)
-        self._callbacks.on_train_end(logs)
-        if complaint := self._coordinator.mirror.unfollowable(ended=True):
-            warnings.warn(complaint, stacklevel=2)  # an error would now lose the trained model
+        self._hooks.call("on_train_end", logs)
         model.reset_metrics()
         return RunResult(model, steps)
 
@@ -103,51 +97,54 @@ class EpochLoop:
                 for detail in skipped_rows(ready):
                     warnings.warn(detail, stacklevel=2)
                     self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
-        hooks_every = spec.callback_steps * self._assignment.step_rows if self._has_batch_hooks else None
+        hooks_every = coordinator.rows_between_hooks() if self._hooks.has_batch_hooks else None
         coordinator.start(model, SyncPoints(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
         if spec.is_compared and not resumed:
             self._validate(0.0)
 
     def _epoch(self, epoch: int) -> dict[str, Any]:
-        recorder, callbacks, epoch_rows = self._recorder, self._callbacks, self._coordinator.sync_points.epoch_rows
+        recorder, hooks, epoch_rows = self._recorder, self._hooks, self._coordinator.sync_points.epoch_rows
         end = recorder.position.began + epoch_rows
         recorder.progress.begin_epoch(epoch, epoch_rows)
         arrival = self._train_until(end)
         logs = recorder.training_logs()
         if self._assignment.validation_rows and arrival.has_model:
-            callbacks.on_test_begin()
+            hooks.call("on_test_begin")
+            hooks.begin_batch("test", 0)
             results = self._validate(arrival.seconds)
-            callbacks.on_test_end(results)
+            hooks.end_batch("test", (self._assignment.validation_rows - 1) // self._assignment.step_rows, results)
+            hooks.call("on_test_end", results)
             logs |= {f"val_{name}": value for name, value in results.items()}
         rows = recorder.position.into_epoch
         self._history.add_epoch(epoch + 1, arrival.seconds, rows - recorder.position.dropped, logs)
         when = f"{arrival.seconds:.1f} {'simulated s' if self._history.simulated else 's'}"
-        recorder.progress.end_epoch(epoch, rows, when, logs)
-        callbacks.on_epoch_end(epoch, logs)
+        recorder.progress.make_room()
+        try:
+            hooks.call("on_epoch_end", epoch, logs)
+        finally:
+            logged = self._history.amend_epoch(logs, hooks.logged())
+            recorder.progress.end_epoch(epoch, rows, when, logged)
         recorder.position = recorder.position.next_epoch()
         if self._spec.checkpoints and recorder.position.rows == end:
             self._coordinator.checkpoint()
         return logs
 
     def _train_until(self, end: int) -> Arrival:
-        """Go from one sync point to the next until `end` rows are trained on, or a callback stops the run."""
-        recorder, sync_points, step_rows = self._recorder, self._coordinator.sync_points, self._assignment.step_rows
-        arrival, at_hook = Arrival(recorder.elapsed()), True
-        while (before := recorder.position.synced) < end and not self._model.stop_training:
-            if self._has_batch_hooks and at_hook:
-                self._callbacks.on_train_batch_begin((before - recorder.position.began) // step_rows)
-            self._coordinator.pass_on_changes()
-            arrival = self._coordinator.advance()
-            after = recorder.position.rows
-            recorder.position = replace(recorder.position, synced=after)
-            at_hook = sync_points.hook_between(before, after)
-            if self._spec.callbacks and at_hook:
-                self._load_model()
-            if self._has_batch_hooks and at_hook:
-                step = (recorder.position.into_epoch - 1) // step_rows
-                self._callbacks.on_train_batch_end(step, recorder.training_logs())
-            is_due = sync_points.validation_between(before, after) and after < end
+        """Go from one sync point or batch hook to the next until `end` rows are trained on, or a callback stops."""
+        recorder, coordinator, hooks = self._recorder, self._coordinator, self._hooks
+        arrival, at_hook = Arrival(recorder.elapsed()), hooks.has_batch_hooks
+        while recorder.position.synced < end and not self._model.stop_training:
+            if at_hook:
+                hooks.begin_batch("train", coordinator.next_step())
+            coordinator.pass_on_changes()
+            arrival = coordinator.advance()
+            coordinator.mirror.expire()
+            at_hook = False
+            if hooks.has_batch_hooks and arrival.step is not None:
+                hooks.end_batch("train", arrival.step, recorder.training_logs())
+                at_hook = True
+            is_due = arrival.validates and recorder.position.rows < end
             if is_due and arrival.has_model and not self._model.stop_training:
                 self._validate(arrival.seconds)
         return arrival
@@ -159,11 +156,6 @@ class EpochLoop:
         pause = self._coordinator.pause(answers, self._recorder.elapsed() - began)
         self._recorder.validated(seconds, {f"val_{name}": value for name, value in results.items()}, pause)
         return results
-
-    def _load_model(self) -> None:
-        model = self._coordinator.model_at_sync_point()
-        self._recorder.check_finite(model)
-        self._coordinator.mirror.load(model)
 
     def _finish(self, already_done: Resumed | None) -> RecordedSteps:
         """Record the workers' last reports. If a resumed run had nothing to train, the checkpoint has their counts."""

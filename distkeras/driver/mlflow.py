@@ -32,9 +32,8 @@ def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mappin
     added: list[keras.callbacks.Callback] = [_Steps(every)] if every else []
     if not given:
         added.append(MlflowCallback(options.get("log_every_epoch", True), every))
-    spec = replace(
-        spec, callbacks=(*spec.callbacks, *added), callback_steps=min(spec.callback_steps, every or sys.maxsize)
-    )
+    steps = spec.callback_steps and min(spec.callback_steps, every or sys.maxsize)
+    spec = replace(spec, callbacks=(*spec.callbacks, *added), callback_steps=steps)
     with _own_run(options.get("extra_tags")):
         mlflow.log_params(dict(settings))
         result = run(spec)
@@ -81,7 +80,10 @@ def _log_model(model: keras.Model, options: Mapping[str, Any]) -> None:
 
 
 class _Steps(keras.callbacks.Callback):
-    """Logs about every so many steps. MLflow's callback would miss most, as the driver sees only some steps."""
+    """Logs every so many steps, in place of the batch hook of MLflow's callback.
+
+    That hook waits for an exact count of steps, which windows and `callback_steps` may skip.
+    """
 
     def __init__(self, every: int) -> None:
         super().__init__()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from contextlib import closing
 
+from distkeras.driver.callbacks.access import as_driver
+from distkeras.driver.callbacks.original import lock_of
 from distkeras.driver.coordinators.asynchronous import AsynchronousCoordinator
 from distkeras.driver.coordinators.synchronous import SynchronousCoordinator
 from distkeras.driver.epochs import EpochLoop
@@ -16,9 +18,11 @@ from distkeras.history.history import History
 from distkeras.workers.asynchronous import AsynchronousScheme
 
 
+@as_driver()
 def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
     """`history` is the caller's, so that it can be read during the run and after an error."""
-    prepared = prepare(spec, launcher.tables, launcher.workers, simulated=launcher.simulated)
+    with lock_of(spec.model):
+        prepared = prepare(spec, launcher.tables, launcher.workers, simulated=launcher.simulated)
     checkpoints = Checkpointing(spec.checkpoints, spec, prepared) if spec.checkpoints else None
     launcher.launch(prepared.plan, prepared.archive)
     recorder = Recorder(spec, prepared, launcher.now, history, checkpoints)

@@ -43,7 +43,7 @@ class RunSpec:
     validation_every: int | None
     is_compared: bool  # then the untrained model is validated too, and starting up is kept off the clock
     callbacks: Sequence[keras.callbacks.Callback]
-    callback_steps: int
+    callback_steps: int | None
     verbose: int | str
 
     checkpoints: Folder | None

@@ -23,7 +23,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
 
-from distkeras.model.inspection import patched
+from distkeras.model.inspection import announcing, patched, patched_class
 from distkeras.model.preprocessing.hub import preprocessor_of
 
 _COMPILED = [
@@ -284,6 +284,42 @@ def noticing_assignments(variables: Sequence[Any], notice: Callable[[keras.Varia
             if isinstance(each, keras.Variable):
                 stack.enter_context(patched(each, method, partial(assign, each, getattr(each, method))))
         yield
+
+
+@contextmanager
+def noticing_values(notice: Callable[[keras.Variable], None]) -> Iterator[None]:
+    """Call `notice` before the value of any Keras variable is read, written or pickled, in any thread."""
+
+    def get(variable: keras.Variable) -> Any:
+        notice(variable)
+        try:
+            return vars(variable)["_value"]
+        except KeyError:
+            raise AttributeError("_value") from None
+
+    def put(variable: keras.Variable, value: Any) -> None:
+        notice(variable)
+        vars(variable)["_value"] = value
+
+    with (
+        patched_class(keras.Variable, "_value", property(get, put)),
+        announcing(keras.Variable, "__getstate__", notice),
+    ):
+        yield
+
+
+@contextmanager
+def outside_scopes() -> Iterator[None]:
+    """Inside, variables have their own values and types, even within a stateless or a mixed-precision call."""
+    names = "stateless_scope", "symbolic_scope", "autocast_scope", "torch_device"
+    scopes = {name: scope for name in names if (scope := global_state.get_global_attribute(name)) is not None}
+    try:
+        for name in scopes:
+            global_state.set_global_attribute(name, None)
+        yield
+    finally:
+        for name, scope in scopes.items():
+            global_state.set_global_attribute(name, scope)
 
 
 @contextmanager

@@ -40,6 +40,17 @@ class GiveModel(Message, frozen=True):
     """To a synchronous worker: send the model."""
 
 
+class GiveSmallValues(Message, frozen=True):
+    """To a synchronous worker: send these few values of the model, without its weights."""
+
+    counters: list[int]  # places in `ModelState.counters`
+    optimizer: list[str]  # keys of `ModelState.optimizer`
+
+
+class Settle(Message, frozen=True):
+    """To a synchronous worker: agree with the others on one model, as at a sync point."""
+
+
 class GiveState(Message, frozen=True):
     """Send the worker's own state and, if it is synchronous, its part of the model."""
 
@@ -48,7 +59,7 @@ class Finish(Message, frozen=True):
     """Answer with the last report, and take no more commands."""
 
 
-Question = Connect | Train | Validate | GiveModel | GiveState | Finish
+Question = Connect | Train | Validate | GiveModel | GiveSmallValues | Settle | GiveState | Finish
 
 
 class Ask(Message, frozen=True):

@@ -53,6 +53,11 @@ class SyncPoints(Record, frozen=True):
     hooks_every: int | None  # counted from the start of each epoch
 
     @property
+    def without_hooks(self) -> SyncPoints:
+        """The points at which the workers must agree on a model. A batch hook may not need one."""
+        return replace(self, hooks_every=None)
+
+    @property
     def spacing(self) -> int:
         """No two sync points in a row are further apart."""
         return min(self.epoch_rows, self.validation_every or self.epoch_rows, self.hooks_every or self.epoch_rows)

@@ -41,6 +41,10 @@ class Given(Message, frozen=True):
     rows: Arrays = {}  # those that it owns of tables ("/3") and of their optimizer state; see `embeddings.sharding`
 
 
+class SmallValues(Message, frozen=True):
+    values: list[np.ndarray | None]  # in the order of the question; None for state that the worker does not keep
+
+
 class Finished(Message, frozen=True):
     host: str
     totals: dict[str, int | float]  # its row of `History.workers`
@@ -49,7 +53,7 @@ class Finished(Message, frozen=True):
     step_log: StepRecords
 
 
-Reply = Connected | Trained | Validated | Given | Finished
+Reply = Connected | Trained | Validated | Given | SmallValues | Finished
 
 
 class Answer(Message, frozen=True):

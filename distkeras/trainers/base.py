@@ -94,7 +94,8 @@ class BaseTrainer:
         on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length, and
             those on which `preprocess` raises.
         callbacks: Keras callbacks. They run on the driver.
-        callback_steps: Steps between calls of the callbacks' batch hooks.
+        callback_steps: Steps between calls of the callbacks' batch hooks. By default they fire at every step, or
+            at every commit of an asynchronous trainer.
         custom_objects: Classes and functions that the model or a saved stage knows only by name.
         seed: Fixes the order of the data and each replica's random state. By default a random one.
         checkpoint_dir: A local path or a `pyarrow.fs` URI. The driver writes a checkpoint there after each
@@ -129,7 +130,7 @@ class BaseTrainer:
     validation_every: int | None = None
     on_invalid: Literal["error", "skip"] = "error"
     callbacks: Sequence[keras.callbacks.Callback] | None = None
-    callback_steps: int = 50
+    callback_steps: int | None = None
     custom_objects: Mapping[str, Any] | None = None
     seed: int | None = None
     checkpoint_dir: Location | None = None
@@ -154,8 +155,8 @@ class BaseTrainer:
         check_reading_options(self, optional_batch=True)
         check_label_options(self)
         check_class_weight(self)
-        for name in ("num_epoch", "callback_steps"):
-            checks.integer(name, getattr(self, name))
+        checks.integer("num_epoch", self.num_epoch)
+        checks.integer("callback_steps", self.callback_steps, optional=True)
         for name in ("num_workers", "min_workers", "validation_every", "master_port"):
             checks.integer(name, getattr(self, name), optional=True)
         if self.min_workers and self.num_workers and self.min_workers > self.num_workers:
@@ -297,7 +298,7 @@ class BaseTrainer:
             validation_every=self.validation_every and int(self.validation_every),
             is_compared=self._is_compared,
             callbacks=tuple(self.callbacks or ()),
-            callback_steps=int(self.callback_steps),
+            callback_steps=self.callback_steps and int(self.callback_steps),
             verbose=self.verbose,
             max_failures=self.max_failures,
             snapshot_seconds=self.cluster.snapshot_seconds,

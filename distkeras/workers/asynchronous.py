@@ -313,7 +313,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._unreported.append(record)
         sync_points, before = self._orders.sync_points, receipt.rows_before
         after = before + record.rows
-        if sync_points.next_after(before) <= after:  # the driver wants to see the centre as it is now
+        if sync_points.without_hooks.next_after(before) <= after:  # the driver wants to see the centre as it is now
             ends_epoch = before // sync_points.epoch_rows != after // sync_points.epoch_rows
             centre = self._committer.as_centre(view, whole=ends_epoch and self._orders.checkpoints)
             optimizer = self._optimizer_at(outgoing.last_step, after) if ends_epoch else {}

@@ -61,7 +61,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         length, first = self._scheme.window or self.epoch_steps, steps.start
         while first < steps.stop:
             window_end = min(first - first % length + length, self.epoch_steps)
-            last = min(first + STEPS_AT_ONCE, window_end)
+            last = min(first + STEPS_AT_ONCE, window_end, steps.stop)
             part, first = slice(first - steps.start, last - steps.start), last
             own = [batch for batch in batches[part] if len(batch)]
             weights, chunks, touched = self._prepared(self.chunks(own))
@@ -70,9 +70,17 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
                 self.add_progress(metrics)
             self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
-                self.exchanges += 1
-                self._end_window(weights, self._window_rows.tolist())
-                self._local, self._window_rows = None, np.zeros_like(self._window_rows)
+                self._close_window()
+
+    def reach_sync_point(self) -> None:
+        """Only a callback asks for the model in the middle of a window."""
+        self._close_window()
+
+    def _close_window(self) -> None:
+        if self._local is not None and self._window_rows.any():
+            self.exchanges += 1
+            self._end_window(self._local, self._window_rows.tolist())
+            self._local, self._window_rows = None, np.zeros_like(self._window_rows)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
         """A slow worker takes fewer steps in a window, but always the first."""
@@ -164,6 +172,7 @@ class ProgressWorker(AveragingWorker):
         self._arrived: np.ndarray | None = None
 
     def reach_sync_point(self) -> None:
+        super().reach_sync_point()
         self._take_in()
 
     def drop_work(self) -> None:

@@ -14,8 +14,17 @@ from distkeras.arrays import slices
 from distkeras.backends.protocols import LocalReplica
 from distkeras.data.binding import Batch
 from distkeras.embeddings.sharding import OwnedRows
-from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question, Train, Validate
-from distkeras.protocol.reports import Connected, Given, Progress, Reply, Trained
+from distkeras.protocol.commands import (
+    Connect,
+    GiveModel,
+    GiveSmallValues,
+    GiveState,
+    Question,
+    Settle,
+    Train,
+    Validate,
+)
+from distkeras.protocol.reports import Connected, Given, Progress, Reply, SmallValues, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
 from distkeras.transport.collectives import Merge
@@ -64,6 +73,11 @@ class SynchronousWorker(Worker[R]):
                 return self._train_stretch(question)
             case GiveModel():
                 return Given(self._model(), self.optimizer_slice(), rows=self.owned_rows())
+            case GiveSmallValues():
+                return SmallValues([] if self.rank else self._small_values(question))
+            case Settle():
+                self._settle()
+                return Given()
             case GiveState():
                 return Given(self._model(), self.optimizer_slice(), self.own_state(), self.owned_rows())
             case Validate():
@@ -156,12 +170,21 @@ class SynchronousWorker(Worker[R]):
         self.train(steps, [positions[start : start + count] for start, count in own if start < usable], rows)
         self._unsynced_rows = self._unsynced_rows + rows.sum(axis=1)
         if command.ends_at_sync_point:
-            self.reach_sync_point()
-            weights, self._unsynced_rows = self._unsynced_rows.tolist(), np.zeros_like(self._shares)
-            if len(moving := self.replica.moving()):
-                self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
+            self._settle()
         self._report_progress()
         return Trained(int((held - rows)[self.rank].sum()), self.pace.timed)
+
+    def _settle(self) -> None:
+        """Agree with the other workers on one model."""
+        self.reach_sync_point()
+        weights, self._unsynced_rows = self._unsynced_rows.tolist(), np.zeros_like(self._shares)
+        if len(moving := self.replica.moving()):
+            self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
+
+    def _small_values(self, question: GiveSmallValues) -> list[np.ndarray | None]:
+        counters = self.replica.counters() if question.counters else []
+        optimizer = self.optimizer_state() | self.optimizer_slice()
+        return [*(counters[place] for place in question.counters), *map(optimizer.get, question.optimizer)]
 
     def _model(self) -> ModelState | None:
         if self.rank:

@@ -17,9 +17,11 @@ CHANGED = {  # defaults, likewise
     name: {"batch_size KEYWORD_ONLY 32": "batch_size KEYWORD_ONLY None"}
     for name in ("distkeras:Trainer", "distkeras.trainers:AllReduce", "distkeras.trainers:EnsembleTrainer")
 }
+OF_EVERY_TRAINER = {"callback_steps KEYWORD_ONLY 50": "callback_steps KEYWORD_ONLY None"}
 
 
 def still_promised(name, signature):
+    signature = [OF_EVERY_TRAINER.get(each, each) for each in signature] if isinstance(signature, list) else signature
     signature = [CHANGED[name].get(each, each) for each in signature] if name in CHANGED else signature
     return [each for each in signature if each.split()[0] not in REMOVED[name]] if name in REMOVED else signature
 
@@ -51,6 +53,12 @@ def test_the_changelog_has_each_changed_default(name):
     for before in CHANGED[name]:
         parameter, _, default = before.split()
         assert any(f"`{parameter}={default}`" in entry for entry in entries)
+
+
+@pytest.mark.parametrize("before", OF_EVERY_TRAINER)
+def test_the_changelog_has_each_default_that_changed_for_every_trainer(before):
+    parameter, _, default = before.split()
+    assert f"`{parameter}={default}`" in (ROOT / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -60,21 +60,24 @@ def zeroed(weight):
 
 
 UNFOLLOWABLE = {
-    "weight": (lambda own, _: zeroed(own.layers[2].kernel), "kernel' of the model that was given"),
-    "rate": (lambda own, _: own.optimizer.learning_rate.assign(0.5), "learning_rate' of the model that was given"),
-    "stop": (lambda own, _: setattr(own, "stop_training", True), "`stop_training` .* use `self.model`"),
+    "attribute of the original": (lambda own, _: setattr(own.layers[1], "rate", 0.5), "`rate` of 'drop' during the"),
+    "frozen in the original": (lambda own, _: zeroed(own.layers[0].kernel), "kernel' during the run"),
+    "unused": (lambda own, _: own.optimizer.learning_rate.assign(0.5), "of an optimizer that the run does not use"),
     "attribute": (lambda _, copy: setattr(copy.layers[1], "rate", 0.5), "`rate` of 'drop' during the run"),
     "frozen": (lambda _, copy: zeroed(copy.layers[0].kernel), "kernel' during the run"),
     "freezing": (lambda _, copy: setattr(copy.layers[2], "trainable", False), "`trainable` of"),
 }
 
 
-@pytest.mark.parametrize("kind", slow_except(UNFOLLOWABLE, "weight", "attribute"))
+@pytest.mark.parametrize("kind", slow_except(UNFOLLOWABLE, "frozen in the original", "attribute of the original"))
 def test_an_assignment_that_cannot_be_followed_is_an_error(kind):
     model = classifier(hidden=lambda: [layers.Dense(3, trainable=False), layers.Dropout(0.1, name="drop")])
     assign, message = UNFOLLOWABLE[kind]
+    before = model.get_weights()
     with pytest.raises(DistKerasError, match=message):
-        Trainer(model, num_workers=2, callbacks=[Calling(lambda copy: assign(model, copy))]).simulate((X, Y))
+        Trainer(model, "sgd", num_workers=2, callbacks=[Calling(lambda copy: assign(model, copy))]).simulate((X, Y))
+    assert model.layers[1].rate == 0.1
+    assert all(map(np.array_equal, model.get_weights(), before))
 
 
 def test_a_callback_may_copy_the_weights_into_the_callers_model():

@@ -3,9 +3,10 @@ import csv
 import keras
 import numpy as np
 import pytest
-from keras import callbacks
+from keras import callbacks, ops
 
-from distkeras import DistKerasError, Trainer
+from distkeras import DistKerasError, History, Trainer
+from distkeras.driver.callbacks.hooks import acts_on
 from distkeras.trainers import DOWNPOUR, AveragingTrainer
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
 
@@ -16,7 +17,7 @@ MISLABELLED = X, (Y + 1) % 3  # validation on which every epoch is worse than th
 def against_fit(make_callbacks, epochs=4, spark=None):
     """Train with AllReduce and with `fit`, each with its own callbacks, and require the same model."""
     model, own, theirs = classifier(keras.optimizers.SGD(0.2, momentum=0.5)), make_callbacks(), make_callbacks()
-    trainer = Trainer(model, num_workers=2, batch_size=6, num_epoch=epochs, callbacks=own, callback_steps=1)
+    trainer = Trainer(model, num_workers=2, batch_size=6, num_epoch=epochs, callbacks=own)
     if spark:
         trained = trainer.train(frame(spark, X, Y), shuffle=False, validation=frame(spark, *MISLABELLED))
     else:
@@ -131,7 +132,7 @@ def board_scalars(folder, tag):
 def test_a_checkpoint_between_epochs_holds_the_weights_of_that_step(tmp_path):
     model = classifier("sgd")
     saving = callbacks.ModelCheckpoint(tmp_path / "{batch}.keras", save_freq=2)
-    Trainer(model, num_workers=2, batch_size=6, callbacks=[saving], callback_steps=2).simulate((X, Y), shuffle=False)
+    Trainer(model, num_workers=2, batch_size=6, callbacks=[saving]).simulate((X, Y), shuffle=False)
     steps = min(int(path.stem) for path in tmp_path.iterdir())  # early releases of Keras count one too few
     assert steps in (2, 4)
     model.fit(X[: 12 * steps], Y[: 12 * steps], batch_size=12, shuffle=False, verbose=0)
@@ -173,3 +174,58 @@ def test_an_asynchronous_run_refuses_a_callback_that_changes_the_weights():
     meddler.on_train_batch_end = lambda batch, logs: None  # which might stop the run first
     with pytest.raises(DistKerasError, match="A callback changed the model"):
         DOWNPOUR(classifier(), num_workers=2, batch_size=2, num_epoch=2, callbacks=[meddler]).simulate((X, Y))
+
+
+def test_what_callbacks_log_is_in_the_history_its_file_and_a_checkpoint(tmp_path, capsys):
+    def log(epoch, logs):
+        counts[0] += 1
+        logs.update(val_f1=np.float32(epoch / 4), counts=counts, note="fine", rows=7, accuracy=ops.ones(()))
+        if epoch == 1:
+            logs.update(ragged=[[1], [2, 3]], parts={1: np.int64(2)}, thing=range(2))
+
+    def train(epochs):
+        listed = [callbacks.LambdaCallback(on_epoch_end=log), callbacks.LearningRateScheduler(lambda _: 0.5)]
+        options = {"checkpoint_dir": tmp_path / "kept", "resume": True, "verbose": 2, "callbacks": listed}
+        trainer = Trainer(classifier("sgd"), num_workers=1, num_epoch=epochs, **options)
+        trainer.simulate((X, Y))
+        return trainer.history
+
+    counts = np.zeros(2, int)
+    train(2)
+    history = train(3)
+    history.save(tmp_path / "history.json")
+    assert "val_f1 0.5" in capsys.readouterr().out.splitlines()[-1]
+    for epochs in (history.epochs, History.load(tmp_path / "history.json").epochs):
+        assert list(epochs["val_f1"]) == [0, 0.25, 0.5]
+        assert [each.tolist() for each in epochs["counts"]] == [[1, 0], [2, 0], [3, 0]]
+        assert list(epochs.loc[0, ["rows", "train_rows", "accuracy", "learning_rate", "note"]]) == [
+            48,
+            7,
+            1,
+            0.5,
+            "fine",
+        ]
+        assert list(epochs["thing"].isna()) == [True, False, True]
+        assert (epochs["thing"][1], epochs["parts"][1], len(epochs["ragged"][1])) == ("range(0, 2)", {"1": 2}, 2)
+    history.plot()
+
+
+def test_test_batch_hooks_fire_once_around_a_validation():
+    calls = []
+    listening = callbacks.LambdaCallback(
+        on_test_batch_begin=lambda batch, logs: calls.append(batch),
+        on_test_batch_end=lambda batch, logs: calls.extend([batch, logs["loss"]]),
+    )
+    trainer = Trainer(classifier("sgd"), num_workers=2, batch_size=5, callbacks=[listening])
+    trainer.simulate((X, Y), validation=(X, Y))
+    assert calls == [0, 4, trainer.history.epochs["val_loss"][0]]
+
+
+def test_only_callbacks_that_act_on_batches_stop_the_workers(tmp_path):
+    class Saving(callbacks.ModelCheckpoint):
+        pass
+
+    path, hooks = tmp_path / "model.keras", ["on_batch_end", "on_train_batch_end"]
+    idle = [Saving(path), callbacks.TerminateOnNaN(), callbacks.SwapEMAWeights(), callbacks.LambdaCallback()]
+    busy = [Saving(path, save_freq=3), callbacks.LambdaCallback(on_batch_end=print), Recorder()]
+    assert [acts_on(each, hooks) for each in (*idle, *busy)] == [False] * 4 + [True] * 3

@@ -37,9 +37,10 @@ def test_weights_that_a_callback_sets_in_the_middle_of_an_epoch_are_trained_on()
     class Resetting(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             if batch == 199:
-                self.model.set_weights(model.get_weights())
+                self.model.set_weights(first)
 
     model = classifier("sgd")
+    first = model.get_weights()
     trained = SingleTrainer(model, batch_size=1, callbacks=[Resetting()]).simulate((X, Y), shuffle=False)
     model.fit(X[200:], Y[200:], batch_size=1, shuffle=False, verbose=0)
     assert_same_weights(trained, model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -23,6 +24,9 @@ class JaxObjects(Objects):
             array = np.asarray(thing)  # as plain bits, which pickle keeps out of its stream whatever the type
             return _array, (array.view(f"V{array.itemsize}"), array.dtype.name)
         return None
+
+    def outside_traces(self) -> AbstractContextManager[Any]:
+        return jax.core.eval_context()
 
 
 def _array(bits: np.ndarray, dtype: str) -> jax.Array:

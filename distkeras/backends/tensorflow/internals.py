@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 from tensorflow.python.trackable import data_structures
+
+from distkeras.model.inspection import announcing
 
 _OF_TRACKING = tuple(
     f"_self_{name}"
@@ -33,6 +37,28 @@ def to_numpy(tensor: tf.Tensor) -> np.ndarray:
     """A read-only view. It stays as it is, because TensorFlow never writes to a buffer that is shared."""
     view = tensor._numpy()  # `numpy()` copies
     return view if isinstance(view, np.ndarray) else np.asarray(view)
+
+
+@contextmanager
+def noticing_handles(notice: Callable[[Any], None]) -> Iterator[None]:
+    """Call `notice` with a variable before an operation uses it, and with each handle that a graph has captured."""
+
+    def in_function(_: Any, tensor_inputs: Any, captured_inputs: Any) -> None:
+        for handle in captured_inputs:
+            notice(handle)
+
+    def in_dataset(dataset: Any) -> None:
+        for wrapper in dataset._functions():
+            in_function(None, None, wrapper.function.captured_inputs)
+        for source in dataset._inputs():
+            in_dataset(source)
+
+    with (
+        announcing(BaseResourceVariable, "handle", notice),
+        announcing(ConcreteFunction, "_call_flat", in_function),
+        announcing(tf.data.Dataset, "__iter__", in_dataset),
+    ):
+        yield
 
 
 def default_of(table: Any) -> tf.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -34,6 +36,16 @@ class GraphObjects(Objects):
 
     def revive(self, thing: Any) -> None:
         internals.track_again(thing)
+
+    def aliases(self, variable: Any) -> list[Any]:
+        own = variable.value if isinstance(variable, keras.Variable) else variable
+        return [own, own.handle] if isinstance(own, tf.Variable) else []
+
+    def noticing(self, notice: Callable[[Any], None]) -> AbstractContextManager[Any]:
+        return internals.noticing_handles(notice)
+
+    def outside_traces(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
 
 
 def _value(tensor: Any) -> tuple[np.ndarray, tf.DType]:

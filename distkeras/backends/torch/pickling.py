@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distkeras.backends.protocols import Objects
@@ -45,9 +48,39 @@ class TorchObjects(Objects):
             self._meet(thing)
         return attributes
 
+    def aliases(self, variable: Any) -> list[Any]:
+        return [variable.value] if isinstance(variable, keras.Variable) else []
+
+    def noticing(self, notice: Callable[[Any], None]) -> AbstractContextManager[Any]:
+        return _Noticing(notice)
+
+    @contextmanager
+    def outside_traces(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
     def _meet(self, module: torch.nn.Module) -> None:
         for buffer in module.buffers(recurse=False):
             self._buffers[buffer] = None
+
+
+class _Noticing(TorchFunctionMode):
+    """Calls `notice` with the arguments of each of PyTorch's functions and methods, in this thread."""
+
+    def __init__(self, notice: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._notice = notice
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._notice_all([*args, *(kwargs or {}).values()])
+        return function(*args, **(kwargs or {}))
+
+    def _notice_all(self, arguments: Iterable[Any]) -> None:
+        for argument in arguments:
+            if isinstance(argument, list | tuple):
+                self._notice_all(argument)
+            elif isinstance(argument, torch.Tensor):
+                self._notice(argument)
 
 
 def _tensor(bits: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 from msgspec.structs import replace
 
 from distkeras.centre.sharding import cut_to_fit, first_values, shards_for
@@ -15,9 +16,10 @@ from distkeras.driver.coordinators.supervisor import CentreSupervisor
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import Queueing
 from distkeras.errors import DistKerasError
-from distkeras.model.optimizers.traits import learning_rates
+from distkeras.model.optimizers.internals import step_counter
+from distkeras.model.optimizers.traits import leaf_optimizers, learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
-from distkeras.protocol.commands import Allow, GiveState, Restore, SetHeld, SetRates, Start, Validate
+from distkeras.protocol.commands import Allow, GiveSmallValues, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import (
     AtSyncPoint,
@@ -32,7 +34,7 @@ from distkeras.protocol.reports import (
     Validated,
 )
 from distkeras.protocol.schedules import Schedule
-from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, StreamState, WorkerState
+from distkeras.protocol.snapshots import Arrays, AsynchronousSnapshot, ModelState, StreamState, WorkerState
 from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
 
@@ -45,6 +47,8 @@ _DROPPED = (
 class AsynchronousCoordinator(Coordinator):
     """The worker whose commit passes a sync point sends the centre with it, so a late driver sees the same model.
 
+    For a batch hook no centre is sent. If the hook needs the weights, the driver reads the centre as it is by then.
+
     A checkpoint is made of a centre only once the driver has followed exactly the commits that it holds.
     """
 
@@ -53,6 +57,7 @@ class AsynchronousCoordinator(Coordinator):
     _held = SetHeld({})  # all that callbacks have assigned
     _synced_by: CommitRecord | None = None  # the commit that passed the last sync point
     _at_sync_point: CentreState | Missing = Missing.UNREPORTED
+    _is_behind = False  # whether commits have been followed since the weights of `_model`
     _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
 
     def needs_everyone(self) -> bool:
@@ -82,9 +87,13 @@ class AsynchronousCoordinator(Coordinator):
 
         model_bytes = sum(shard.nbytes for shard in snapshot.centre.shards) + self.layout.optimizer_bytes()
         window_rows = scheme.window * min(self.assignment.batch_size, -(-sync_points.epoch_rows // self.group.size))
+        spacing, hook_rows = sync_points.without_hooks.spacing, sync_points.hooks_every
         self._backpressure = Backpressure(
-            snapshot.stream.rows, sync_points.spacing, model_bytes, self.group.size, window_rows
+            snapshot.stream.rows, spacing, model_bytes, self.group.size, window_rows, hook_rows
         )
+        self._counted_at = recorder.position.rows  # the rows at which `_model` got its optimizer's state
+        counts = {id(step_counter(leaf)) for leaf in leaf_optimizers(*self.layout.optimizers)}
+        self._step_counts = {key: each for key, each in self.layout.optimizer_variables().items() if id(each) in counts}
         self._backlog = Backlog(model_bytes)
         for rank in self.group.ready:
             self._brief(rank, self._own[rank], None)
@@ -107,8 +116,8 @@ class AsynchronousCoordinator(Coordinator):
         self.phase = Phase.TRAINING
 
     def advance(self) -> Arrival:
-        supervisor, recorder = self._supervisor, self.recorder
-        sync_point = self.sync_points.next_after(recorder.position.synced)
+        supervisor, recorder, synced = self._supervisor, self.recorder, self.recorder.position.synced
+        sync_point = self.sync_points.next_after(synced)
         epoch_end = recorder.position.began + self.sync_points.epoch_rows
         while (rows := recorder.position.rows) < sync_point:
             stream = supervisor.stream
@@ -124,21 +133,43 @@ class AsynchronousCoordinator(Coordinator):
                 supervisor.follow()
         last = supervisor.stream.last
         assert last is not None
-        if last is not self._synced_by:  # one commit may pass several sync points
+        recorder.position = replace(recorder.position, synced=rows)
+        is_new = last is not self._synced_by  # one commit may pass several sync points
+        if is_new and self.sync_points.without_hooks.next_after(synced) <= rows:
             self._take_model(last)
-        if recorder.position.rows == self._last_row:  # the last commit at one shard need not be the last at the others
+        elif is_new:
+            self._synced_by, self._is_behind = last, True
+        if rows == self._last_row:  # the last commit at one shard need not be the last at the others
             supervisor.finish(self._last_row)
             self.phase, self._synced_by = Phase.TRAINED, supervisor.stream.last
             self._show(supervisor.snapshot.centre)
-        return Arrival((self._synced_by or last).seconds, has_model=self._at_sync_point is not Missing.DROPPED)
+        at_hook = rows == epoch_end or (is_new and self.sync_points.hook_between(synced, rows))
+        return Arrival(
+            (self._synced_by or last).seconds,
+            (recorder.position.into_epoch - 1) // self.assignment.step_rows if at_hook else None,
+            self.sync_points.validation_between(synced, rows),
+            has_model=self._is_behind or self._at_sync_point is not Missing.DROPPED,
+        )
 
-    def model_at_sync_point(self) -> ModelState:
-        """Workers hear late of what a callback assigns, so their values must not come back in its place."""
-        counters = enumerate(self._model.counters, -len(self.layout.counters))
-        return replace(self._model, counters=[self._held.values.get(place, value) for place, value in counters])
+    def rows_between_hooks(self) -> int:
+        """With a single row, every commit passes a hook."""
+        return self.spec.callback_steps * self.assignment.step_rows if self.spec.callback_steps else 1
+
+    def next_step(self) -> int:
+        return self.recorder.position.into_epoch // self.assignment.step_rows
+
+    def current_model(self) -> ModelState:
+        if self._is_behind:
+            self._model, self._is_behind = self._with_weights_of(self._supervisor.read()), False
+        return replace(self._with_assignments(), optimizer=self._optimizer_state())
+
+    def small_values(self, question: GiveSmallValues) -> list[np.ndarray | None]:
+        counters, optimizer = self._with_assignments().counters, self._optimizer_state()
+        return [*(counters[place] for place in question.counters), *map(optimizer.get, question.optimizer)]
 
     def validate(self) -> list[Validated]:
-        return list(self.group.ask(Validate(self._model.trainable, self._model.moving), Validated).values())
+        model = self.current_model()
+        return list(self.group.ask(Validate(model.trainable, model.moving), Validated).values())
 
     def pause(self, answers: Sequence[Validated], waited: float) -> float:
         return sum(answer.seconds for answer in answers) / len(answers)
@@ -189,9 +220,23 @@ class AsynchronousCoordinator(Coordinator):
         if self.phase is not Phase.STARTING:
             self._backlog.close()
 
+    def _with_assignments(self) -> ModelState:
+        """Workers hear late of what a callback assigns, so their values must not come back in its place."""
+        counters = enumerate(self._model.counters, -len(self.layout.counters))
+        return replace(self._model, counters=[self._held.values.get(place, value) for place, value in counters])
+
+    def _optimizer_state(self) -> Arrays:
+        """Workers send it at the end of an epoch. In between, its counts of steps go on with the rows."""
+        state, rows = self._model.optimizer, max(self.recorder.position.rows - self._counted_at, 0)
+        steps = rows // self.assignment.step_rows
+        counts = {key: np.asarray(state.get(key, 0) + steps, each.dtype) for key, each in self._step_counts.items()}
+        return state | counts
+
     def _take_model(self, commit: CommitRecord) -> None:
-        self._synced_by, found = commit, self._backlog.take(commit.number)
+        self._synced_by, self._is_behind, found = commit, False, self._backlog.take(commit.number)
         if isinstance(found, AtSyncPoint):
+            if found.optimizer:
+                self._counted_at = self._supervisor.stream.rows
             optimizer = found.optimizer or self._model.optimizer
             self._model = replace(self._model, counters=found.counters, optimizer=optimizer)
             self._show(found.centre)
@@ -203,12 +248,10 @@ class AsynchronousCoordinator(Coordinator):
         self._at_sync_point = found
 
     def _show(self, centre: CentreState) -> None:
-        self._at_sync_point, self._model = centre, self._with_weights_of(centre)
+        self._at_sync_point, self._model, self._is_behind = centre, self._with_weights_of(centre), False
 
     def _with_weights_of(self, centre: CentreState) -> ModelState:
-        return replace(
-            self.model_at_sync_point(), trainable=centre.weights("trainable"), moving=centre.weights("moving")
-        )
+        return replace(self._with_assignments(), trainable=centre.weights("trainable"), moving=centre.weights("moving"))
 
     def _update_backpressure(self) -> None:
         """While a worker is absent the driver may be unable to follow, but that must not hold the others back."""

@@ -25,11 +25,25 @@ _ALWAYS_IN_MEMORY = 2  # however large
 
 
 class Backpressure:
-    """Keeps the limit `rows`: no worker begins a window once the centre has had that many."""
+    """Keeps the limit `rows`: no worker begins a window once the centre has had that many.
 
-    def __init__(self, position: int, sync_rows: int, model_bytes: int, workers: int, window_rows: int) -> None:
+    Batch hooks, which fire every `hook_rows`, read and steer the run as it is. So the workers then stay close.
+    """
+
+    def __init__(
+        self,
+        position: int,
+        sync_rows: int,
+        model_bytes: int,
+        workers: int,
+        window_rows: int,
+        hook_rows: int | None = None,
+    ) -> None:
         sync_points = min(max(_MODELS_BYTES // model_bytes, _SYNC_POINTS[0]), _SYNC_POINTS[1])
-        self.span = min(sync_points * sync_rows, _COMMITS * window_rows) + 2 * workers * window_rows
+        ahead = min(sync_points * sync_rows, _COMMITS * window_rows)
+        if hook_rows:
+            ahead = min(ahead, 2 * max(hook_rows, workers * window_rows))
+        self.span = ahead + 2 * workers * window_rows
         self.rows = position + self.span
 
     def move(self, position: int, heard_of: int) -> bool:

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from distkeras.driver.callbacks import Mirror
+import numpy as np
+
+from distkeras.driver.callbacks.mirror import Mirror
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import Prepared
@@ -18,7 +20,7 @@ from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.rows import no_rows
-from distkeras.protocol.commands import Restore, SetHeld, SetRates
+from distkeras.protocol.commands import GiveSmallValues, Restore, SetHeld, SetRates
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import Event, FromWorker, Loading, Ready, Tick, Validated
 from distkeras.protocol.snapshots import ModelState
@@ -36,9 +38,11 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Arrival:
-    """Says when the run reached a sync point."""
+    """Says when the run reached a sync point or a batch hook, and what is due there."""
 
     seconds: float
+    step: int | None = None  # the last of the epoch so far, from 0, if batch hooks are due
+    validates: bool = False  # whether `validation_every` rows have been passed
     has_model: bool = True  # False if `Backlog` had to drop it
 
 
@@ -83,7 +87,7 @@ class Coordinator(ABC):
         self.tables = no_rows(self.layout.trainable, prepared.plan.tables).tables
         self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
-        self.mirror = Mirror(prepared, spec.callbacks)
+        self.mirror = Mirror(prepared, self._finite_model, self.small_values, has_callbacks=bool(spec.callbacks))
         needed = launcher.can_fail or spec.checkpoints
         self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf)
 
@@ -93,10 +97,23 @@ class Coordinator(ABC):
 
     @abstractmethod
     def advance(self) -> Arrival:
-        """Return at the next sync point, counting rows and taking snapshots on the way."""
+        """Return at the next sync point or batch hook, counting rows and taking snapshots on the way."""
 
     @abstractmethod
-    def model_at_sync_point(self) -> ModelState: ...
+    def rows_between_hooks(self) -> int:
+        """How often batch hooks fire, if there are any."""
+
+    @abstractmethod
+    def next_step(self) -> int:
+        """The step of the epoch that comes next, from 0."""
+
+    @abstractmethod
+    def current_model(self) -> ModelState:
+        """Fetch the model. That does not change how training goes on."""
+
+    @abstractmethod
+    def small_values(self, question: GiveSmallValues) -> list[np.ndarray | None]:
+        """Fetch a few of the model's values, without its weights."""
 
     @abstractmethod
     def validate(self) -> list[Validated]:
@@ -137,6 +154,11 @@ class Coordinator(ABC):
     def pass_on_changes(self) -> None:
         for change in self.mirror.changes():
             self.tell(change)
+
+    def _finite_model(self) -> ModelState:
+        model = self.current_model()
+        self.recorder.check_finite(model)
+        return model
 
     def _take(self, event: Event) -> None:
         match None if self.recorder.is_timing else event:

@@ -19,11 +19,13 @@ from distkeras.driver.spec import RunSpec
 from distkeras.protocol.commands import (
     Connect,
     GiveModel,
+    GiveSmallValues,
     GiveState,
     Question,
     Restore,
     SetHeld,
     SetRates,
+    Settle,
     Train,
     Validate,
 )
@@ -37,11 +39,13 @@ from distkeras.protocol.reports import (
     Lost,
     Progress,
     Reply,
+    SmallValues,
     Trained,
     Validated,
     Work,
 )
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
+from distkeras.workers.local_sgd import AveragingScheme
 from distkeras.workers.synchronous import STEPS_AT_ONCE
 
 R = TypeVar("R", bound=Reply)
@@ -80,6 +84,9 @@ class SynchronousCoordinator(Coordinator):
     """Workers are deterministic, so a snapshot and the commands given since are their whole state.
 
     After a fault they go back to the snapshot, and obey those commands again. The driver does not count that work.
+
+    At a batch hook the workers only pause. They settle on one model if the hook needs it. Averaging workers then go
+    back to where they were, unless the hook has changed that model: to look must not end their window.
     """
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
@@ -87,7 +94,9 @@ class SynchronousCoordinator(Coordinator):
         self._step = self._synced_step = 0  # of the epoch
         self._stretch = 1.0  # steps in the next `Train`
         self._pacer = Pacer(spec.min_share)
-        self._journal: list[Train | Validate | Restore | SetRates | SetHeld] = []
+        self._journal: list[Train | Validate | Settle | Restore | SetRates | SetHeld] = []
+        self._is_settled = True  # whether the workers have one model
+        self._goes_back = False  # whether they have settled only to show it, and the snapshot is from just before
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
@@ -105,23 +114,40 @@ class SynchronousCoordinator(Coordinator):
         self.end_start_up(resumed)
 
     def advance(self) -> Arrival:
-        synced = self.recorder.position.synced
-        sync_point = self.sync_points.next_after(synced)
+        self._go_back()
+        synced, sync_points = self.recorder.position.synced, self.sync_points.without_hooks
+        sync_point = sync_points.next_after(synced)
         windows = -(-(sync_point - synced) // (self._window * self.assignment.step_rows))
         last = min(self._synced_step + windows * self._window, self._steps)
-        last = self._steps if sync_point % self.sync_points.epoch_rows == 0 else last
-        while self._step < last:
+        last = self._steps if sync_point % sync_points.epoch_rows == 0 else last
+        stop = min(last, hook := self._next_hook())
+        while self._step < stop:
             if self.timer.due or self.launcher.may_grow:
                 self.checkpoint()
                 self.launcher.grow()
-            self._train(self._end_of_stretch(last), last)
-        self._step = self._synced_step = last % self._steps
-        return Arrival(self.recorder.elapsed())
+            self._train(self._end_of_stretch(stop), last)
+        self._is_settled, rows = stop == last, self.recorder.position.rows
+        if self._is_settled:
+            self._step = self._synced_step = last % self._steps
+            self.recorder.position = replace(self.recorder.position, synced=rows)
+        validates = self._is_settled and sync_points.validation_between(synced, rows)
+        return Arrival(self.recorder.elapsed(), stop - 1 if stop == hook else None, validates)
 
-    def model_at_sync_point(self) -> ModelState:
+    def rows_between_hooks(self) -> int:
+        return (self.spec.callback_steps or self.layout.model.steps_per_execution) * self.assignment.step_rows
+
+    def next_step(self) -> int:
+        return self._step
+
+    def current_model(self) -> ModelState:
+        self._settle()
         return self._merged(self._perform(GiveModel(), Given))
 
+    def small_values(self, question: GiveSmallValues) -> list[np.ndarray | None]:
+        return self._perform(question, SmallValues)[0].values
+
     def validate(self) -> list[Validated]:
+        self._settle()
         return self._perform(Validate(), Validated)
 
     def checkpoint(self) -> None:
@@ -140,7 +166,7 @@ class SynchronousCoordinator(Coordinator):
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
         if self.phase is Phase.TRAINING:
             self.group.broadcast(change)
-        if self.phase is not Phase.TRAINING or self.launcher.can_fail:
+        if self.phase is not Phase.TRAINING or self.launcher.can_fail or self._goes_back:
             self._journal.append(change)
             if isinstance(change, Restore):
                 self.take_snapshot()  # instead of a journal full of weights
@@ -151,7 +177,32 @@ class SynchronousCoordinator(Coordinator):
         self._own = own = [answer.own for answer in answers if answer.own]
         self._model, self._snapshot_position = self._merged(answers), self.recorder.position
         self._journal = [*[entry for entry in self._journal if isinstance(entry, SetRates)][-1:]]
+        self._goes_back = False
         return SynchronousSnapshot(own, self._step, self._synced_step)
+
+    def _next_hook(self) -> int:
+        """The step before which batch hooks are next due. `callback_steps` is rounded up to the end of a window."""
+        if self.sync_points.hooks_every is None:
+            return self._steps
+        every = self.sync_points.hooks_every // self.assignment.step_rows
+        step, window = (self._step // every + 1) * every, self._window if self.spec.callback_steps else 1
+        return min(-(-step // window) * window, self._steps)
+
+    def _settle(self) -> None:
+        if self._is_settled:
+            return
+        if isinstance(self.spec.scheme, AveragingScheme):
+            self.take_snapshot()
+            self._goes_back = True
+        self._perform(Settle(), Given)
+        self._is_settled = True
+
+    def _go_back(self) -> None:
+        """Undo `_settle`. Rates and held variables that callbacks have set since are set again."""
+        if self._goes_back:
+            self._journal = [entry for entry in self._journal if not isinstance(entry, Settle)]
+            self._goes_back = False
+            self._replay()
 
     def _end_of_stretch(self, last: int) -> int:
         """A stretch ends where a compiled call would end anyway, so that timing cannot change a bit of the result."""
@@ -182,7 +233,7 @@ class SynchronousCoordinator(Coordinator):
                 self.phase, self.recorder.position = Phase.RECOVERING, position
                 self.group.regroup()
             else:
-                if isinstance(question, Train | Validate) and self.launcher.can_fail:  # both may draw random numbers
+                if isinstance(question, Train | Validate | Settle) and self.launcher.can_fail:  # each changes state
                     self._journal.append(question)
                 return list(replies.values())
 
@@ -191,6 +242,11 @@ class SynchronousCoordinator(Coordinator):
         ready = self.group.await_everyone()
         skipped = np.concatenate([report.skipped for report in ready])
         self.group.ask(Connect(self._shares, [report.endpoint for report in ready], skipped), Connected)
+        self._replay()
+        self.phase = Phase.TRAINING
+        self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
+
+    def _replay(self) -> None:
         for rank, own in enumerate(self._own):
             self.launcher.send(rank, Restore(self._model, own))
         for entry in self._journal:
@@ -199,10 +255,10 @@ class SynchronousCoordinator(Coordinator):
                     self.group.ask(entry, Trained)
                 case Validate():
                     self.group.ask(entry, Validated)
+                case Settle():
+                    self.group.ask(entry, Given)
                 case _:
                     self.group.broadcast(entry)
-        self.phase = Phase.TRAINING
-        self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
 
     def _merged(self, answers: list[Given]) -> ModelState:
         """The whole model: the first worker's, with the slices and the rows that each worker owns."""

@@ -75,6 +75,11 @@ class Progress:
             self._bar.set_postfix_str(describe(logs), refresh=False)
             self._bar.update(rows - self._bar.n)
 
+    def make_room(self) -> None:
+        """Take the bar off its line, where a callback may print."""
+        if self._bar is not None:
+            self._bar.clear()
+
     def end_epoch(self, epoch: int, rows: int, when: str, logs: Mapping[str, Any]) -> None:
         if self._bar is not None:
             self._bar.ncols = None  # the line that stays may wrap, and so keeps the validation metrics at its end
@@ -109,4 +114,4 @@ def describe_run(history: History, assignment: RowAssignment, own_settings: Sequ
 
 
 def describe(logs: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, float))
+    return ", ".join(f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, int | float))

@@ -1,0 +1,1 @@
+"""Calls Keras callbacks on the driver as `fit` would, and finds out what they read and change."""
