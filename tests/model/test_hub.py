@@ -95,3 +95,27 @@ def test_a_saved_estimator_trains_as_the_one_that_was_saved(spark, tmp_path):
     loaded = KerasEstimator.load(str(tmp_path / "stage")).trainer
     data = np.array(TEXTS, object), LABELS
     assert distance(loaded.simulate(data), trainer.simulate(data)) < 1e-6
+
+
+@pytest.mark.slow
+def test_a_detector_gets_its_dict_of_boxes_and_classes_through_its_preprocessor():
+    import keras_hub
+
+    def make():
+        keras.utils.set_random_seed(0)
+        hub, converter = keras_hub.models, keras_hub.layers.RetinaNetImageConverter(image_size=(32, 32))
+        encoder = hub.ResNetBackbone([4], [3], [4, 4, 4], [1, 1, 1], [1, 2, 2], "basic_block")
+        model = hub.RetinaNetObjectDetector(
+            hub.RetinaNetBackbone(encoder, 3, 4, False),
+            2,
+            pre_logits_num_conv_layers=0,
+            preprocessor=hub.RetinaNetObjectDetectorPreprocessor(converter),
+        )
+        model.compile(keras.optimizers.SGD(0.01))
+        return model
+
+    # The preprocessor halves the images and their boxes, which then overlap an anchor enough to count.
+    x, y = RANDOM.random((4, 64, 64, 3)), {"labels": LABELS[:4, None], "boxes": np.tile([0.0, 0, 56, 56], (4, 1, 1))}
+    trained, expected = Trainer(make(), num_workers=1, batch_size=4).simulate((x, y), shuffle=False), make()
+    assert expected.fit(x, y, batch_size=4, verbose=0).history["loss"][0] > 0
+    assert_same_weights(trained, expected, 1e-4)
