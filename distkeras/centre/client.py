@@ -19,9 +19,10 @@ from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
+from distkeras.staleness.state import MergeState, State
 
 T = TypeVar("T")
-Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights
+Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights, and the other "state"
 Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
 
 
@@ -101,11 +102,16 @@ class Committer:
         window: int,
         together: Together | None = None,
         row_rule: Rule | None = None,
+        state: State | None = None,
     ) -> None:
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
-        by_part = {"trainable": rule, "moving": RunningMean()}
-        self._rule = rule
-        self._rules = [(row_rule or rule) if shard.width else by_part[shard.part] for shard in centre.shards]
+
+        def rule_at(shard: Shard) -> Rule:
+            if shard.part == "trainable":
+                return (row_rule or rule) if shard.width else rule
+            return RunningMean() if shard.part == "moving" else MergeState(state or State(), shard.span)
+
+        self._rule, self._rules = rule, list(map(rule_at, centre.shards))
         self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
         order = [(rank * count // workers + i) % count for i in range(count)]

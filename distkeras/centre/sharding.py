@@ -19,6 +19,7 @@ _PAGES = 128  # in a shard of rows, which is read whole in one transaction
 
 def shards_for(
     model: ModelState,
+    state: np.ndarray,
     variables: Sequence[slice],
     tables: Sequence[Table],
     rule: Rule,
@@ -43,16 +44,19 @@ def shards_for(
     for table in tables:
         whole = Shard("trainable", table.start, table.stop, row_arrays, dtype, width=table.width)
         shards += cut(whole, shard_bytes, servers)
-    return shards + cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), shard_bytes)
+    shards += cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), shard_bytes)
+    return shards + cut(Shard("state", 0, len(state), 1, state.dtype.name), shard_bytes)
 
 
-def first_values(shards: Sequence[Shard], model: ModelState, earlier: CentreState | None) -> list[np.ndarray]:
+def first_values(
+    shards: Sequence[Shard], model: ModelState, state: np.ndarray, earlier: CentreState | None
+) -> list[np.ndarray]:
     """Each shard's weights, and the rule's state: that of the `earlier` centre, however it was cut, or zeros."""
     before = list(zip(earlier.shards, earlier.stored, strict=True)) if earlier else []
     contents = []
     for shard in shards:
         contents.append(values := np.zeros(shard.shape, shard.dtype))
-        values[0] = getattr(model, shard.part)[shard.span]
+        values[0] = (state if shard.part == "state" else getattr(model, shard.part))[shard.span]
         for other, stored in before:
             start, stop = max(shard.start, other.start), min(shard.stop, other.stop)
             if start < stop and (other.part, other.arrays) == (shard.part, shard.arrays):

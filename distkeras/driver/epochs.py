@@ -20,7 +20,6 @@ from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunResult, RunSpec
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
-from distkeras.model.optimizers.traits import uses_ema
 from distkeras.protocol.progress import SyncPoints
 
 
@@ -41,7 +40,6 @@ class EpochLoop:
         recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
         if spec.hint:
             recorder.progress.say(spec.hint)
-        takes_average = self._takes_average()
         resumed = recorder.resume(self._coordinator.group.await_everyone()) if spec.checkpoints else None
         for kind, text in self._notes:
             recorder.event(kind, text)
@@ -63,24 +61,11 @@ class EpochLoop:
         self._coordinator.mirror.check()
         steps = self._finish(None if epochs else resumed)
         for optimizer, variables in self._layout.parts.optimizers:
-            if takes_average and optimizer is model.optimizer:  # `fit` knows of no others
+            if optimizer is model.optimizer:  # `fit` knows of no others
                 optimizer.finalize_variable_values(variables)
         self._hooks.call("on_train_end", logs)
         model.reset_metrics()
         return RunResult(model, steps)
-
-    def _takes_average(self) -> bool:
-        """Whether to end with the optimizer's moving average of the weights, as `fit` does under `use_ema`."""
-        averages = any(map(uses_ema, self._layout.optimizers))
-        if not averages or self._spec.scheme.steps_the_model(self._assignment.workers):
-            return True
-        warnings.warn(
-            f"The optimizer has `use_ema`, but under {self._history.trainer} it averages one worker's weights, not "
-            "the model's. The model is returned as it was validated, without that average. AllReduce and "
-            "SingleTrainer apply it.",
-            stacklevel=2,
-        )
-        return False
 
     def _start(self, resumed: Resumed | None) -> None:
         spec, coordinator = self._spec, self._coordinator

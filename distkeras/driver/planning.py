@@ -15,17 +15,18 @@ from distkeras.arrays import SPILL_FROM
 from distkeras.checkpoints.format import Checkpoint
 from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
+from distkeras.driver.separate_steps import with_state
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
-from distkeras.model.checks import check_stateless, synchronized_layers
+from distkeras.model.checks import check_stateless
 from distkeras.model.inputs.matching import Table, Tables
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
 from distkeras.model.optimizers.traits import leaf_optimizers
-from distkeras.model.variables import as_array, name_of
+from distkeras.model.variables import as_array
 from distkeras.replication import pickling
 from distkeras.replication.build import build, continue_optimizers
 from distkeras.replication.clone import Copy, new_optimizer
@@ -74,8 +75,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
         row_wise, dense_notes = _row_wise_tables(spec, checked, built.match.binding)
-    if workers > 1 and not combines:
-        _warn_of_separate_steps(built.layout)
+        scheme, state_notes = with_state(spec.scheme, checked.layout, checked.sent, built.match, workers)
     if combines and checked.own_step and spec.scheme.compression:
         warnings.warn(
             "This model's workers exchange in the middle of a step, as for a `train_step` of your own or synchronized "
@@ -85,7 +85,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
     sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, assignment)
     plan = Plan(
-        spec.scheme,
+        scheme,
         assignment,
         built.match.binding,
         *readers,
@@ -95,7 +95,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         scaling=scaled,
         warms_up=spec.is_compared and not simulated,
     )
-    notes = [("dense", text) for text in dense_notes]
+    notes = [("dense", text) for text in dense_notes] + [("state", text) for text in state_notes]
     if scaled:
         notes.append(("learning_rate", _describe_scaling(scaled, checked.layout)))
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
@@ -115,28 +115,6 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
         combined = combined or workers * spec.batch_size
     order = spec.shuffle, spec.seed, spec.split_seed
     return RowAssignment(*rows, workers, spec.batch_size, *order, global_batch_size=combined)
-
-
-def _warn_of_separate_steps(layout: ModelLayout) -> None:
-    if layers := synchronized_layers(layout.model):
-        warnings.warn(
-            f"Layer {layers[0].name!r} is a synchronized BatchNormalization, but this trainer's workers step apart, "
-            "so it sees one worker's batch. AllReduce gives it the combined batch.",
-            stacklevel=2,
-        )
-    if paths := [each.path for each in layout.trainable.variables if each.overwrite_with_gradient]:
-        warnings.warn(
-            f"{paths[0]!r} is the state of a float8 layer, but this trainer combines it as it does weights, which "
-            "can spoil its scales. AllReduce takes their maximum, as Keras does.",
-            stacklevel=2,
-        )
-    shared = set(map(id, layout.trainable.variables))
-    if outside := [each for _, applied in layout.parts.optimizers for each in applied if id(each) not in shared]:
-        warnings.warn(
-            f"The `train_step` trains {name_of(outside[0])!r}, which is not among the model's trainable weights, so "
-            "the workers do not share it. Make it, or its layer, an attribute of the model, or use AllReduce.",
-            stacklevel=2,
-        )
 
 
 def _row_wise_tables(spec: RunSpec, checked: Checked, binding: Binding) -> tuple[tuple[int, ...], list[str]]:

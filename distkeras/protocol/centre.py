@@ -10,11 +10,11 @@ import numpy as np
 from distkeras.arrays import raw
 from distkeras.protocol.codec import Record
 
-Part = Literal["trainable", "moving"]
+Part = Literal["trainable", "moving", "state"]  # for the last, see `staleness.state`
 
 
 class Shard(Record, frozen=True):
-    """A stretch of the trainable or the moving weights, with `arrays - 1` arrays of a rule's state."""
+    """A stretch of one part of the model, with `arrays - 1` arrays of a rule's state."""
 
     part: Part
     start: int
@@ -98,9 +98,10 @@ class CentreState(Record, frozen=True):
         """The commits that the first shard has had, as it numbers them."""
         return self.stored[0].commits
 
-    def weights(self, part: Part) -> np.ndarray:
+    def weights(self, part: Part, array: int = 0) -> np.ndarray:
+        """The values of that part or, with another `array`, that one of its rule's state."""
         in_order = sorted(zip(self.shards, self.stored, strict=True), key=lambda pair: pair[0].start)
-        pieces = [each.values[0] for shard, each in in_order if shard.part == part]
+        pieces = [each.values[array] for shard, each in in_order if shard.part == part]
         return np.concatenate(pieces) if pieces else np.zeros(0, np.float32)
 
 

@@ -34,6 +34,7 @@ class Validate(Message, frozen=True):
 
     trainable: np.ndarray | None = None
     moving: np.ndarray | None = None
+    counters: list[np.ndarray] | None = None  # for asynchronous workers
 
 
 class GiveModel(Message, frozen=True):

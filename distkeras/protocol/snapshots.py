@@ -36,6 +36,7 @@ class OpenWindow(Record, frozen=True):
     weights: np.ndarray | None  # so far; None before its first step
     rows: np.ndarray  # that each worker has trained on in it
     velocity: np.ndarray | None  # the outer momentum of this worker's slice
+    sums: Arrays = {}  # the state that adds up, as it was when it was last merged
 
 
 class WorkerState(Record, frozen=True, rename={"unsynced_rows": "unmarked_rows"}):

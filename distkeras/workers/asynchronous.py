@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,15 +14,16 @@ from msgspec.structs import replace
 
 from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Window
-from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View
+from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View, Weights
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import RowSet
 from distkeras.protocol.centre import CommitRecord, summary
-from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start
+from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start, Validate
 from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, WarmedUp
-from distkeras.protocol.snapshots import Arrays, WorkerState
+from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.rows import rule_for_rows
+from distkeras.staleness.state import Average, State
 from distkeras.work_stealing.cursor import Cursor, OutOfReach, Task, serve
 from distkeras.work_stealing.windows import Windows
 from distkeras.workers.base import Worker
@@ -43,6 +44,8 @@ class AsynchronousScheme:
     share_rows: bool = False
     overlap: bool = False
     row_rule: Rule | None = None  # see `staleness.rows`
+    state: State = field(default_factory=State)
+    averages: tuple[Average, ...] = ()  # with any, the rule is a `WithAverage`
     combines = False
     compression = None
 
@@ -125,7 +128,16 @@ class AsynchronousWorker(Worker[LocalReplica]):
                 super().obey(command)
 
     def answer(self, question: Question) -> Reply:
-        return Given(own=self.own_state()) if isinstance(question, GiveState) else super().answer(question)
+        if isinstance(question, GiveState):
+            return Given(own=self.own_state())
+        if not isinstance(question, Validate) or question.counters is None:
+            return super().answer(question)
+        own = self.replica.counters()
+        self.replica.set_counters(question.counters)
+        try:
+            return super().answer(question)
+        finally:
+            self.replica.set_counters(own)
 
     def drop_work(self) -> None:
         if self._outgoing and self._outgoing.pending:
@@ -152,7 +164,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._count_from(*orders.counts)
         scheme, at_once = self._scheme, partial(together, self.environment)
         sizes = self.assignment.workers, scheme.window
-        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule)
+        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule, scheme.state)
         self._by_rows = any(shard.width for shard in orders.shards)
         self._cursor = Cursor(self.rank, self.training, self._row_server, self._windows_of, orders.schedule)
         return centre, self._cursor
@@ -225,8 +237,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
         rows, ready = self.looked_up(chunks) if self._by_rows else (None, chunks)
         pulls = pulls or cursor.position in self._orders.pulls
         view = self._pull(rows) if pulls else self._go_on(rows)
-        weights, metrics, loss = self._steps(task, view, ready)
-        end = {"trainable": weights, "moving": self.replica.moving()}
+        weights, rounding = self._load_state(view)
+        weights, metrics, loss = self._steps(task, view, weights, ready)
+        end = self._end_of_window(view, weights, rounding)
         self._settle()
         cursor.advance()
         record = CommitRecord(
@@ -250,12 +263,37 @@ class AsynchronousWorker(Worker[LocalReplica]):
             self._settle()
         self._window_seconds = self.environment.now() - began
 
-    def _steps(self, task: Task, view: View, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Any, float]:
+    def _load_state(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """Give the replica the window's first state. Returns the weights, and what the state's types round off."""
+        if not (state := self._state_in(view)):
+            return view.start["trainable"], view.start["state"]
+        model = state.written(self._model_with(view.start["trainable"]), view.start["state"])
+        self.replica.set_moving(model.moving)
+        self.replica.set_counters(model.counters)
+        return model.trainable, view.start["state"] - state.read(model)
+
+    def _end_of_window(self, view: View, weights: np.ndarray, rounding: np.ndarray) -> Weights:
+        """The rule sees no change in the state that lies among the weights."""
+        if not (state := self._state_in(view)):
+            return {"trainable": weights, "moving": self.replica.moving(), "state": rounding}
+        model, among = self._model_with(weights), state.where(lambda each: each.part == "trainable")
+        weights = among.written(model, among.read(replace(model, trainable=view.start["trainable"]))).trainable
+        return {"trainable": weights, "moving": model.moving, "state": state.read(model) + rounding}
+
+    def _state_in(self, view: View) -> State:
+        return self._scheme.state.gathered(view.rows.span) if view.rows else self._scheme.state
+
+    def _model_with(self, weights: np.ndarray) -> ModelState:
+        return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
+
+    def _steps(
+        self, task: Task, view: View, weights: np.ndarray, chunks: Iterable[Chunk]
+    ) -> tuple[np.ndarray, Any, float]:
         """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
-                return self.train_on(view.start["trainable"], chunks, view.rows or self.replica.no_rows.everything())
+                return self.train_on(weights, chunks, view.rows or self.replica.no_rows.everything())
         except OutOfReach:
             self._count_from(*counts)
             raise
@@ -263,7 +301,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _pull(self, rows: RowSet | None) -> View:
         self._settle()
         if self._view is None:
-            like = {"trainable": self.weights, "moving": self.replica.moving()}
+            model = self._model_with(self.weights)
+            like = {"trainable": model.trainable, "moving": model.moving, "state": self._scheme.state.read(model)}
             self._view = self._committer.first_view(like, self._rule_state, rows)
             self.replica.set_moving(self._view.start["moving"])
         else:
@@ -315,7 +354,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         after = before + record.rows
         if sync_points.without_hooks.next_after(before) <= after:  # the driver wants to see the centre as it is now
             ends_epoch = before // sync_points.epoch_rows != after // sync_points.epoch_rows
-            centre = self._committer.as_centre(view, whole=ends_epoch and self._orders.checkpoints)
+            is_whole = (ends_epoch and self._orders.checkpoints) or bool(self._scheme.averages)
+            centre = self._committer.as_centre(view, whole=is_whole)
             optimizer = self._optimizer_at(outgoing.last_step, after) if ends_epoch else {}
             self.report(AtSyncPoint(centre, self.replica.counters(), optimizer))
         if after >= self._next_sync_point or self.report_is_due():  # the driver needs all commits to a sync point

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,10 @@ from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.gradients import folded
 from distkeras.embeddings.rows import RowSet
 from distkeras.embeddings.sharding import OwnedRows
-from distkeras.protocol.snapshots import OpenWindow, WorkerState
+from distkeras.protocol.commands import Restore
+from distkeras.protocol.snapshots import Arrays, ModelState, OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
+from distkeras.staleness.state import Average, State, merged_state
 from distkeras.transport.compression import Compression
 from distkeras.workers.context import Pending, WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
@@ -30,6 +32,8 @@ class AveragingScheme:
     adapt_optimizer: Callable[[Any], Any] | None = None
     overlap: bool = False
     compression: Compression | None = None
+    state: State = field(default_factory=State)
+    averages: tuple[Average, ...] = ()
     combines = share_rows = False
 
     @property
@@ -56,6 +60,13 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         self._velocity: np.ndarray | None = None  # of this worker's slice
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
         self._window_rows = np.zeros(self.assignment.workers, int)
+        self._touched = replica.no_rows.everything()  # the row set whose gathered weights `_local` holds
+        self._float8 = scheme.state.where(lambda each: each.kind == "float8")
+        self._state = {  # by when it is merged
+            "window": scheme.state.where(lambda each: each.is_shared and each.kind != "float8"),
+            "sync point": scheme.state.where(lambda each: not each.is_shared),
+        }
+        self._sums: Arrays = {}  # the sums in that state as they were last merged, if there has been a step since
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         length, first = self._scheme.window or self.epoch_steps, steps.start
@@ -65,6 +76,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             part, first = slice(first - steps.start, last - steps.start), last
             own = [batch for batch in batches[part] if len(batch)]
             weights, chunks, touched = self._prepared(self.chunks(own))
+            self._note_sums()
             if own:
                 weights, metrics, _ = self.train_on(weights, chunks, touched)
                 self.add_progress(metrics)
@@ -75,11 +87,14 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
     def reach_sync_point(self) -> None:
         """Only a callback asks for the model in the middle of a window."""
         self._close_window()
+        self._merge_state("sync point", self._unsynced_rows.tolist())
 
     def _close_window(self) -> None:
         if self._local is not None and self._window_rows.any():
             self.exchanges += 1
-            self._end_window(self._local, self._window_rows.tolist())
+            rows = self._window_rows.tolist()
+            self._merge_state("window", rows)
+            self._end_window(self._with_largest_scales(self._local, rows), rows)
             self._local, self._window_rows = None, np.zeros_like(self._window_rows)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
@@ -88,17 +103,22 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         return rows * (np.ceil((into + 1) * paces) > np.ceil(into * paces))
 
     def own_state(self) -> WorkerState:
-        window = OpenWindow(self._local, self._window_rows, self._velocity)
+        window = OpenWindow(self._local, self._window_rows, self._velocity, dict(self._sums))
         return replace(super().own_state(), optimizer=self.optimizer_state(), window=window)
+
+    def restore(self, command: Restore) -> None:
+        self._sums = {}
+        super().restore(command)
 
     def restore_own(self, own: WorkerState) -> None:
         super().restore_own(own)
         assert own.window is not None
+        self._sums = dict(own.window.sums)
         self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
     def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], RowSet]:
         """The arguments of `train_on`."""
-        return self._start() if self._local is None else self._local, chunks, self.replica.no_rows.everything()
+        return self._start() if self._local is None else self._local, chunks, self._touched
 
     def _start(self) -> np.ndarray:
         """The weights from which the current window began."""
@@ -106,6 +126,63 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
 
     def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
         self.combine(weights, partial(weighted_mean, rows=rows), self._new_slice)
+        self._merge_averages(rows, weights if self._scheme.outer else None)
+
+    def _await(self) -> None:
+        """Wait for an exchange in the background, if there is one."""
+
+    def _model_with(self, weights: np.ndarray) -> ModelState:
+        return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
+
+    def _note_sums(self) -> None:
+        for when, state in self._state.items():
+            if when not in self._sums and (sums := state.where(lambda each: each.kind == "sum")):
+                self._sums[when] = sums.read(self._model_with(self.weights))
+
+    def _merge_state(self, when: str, rows: list[int]) -> None:
+        if not (self._state[when] and any(rows)):
+            return
+        self._await()
+        model, sums = self._model_with(self.weights), self._sums.pop(when, None)
+        for kind, state in self._state[when].by_kind():
+            values = state.read(model)
+            if kind == "sum" and self.rank:
+                values = values - (values if sums is None else sums)
+            model = state.written(model, self.combine(values, partial(merged_state, kind, rows=rows)))
+        self.replica.set_moving(model.moving)
+        self.replica.set_counters(model.counters)
+
+    def _with_largest_scales(self, weights: np.ndarray, rows: list[int]) -> np.ndarray:
+        """The window's weights with the maximum of the workers' float8 state, which Keras counts among the weights."""
+        if not self._float8:
+            return weights
+        self._await()
+        gathered, ended = self._float8.gathered(self._touched.span), self._model_with(weights)
+        largest = self.combine(gathered.read(ended), partial(merged_state, "float8", rows=rows))
+        if self._scheme.dense_because:
+            self._move_start(lambda start: self._float8.written(replace(ended, trainable=start), largest).trainable)
+        return gathered.written(ended, largest).trainable
+
+    def _move_start(self, move: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Change the weights from which the window began, so that a change is not taken for progress."""
+        self.weights = move(self.weights)
+
+    def _merge_averages(self, rows: list[int], ended: np.ndarray | None = None) -> None:
+        """Under `use_ema`, the mean of the workers' moving averages is the moving average of their mean.
+
+        With the weights at which this worker `ended` the window, the last step counts with the new centre instead.
+        """
+        if not ((averages := self._scheme.averages) and any(rows)):
+            return
+        state, own = self.replica.optimizer_state(), []
+        for each in averages:
+            own.append(state[each.key].reshape(-1).astype(self.weights.dtype))
+            if ended is not None and each.span:
+                momentum = each.momentum if state[each.steps_key] > 1 else 0.0  # as in Keras
+                own[-1] += (1 - momentum) * (self.weights[each.span] - ended[each.span])
+        mean = self.combine(np.concatenate(own), partial(weighted_mean, rows=rows))
+        parts = zip(averages, np.split(mean, np.cumsum(list(map(len, own)))), strict=False)
+        self.replica.set_optimizer_state({each.key: part.reshape(each.shape) for each, part in parts})
 
     def _new_slice(self, mean: np.ndarray) -> np.ndarray:
         if self._scheme.outer is None:
@@ -174,6 +251,7 @@ class ProgressWorker(AveragingWorker):
     def reach_sync_point(self) -> None:
         super().reach_sync_point()
         self._take_in()
+        self._merge_averages(self._unsynced_rows.tolist())  # only here, as they would double every window's bytes
 
     def drop_work(self) -> None:
         if self._pending:
@@ -193,6 +271,10 @@ class ProgressWorker(AveragingWorker):
 
     def _start(self) -> np.ndarray:
         return self.weights if self._ahead is None else self._ahead
+
+    def _move_start(self, move: Callable[[np.ndarray], np.ndarray]) -> None:
+        super()._move_start(move)
+        self._ahead = None if self._ahead is None else move(self._ahead)
 
     def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
         start = self._start()

@@ -128,12 +128,9 @@ def test_a_trainable_weight_that_is_written_only_later_is_refused():
         Trainer(classifier(hidden=lambda: [Resetting()]), num_workers=2).simulate((X, Y))
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("synchronized_batch_normalization", "is a synchronized"), ("float8", "float8")]
-)
-def test_other_trainers_warn_of_state_that_only_allreduce_combines(name, cause):
-    case = made(name)
-    with pytest.warns(UserWarning, match=cause):
+def test_other_trainers_say_what_a_synchronized_layer_sees():
+    case = made("synchronized_batch_normalization")
+    with pytest.warns(UserWarning, match="is a synchronized.*each worker's batch"):
         AveragingTrainer(case.model, num_workers=2).simulate((case.x, case.y))
 
 

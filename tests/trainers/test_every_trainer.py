@@ -166,14 +166,6 @@ def with_ema():
     return classifier(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.9))
 
 
-@pytest.mark.parametrize(("name", "workers"), [("DOWNPOUR", 2), ("AveragingTrainer", 2), ("AGN", 1)])
-def test_one_workers_moving_average_is_not_returned_for_the_model_that_was_validated(name, workers):
-    trainer = make(name, with_ema(), workers, batch_size=4, num_epoch=2)
-    with pytest.warns(UserWarning, match=f"`use_ema`, but under {name}"):
-        trained = trainer.simulate(blobs(), validation=blobs(9))
-    assert trained.evaluate(*blobs(9), verbose=0)[0] == pytest.approx(trainer.history.epochs["val_loss"][1], rel=1e-5)
-
-
 @pytest.mark.parametrize("name", slow_except(["SingleTrainer", "DOWNPOUR", "DiLoCo", "Forecast"], "DOWNPOUR"))
 def test_the_moving_average_of_a_worker_whose_weights_are_the_models_is_returned_as_by_keras(name):
     model = with_ema()

@@ -52,6 +52,7 @@ class AsynchronousCoordinator(Coordinator):
     A checkpoint is made of a centre only once the driver has followed exactly the commits that it holds.
     """
 
+    scheme: AsynchronousScheme
     _supervisor: CentreSupervisor
     _rates: SetRates | None = None
     _held = SetHeld({})  # all that callbacks have assigned
@@ -64,12 +65,11 @@ class AsynchronousCoordinator(Coordinator):
         return self.warms_up or self.spec.skip_invalid or self.launcher.recorded is not None
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
-        scheme, recorder, epochs = self.spec.scheme, self.recorder, self.spec.epochs
-        assert isinstance(scheme, AsynchronousScheme)
+        scheme, recorder, epochs = self.scheme, self.recorder, self.spec.epochs
         self.sync_points, self._model, self._first_model = sync_points, model, model
         self._last_row = recorder.position.began + sync_points.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
-        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs:
+        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs and self._has_all(earlier.centre):
             snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
         else:
             recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
@@ -169,7 +169,8 @@ class AsynchronousCoordinator(Coordinator):
 
     def validate(self) -> list[Validated]:
         model = self.current_model()
-        return list(self.group.ask(Validate(model.trainable, model.moving), Validated).values())
+        question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None)
+        return list(self.group.ask(question, Validated).values())
 
     def pause(self, answers: Sequence[Validated], waited: float) -> float:
         return sum(answer.seconds for answer in answers) / len(answers)
@@ -201,11 +202,11 @@ class AsynchronousCoordinator(Coordinator):
             self.group.recovered("Every worker goes on from its last commit.")
 
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
-        if isinstance(change, Restore):
+        if isinstance(change, Restore) or (isinstance(change, SetHeld) and self._is_trained(change)):
             raise DistKerasError(
                 f"A callback changed the model during the run, which {self.recorder.history.trainer} cannot follow: "
                 "its workers have already gone on. Callbacks may set the learning rate, assign to a variable that "
-                "the loss holds, and stop training. For more, use AllReduce or AveragingTrainer."
+                "the loss only reads, and stop training. For more, use AllReduce or AveragingTrainer."
             )
         if isinstance(change, SetRates):
             self._rates = change
@@ -251,7 +252,24 @@ class AsynchronousCoordinator(Coordinator):
         self._at_sync_point, self._model, self._is_behind = centre, self._with_weights_of(centre), False
 
     def _with_weights_of(self, centre: CentreState) -> ModelState:
-        return replace(self._with_assignments(), trainable=centre.weights("trainable"), moving=centre.weights("moving"))
+        trainable, moving = centre.weights("trainable"), centre.weights("moving")
+        model = replace(self._with_assignments(), trainable=trainable, moving=moving)
+        model = self.scheme.state.written(model, centre.weights("state"))
+        if not self.scheme.averages:
+            return model
+        average = model.trainable + centre.weights("trainable", -1)  # see `WithAverage`
+        averages = {each.key: average[each.span].reshape(each.shape) for each in self.scheme.averages if each.span}
+        return replace(model, optimizer=model.optimizer | averages)
+
+    def _is_trained(self, change: SetHeld) -> bool:
+        """Whether a callback has assigned to a variable that the workers write too."""
+        places = {len(self.layout.counters) + place for place in change.values}
+        return any(each.part == "counters" and each.start in places for each in self.scheme.state.variables)
+
+    def _has_all(self, centre: CentreState) -> bool:
+        """Whether a checkpoint's centre holds this run's state and, under `use_ema`, its average."""
+        has_state = len(centre.weights("state")) == len(self.scheme.state.read(self._model))
+        return has_state and centre.shards[0].arrays == 1 + len(self.scheme.rule.centre_state)
 
     def _update_backpressure(self) -> None:
         """While a worker is absent the driver may be unable to follow, but that must not hold the others back."""
@@ -303,8 +321,9 @@ class AsynchronousCoordinator(Coordinator):
         shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
         tables = () if scheme.dense_because else self.tables
         rules = scheme.rule, scheme.row_rule
-        shards = shards_for(model, self.layout.trainable.spans, tables, *rules, scheme.overlap, shard_bytes, *sizes)
-        values = first_values(shards, model, earlier.centre if earlier else None)
+        state, spans = scheme.state.read(model), self.layout.trainable.spans
+        shards = shards_for(model, state, spans, tables, *rules, scheme.overlap, shard_bytes, *sizes)
+        values = first_values(shards, model, state, earlier.centre if earlier else None)
         contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(
             workers=[None] * self.group.size,

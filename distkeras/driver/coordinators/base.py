@@ -83,7 +83,7 @@ class Coordinator(ABC):
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
-        self.assignment, self.layout = prepared.plan.assignment, prepared.layout
+        self.assignment, self.layout, self.scheme = prepared.plan.assignment, prepared.layout, prepared.plan.scheme
         self.tables = no_rows(self.layout.trainable, prepared.plan.tables).tables
         self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)

@@ -70,10 +70,6 @@ def outermost(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
     return [optimizer for optimizer in optimizers if id(optimizer) not in wrapped]
 
 
-def uses_ema(optimizer: keras.Optimizer) -> bool:
-    return any(leaf.use_ema for leaf in leaf_optimizers(optimizer))
-
-
 def learning_rates(*optimizers: keras.Optimizer) -> list[float | None]:
     """The rate of each leaf optimizer; None for a schedule."""
     variables = map(internals.rate_variable, leaf_optimizers(*optimizers))
