@@ -83,6 +83,11 @@ class State:
                     flat[each.part][each.span] = values
         return replace(model, counters=counters, **flat)
 
+    def other_moving(self, model: ModelState) -> np.ndarray:
+        """The model's moving weights, with zeros in place of these variables. Those may be infinite."""
+        among = self.where(lambda each: each.part == "moving")
+        return among.written(model, np.zeros_like(among.read(model))).moving
+
 
 def _like(old: np.ndarray, values: np.ndarray) -> np.ndarray:
     if old.dtype.kind == "b":

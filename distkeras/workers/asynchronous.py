@@ -278,7 +278,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
             return {"trainable": weights, "moving": self.replica.moving(), "state": rounding}
         model, among = self._model_with(weights), state.where(lambda each: each.part == "trainable")
         weights = among.written(model, among.read(replace(model, trainable=view.start["trainable"]))).trainable
-        return {"trainable": weights, "moving": model.moving, "state": state.read(model) + rounding}
+        return {"trainable": weights, "moving": state.other_moving(model), "state": state.read(model) + rounding}
 
     def _state_in(self, view: View) -> State:
         return self._scheme.state.gathered(view.rows.span) if view.rows else self._scheme.state

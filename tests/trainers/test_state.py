@@ -108,7 +108,7 @@ def test_each_row_is_counted_once_through_a_fault_and_a_checkpoint(name, tmp_pat
     with crash_after(20):
         kind(counted(), **more).simulate((X, Y))
     moment = Moment.EXCHANGE if issubclass(kind, AveragingTrainer) else Moment.COMMIT
-    cluster = FaultyCluster(faults=[Fault(Harm.KILL, 1, moment, passes=4)])
+    cluster = FaultyCluster(faults=[Fault(Harm.KILL, 1, moment, passes=1)])
     assert_census(kind(counted(), resume=True, **more).simulate((X, Y), cluster=cluster), steps)
     assert cluster.fired
 

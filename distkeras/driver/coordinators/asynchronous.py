@@ -322,6 +322,7 @@ class AsynchronousCoordinator(Coordinator):
         tables = () if scheme.dense_because else self.tables
         rules = scheme.rule, scheme.row_rule
         state, spans = scheme.state.read(model), self.layout.trainable.spans
+        model = replace(model, moving=scheme.state.other_moving(model))
         shards = shards_for(model, state, spans, tables, *rules, scheme.overlap, shard_bytes, *sizes)
         values = first_values(shards, model, state, earlier.centre if earlier else None)
         contents = [Stored(each, commits, position.rows) for each in values]

@@ -40,6 +40,7 @@ class Recorder:
         history.settings, self._began = _settings(spec, prepared), spec.began
         self._now, self._layout, self._checkpoints = now, prepared.layout, checkpoints
         self._step_rows = prepared.plan.assignment.step_rows
+        self._began_finite = np.isfinite(prepared.layout.moving.read())  # a maximum may begin at minus infinity
         self._origin: float | None = None
         self._shown = 0.0
         self._paused = [(0.0, 0.0)]  # when each validation ended, and for how long all so far have held training up
@@ -98,7 +99,7 @@ class Recorder:
             self.event(*self._checkpoints.write(model, snapshot, self.position, self.history, self.elapsed()))
 
     def check_finite(self, model: ModelState) -> None:
-        if not (all_finite(model.trainable) and all_finite(model.moving)):
+        if not (all_finite(model.trainable) and all_finite(model.moving[self._began_finite])):
             raise DivergedError(
                 f"The weights are not finite after step {-(-self.position.rows // self._step_rows)}. "
                 "Lower the learning rate, clip the gradients (`clipnorm`), or scale the inputs."
