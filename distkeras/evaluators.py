@@ -32,7 +32,7 @@ class ModelEvaluator(Scorer):
 
     Args:
         keras_model: A compiled model.
-        features_col, label_col, weight_col, preprocess, preprocess_cols, on_invalid: As in the trainers.
+        features_col, label_col, weight_col, preprocess, preprocess_cols, pad_values, on_invalid: As in the trainers.
         batch_size: As in `evaluate`.
     """
 

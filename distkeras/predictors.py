@@ -31,6 +31,7 @@ class ModelPredictor(Scorer):
         keras_model: A model, or a list of models with the same inputs and outputs, whose mean is taken.
             Of outputs that are not floats, the commonest value is taken.
         features_col, preprocess, preprocess_cols: As in the trainers.
+        pad_values: As in the trainers. Columns that are no inputs, such as the label, are ignored.
         output_col: The new column. With several outputs: a list, a dict from output to column, or a name to
             which each output's is added, as in "prediction_price".
         layer: The name of an inner layer, whose output is taken instead of the model's.

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from distkeras.data.columns import numbers
+from distkeras.data.columns import numbers, ragged
 from distkeras.data.columns.decode import LabelRange
-from distkeras.data.columns.ragged import Values, blank, expanded
+from distkeras.data.columns.ragged import PadValue, Values, blank, expanded
 from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.errors import DataError
 
@@ -27,6 +27,14 @@ class RefusedRows(DataError):
     rows: np.ndarray | None = None
 
 
+class Part(NamedTuple):
+    """Rows of a batch that go through the user's functions together."""
+
+    rows: np.ndarray  # their numbers in the batch
+    given: Mapping[str, Values]
+    preprocessed: Columns
+
+
 @dataclass(frozen=True)
 class Feed:
     """Says which columns feed one tensor of a batch: a model input, a label or the sample weight."""
@@ -37,18 +45,25 @@ class Feed:
     dtype: str  # as Keras names it
     labels: LabelRange | None = None
     one_hot: int | None = None  # the number of classes, if the feed holds indices and the loss takes one-hot rows
-    pad_value: float | str | None = None  # from `pad_values`
+    pad_value: Any = None  # if the user means the rows to be padded: a number, a text, or nested tuples for a step
+    pads_in_front: bool = False  # as the user's own function does
+    presence_of: int | None = None  # a ragged input's feed, if this feed says which of its values are no padding
 
     @property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(object if self.dtype == "string" else self.dtype)
 
+    @property
+    def pads(self) -> bool:
+        """Whether the user means the rows to be padded."""
+        return self.pad_value is not None
+
     def padded(self, array: np.ndarray, row_shape: Shape) -> np.ndarray:
-        """Fill each axis of the rows at its end, up to `row_shape`."""
+        """Pad each axis of the rows up to `row_shape`."""
         if array.shape[1:] == tuple(row_shape):
             return array
         result = blank((len(array), *row_shape), array.dtype, self.pad_value)
-        result[tuple(map(slice, array.shape))] = array
+        result[tuple(slice(-n, None) if self.pads_in_front else slice(n) for n in array.shape)] = array
         return result
 
     def gather(self, columns: Columns) -> np.ndarray:
@@ -78,8 +93,10 @@ class Feed:
                 f"{self.role} expects {self.shape}. Change the column or the model, or pass `preprocess`."
             )
         values = self._cast(values.reshape(len(values), *shape))
-        if self.labels and (found := self.labels.violations(values))[0].any():
-            raise self._refusal(found[1], found[0])
+        if self.labels:
+            bad, found = self.labels.violations(np.where(values == self.pad_value, 0, values) if self.pads else values)
+            if bad.any():
+                raise self._refusal(found, bad)
         return values
 
     def _cast(self, values: np.ndarray) -> np.ndarray:
@@ -143,6 +160,9 @@ class Binding:
     unchecked: bool = False  # whether the columns were read raw, so that they may still hold nulls
     rows: int | None = None  # the size of every batch, if the model must know that when it is compiled
     by_shape: bool = False  # whether padding would change a row's result, so that only rows of one shape run together
+    evaluates_by_shape: bool = False  # the same for validation and evaluation. `by_shape` is for training
+    pad_values: Mapping[str, PadValue] | None = None  # by column
+    as_ragged: Callable[[Any, Any], Any] | None = None  # makes the backend's ragged tensor of values and their presence
 
     @property
     def transforms(self) -> bool:
@@ -159,15 +179,47 @@ class Binding:
         return [*bindings, replace(self, feeds=feeds, rows=rows)] if rows else bindings
 
     def bind(self, rows: Mapping[str, Values], *, training: bool) -> Batch:
-        return self.filled(self.preprocessed({name: expanded(each) for name, each in rows.items()}), training=training)
+        """The rows as one batch, padded to the longest."""
+        parts = self.preprocessed(rows)
+        return self.joined(parts, self.filled(parts, training=training))
 
-    def preprocessed(self, columns: Columns) -> Columns:
-        return transform(columns, self.preprocess, "preprocess")
+    def preprocessed(self, rows: Mapping[str, Values], *, by_shape: bool = False) -> list[Part]:
+        """Run `preprocess`. The user's functions get rows of one shape at a time, so they see no unasked padding."""
+        is_split = by_shape or self.transforms or self.class_weight
+        groups = ragged.alike(rows, self.pad_values) if is_split else [np.arange(row_count(rows))]
+        pad_values, parts = self.pad_values or {}, []
+        for group in groups:
+            given = rows if len(groups) == 1 else {name: values[group] for name, values in rows.items()}
+            columns = {name: expanded(values, pad_values.get(name)) for name, values in given.items()}
+            parts.append(Part(group, given, transform(columns, self.preprocess, "preprocess")))
+        return parts
 
-    def filled(self, columns: Columns, *, training: bool) -> Batch:
-        """Do what `bind` does after `preprocess`."""
-        if training:
-            columns = transform(columns, self.augment, "augment")
+    def filled(self, parts: Sequence[Part], *, training: bool) -> list[Batch]:
+        """Make a batch of each of the `preprocessed` parts."""
+        try:
+            return [self._filled(part, training) for part in parts]
+        except RefusedRows as error:
+            if len(parts) > 1:
+                error.rows = None  # they are those of one part
+            raise
+
+    def joined(self, parts: Sequence[Part], batches: Sequence[Batch]) -> Batch:
+        """Pad the `filled` parts to the longest row, and put their rows back in order."""
+        if len(batches) == 1:
+            return batches[0]
+        order = np.argsort(np.concatenate([part.rows for part in parts]))
+        return [array[order] for array in self.concatenated(batches)]
+
+    def concatenated(self, batches: Sequence[Batch]) -> Batch:
+        """Put batches end to end, padded to the longest row."""
+        result = []
+        for feed, arrays in zip(self.feeds, zip(*batches, strict=True), strict=True):
+            longest = tuple(map(max, zip(*(array.shape[1:] for array in arrays), strict=True)))
+            result.append(np.concatenate([feed.padded(array, longest) for array in arrays]))
+        return result
+
+    def _filled(self, part: Part, training: bool) -> Batch:
+        columns = transform(part.preprocessed, self.augment if training else None, "augment")
         columns = transform(columns, self.preprocessor, "preprocessor")
         batch = [feed.fill(columns) for feed in self.feeds if feed.columns]
         if self.unchecked:
@@ -175,11 +227,16 @@ class Binding:
                 feed.check_finite(values)
         if self.class_weight:
             batch.append(self._class_weights(batch[self.y], self.class_weight if training else {}))
+        for feed in self.feeds:
+            if feed.presence_of is not None:
+                column = part.given.get(self.feeds[feed.presence_of].columns[0])
+                batch.append(_presence(feed, batch[feed.presence_of], column))
         return batch
 
     def _class_weights(self, labels: np.ndarray, by_class: Mapping[int, float]) -> np.ndarray:
         """A weight for each row or, where the labels are per position, for each position."""
-        feed = self.feeds[-1]
+        assert self.weight is not None
+        feed = self.feeds[self.weight]
         labels = labels.reshape(*labels.shape[: 1 + len(feed.shape)], -1)
         classes = labels.argmax(axis=-1) if labels.shape[-1] > 1 else np.round(labels[..., 0])
         weights = np.ones(classes.shape, feed.dtype)
@@ -201,12 +258,21 @@ class Restricted:
         return {name: columns[name] for name in self.passing} | result
 
 
+def _presence(feed: Feed, values: np.ndarray, column: Values | None) -> np.ndarray:
+    """`ragged.presence` along the feed's axes. Rows that have taken another shape than in `column` have no padding."""
+    depth = len(feed.shape)
+    found = None if column is None else ragged.presence(column)
+    if found is None or found.shape[: 1 + depth] != values.shape[: 1 + depth]:
+        return np.full(values.shape[: 1 + depth], depth, feed.dtype)
+    return np.minimum(found.reshape(*found.shape[: 1 + depth], -1)[..., 0], depth).astype(feed.dtype)
+
+
 def row_count(columns: Mapping[str, Values]) -> int:
     return len(next(iter(columns.values())))
 
 
-def taken(columns: Mapping[str, Values], rows: np.ndarray) -> Columns:
-    return {name: expanded(values[rows]) for name, values in columns.items()}
+def taken(columns: Mapping[str, Values], rows: np.ndarray) -> dict[str, Values]:
+    return {name: values[rows] for name, values in columns.items()}
 
 
 def transform(columns: Columns, function: Transform | None, name: str) -> Columns:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from distkeras.data.binding import Batch, Binding, Columns, RefusedRows, row_count, taken
-from distkeras.data.columns.ragged import Values
+from distkeras.data.binding import Batch, Binding, RefusedRows, row_count, taken
+from distkeras.data.columns.ragged import Values, expanded
 from distkeras.errors import DataError
 
 _SHOWN = reprlib.Repr()
@@ -20,7 +20,7 @@ _SHOWN.maxstring = _SHOWN.maxother = 80
 
 
 def find_invalid_rows(
-    attempt: Callable[[Columns], Any], columns: Mapping[str, Values], rows: np.ndarray
+    attempt: Callable[[dict[str, Values]], Any], columns: Mapping[str, Values], rows: np.ndarray
 ) -> Iterator[tuple[int, Exception]]:
     """Yield each of `rows` that fails by itself, with its error. Unless the error names them, halving finds them."""
     try:
@@ -72,8 +72,8 @@ def blaming(binding: Binding, columns: Mapping[str, Values], name: Callable[[int
         raise
 
 
-def blamed(name: str, row: Columns, error: Exception) -> DataError:
-    values = ", ".join(f"{column}={_shown(values[0])}" for column, values in row.items())
+def blamed(name: str, row: Mapping[str, Values], error: Exception) -> DataError:
+    values = ", ".join(f"{column}={_shown(expanded(values)[0])}" for column, values in row.items())
     if isinstance(error, DataError):
         return DataError(f"{error} This was on {name} ({values}).")
     return DataError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from distkeras import checks
@@ -22,6 +23,10 @@ def check_reading_options(owner: Any, *, optional_batch: bool = False) -> None:
             raise ValueError(
                 "`preprocess_cols` names the columns that `preprocess` is given, so pass `preprocess` too."
             )
+    checks.instance("pad_values", owner.pad_values, Mapping, "a dict from a column to its pad value", optional=True)
+    for name, value in (owner.pad_values or {}).items():
+        checks.instance("pad_values' keys", name, str, "columns' names")
+        checks.instance("pad_values' values", value, Real | str | bytes, "numbers or texts")
     checks.choice("on_invalid", owner.on_invalid, ("error", "skip"))
 
 

@@ -6,7 +6,7 @@ import gc
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 
@@ -82,6 +82,8 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
             "BatchNormalization. That is not compressed. AveragingTrainer and DiLoCo compress any model's exchange.",
             stacklevel=2,
         )
+    if combines and not built.match.binding.rows and any(feed.pads for feed in built.match.binding.feeds):
+        assignment = replace(assignment, validation_batch=assignment.step_rows)  # to be padded as in training
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
     sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, assignment)
     plan = Plan(

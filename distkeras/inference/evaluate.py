@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from distkeras import backends
 from distkeras.backends.protocols import Replica
-from distkeras.data import invalid_rows
-from distkeras.data.binding import Binding
+from distkeras.data import grouping, invalid_rows
+from distkeras.data.binding import Batch, Binding
 from distkeras.data.columns.decode import Reader
+from distkeras.data.columns.ragged import Values
 from distkeras.data.loading.dataset import chunked
 from distkeras.errors import report_of
 from distkeras.inference.broadcast import BroadcastModels
@@ -47,11 +48,18 @@ class Evaluation:
         count = int(good.sum())
         parts = (np.arange(start, min(start + self.batch_size, count)) for start in range(0, count, self.batch_size))
         batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)
-        bound = (invalid_rows.bound(binding, batch, "a row of the evaluation data") for batch in batches)
+        bound = self._bound(binding, batches)
         metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
         result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
         result["rows"] += count
         result["skipped"] += len(good) - count
+
+    def _bound(self, binding: Binding, batches: Iterable[Mapping[str, Values]]) -> Iterator[Batch]:
+        any_row = "a row of the evaluation data"
+        if not binding.evaluates_by_shape:
+            return (invalid_rows.bound(binding, batch, any_row) for batch in batches)
+        groups = (group for batch in batches for group in grouping.bound_groups(binding, batch, any_row))
+        return grouping.pooled(groups, self.batch_size)
 
     def _replica(self, models: list[Any]) -> tuple[Replica, Binding, np.ndarray]:
         from distkeras.backends.common.replica import BaseReplica

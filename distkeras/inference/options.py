@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from pyspark.sql import DataFrame
 
 from distkeras.data.binding import Transform
+from distkeras.data.columns.ragged import PadValue
 from distkeras.data.options import ColumnNames, check_reading_options
 from distkeras.spark.frames.schema import check_frame
 
@@ -20,6 +21,7 @@ class Scorer:
     _: KW_ONLY
     preprocess: Transform | None = None
     preprocess_cols: Sequence[str] | None = None
+    pad_values: Mapping[str, PadValue] | None = None
     on_invalid: Literal["error", "skip"] = "error"
     batch_size: int = 32
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -16,12 +15,13 @@ from distkeras.backends.protocols import Outputs
 from distkeras.data import invalid_rows
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.columns import ragged
-from distkeras.data.columns.decode import Kind, Reader
+from distkeras.data.columns.decode import Reader
 from distkeras.data.columns.ragged import Values
 from distkeras.data.columns.shapes import extent
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.outputs import arrow_type, as_lists
+from distkeras.inference.padding import OutputPadding
 from distkeras.spark.frames.collect import LocalTable
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ class Prediction:
 
         table = LocalTable(pa.table(arrays, signature.columns))
         try:
-            return match(signature, signature.model, {"input": table}, self.skip_invalid, search=table.rows)
+            as_ragged = backends.load().engine.as_ragged
+            return match(signature, signature.model, {"input": table}, self.skip_invalid, table.rows, as_ragged)
         except NoUsableRow:
             if self.skip_invalid:
                 return None
@@ -70,11 +71,13 @@ class Prediction:
     def _predict(self, forward: _Forward, reader: Reader, binding: Binding, arrays: list[pa.Array]) -> list[pa.Array]:
         columns, good = reader.read(arrays)
         done, results = [], []
-        for rows in self._groups(reader, columns, int(good.sum())):
+        padding = OutputPadding(columns, binding, lambda batch: self._chosen(forward(binding, batch)))
+        for rows in self._groups(binding, columns):
             rows, batch = self._bound(binding, columns, rows)
             if len(rows):
-                done.append(rows)
-                results.append(self._chosen(forward(binding, batch)))
+                for some, outputs in padding.removed(rows, self._chosen(forward(binding, batch))):
+                    done.append(some)
+                    results.append(outputs)
         if not done:
             return []
         positions, scored = np.full(len(good), -1), np.flatnonzero(good)[np.concatenate(done)]
@@ -93,18 +96,10 @@ class Prediction:
                 raise
         return rows[kept], binding.bind(batch, training=False) if kept.any() else []
 
-    def _groups(self, reader: Reader, columns: dict[str, Any], rows: int) -> Iterator[np.ndarray]:
-        """Batches of rows that have the same shapes, so that no prediction depends on padding."""
-        shapes = [
-            columns[name].lengths.tolist() if form.kind is Kind.SEQUENCE else ragged.shapes(columns[name])
-            for name, form in reader.formats.items()
-            if form.kind in (Kind.SEQUENCE, Kind.RAGGED, Kind.TEXTS)
-        ]
-        alike: dict[Any, Any] = defaultdict(list) if shapes else {(): range(rows)}
-        for row, key in enumerate(zip(*shapes, strict=True)):
-            alike[key].append(row)
-        for group in alike.values():
-            yield from (np.array(group[i : i + self.batch_size]) for i in range(0, len(group), self.batch_size))
+    def _groups(self, binding: Binding, columns: dict[str, Values]) -> Iterator[np.ndarray]:
+        """Batches of rows that have the same shapes, so that only the columns of `pad_values` are padded."""
+        for group in ragged.alike(columns, binding.pad_values):
+            yield from (group[i : i + self.batch_size] for i in range(0, len(group), self.batch_size))
 
     def _chosen(self, outputs: Outputs) -> list[np.ndarray]:
         count = sum(isinstance(key, int) for key in outputs)

@@ -24,7 +24,7 @@ from distkeras.spark.frames.schema import has_column
 from distkeras.spark.session import internals
 from distkeras.spark.session.versions import place_of_largest
 
-PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "on_invalid")
+PREDICTOR_OPTIONS = ("features_col", "preprocess", "preprocess_cols", "pad_values", "on_invalid")
 _SMALLEST = 1e-38  # probability whose logarithm is taken
 
 
@@ -34,8 +34,9 @@ class KerasModel(Model, ModelParams, MLWritable, MLReadable["KerasModel"]):
     Args:
         keras_model: A model with one output, or a list of them. Its loss says whether it classifies.
         custom_objects: Classes and functions that the saved stage would know only by name.
-        **options: Any Params, and `ModelPredictor`'s `features_col`, `preprocess`, `preprocess_cols` and `on_invalid`.
-            Here skipped rows are dropped, and the data may lack some of `preprocess_cols`, such as the label.
+        **options: Any Params, and `ModelPredictor`'s `features_col`, `preprocess`, `preprocess_cols`, `pad_values` and
+            `on_invalid`. Here skipped rows are dropped, and the data may lack some of `preprocess_cols`, such as the
+            label.
 
     Attributes:
         history: Of the training run, if this stage has just been fitted.

@@ -17,6 +17,7 @@ from distkeras.model import internals
 from distkeras.model.checks import check_adapted
 from distkeras.model.inputs.matching import Match, Table, match
 from distkeras.model.inputs.nesting import as_symbols, as_tensors
+from distkeras.model.inputs.padding import with_own_padding
 from distkeras.model.inputs.scalars import Spare
 from distkeras.model.inputs.signature import Signature
 from distkeras.model.inspection import overrides
@@ -27,6 +28,7 @@ from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
+from distkeras.replication.padding_check import with_padding_checked
 from distkeras.replication.pickling import dump, lock
 from distkeras.replication.trial_step import undoing
 from distkeras.seeding import seeded
@@ -74,7 +76,9 @@ def build(
         # Once it is built, an F-score no longer refuses labels of shape (rows,), but broadcasts them.
         keeps_label_axis |= any(isinstance(each, keras.metrics.FBetaScore) for each in copy.copies)
         own = replace(signature, preprocessor=preprocessor_of(copy.model), keeps_label_axis=keeps_label_axis)
-        return copy, match(own, copy.model, tables, skip_invalid)
+        found = match(own, copy.model, tables, skip_invalid, as_ragged=backends.load().engine.as_ragged)
+        binding = with_own_padding(found.binding, next(iter(found.first_rows.values())), own.columns)
+        return copy, replace(found, binding=binding)
 
     copy, matched = matched_copy(False)
     try:
@@ -91,7 +95,7 @@ def build(
 def _built(
     copy: Copy, matched: Match, given: Mapping[str, Any], methods: Sequence[str], batch_rows: int | None
 ) -> Built:
-    model, failures = copy.model, []
+    model, opened, failures = copy.model, matched.binding, []
     for binding in matched.binding.ever_more_fixed(matched.example, batch_rows):
         matched = replace(matched, binding=binding)
         try:
@@ -101,7 +105,8 @@ def _built(
         except Exception as error:  # the user's code may raise anything
             failures.append(error)
         else:
-            return Built(copy, matched, ModelLayout(model, _with_other_variables(model, parts)))
+            layout = ModelLayout(model, _with_other_variables(model, parts))
+            return Built(copy, with_padding_checked(matched, opened, layout, methods, batch_rows), layout)
     remedy = _OPEN_BATCH if "None" in str(failures[0]) and not batch_rows else ""
     raise ModelError(
         f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}{remedy}"
@@ -127,12 +132,13 @@ def _built_parts(copy: Copy, matched: Match, given: Mapping[str, Any], methods: 
     try:
         internals.build_for(model, as_symbols(matched.binding))
     except Exception:
-        if not (own or model.run_eagerly):  # a GAN has no `call`, and eager code need not be traceable
+        # A GAN has no `call`, eager code need not be traceable, and Keras traces ragged tensors as dense ones.
+        if not (own or model.run_eagerly or matched.binding.as_ragged):
             raise
     if "train_step" in own:
         parts = _rehearsed(copy, matched, given)
     else:
-        if model.run_eagerly:  # which builds it, if tracing could not
+        if model.run_eagerly or matched.binding.as_ragged:  # which builds it, if tracing could not
             _rehearse(model, "test_step", matched)
         if "train_step" in methods and not all(layer.built for layer in internals.all_layers(model)):
             known = matched.binding.ever_more_fixed(matched.example, len(matched.example[0]))[-1]

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from distkeras import checks
 from distkeras.checkpoints.folder import Folder, Location, within
 from distkeras.data.binding import Transform
+from distkeras.data.columns.ragged import PadValue
 from distkeras.data.options import (
     ColumnNames,
     WeightNames,
@@ -86,6 +87,8 @@ class BaseTrainer:
             worker. `augment` runs after `preprocess`, in training only.
         preprocess_cols: The columns that `preprocess` is given, as they are: nulls, timestamps, any type.
             `features_col` and `label_col` then name what it returns.
+        pad_values: A dict from a column of arrays to the value that its rows may be padded with, up to the longest
+            row of the batch. Other columns are padded only where that changes no row's result.
         sparse_updates: Update only the rows of embeddings that were looked up, also where the optimizer would move
             the others, as Adam does. That is another algorithm, whose steps cost the same for any size of table.
         scale_learning_rate: The model's rate suits one worker: raise it for `num_workers`, after a warm-up, and bring
@@ -125,6 +128,7 @@ class BaseTrainer:
     preprocess: Transform | None = None
     preprocess_cols: Sequence[str] | None = None
     augment: Transform | None = None
+    pad_values: Mapping[str, PadValue] | None = None
     sparse_updates: bool = False
     scale_learning_rate: bool = False
     validation_every: int | None = None

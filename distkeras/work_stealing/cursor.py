@@ -87,7 +87,7 @@ class Cursor:
             return self._own.chunks(list(map(self._own.batch, task.steps)), task.owner, task.step)
         return chunked(self._fetched_batches(task, self._fetch(task, task.steps.start, patience), patience))
 
-    def _fetched_batches(self, task: Task, fetched: FetchedRows, patience: float) -> Iterator[Batch]:
+    def _fetched_batches(self, task: Task, fetched: FetchedRows, patience: float) -> Iterator[Batch | Chunk]:
         while True:
             for step, batch in enumerate(fetched.batches, task.step + fetched.request.first - task.steps.start):
                 yield self._own.fetched_batch(batch.places, batch.columns, task.owner, step)

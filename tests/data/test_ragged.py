@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distkeras.data.columns.decode import Format, Kind, decode
-from distkeras.data.columns.ragged import deserialized, expanded, serialized
+from distkeras.data.columns.ragged import deserialized, digested, expanded, presence, serialized
 from distkeras.data.loading.blocks import Block
 from distkeras.data.loading.store import Space, StoreBuilder
 from distkeras.data.partitioning import RowAssignment
@@ -85,7 +85,7 @@ def test_another_worker_gets_the_same_batch_and_unpickles_nothing(rows, form):
     values = decode(pa.array(rows), form)[0]
     sent, own = serialized(values), values[np.zeros(1, int)]
     with patch("pickle.loads", side_effect=AssertionError):
-        received = deserialized(*sent, own)
+        received = expanded(deserialized(*sent, own))
     assert (received.dtype, received.tolist()) == (expanded(values).dtype, expanded(values).tolist())
 
 
@@ -94,3 +94,11 @@ def test_a_place_leads_back_to_its_row(training, validation, seed):
     assignment = RowAssignment(training, validation, 2, 4, True, seed, seed)
     pairs = zip(*assignment.split(np.arange(training + validation)), strict=True)
     assert [assignment.id_before_split(int(p), held_out=h) for h, p in pairs] == list(range(training + validation))
+
+
+def test_the_gaps_inside_a_row_take_the_pad_value_and_do_not_count_in_its_digest():
+    form = Format(kind=Kind.RAGGED, axes=(None, None))
+    gaps, zeros = (decode(pa.array([row, [[4]]]), form)[0] for row in ([[1], [2, 3]], [[1, 0], [2, 3]]))
+    assert expanded(gaps, -0.5).tolist() == [[[1, -0.5], [2, 3]], [[4, -0.5], [-0.5, -0.5]]]
+    assert presence(gaps).tolist() == [[[2, 1], [2, 2]], [[2, 0], [0, 0]]]
+    assert digested(gaps).items.tobytes() == zeros.items.tobytes()

@@ -57,6 +57,7 @@ class Engine(ABC):
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
     # Traces a step without running it, which makes the variables that it needs. None if the backend cannot.
     trace: Callable[[Callable[[Any], Any], Binding], Any] | None = None
+    as_ragged: Callable[[Any, Any], Any] | None = None  # see `Binding`. None if the backend has no ragged tensors
 
     @abstractmethod
     def compiled(

@@ -72,6 +72,17 @@ def nested(binding: Binding, batch: Sequence[tf.Tensor]) -> Any:
     return nest(binding, batch)
 
 
+def as_ragged(values: tf.Tensor, presence: tf.Tensor) -> tf.RaggedTensor:
+    """Take the padding off a batch. `presence` is as in `data.columns.ragged`."""
+    lengths, exists = [], None
+    for depth in range(1, presence.shape.rank):
+        reached = presence[(slice(None),) * (depth + 1) + (0,) * (presence.shape.rank - 1 - depth)] >= depth
+        counts = tf.reduce_sum(tf.cast(reached, tf.int64), -1)
+        lengths.append(counts if exists is None else tf.boolean_mask(counts, exists))
+        exists = reached
+    return tf.RaggedTensor.from_nested_row_lengths(tf.gather_nd(values, tf.where(exists)), lengths, validate=False)
+
+
 def tensor_specs(specs: Sequence[Spec]) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(*spec) for spec in specs]
 

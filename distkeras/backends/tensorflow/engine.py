@@ -24,6 +24,7 @@ from distkeras.model.step import StepParts
 class GraphEngine(Engine):
     wide = "float64"
     trace = staticmethod(compiled.trace)
+    as_ragged = staticmethod(compiled.as_ragged)
 
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool

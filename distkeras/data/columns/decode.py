@@ -107,7 +107,7 @@ def decode(column: pa.Array, form: Format) -> tuple[Values, Faults]:
         steps, inner = decode(column.flatten(), Format(form.shape, Kind.DENSE, form.whole, form.labels))
         faults.add(inner.bad, inner.first, lengths)
         items = expanded(steps).reshape(-1)
-        return Packed(items, lengths * math.prod(form.shape), partial(ragged.padded, form.shape)), faults
+        return Packed(items, lengths * math.prod(form.shape), ragged.Sequences(form.shape)), faults
     if form.kind is Kind.SPARSE:
         rows = _sparse_vectors(column, form.shape[0], faults)
         _check(rows.items["value"], form, faults, rows.lengths)

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,6 +21,7 @@ import pyarrow.compute as pc
 
 from distkeras.arrays import aligned_copy, raw
 from distkeras.data.columns.shapes import Shape, is_list
+from distkeras.errors import DataError
 
 ENTRY = np.dtype([("index", "<i4"), ("value", "<f8")])  # of a sparse vector
 _LARGEST_EXACT = 2**53
@@ -50,23 +52,68 @@ class Packed:
 
 
 Values = np.ndarray | Packed
+PadValue = float | str | bytes
 Serialized = tuple[np.ndarray, np.ndarray]  # a column's bytes, and the length of each row
 
 
-def expanded(values: Values) -> np.ndarray:
-    return values.expand(values) if isinstance(values, Packed) else values
+def expanded(values: Values, pad_value: PadValue | None = None) -> np.ndarray:
+    """The rows as one array. Arrays are padded at the end of each axis, by default with zeros or empty texts."""
+    if isinstance(values, Packed) and isinstance(values.expand, Sequences | _Nested):
+        return values.expand(values, pad_value)
+    rows = values.expand(values) if isinstance(values, Packed) else values
+    return rows if pad_value is None else _stacked(rows, pad_value)
+
+
+def shapes(values: Values) -> np.ndarray | None:
+    """Each row's lengths along the axes that `expanded` may pad. None for a column that it does not pad."""
+    if isinstance(values, Packed) and isinstance(values.expand, Sequences | _Nested):
+        return values.expand.shapes(values)
+    return None
+
+
+def presence(values: Values) -> np.ndarray | None:
+    """For each place along those axes, how many of the nested lists reach it. Padding has less than their depth.
+
+    Outside a row's own shape it is 0.
+    """
+    if isinstance(values, Packed) and isinstance(values.expand, Sequences | _Nested):
+        return values.expand.presence(values)
+    return None
+
+
+def alike(columns: Mapping[str, Values], pad_values: Mapping[str, PadValue] | None) -> list[np.ndarray]:
+    """Sort rows into groups that need no padding, except in the columns of `pad_values`."""
+    found = [shapes(values) for name, values in columns.items() if name not in (pad_values or {})]
+    if not (known := [each for each in found if each is not None]):
+        return [np.arange(len(next(iter(columns.values()))))]
+    groups: dict[Shape, list[int]] = {}
+    for row, shape in enumerate(np.hstack(known).tolist()):
+        groups.setdefault(tuple(shape), []).append(row)
+    return list(map(np.array, groups.values()))
 
 
 def of_bytes(rows: list[bytes], expand: Callable[[Packed], np.ndarray]) -> Packed:
     return Packed(np.frombuffer(b"".join(rows), np.uint8), np.array(list(map(len, rows)), np.int64), expand)
 
 
-def padded(step: tuple[int, ...], rows: Packed) -> np.ndarray:
-    """Expand sequences of steps of one shape, with zeros at the end up to the length of the longest."""
-    width = max(int(rows.lengths.max(initial=0)), math.prod(step))
-    result = np.zeros((len(rows), width), rows.items.dtype)
-    result[np.arange(width) < rows.lengths[:, None]] = rows.items
-    return result.reshape(len(rows), -1, *step)
+@dataclass(frozen=True)
+class Sequences:
+    """Expands rows that have any number of steps of one shape. An empty row gets one step of padding."""
+
+    step: Shape
+
+    def __call__(self, rows: Packed, pad_value: PadValue | None = None) -> np.ndarray:
+        width = max(int(rows.lengths.max(initial=0)), math.prod(self.step))
+        result = blank((len(rows), width), rows.items.dtype, pad_value)
+        result[np.arange(width) < rows.lengths[:, None]] = rows.items
+        return result.reshape(len(rows), -1, *self.step)
+
+    def shapes(self, rows: Packed) -> np.ndarray:
+        return rows.lengths[:, None] // math.prod(self.step)
+
+    def presence(self, rows: Packed) -> np.ndarray:
+        lengths = self.shapes(rows)
+        return (np.arange(lengths.max(initial=1)) < lengths).astype(np.uint8)
 
 
 def scattered(size: int, rows: Packed) -> np.ndarray:
@@ -86,52 +133,102 @@ def as_text(rows: Packed) -> np.ndarray:
 
 
 def pack_nested(leaves: np.ndarray, lengths: Sequence[np.ndarray]) -> Packed:
-    """Pack nested lists, given their lengths at each depth. Each row is padded to a shape of its own."""
+    """Pack nested lists, given their lengths at each depth.
+
+    Each row is stored as its shape and its values, padded to that shape. If that pads any, its `presence` follows.
+    """
     bounds, *starts = (np.concatenate([[0], np.cumsum(level)]) for level in lengths)
-    rows = (_rectangle(leaves, lengths[1:], first, stop, starts) for first, stop in pairwise(bounds.tolist()))
-    encoded = [(row.shape, row.ravel().tolist() if leaves.dtype.hasobject else row.tobytes()) for row in rows]
-    return of_bytes(list(map(msgspec.msgpack.encode, encoded)), partial(_padded_nested, leaves.dtype, len(lengths)))
+    encoded = []
+    for first, stop in pairwise(bounds.tolist()):
+        row, reached = _rectangle(leaves, lengths[1:], first, stop, starts)
+        stored = row.shape, row.ravel().tolist() if leaves.dtype.hasobject else row.tobytes()
+        encoded.append(msgspec.msgpack.encode(stored if reached is None else (*stored, reached.tobytes())))
+    return of_bytes(encoded, _Nested(leaves.dtype, len(lengths)))
 
 
-def shapes(rows: Packed) -> list[Shape]:
-    """The shape of each row that `pack_nested` has packed."""
-    return [msgspec.msgpack.decode(row, type=tuple[Shape, msgspec.Raw])[0] for row in as_bytes(rows)]
+def digested(rows: Packed) -> Packed:
+    """The part of the rows that digests are made of. It leaves out the `presence` of nested lists."""
+    if not isinstance(rows.expand, _Nested):
+        return rows
+    parts = (msgspec.msgpack.decode(row, type=list[msgspec.Raw]) for row in as_bytes(rows))
+    return of_bytes([msgspec.msgpack.encode(each[:2]) for each in parts], rows.expand)
 
 
 def _rectangle(
     leaves: np.ndarray, lengths: Sequence[np.ndarray], first: int, stop: int, starts: Sequence[np.ndarray]
-) -> np.ndarray:
-    """Pad one row, whose outermost items are those from `first` to `stop`."""
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Pad one row, whose outermost items are those from `first` to `stop`. Returns its `presence` if that pads any."""
     shape, levels = [stop - first], []
     for level, offsets in zip(lengths, starts, strict=True):
         levels.append(level[first:stop])
         shape.append(int(levels[-1].max(initial=0)))
         first, stop = offsets[first], offsets[stop]
     if math.prod(shape) == stop - first:
-        return leaves[first:stop].reshape(shape)
-    present = np.ones(shape[0], bool)
+        return leaves[first:stop].reshape(shape), None
+    present, reached = np.ones(shape[0], bool), np.ones(shape[0], np.uint8)
     for level, width in zip(levels, shape[1:], strict=True):
         counts = np.zeros(present.shape, np.int64)
         counts[present] = level
         present = np.arange(width) < counts[..., None]
+        reached = reached[..., None] + present
     row = blank(shape, leaves.dtype)
     row[present] = leaves[first:stop]
-    return row
+    return row, reached
 
 
-def _padded_nested(dtype: np.dtype, rank: int, rows: Packed) -> np.ndarray:
-    """Each axis is filled at its end, with zeros or empty texts, to the length of the longest."""
-    decoded = list(map(msgspec.msgpack.decode, as_bytes(rows)))
-    result = blank([len(rows), *np.max([[1] * rank, *(shape for shape, _ in decoded)], axis=0)], dtype)
-    for target, (shape, data) in zip(result, decoded, strict=True):
-        values = np.array(data, object) if dtype.hasobject else np.frombuffer(data, dtype)
-        target[tuple(map(slice, shape))] = values.reshape(shape)
-    return result
+@dataclass(frozen=True)
+class _Nested:
+    """Expands what `pack_nested` has packed. Each axis gets the length of the longest, and at least 1."""
+
+    dtype: np.dtype
+    rank: int
+
+    def __call__(self, rows: Packed, pad_value: PadValue | None = None) -> np.ndarray:
+        decoded, whole = self._decoded(rows)
+        result = blank(whole, self.dtype, pad_value)
+        for target, (shape, data, *_) in zip(result, decoded, strict=True):
+            values = np.array(data, object) if self.dtype.hasobject else np.frombuffer(data, self.dtype)
+            target[tuple(map(slice, shape))] = values.reshape(shape)
+        if pad_value is not None:
+            result[self.presence(rows) < self.rank] = pad_value
+        return result
+
+    def shapes(self, rows: Packed) -> np.ndarray:
+        found = [msgspec.msgpack.decode(row, type=list[msgspec.Raw])[0] for row in as_bytes(rows)]
+        return np.array(list(map(msgspec.msgpack.decode, found)), np.int64).reshape(-1, self.rank)
+
+    def presence(self, rows: Packed) -> np.ndarray:
+        decoded, whole = self._decoded(rows)
+        result = np.zeros(whole, np.uint8)
+        for target, (shape, _, *stored) in zip(result, decoded, strict=True):
+            depth = [*shape, 0].index(0)  # the lists below an empty one do not exist
+            reached = np.frombuffer(stored[0], np.uint8).reshape(shape) if stored else depth
+            target[tuple(slice(max(length, 1)) for length in shape)] = reached
+        return result
+
+    def _decoded(self, rows: Packed) -> tuple[list[Any], list[int]]:
+        """The rows' parts, and the shape of their batch."""
+        decoded = list(map(msgspec.msgpack.decode, as_bytes(rows)))
+        return decoded, [len(rows), *np.max([[1] * self.rank, *(row[0] for row in decoded)], axis=0)]
 
 
-def blank(shape: Sequence[int], dtype: np.dtype, value: float | str | None = None) -> np.ndarray:
-    """An array of nothing but padding. Without a `value`, that is zero or the empty text."""
-    return np.full(shape, ("" if dtype.hasobject else 0) if value is None else value, dtype)
+def blank(shape: Sequence[int], dtype: np.dtype, value: Any = None) -> np.ndarray:
+    """An array of nothing but padding, by default zeros or empty texts. Its type is wider if `value` needs that."""
+    if value is None:
+        return np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+    given = np.asarray(value)
+    if not dtype.hasobject and given.dtype.kind in "OSU":
+        raise DataError(f"`pad_values` has the text {value!r} for a column of numbers. Give a number.")
+    with np.errstate(invalid="ignore"):
+        fits = dtype.kind in "fO" or (given.astype(dtype) == given).all()
+    return np.full(shape, value, dtype if fits else np.result_type(dtype, given.dtype))
+
+
+def _stacked(rows: np.ndarray, pad_value: PadValue) -> np.ndarray:
+    """Pad a raw column whose objects are flat arrays. Any other is left as it is."""
+    if rows.ndim > 1 or not len(rows) or not all(isinstance(row, np.ndarray) for row in rows):
+        return rows
+    return Sequences(())(Packed(np.concatenate(rows), np.array(list(map(len, rows))), Sequences(())), pad_value)
 
 
 def pack_raw(column: pa.Array) -> Packed:
@@ -182,8 +279,8 @@ def serialized(rows: Values) -> Serialized:
     return rows.items.view(np.uint8), rows.lengths
 
 
-def deserialized(data: np.ndarray, lengths: np.ndarray, like: Values) -> np.ndarray:
-    """Expand what another worker has `serialized`. `like` is any of this worker's own rows of that column."""
+def deserialized(data: np.ndarray, lengths: np.ndarray, like: Values) -> Values:
+    """Read what another worker has `serialized`. `like` is any of this worker's own rows of that column."""
     data = aligned_copy(data)
     if isinstance(like, np.ndarray):
         return data.view(like.dtype).reshape(len(lengths), *like.shape[1:])
@@ -191,4 +288,4 @@ def deserialized(data: np.ndarray, lengths: np.ndarray, like: Values) -> np.ndar
         column = pa.ipc.read_record_batch(pa.py_buffer(data), pa.schema({"rows": like.expand.kind})).column(0)
         column.validate(full=True)
         return _to_numpy(column)
-    return like.expand(Packed(data.view(like.items.dtype), lengths, like.expand))
+    return Packed(data.view(like.items.dtype), lengths, like.expand)

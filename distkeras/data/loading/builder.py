@@ -14,7 +14,7 @@ import pyarrow as pa
 from distkeras.data import invalid_rows
 from distkeras.data.binding import Binding
 from distkeras.data.columns.decode import Reader
-from distkeras.data.columns.ragged import Packed, Values
+from distkeras.data.columns.ragged import Packed, Values, digested
 from distkeras.data.loading.blocks import Block
 from distkeras.data.loading.dataset import Share
 from distkeras.data.loading.store import Space, StoreBuilder
@@ -135,6 +135,7 @@ def _total(hashes: np.ndarray) -> int:
 def _hashes(values: Values) -> np.ndarray:
     """Hash each row, against mistakes and not forgery. Checkpoints hold the digests, so this must never change."""
     if isinstance(values, Packed):
+        values = digested(values)
         data = np.ascontiguousarray(values.items).view(np.uint8).data
         ends = (np.cumsum(values.lengths) * values.items.itemsize).tolist()
         return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise([0, *ends])], np.int64)

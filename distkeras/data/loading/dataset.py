@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count, pairwise, zip_longest
+from itertools import count, pairwise, starmap, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from distkeras.data import invalid_rows
-from distkeras.data.binding import Batch, Binding, Columns
-from distkeras.data.columns.ragged import Packed, Serialized, deserialized, expanded, serialized
+from distkeras.data import grouping, invalid_rows
+from distkeras.data.binding import Batch, Binding, Part
+from distkeras.data.columns.ragged import Packed, Serialized, Values, deserialized, expanded, serialized
 from distkeras.data.loading.blocks import Block, joined
 from distkeras.data.loading.store import Store
 from distkeras.data.partitioning import RowAssignment, derive_seed
@@ -43,11 +43,17 @@ class Chunk:
             yield [array[start:stop] for array in self.arrays]
 
 
-def chunked(batches: Iterable[Batch]) -> Iterator[Chunk]:
-    """Join batches for as long as they have one shape and the chunk stays small."""
+def chunked(batches: Iterable[Batch | Chunk]) -> Iterator[Chunk]:
+    """Join batches for as long as they have one shape and the chunk stays small. A chunk among them stays as it is."""
     group: list[Batch] = []
     size = 0
     for batch in batches:
+        if isinstance(batch, Chunk):
+            if group:
+                yield _joined(group)
+            group, size = [], 0
+            yield batch
+            continue
         alike = not group or all(a.shape[1:] == b.shape[1:] for a, b in zip(batch, group[0], strict=True))
         if group and (not alike or size >= _CHUNK_BYTES or len(group) == _CHUNK_STEPS):
             yield _joined(group)
@@ -111,7 +117,11 @@ class Share:
         if not batches:
             return
         if self.columns is not None:
-            yield from chunked(self._bound_batches(batches, rank, step))
+            bound = self._bound_steps(batches, rank, step)
+            if self._by_shape and not self.training:
+                yield from chunked(grouping.pooled((each for _, own in bound for each in own), self.batch_size))
+            else:
+                yield from chunked(starmap(self._step, bound))
             return
         steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // (self.batch_size * self._row_bytes)))
         for first in range(0, len(batches), steps):
@@ -123,12 +133,24 @@ class Share:
         rows = self._rows(self.batch(step))
         return rows.places, list(map(serialized, rows.columns[1:]))
 
-    def fetched_batch(self, places: np.ndarray, columns: Sequence[Serialized], owner: int, step: int) -> Batch:
-        """Make from what `owner` has `serialized` the batch that it would have made. This share must have a row."""
-        arrays = [deserialized(*column, like) for column, like in zip(columns, self._any_row.columns[1:], strict=True)]
+    def fetched_batch(self, places: np.ndarray, columns: Sequence[Serialized], owner: int, step: int) -> Batch | Chunk:
+        """Make from what `owner` has `serialized` the step that it would have made. This share must have a row."""
+        found = [deserialized(*column, like) for column, like in zip(columns, self._any_row.columns[1:], strict=True)]
         if self.columns is None:
-            return arrays
-        return self._bound(self._preprocessed(Block([places, *arrays]), owner, step), owner, step)
+            return list(map(expanded, found))
+        decoded = self._preprocessed(Block([places, *found]), owner, step)
+        return self._step(decoded.parts, self._filled(decoded, owner, step))
+
+    @property
+    def _by_shape(self) -> bool:
+        return self.binding.by_shape if self.training else self.binding.evaluates_by_shape
+
+    def _step(self, parts: Sequence[Part], filled: Sequence[Batch]) -> Batch | Chunk:
+        """A step's batch or, if its rows must run in several groups, its chunk."""
+        batch = self.binding.joined(parts, filled)
+        if self._by_shape and len(filled) > 1 and len(groups := grouping.merged(filled)) > 1:
+            return Chunk(batch, _bounds(batch[:1]), tuple(groups))
+        return batch
 
     def _rows(self, positions: range) -> Block:
         assert self.store is not None
@@ -145,7 +167,9 @@ class Share:
     def _row_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._any_row.buffers())
 
-    def _bound_batches(self, batches: Sequence[range], rank: int, step: int) -> Iterator[Batch]:
+    def _bound_steps(self, batches: Sequence[range], rank: int, step: int) -> Iterator[tuple[list[Part], list[Batch]]]:
+        """Yield the parts of each step, and a batch for each part."""
+
         def decode(which: tuple[range, int]) -> _Decoded:
             return self._preprocessed(self._rows(which[0]), rank, which[1])
 
@@ -160,20 +184,20 @@ class Share:
             futures = self.ahead.results(decode, wanted, list(likely), lambda: min(depth, most))
             decoded = map(Future.result, futures)
         for own_step, each in enumerate(decoded, step):
-            yield (batch := self._bound(each, rank, own_step))
-            depth = max(_CHUNK_BYTES // max(sum(array.nbytes for array in batch), 1), 1)
+            yield each.parts, (filled := self._filled(each, rank, own_step))
+            depth = max(_CHUNK_BYTES // max(sum(array.nbytes for batch in filled for array in batch), 1), 1)
 
     def _preprocessed(self, rows: Block, rank: int, step: int) -> _Decoded:
-        columns = dict(zip(self.columns or (), map(expanded, rows.columns[1:]), strict=True))
+        columns = dict(zip(self.columns or (), rows.columns[1:], strict=True))
         with self._calling(rows.places, columns, rank, step, 1) if self.binding.preprocess else nullcontext():
-            return _Decoded(rows.places, columns, self.binding.preprocessed(columns))
+            return _Decoded(rows.places, columns, self.binding.preprocessed(columns, by_shape=self._by_shape))
 
-    def _bound(self, decoded: _Decoded, rank: int, step: int) -> Batch:
+    def _filled(self, decoded: _Decoded, rank: int, step: int) -> list[Batch]:
         with self._calling(decoded.places, decoded.columns, rank, step):
-            return self.binding.filled(decoded.preprocessed, training=self.training)
+            return self.binding.filled(decoded.parts, training=self.training)
 
     @contextmanager
-    def _calling(self, places: np.ndarray, columns: Columns, *keys: int) -> Iterator[None]:
+    def _calling(self, places: np.ndarray, columns: Mapping[str, Values], *keys: int) -> Iterator[None]:
         """The user's functions run inside: one at a time, seeded by `keys`, and with errors that name the row."""
         augments = self.training and self.binding.augment
         with (
@@ -213,8 +237,8 @@ class Ahead(Generic[K, T]):
 
 class _Decoded(NamedTuple):
     places: np.ndarray
-    columns: Columns
-    preprocessed: Columns
+    columns: Mapping[str, Values]
+    parts: list[Part]
 
 
 def _merged(batches: Sequence[range]) -> Iterator[range]:

@@ -21,17 +21,17 @@ import pyarrow as pa
 from distkeras import checks
 from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
 from distkeras.data.columns.decode import Format, Kind, Reader, decode
-from distkeras.data.columns.ragged import Values
-from distkeras.data.columns.shapes import OpenShape, is_list
+from distkeras.data.columns.ragged import Values, expanded
+from distkeras.data.columns.shapes import OpenShape, extent, is_list
 from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
 from distkeras.model.inputs.labels import check_indices
 from distkeras.model.inputs.nesting import as_tensors
+from distkeras.model.inputs.padding import Axis, FirstRows, with_named_pad_values, with_ragged_inputs
 from distkeras.model.inputs.signature import Signature
 
-Axis = tuple[int, int]  # a feed, and an axis of its rows
 _TRIES = 16
 _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
@@ -65,6 +65,7 @@ class Match:
     binding: Binding
     readers: dict[str, Reader]  # by table
     example: Batch  # a few good rows of the first table
+    first_rows: dict[str, FirstRows]  # by table
 
 
 def fraction(validation: Any) -> float | None:
@@ -73,18 +74,29 @@ def fraction(validation: Any) -> float | None:
 
 
 def match(
-    signature: Signature, copy: keras.Model, tables: Mapping[str, Table], skip_invalid: bool, search: int = _SEARCH_ROWS
+    signature: Signature,
+    copy: keras.Model,
+    tables: Mapping[str, Table],
+    skip_invalid: bool,
+    search: int = _SEARCH_ROWS,
+    as_ragged: Callable[[Any, Any], Any] | None = None,
 ) -> Match:
-    """Work out how to feed the tables to the model, from up to `search` rows of each. Its `copy` may be called."""
+    """Work out how to feed the tables to the model, from up to `search` rows of each. Its `copy` may be called.
+
+    `as_ragged` is the backend's `Binding.as_ragged`, if it has ragged tensors.
+    """
 
     def attempt(rows: int) -> Match:
         samples = [_Sample(signature, table, name, rows, skip_invalid) for name, table in tables.items()]
         first = samples[0].alike_rows()
-        binding = _with_open_axes(signature, signature.bind(first, copy), copy, samples, first)
+        binding = with_named_pad_values(signature.bind(first, copy))
+        if as_ragged:
+            binding = with_ragged_inputs(replace(binding, as_ragged=as_ragged), copy, partial(samples[0].bound, first))
+        binding = _with_open_axes(signature, binding, copy, samples, first)
         _check_text(binding)
         readers = {sample.name: sample.reader(binding) for sample in samples}
         example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]  # each one is checked
-        return Match(binding, readers, example)
+        return Match(binding, readers, example, {each.name: each.first_rows(readers[each.name]) for each in samples})
 
     try:
         return attempt(_SAMPLE_ROWS)
@@ -147,8 +159,8 @@ def _opened(binding: Binding, axes: Collection[Axis]) -> Binding:
         replace(feed, shape=tuple(None if (index, axis) in axes else n for axis, n in enumerate(feed.shape)))
         for index, feed in enumerate(binding.feeds)
     ]
-    if binding.class_weight:
-        feeds[-1] = replace(feeds[-1], shape=feeds[binding.y].shape[: len(feeds[-1].shape)])
+    if binding.class_weight and (weight := binding.weight) is not None:
+        feeds[weight] = replace(feeds[weight], shape=feeds[binding.y].shape[: len(feeds[weight].shape)])
     return replace(binding, feeds=tuple(feeds))
 
 
@@ -168,6 +180,10 @@ def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[A
         math.prod(shape[1:]) for output in keras.tree.flatten(outputs) if len(shape := getattr(output, "shape", ()))
     }
     return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
+
+
+def _expanded(columns: Mapping[str, Values]) -> Columns:
+    return {name: expanded(values) for name, values in columns.items()}
 
 
 class _Sample:
@@ -200,7 +216,8 @@ class _Sample:
             self._read(Reader(self._formats, self._skip_invalid, self.name))  # raises
         chosen = [common if len(common) else rows[:1] for rows in good]
         columns = {name: values[rows] for (name, (values, _)), rows in zip(decoded.items(), chosen, strict=True)}
-        return self._surviving(columns, self._signature.transformed, chosen[0])
+        usable = self._surviving(columns, lambda rows: self._signature.transformed(_expanded(rows)), chosen[0])
+        return _expanded(usable)
 
     def reader(self, binding: Binding) -> Reader:
         """Make a reader that pads the open axes that vary, and checks labels unless a function may change them."""
@@ -221,6 +238,20 @@ class _Sample:
         columns, numbers = self._read(reader)
         return self.bound(columns, binding, numbers)
 
+    def first_rows(self, reader: Reader) -> FirstRows:
+        return FirstRows(lambda: self._read(reader)[0], partial(self._unequal_axes, reader))
+
+    def _unequal_axes(self, reader: Reader) -> dict[str, list[int]]:
+        """The open axes of each column along which rows differ. If the first rows show all, that takes no job."""
+        found = {}
+        for name in self.lists:
+            if axes := [axis for axis, length in enumerate(axes_of(reader.formats[name])) if length is None]:
+                lengths = extent(self._arrays[name])
+                if any(lengths[axis] is not None for axis in axes):
+                    lengths = self.extents[name]
+                found[name] = [axis for axis in axes if lengths[axis] is None]
+        return {name: axes for name, axes in found.items() if axes}
+
     def bound(self, columns: Mapping[str, Values], binding: Binding, numbers: np.ndarray | None = None) -> Batch:
         bind = partial(binding.bind, training=False)
         return bind(self._surviving(columns, bind, numbers))
@@ -234,8 +265,8 @@ class _Sample:
         return columns, np.flatnonzero(good)
 
     def _surviving(
-        self, columns: Mapping[str, Values], attempt: Callable[[Columns], Any], numbers: np.ndarray | None
-    ) -> Columns:
+        self, columns: Mapping[str, Values], attempt: Callable[[dict[str, Values]], Any], numbers: np.ndarray | None
+    ) -> dict[str, Values]:
         """The first rows on which `attempt` does not fail. The workers skip or name the others."""
         count, errors = row_count(columns), []
         for first in range(0, count, _SAMPLE_ROWS):

@@ -17,6 +17,9 @@ def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
         keras.ops.one_hot(tensor, feed.one_hot, dtype="float32") if feed.one_hot else tensor
         for tensor, feed in zip(tensors, binding.feeds, strict=True)
     ]
+    for presence, feed in zip(tensors, binding.feeds, strict=True):
+        if feed.presence_of is not None and binding.as_ragged and not isinstance(presence, keras.KerasTensor):
+            tensors[feed.presence_of] = binding.as_ragged(tensors[feed.presence_of], presence)
     parts = [_replace_leaves(part, tensors) for part in (binding.x, binding.y, binding.weight)]
     return keras.utils.pack_x_y_sample_weight(*parts)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from distkeras.data.binding import Binding, Columns, Feed, Restricted, Transform, transform
 from distkeras.data.columns.decode import LabelRange
+from distkeras.data.columns.ragged import PadValue
 from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.data.options import ColumnNames, WeightNames, listed
 from distkeras.errors import DataError, ModelError
@@ -52,6 +53,7 @@ class Signature:
     augment: Transform | None = None
     preprocess_cols: ColumnNames | None = None
     preprocessor: Any = None  # the model's own
+    pad_values: Mapping[str, PadValue] | None = None
     spares: Spares | None = None  # makes copies of the model to try inputs on. A built model needs none
     keeps_label_axis: bool = False  # whether a label gets the last axis of its output, if that has length 1
 
@@ -110,6 +112,7 @@ class Signature:
             augment=self.augment,
             preprocessor=self._preprocessor(),
             unchecked=self.is_raw,
+            pad_values=self.pad_values,
         )
 
     def _preprocessor(self) -> Preprocessor | None:
