@@ -14,12 +14,13 @@ import pandas as pd
 from distkeras import checks
 from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
+from distkeras.driver.spec import DEFAULT_BATCH
 from distkeras.errors import DistKerasError, ModelError
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.frames.collect import LocalData
 from distkeras.spark.frames.schema import check_frame
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo, Forecast, SingleTrainer
-from distkeras.trainers.base import DEFAULT_BATCH, BaseTrainer, batch_of, compiled_with, sized
+from distkeras.trainers.base import BaseTrainer, batch_of, compiled_with, sized
 
 _PROBE_STEPS, _PROBE_WINDOW = 200, 5
 _SERIAL_GAIN = 0.95  # of one worker's gain, for the default target

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import keras
 
     from distkeras.model.metrics.tally import Tally
+    from distkeras.model.optimizers.lr_scaling import ScaledRate
     from distkeras.model.step import OwnStep
 
 
@@ -59,6 +60,7 @@ class Replica(Protocol):
     warnings: list[str]
     metrics_size: int
     tally: Tally
+    scaled_rate: ScaledRate | None
     jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape
     no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
 
@@ -83,6 +85,9 @@ class Replica(Protocol):
     def optimizer_state(self) -> dict[str, np.ndarray]: ...
     def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None: ...
     def set_learning_rates(self, rates: Sequence[float | None]) -> None: ...
+
+    def place_rate(self, steps: range, epoch_steps: int) -> None:
+        """Tell the `scaled_rate` which steps of the run come next."""
 
     def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
         """The variables in which one worker's replica differs from another's: the model's, and the optimizer's."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from distkeras.arrays import concatenated
 from distkeras.driver.callbacks.hooks import Hooks
 from distkeras.driver.coordinators.base import Arrival, Coordinator
-from distkeras.driver.planning import Prepared
+from distkeras.driver.planning import Prepared, describe_scaling
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import skipped_rows, stragglers
 from distkeras.driver.reporting.progress import describe_run
@@ -27,7 +27,7 @@ class EpochLoop:
     def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
-        self._notes = prepared.notes
+        self._notes, self._scaling = prepared.notes, prepared.plan.scaling
         self._hooks = Hooks(spec, prepared, coordinator.mirror)
 
     def run(self) -> RunResult:
@@ -74,14 +74,17 @@ class EpochLoop:
         model = replace(model, trainable=concatenated([model.trainable]))
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
-        rows = self._assignment.training_rows
+        rows, steps = self._assignment.training_rows, self._assignment.epoch_steps
         if coordinator.needs_everyone():  # only all of them together know how many rows are usable
             ready = coordinator.group.await_everyone()
-            rows = sum(report.training.usable for report in ready)
+            shares = [report.training.usable for report in ready]
+            rows, steps = sum(shares), self._assignment.steps_for(shares)
             if not resumed:
                 for detail in skipped_rows(ready):
                     warnings.warn(detail, stacklevel=2)
                     self._history.add("events", {"seconds": 0.0, "kind": "skipped_rows", "detail": detail})
+        if self._scaling:
+            self._recorder.event("learning_rate", describe_scaling(self._scaling, self._layout, steps))
         hooks_every = coordinator.rows_between_hooks() if self._hooks.has_batch_hooks else None
         coordinator.start(model, SyncPoints(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()

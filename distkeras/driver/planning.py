@@ -12,21 +12,18 @@ import keras
 
 from distkeras import backends
 from distkeras.arrays import SPILL_FROM
-from distkeras.checkpoints.format import Checkpoint
 from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
 from distkeras.driver.separate_steps import with_state
-from distkeras.driver.spec import RunSpec
+from distkeras.driver.spec import DEFAULT_BATCH, RunSpec
 from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_stateless
 from distkeras.model.inputs.matching import Table, Tables
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
 from distkeras.model.optimizers.traits import leaf_optimizers
-from distkeras.model.variables import as_array
 from distkeras.replication import pickling
 from distkeras.replication.build import build, continue_optimizers
 from distkeras.replication.clone import Copy, new_optimizer
@@ -85,7 +82,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
     if combines and not built.match.binding.rows and any(feed.pads for feed in built.match.binding.feeds):
         assignment = replace(assignment, validation_batch=assignment.step_rows)  # to be padded as in training
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
-    sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, assignment)
+    sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, workers)
     plan = Plan(
         scheme,
         assignment,
@@ -98,8 +95,6 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         warms_up=spec.is_compared and not simulated,
     )
     notes = [("dense", text) for text in dense_notes] + [("state", text) for text in state_notes]
-    if scaled:
-        notes.append(("learning_rate", _describe_scaling(scaled, checked.layout)))
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
 
 
@@ -159,32 +154,21 @@ def _obstacles(spec: RunSpec, layout: ModelLayout, binding: Binding, layers: dic
     return {place: obstacle for place, obstacle in found.items() if obstacle}
 
 
-def _rate_scaling(spec: RunSpec, layout: ModelLayout, assignment: RowAssignment) -> Scaling | None:
-    """How the learning rate is scaled over this run. A resumed run goes on from where it was."""
-    if spec.growth is None or assignment.workers == 1 or not layout.optimizers:
+def _rate_scaling(spec: RunSpec, layout: ModelLayout, workers: int) -> Scaling | None:
+    """How the learning rate is scaled over this run. A `global_batch_size` makes that the same for any workers."""
+    times = spec.global_batch_size / DEFAULT_BATCH if spec.global_batch_size else workers
+    if spec.growth is None or times <= 1 or not layout.optimizers:
         return None
-    found, epoch_steps = spec.checkpoints and spec.checkpoints.found, assignment.epoch_steps
-    counts = [int(as_array(step_counter(leaf))) for leaf in leaf_optimizers(*layout.optimizers)]
-    origins = _resumed_origins(found, layout, assignment) if found else counts
     check_scalable(*layout.optimizers)
-    return Scaling(spec.growth, assignment.workers, spec.epochs * epoch_steps, origins)
+    return Scaling(spec.growth, times, spec.epochs)
 
 
-def _describe_scaling(scaling: Scaling, layout: ModelLayout) -> str:
+def describe_scaling(scaling: Scaling, layout: ModelLayout, epoch_steps: int) -> str:
     most, embeddings = scaling.peaks(leaf_optimizers(*layout.optimizers)[0])
+    steps = scaling.epochs * epoch_steps
+    warm_up, cool_down = float(scaling.warm_up(steps)), float(scaling.cool_down(steps))
     text = f"The learning rate rises from {scaling.workers**scaling.growth.start:.3g}x to {most:.3g}x"
     if embedding_layers(layout) and embeddings != most:
         text += f" ({embeddings:.3g}x for embeddings)"
-    end = f", and returns to 1x over the last {scaling.cool_down:.0f} of {scaling.steps}." if most > 1 else "."
-    return f"{text} over {scaling.warm_up:.0f} steps{end}"
-
-
-def _resumed_origins(found: Checkpoint, layout: ModelLayout, assignment: RowAssignment) -> Sequence[int]:
-    """Each optimizer's count of steps when the scaling began. If that is not stored, the epoch begins again."""
-    stored = found.geometry.get("scaling")
-    if stored and stored["epoch_steps"] == assignment.epoch_steps:
-        return stored["origins"]
-    keys = {id(variable): key for key, variable in layout.optimizer_variables().items()}
-    counters = [step_counter(leaf) for leaf in leaf_optimizers(*layout.optimizers)]
-    counts = [int(found.model.optimizer.get(keys[id(counter)], 0)) for counter in counters]
-    return [count - found.position.epoch * assignment.epoch_steps for count in counts]
+    end = f", and returns to 1x over the last {cool_down:.0f} of {steps}." if most > 1 else "."
+    return f"{text} over {warm_up:.0f} steps{end}"

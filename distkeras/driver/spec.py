@@ -14,6 +14,8 @@ from distkeras.workers.plan import Scheme
 if TYPE_CHECKING:
     import keras
 
+DEFAULT_BATCH = 32  # rows, as in `fit`
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:

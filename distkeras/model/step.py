@@ -24,7 +24,7 @@ class StepParts:
     logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
     example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
     tables: tuple[int, ...] = ()  # the embeddings that are taken a row at a time, by place among the trainable weights
-    scale: Callable[[list[Any], list[Any]], bool] | None = None  # see `Scaling.apply`
+    scale: Callable[..., Any] | None = None  # see `Scaling.apply`
     auto_jit: bool = False  # whether `jit_compile` is what "auto" gives on the driver, which is all that Keras keeps
 
     def build_optimizers(self) -> None:

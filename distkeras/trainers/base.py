@@ -24,7 +24,7 @@ from distkeras.data.options import (
     check_label_options,
     check_reading_options,
 )
-from distkeras.driver.spec import RunSpec
+from distkeras.driver.spec import DEFAULT_BATCH, RunSpec
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
 from distkeras.model.optimizers.lr_constants import Growth
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from distkeras.driver.launcher import Launcher
     from distkeras.model.inputs.signature import Signature
 
-DEFAULT_BATCH = 32  # rows, as in `fit`
 _MANY_WORKERS = 16
 _HINT = (
     "If the learning rate was chosen for one worker, `scale_learning_rate=True` is likely to do better with so many."
@@ -92,7 +91,8 @@ class BaseTrainer:
         sparse_updates: Update only the rows of embeddings that were looked up, also where the optimizer would move
             the others, as Adam does. That is another algorithm, whose steps cost the same for any size of table.
         scale_learning_rate: The model's rate suits one worker: raise it for `num_workers`, after a warm-up, and bring
-            it back towards the end. For AllReduce, AveragingTrainer, DiLoCo and Forecast.
+            it back towards the end. For AllReduce, AveragingTrainer, DiLoCo and Forecast. With a `global_batch_size`,
+            the rate is taken to suit 32 rows, and is raised for that many.
         validation_every: Rows between validations. There is one at the end of each epoch in any case.
         on_invalid: "error", or "skip" to drop and count rows with null, NaN, infinity or a wrong length, and
             those on which `preprocess` raises.

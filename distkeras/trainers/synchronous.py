@@ -6,8 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from distkeras import checks
+from distkeras.driver.spec import DEFAULT_BATCH
 from distkeras.model.optimizers import lr_constants
-from distkeras.trainers.base import DEFAULT_BATCH, BaseTrainer, options
+from distkeras.trainers.base import BaseTrainer, options
 from distkeras.transport.compression import Compression
 from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.plan import Scheme

@@ -31,6 +31,7 @@ class Task:
     rows: int
     alone: bool  # it belongs to the warm-up
     endpoint: str  # its owner's row server; empty for a worker's own windows
+    epoch_steps: int  # of its owner
 
 
 def serve(share: Share, request: RowFetch) -> FetchedRows:
@@ -72,8 +73,8 @@ class Cursor:
                 server = self._row_servers[span.owner]
                 windows = self._windows_of(span.owner, server.rows)
                 steps, rows = windows.steps(number, number + 1), windows.rows(number, number + 1)
-                first = steps.start - windows.first_step
-                return Task(span.owner, number, steps, first, rows, number < windows.warmup, server.endpoint)
+                first, alone = steps.start - windows.first_step, number < windows.warmup
+                return Task(span.owner, number, steps, first, rows, alone, server.endpoint, windows.epoch_steps)
             later -= span.windows
         return None
 

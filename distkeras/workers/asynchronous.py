@@ -293,6 +293,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
+                if self.replica.scaled_rate:
+                    self.replica.place_rate(task.steps, task.epoch_steps)
                 return self.train_on(weights, chunks, view.rows or self.replica.no_rows.everything())
         except OutOfReach:
             self._count_from(*counts)

@@ -69,10 +69,9 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         self._sums: Arrays = {}  # the sums in that state as they were last merged, if there has been a step since
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        length, first = self._scheme.window or self.epoch_steps, steps.start
+        first = steps.start
         while first < steps.stop:
-            window_end = min(first - first % length + length, self.epoch_steps)
-            last = min(first + STEPS_AT_ONCE, window_end, steps.stop)
+            window_end, last = self._end_of_window(first), min(self.end_of_part(first), steps.stop)
             part, first = slice(first - steps.start, last - steps.start), last
             own = [batch for batch in batches[part] if len(batch)]
             weights, chunks, touched = self._prepared(self.chunks(own))
@@ -96,6 +95,14 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             self._merge_state("window", rows)
             self._end_window(self._with_largest_scales(self._local, rows), rows)
             self._local, self._window_rows = None, np.zeros_like(self._window_rows)
+
+    def end_of_part(self, first: int) -> int:
+        """The steps from `first` up to this one are taken in one go."""
+        return min(first + STEPS_AT_ONCE, self._end_of_window(first))
+
+    def _end_of_window(self, step: int) -> int:
+        length = self._scheme.window or self.epoch_steps
+        return min(step - step % length + length, self.epoch_steps)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
         """A slow worker takes fewer steps in a window, but always the first."""

@@ -99,6 +99,11 @@ class SynchronousWorker(Worker[R]):
         """Cut each worker's `rows` down to about the fraction `paces` of them. By default, batches get smaller."""
         return np.ceil(rows * paces).astype(int)
 
+    def end_of_part(self, first: int) -> int:
+        """Up to which step, from `first` on, a scaled rate may go by the optimizer's own count."""
+        rate = self.replica.scaled_rate
+        return self.epoch_steps if rate and rate.counts_steps else first + 1
+
     def optimizer_state(self) -> Arrays:
         return self.replica.optimizer_state()
 
@@ -167,12 +172,26 @@ class SynchronousWorker(Worker[R]):
         rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
         positions = range(command.epoch * usable, (command.epoch + 1) * usable)
         own = zip(before[self.rank, :-1].tolist(), rows[self.rank].tolist(), strict=True)
-        self.train(steps, [positions[start : start + count] for start, count in own if start < usable], rows)
+        batches = [positions[start : start + count] for start, count in own if start < usable]
+        if self.replica.scaled_rate:
+            self._train_scaled(command.epoch, steps, batches, rows)
+        else:
+            self.train(steps, batches, rows)
         self._unsynced_rows = self._unsynced_rows + rows.sum(axis=1)
         if command.ends_at_sync_point:
             self._settle()
         self._report_progress()
         return Trained(int((held - rows)[self.rank].sum()), self.pace.timed)
+
+    def _train_scaled(self, epoch: int, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
+        """Train a few steps at a time, and tell the scaled rate before each part where the run is."""
+        first, began = steps.start, epoch * self.epoch_steps
+        while first < steps.stop:
+            stop = min(self.end_of_part(first), steps.stop)
+            part = slice(first - steps.start, stop - steps.start)
+            self.replica.place_rate(range(began + first, began + stop), self.epoch_steps)
+            self.train(steps[part], batches[part], rows[:, part])
+            first = stop
 
     def _settle(self) -> None:
         """Agree with the other workers on one model."""

@@ -10,7 +10,7 @@ from keras import layers, optimizers
 
 from distkeras import DistKerasError, SimulatedCluster, trainers
 from distkeras.trainers import AllReduce
-from tests.support import assert_same_weights, blobs, classifier, distance, frame, slow_except
+from tests.support import assert_same_weights, blobs, classifier, distance, frame, on_tensorflow, slow_except
 
 DATA = blobs(80)  # 10 steps of 4 workers
 OPTIONS = {"num_workers": 4, "batch_size": 2, "num_epoch": 2, "seed": 0, "verbose": 0}
@@ -99,6 +99,76 @@ def test_with_adam_an_embedding_has_the_same_factor():
         expected.optimizer.learning_rate = rate
         expected.train_on_batch(data[0][:8], data[1][:8])
     assert table == pytest.approx(expected.get_weights()[0], rel=1e-4)
+
+
+@pytest.mark.contract
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_the_curve_spans_the_steps_that_are_left_when_rows_are_skipped():
+    x, y = (np.concatenate([array, array]) for array in DATA)
+    x[80:] = np.nan
+    model = classifier(optimizers.SGD(0.1))
+    trainer = AllReduce(model, scale_learning_rate=True, on_invalid="skip", **OPTIONS)
+    assert_same_weights(trainer.simulate((x, y), shuffle=False), fit_with_rates(model, 0.1 * SGD_ON_4))
+    assert trainer.history.events.query("kind == 'learning_rate'")["detail"].item().endswith("last 6 of 20.")
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_gentle_start_spans_them_too():
+    model, (x, y) = slopes()
+    trainer = trainers.DOWNPOUR(model, gentle_start=True, communication_window=1, on_invalid="skip", **OPTIONS)
+    offset = trainer.simulate((np.tile(x, 2), np.concatenate([y, y * np.nan])), shuffle=False).get_weights()[1]
+    assert -offset == pytest.approx(4 * 0.01 * (0.25 + 0.4375 + 0.625 + 0.8125 + 16), rel=1e-4)
+
+
+def test_a_worker_that_runs_out_of_rows_keeps_the_runs_place():
+    """Of 9 rows, the first worker has one for the second step of each epoch, and the other three have none."""
+    model, (x, y) = slopes()
+    options = {**OPTIONS, "num_epoch": 10, "scale_learning_rate": True, "communication_window": 1}
+    offset = trainers.AveragingTrainer(model, **options).simulate((x[:9], y[:9])).get_weights()[1]
+    assert -offset == pytest.approx(0.412778, rel=1e-4)  # 0.01 times the sum of `SGD_ON_4`, which has this peak
+
+
+@pytest.mark.slow
+@on_tensorflow
+def test_an_optimizer_that_is_applied_twice_in_a_step_keeps_the_runs_place():
+    class Twice(keras.Sequential):
+        def train_step(self, data):
+            super().train_step(data)
+            return super().train_step(data)
+
+    model = Twice([keras.Input((1,)), Slope()])
+    model.compile(optimizers.SGD(0.01), "mae")
+    trained = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate((np.zeros((80, 1)), np.full(80, -99.0)))
+    assert -trained.get_weights()[0] == pytest.approx(2 * 0.412778, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.contract
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_step_that_overflows_keeps_its_place():
+    """The gradients overflow until the scale has been halved twice, so two steps change nothing."""
+
+    class Steep(Slope):
+        def call(self, x):
+            return x + self.offset * 2.0**29
+
+    model = keras.Sequential([keras.Input((1,)), Steep()])
+    model.compile(optimizers.LossScaleOptimizer(optimizers.SGD(0.01 / 2**58), initial_scale=2.0**100), "mae")
+    trained = AllReduce(model, scale_learning_rate=True, **OPTIONS).simulate((np.zeros((80, 1)), np.full(80, -99.0)))
+    assert -trained.get_weights()[0] * 2**29 == pytest.approx(0.01 * SGD_ON_4[2:].sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("combined", "workers", "factors"),
+    slow_except([(128, 1, 41.2778), (128, 3, 41.2778), (32, 3, 20)], (128, 1, 41.2778)),
+)
+def test_with_a_global_batch_the_peak_is_for_its_size_and_not_for_the_workers(combined, workers, factors):
+    model = keras.Sequential([keras.Input((1,)), Slope()])
+    model.compile(optimizers.SGD(0.01), "mae")
+    options = {**OPTIONS, "batch_size": None, "global_batch_size": combined, "num_workers": workers}
+    data = np.zeros((10 * combined, 1)), np.full(10 * combined, -99.0)
+    (offset,) = AllReduce(model, scale_learning_rate=True, **options).simulate(data).get_weights()
+    assert -offset == pytest.approx(0.01 * factors, rel=1e-4)
 
 
 def test_a_window_that_is_taken_over_keeps_its_owners_place_in_a_gentle_start():

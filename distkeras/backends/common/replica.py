@@ -25,6 +25,7 @@ from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
 from distkeras.model.optimizers import traits
+from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, is_seed
 
@@ -35,10 +36,11 @@ class BaseReplica:
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
         self.fused, self._eager = engine.prepare(model, parts, binding), engine.is_eager(model)
-        self._rates_differ = False
+        self.scaled_rate: ScaledRate | None = None
         if parts.scale:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
-            self._rates_differ = parts.scale(traits.leaf_optimizers(*self.layout.optimizers), embeddings)
+            self.scaled_rate = parts.scale(self.layout, embeddings)
+        self._rates_differ = bool(self.scaled_rate and self.scaled_rate.embeddings_apart)
         self.warnings: list[str] = []
         self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
         self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
@@ -80,6 +82,10 @@ class BaseReplica:
 
     def set_learning_rates(self, rates: Sequence[float | None]) -> None:
         traits.set_learning_rates(self.layout.optimizers, rates)
+
+    def place_rate(self, steps: range, epoch_steps: int) -> None:
+        assert self.scaled_rate is not None
+        self.scaled_rate.place(steps, epoch_steps)
 
     def counters(self) -> list[np.ndarray]:
         return self.layout.read_counters()

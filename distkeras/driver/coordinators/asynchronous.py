@@ -357,6 +357,6 @@ class AsynchronousCoordinator(Coordinator):
             seconds=self.recorder.elapsed(),
             checkpoints=self.spec.checkpoints is not None,
             last_row=self._last_row,
-            has_schedule=None in learning_rates(*self.layout.optimizers) or self.spec.growth is not None,
+            has_schedule=None in learning_rates(*self.layout.optimizers),
             pulls=self.launcher.recorded.pulls[rank] if self.launcher.recorded else [],
         )

@@ -61,8 +61,6 @@ class Checkpointing:
             self._geometry["global_batch_size"] = spec.global_batch_size
         self._fills_batches = assignment.global_batch_size is not None
         self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
-        scaling = prepared.plan.scaling
-        self._scaling = scaling and {"origins": list(scaling.origins), "epoch_steps": assignment.epoch_steps}
         self._shares_rows = spec.scheme.share_rows
         self._first_rates, self._content = traits.learning_rates(*self._layout.optimizers), 0
         if found := folder.found:
@@ -93,7 +91,7 @@ class Checkpointing:
             traits.set_learning_rates(self._layout.optimizers, found.rates)
         self._history.load(found.history, history)
         geometry = dict(found.geometry)
-        geometry.pop("scaling", None)  # see `driver.planning`
+        geometry.pop("scaling", None)  # which older checkpoints have
         fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
         position, exact = found.position, fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_stolen_windows(found.snapshot))
@@ -115,7 +113,7 @@ class Checkpointing:
             checkpoint = Checkpoint(
                 identity=self._identity,
                 content=self._content,
-                geometry=self._geometry | {"tables": self._by_rows, "scaling": self._scaling},
+                geometry=self._geometry | {"tables": self._by_rows},
                 first_rates=self._first_rates,
                 rates=traits.learning_rates(*self._layout.optimizers),
                 model=model,
