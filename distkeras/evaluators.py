@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from pyspark import StorageLevel
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Row
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -56,7 +59,6 @@ class ModelEvaluator(Scorer):
         from distkeras.replication.build import build
         from distkeras.replication.clone import send
         from distkeras.replication.pickling import dumps
-        from distkeras.replication.verify import warn_unless_additive
 
         self._check_frame(dataframe)
         cluster, model, table = cluster_of(dataframe.sparkSession), self.keras_model, "evaluation"
@@ -69,23 +71,44 @@ class ModelEvaluator(Scorer):
             sample = projection.Projection(rows)
             built = build(signature, {}, {table: sample}, ["test_step"], skip_invalid=skip)
             sent, matched = send(built.copy.model, built.layout.parts), built.match
-            warn_unless_additive(built.copy.model, matched.binding, matched.example)
             broadcast = BroadcastModels.of(cluster, [sent])
             task = evaluate.Evaluation(broadcast, dumps(matched.binding), matched.readers[table], int(self.batch_size))
             try:
                 with batches_for(rows.sparkSession, sample.row_bytes):
-                    parts = cluster.map_partitions(rows, task, evaluate.SCHEMA).collect()
+                    frame = cluster.map_partitions(rows, task, evaluate.SCHEMA)
+                    with _fetched(frame, is_large=bool(built.layout.tally.replayed)) as parts:
+                        return built.layout.results_over(_states(parts))
             except PySparkException as error:
                 raise failure_of(error, "the evaluation") from None
-        for part in parts:
-            if part["error"]:
-                raise error_from("An executor", *json.loads(part["error"]))
-        kept, skipped = (sum(part[count] for part in parts) for count in ("rows", "skipped"))
-        if not kept:
-            raise DataError(f"Every one of the {skipped} {table} rows is invalid. Clean the data first.")
-        if skipped:
-            warnings.warn(f"Skipped {skipped} of {kept + skipped} {table} rows as invalid.", stacklevel=2)
-        return built.layout.metric_results(np.sum([part["metrics"] for part in parts if part["rows"]], axis=0))
+
+
+@contextmanager
+def _fetched(frame: DataFrame, *, is_large: bool) -> Iterator[Iterable[Row]]:
+    """The rows in order. If it `is_large`, all partitions are computed together, and then fetched one at a time."""
+    if not is_large:
+        yield frame.collect()
+        return
+    frame.persist(StorageLevel.DISK_ONLY)
+    try:
+        frame.count()
+        yield frame.toLocalIterator()
+    finally:
+        frame.unpersist()
+
+
+def _states(parts: Iterable[Row]) -> Iterator[np.ndarray]:
+    """The states of the metrics in the rows that `evaluate.Evaluation` has returned."""
+    kept = skipped = 0
+    for part in parts:
+        if part["error"]:
+            raise error_from("An executor", *json.loads(part["error"]))
+        kept, skipped = kept + part["rows"], skipped + part["skipped"]
+        if part["rows"]:
+            yield np.frombuffer(part["metrics"], "<f8")
+    if not kept:
+        raise DataError(f"Every one of the {skipped} evaluation rows is invalid. Clean the data first.")
+    if skipped:
+        warnings.warn(f"Skipped {skipped} of {kept + skipped} evaluation rows as invalid.", stacklevel=4)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -20,7 +21,11 @@ from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunResult, RunSpec
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
+from distkeras.model.metrics.tally import InTurn
 from distkeras.protocol.progress import SyncPoints
+from distkeras.protocol.reports import Validated
+
+_VALIDATION_BYTES = 2**24  # of recorded updates, that the workers send at once
 
 
 class EpochLoop:
@@ -113,7 +118,7 @@ class EpochLoop:
         finally:
             logged = self._history.amend_epoch(logs, hooks.logged())
             recorder.progress.end_epoch(epoch, rows, when, logged)
-        recorder.position = recorder.position.next_epoch()
+        recorder.position = recorder.position.next_epoch(self._layout.tally.empty())
         if self._spec.checkpoints and recorder.position.rows == end:
             self._coordinator.checkpoint()
         return logs
@@ -139,11 +144,25 @@ class EpochLoop:
 
     def _validate(self, seconds: float) -> dict[str, Any]:
         self._coordinator.pass_on_changes()
-        began, answers = self._recorder.elapsed(), self._coordinator.validate()
-        results = self._layout.metric_results(np.sum([answer.metrics for answer in answers], axis=0))
+        began, answers = self._recorder.elapsed(), list[Validated]()
+        results = self._layout.results_over(self._validation_states(answers))
         pause = self._coordinator.pause(answers, self._recorder.elapsed() - began)
         self._recorder.validated(seconds, {f"val_{name}": value for name, value in results.items()}, pause)
         return results
+
+    def _validation_states(self, answers: list[Validated]) -> Iterator[np.ndarray]:
+        """Ask for all batches at once, or for some at a time if their updates of metrics travel. Fills `answers`."""
+        tally, assignment = self._layout.tally, self._assignment
+        batches = -(-assignment.validation_rows // (assignment.batch_rows(training=False) * assignment.workers))
+        in_turn = InTurn(tally, assignment.workers)  # which is how the batches were dealt out
+        first, count = 0, 1 if tally.replayed else batches
+        while first < batches:
+            new = self._coordinator.validate(first, first + count if first + count < batches else None)
+            answers += [replace(answer, metrics=tally.empty()) for answer in new]
+            yield from (in_turn.add(rank, answer.metrics) for rank, answer in enumerate(new))
+            size = sum(answer.metrics.nbytes for answer in new)
+            first, count = first + count, max(count * _VALIDATION_BYTES // size, 1)
+        yield in_turn.rest()
 
     def _finish(self, already_done: Resumed | None) -> RecordedSteps:
         """Record the workers' last reports. If a resumed run had nothing to train, the checkpoint has their counts."""
@@ -158,4 +177,5 @@ class EpochLoop:
         for detail in stragglers(reports):
             self._recorder.event("straggler", detail)
         updates = self._history.num_commits or max((report.exchanges for report in reports.values()), default=0)
-        return RecordedSteps(updates, [report.step_log for report in reports.values()], self._layout.metric_lister())
+        logs = [report.step_log for report in reports.values()]
+        return RecordedSteps(updates, logs, self._layout.metric_lister(), self._layout.tally.of_logs)

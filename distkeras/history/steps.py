@@ -19,6 +19,7 @@ class RecordedSteps:
     updates: int = 0  # how often the central model changed
     workers: Sequence[StepRecords] = ()
     results: Callable[[np.ndarray], list[Any]] = list  # from the state of the metrics to `[loss, *metrics]`
+    merged: Callable[[Sequence[np.ndarray]], Any] = sum  # makes one state of the workers'
 
     def of_worker(self, worker: int) -> list[dict[str, Any]]:
         if worker not in range(len(self.workers)):
@@ -32,5 +33,5 @@ class RecordedSteps:
         ]
 
     def averaged(self) -> list[list[Any]]:
-        steps = zip_longest(*(log.metrics for log in self.workers), fillvalue=0)
-        return [self.results(np.asarray(sum(step))) for step in steps]
+        steps = zip_longest(*(log.metrics for log in self.workers))
+        return [self.results(self.merged([state for state in step if state is not None])) for step in steps]

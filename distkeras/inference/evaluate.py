@@ -20,7 +20,8 @@ from distkeras.data.loading.dataset import chunked
 from distkeras.errors import report_of
 from distkeras.inference.broadcast import BroadcastModels
 
-SCHEMA = "metrics array<double>, rows long, skipped long, error string"
+SCHEMA = "metrics binary, rows long, skipped long, error string"
+_ROW_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,17 @@ class Evaluation:
     batch_size: int
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        result: dict[str, Any] = {"metrics": None, "rows": 0, "skipped": 0, "error": None}
+        """Yields one row, or several if the state has large updates of replayed metrics."""
+        result = _no_result()
         try:
             for batch in batches:
                 self._add(result, batch)
+                if result["metrics"].nbytes > _ROW_BYTES:
+                    yield _row(result)
+                    result = _no_result()
         except Exception as error:  # returned, so that the driver raises it as it was, and Spark does not retry
             result["error"] = json.dumps(report_of(error))
-        types = [pa.list_(pa.float64()), pa.int64(), pa.int64(), pa.string()]
-        yield pa.RecordBatch.from_pylist([result], pa.schema(zip(result, types, strict=True)))
+        yield _row(result)
 
     def _add(self, result: dict[str, Any], batch: pa.RecordBatch) -> None:
         replica, binding, weights = self.broadcast.load(self.binding, self._replica)
@@ -50,7 +54,7 @@ class Evaluation:
         batches = ({name: values[rows] for name, values in columns.items()} for rows in parts)
         bound = self._bound(binding, batches)
         metrics = replica.evaluate(weights, replica.moving(), chunked(bound))
-        result["metrics"] = metrics if result["metrics"] is None else result["metrics"] + metrics
+        result["metrics"] = replica.tally.merged([result["metrics"], metrics]) if result["rows"] else metrics
         result["rows"] += count
         result["skipped"] += len(good) - count
 
@@ -69,3 +73,12 @@ class Evaluation:
         binding, ((model, parts),) = loads(self.binding), models
         replica = BaseReplica(backends.load().engine, model, parts, binding)
         return replica, binding, FlatLayout(model.trainable_weights).read()
+
+
+def _no_result() -> dict[str, Any]:
+    return {"metrics": np.zeros(0), "rows": 0, "skipped": 0, "error": None}
+
+
+def _row(result: dict[str, Any]) -> pa.RecordBatch:
+    schema = pa.schema(zip(result, [pa.binary(), pa.int64(), pa.int64(), pa.string()], strict=True))
+    return pa.RecordBatch.from_pylist([result | {"metrics": result["metrics"].astype("<f8").tobytes()}], schema)

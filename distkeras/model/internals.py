@@ -18,10 +18,10 @@ check_keras()
 
 from keras.src import backend
 from keras.src.backend.common import global_state
-from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.random import seed_generator
-from keras.src.trainers.compile_utils import CompileLoss
+from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 
 from distkeras.model.inspection import announcing, patched, patched_class
 from distkeras.model.preprocessing.hub import preprocessor_of
@@ -201,7 +201,17 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
     """The model's metrics, with the compiled ones taken out of their container."""
-    return [inner for metric in model.metrics for inner in getattr(metric, "metrics", [metric])]
+    return [inner for each in model.metrics for inner in (each.metrics if isinstance(each, CompileMetrics) else [each])]
+
+
+def inner_metrics(metric: keras.Metric) -> list[keras.Metric]:
+    return list(metric._metrics)
+
+
+def metric_attributes(metric: keras.Metric) -> dict[str, Any]:
+    """A metric's attributes, without those that every metric has."""
+    of_keras = vars(keras.Metric(name="any"))
+    return {name: value for name, value in vars(metric).items() if name not in of_keras}
 
 
 def directions(model: keras.Model) -> dict[str, bool]:
@@ -250,6 +260,10 @@ def is_stateless() -> bool:
 
 def mask_of(tensor: Any) -> Any:
     return get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    set_keras_mask(tensor, mask)
 
 
 @contextmanager

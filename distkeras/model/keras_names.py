@@ -20,6 +20,7 @@ PRIVATE_NAMES = {
     "keras:Layer": "_build_shapes_dict _call_has_training_arg _flatten_layers _loss_ids _losses _losses_override "
     "_non_trainable_variables _tracker _trainable _trainable_variables",
     "keras.metrics:Accuracy": "_direction",
+    "keras:Metric": "_metrics",
     "keras:Model": "_compile_config _compile_loss _compile_metrics _compute_loss _eval_epoch_iterator _initial_epoch "
     "_loss_tracker _resolve_auto_jit_compile _symbolic_build",
     "keras:Operation": "_inbound_nodes _outbound_nodes",
@@ -37,7 +38,7 @@ PRIVATE_NAMES = {
     "keras.utils:FeatureSpace": "_is_adapted _list_adaptable_preprocessors _sublayers_built",
     "keras.src.backend": "compute_output_spec",
     "keras.src.backend.common.global_state": "get_global_attribute set_global_attribute",
-    "keras.src.backend.common.masking": "get_keras_mask",
+    "keras.src.backend.common.masking": "get_keras_mask set_keras_mask",
     "keras.src.backend.common.stateless_scope": "in_stateless_scope",
     "keras.src.layers.preprocessing.index_lookup:IndexLookup": "_has_input_vocabulary finalize_state lookup_table "
     "num_documents reset_state token_counts token_document_counts vocabulary_dtype",
@@ -47,6 +48,7 @@ PRIVATE_NAMES = {
     "keras.src.ops.node": "Node",
     "keras.src.random.seed_generator": "global_seed_generator make_default_seed python_random",
     "keras.src.saving.keras_saveable": "KerasSaveable",
+    "keras.src.trainers.compile_utils": "CompileMetrics",
     "keras.src.trainers.compile_utils:CompileLoss": "_flat_losses",
     "keras.src.utils.backend_utils": "DynamicBackend",
     "keras.src.utils.tracking": "DotNotTrackScope TrackedDict TrackedList TrackedSet",

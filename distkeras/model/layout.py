@@ -13,6 +13,8 @@ import numpy as np
 from distkeras.arrays import aligned_empty, release_spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
+from distkeras.model.metrics.replay import Replayer
+from distkeras.model.metrics.saving import keeping
 from distkeras.model.metrics.tally import Tally
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
@@ -68,7 +70,8 @@ class ModelLayout:
         self.writable = [*self.trainable.variables, *self.moving.variables, *self.counters, *self.parts.held]
         metrics = *model.metrics, *self.parts.logged
         self.metrics = FlatLayout(distinct(variable for metric in metrics for variable in metric.variables), "float64")
-        self.tally = Tally(self.metrics.size)
+        self.tally = Tally.of(self.metrics.variables, self.metrics.spans, self.parts.metric_rules)
+        self.replayer = Replayer(self.tally, self.parts.metric_rules.savable)
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
         """The optimizers' state by key. The keys of an optimizer other than the model's begin with its number."""
@@ -100,29 +103,53 @@ class ModelLayout:
         self.write_counters(state.counters)
         write_variables(self.optimizer_variables(), state.optimizer)
 
-    def metric_results(self, totals: np.ndarray) -> dict[str, Any]:
-        """The loss and metrics, given their state variables summed over replicas."""
-        self.metrics.write(totals)
-        found = sorted(self.model.get_metrics_result().items(), key=lambda item: item[0] != "loss")
+    def metric_results(self, state: np.ndarray) -> dict[str, Any]:
+        """The loss and metrics in a state that `tally` has merged."""
+        self.replayer.show(state)
+        return self._results(self.tally.values(state))
+
+    def results_over(self, states: Iterable[np.ndarray]) -> dict[str, Any]:
+        """Like `metric_results` of the merged states. Only one of them is held at a time."""
+        values = self.tally.empty()
+        self.replayer.reset()
+        for state in states:
+            self.replayer.apply(self.tally.entries(state))
+            values = self.tally.merged([values, self.tally.values(state)])
+        return self._results(values)
+
+    def _results(self, values: np.ndarray) -> dict[str, Any]:
+        _write_merged(self.metrics, self.tally, values)
+        with self.replayer.reporting():
+            found = sorted(self.model.get_metrics_result().items(), key=lambda item: item[0] != "loss")
         results = {name: as_array(value) for name, value in found}
         results |= {mean.name: as_array(mean.result()) for mean in self.parts.logged if mean.count.numpy()}
-        tracker = internals.loss_tracker(self.model)
-        if len(results) > 1 and self.metrics.read().any() and _is_idle(tracker, self.model):
+        has_rows = self.replayer.has_updates or np.any(values != self.tally.start)
+        if len(results) > 1 and has_rows and _is_idle(internals.loss_tracker(self.model), self.model):
             del results["loss"]
         return {name: value if value.ndim else float(value) for name, value in results.items()}
 
     def metric_lister(self) -> Callable[[np.ndarray], list[Any]]:
         """Like `metric_results`, as a list. It keeps working if the model is compiled anew, and does not hold it."""
-        layout, metrics = self.metrics, internals.all_metrics(self.model)
+        layout, tally, metrics = self.metrics, self.tally, internals.all_metrics(self.model)
 
-        def results(totals: np.ndarray) -> list[Any]:
-            before = layout.read()
-            layout.write(totals)
-            values = [as_array(value).tolist() for metric in metrics for value in keras.tree.flatten(metric.result())]
+        def results(state: np.ndarray) -> list[Any]:
+            before, replayer = layout.read(), Replayer(tally, ())
+            with keeping(tally.replayed), replayer.reporting():
+                replayer.show(state)
+                _write_merged(layout, tally, tally.values(state))
+                values = [as_array(each).tolist() for metric in metrics for each in keras.tree.flatten(metric.result())]
             layout.write(before)
             return values
 
         return results
+
+
+def _write_merged(layout: FlatLayout, tally: Tally, values: np.ndarray) -> None:
+    """Write the variables of the metrics that are not replayed."""
+    replayed = {id(variable) for metric in tally.replayed for variable in metric.variables}
+    for variable, value in zip(layout.variables, layout.split(values), strict=True):
+        if id(variable) not in replayed:
+            variable.assign(value.astype(variable.dtype))
 
 
 def _is_idle(tracker: keras.metrics.Mean, model: keras.Model) -> bool:

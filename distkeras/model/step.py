@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras.arrays import Merge
 from distkeras.data.binding import Batch
+from distkeras.model.metrics.tally import MetricRules
 
 if TYPE_CHECKING:
     import keras
@@ -22,6 +23,7 @@ class StepParts:
     seeds: list[keras.Variable] = field(default_factory=list)  # the same for random states
     thawed: list[keras.Variable] = field(default_factory=list)  # weights that it writes, even if they are frozen
     logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
+    metric_rules: MetricRules = field(default_factory=MetricRules)  # how the states of the metrics merge
     example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
     tables: tuple[int, ...] = ()  # the embeddings that are taken a row at a time, by place among the trainable weights
     scale: Callable[..., Any] | None = None  # see `Scaling.apply`

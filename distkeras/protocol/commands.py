@@ -35,6 +35,8 @@ class Validate(Message, frozen=True):
     trainable: np.ndarray | None = None
     moving: np.ndarray | None = None
     counters: list[np.ndarray] | None = None  # for asynchronous workers
+    first: int = 0  # of the worker's batches
+    stop: int | None = None
 
 
 class GiveModel(Message, frozen=True):

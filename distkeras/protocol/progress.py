@@ -32,17 +32,17 @@ class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
             return f"{self.into_epoch:,} rows into epoch {self.epoch + 1}"
         return "after 1 epoch" if self.epoch == 1 else f"after {self.epoch} epochs"
 
-    def plus(self, rows: int, metrics: np.ndarray | float = 0.0, dropped: int = 0) -> RunPosition:
-        return replace(
-            self, metrics=self.metrics + metrics, rows=self.rows + rows + dropped, dropped=self.dropped + dropped
-        )
+    def plus(self, rows: int, metrics: np.ndarray, dropped: int = 0) -> RunPosition:
+        """`metrics`: their state with those rows in it."""
+        return replace(self, metrics=metrics, rows=self.rows + rows + dropped, dropped=self.dropped + dropped)
 
-    def next_epoch(self) -> RunPosition:
+    def next_epoch(self, empty: np.ndarray) -> RunPosition:
+        """`empty`: the metrics' state for no rows."""
         ended = replace(self, epoch=self.epoch + 1, began=self.rows, dropped_before=self.dropped_before + self.dropped)
-        return ended.same_epoch_anew(len(self.metrics))
+        return ended.same_epoch_anew(empty)
 
-    def same_epoch_anew(self, metrics: int) -> RunPosition:
-        return replace(self, metrics=np.zeros(metrics), rows=self.began, synced=self.began, dropped=0)
+    def same_epoch_anew(self, empty: np.ndarray) -> RunPosition:
+        return replace(self, metrics=empty, rows=self.began, synced=self.began, dropped=0)
 
 
 class SyncPoints(Record, frozen=True):

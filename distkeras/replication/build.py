@@ -28,6 +28,7 @@ from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
+from distkeras.replication.metric_rules import with_metric_rules
 from distkeras.replication.padding_check import with_padding_checked
 from distkeras.replication.pickling import dump, lock
 from distkeras.replication.trial_step import undoing
@@ -105,7 +106,8 @@ def _built(
         except Exception as error:  # the user's code may raise anything
             failures.append(error)
         else:
-            layout = ModelLayout(model, _with_other_variables(model, parts))
+            parts = with_metric_rules(model, _with_other_variables(model, parts), methods, matched)
+            layout = ModelLayout(model, parts)
             return Built(copy, with_padding_checked(matched, opened, layout, methods, batch_rows), layout)
     remedy = _OPEN_BATCH if "None" in str(failures[0]) and not batch_rows else ""
     raise ModelError(

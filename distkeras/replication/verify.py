@@ -8,17 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-import numpy as np
 
-from distkeras import backends
 from distkeras.arrays import release_spilled, spilled
-from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.checks import needs_own_compile, stateful_layers, synchronized_layers
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import overrides
-from distkeras.model.layout import FlatLayout, ModelLayout
+from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.internals import rate_schedule
 from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.step import OwnStep
@@ -68,7 +65,6 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
         apart = split(replica, binding, example, len(own.writable))
     for text in apart.warnings:
         warnings.warn(text, stacklevel=2)
-    warn_unless_additive(own.model, binding, example)
     is_plain = not (
         overrides(original, "train_step")
         or any(place < len(own.trainable.variables) for place in written)
@@ -78,34 +74,6 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
         or synchronized_layers(original)
     )
     return Checked(layout, sent, None if is_plain else OwnStep(apart.merges))
-
-
-def warn_unless_additive(model: keras.Model, binding: Binding, rows: Batch) -> None:
-    """Workers' metrics are combined by adding their state, so two equal batches must give twice the state of one.
-
-    This changes `model`.
-    """
-    suspects = [metric for metric in internals.all_metrics(model) if overrides(metric, "update_state")]
-    if not suspects:
-        return
-    batch = [array[:2] for array in rows]
-    states = []
-    model.reset_metrics()
-    for _ in range(2):
-        try:
-            backends.load().engine.trial(model, "test_step", as_tensors(binding, batch))
-        except Exception:
-            if not overrides(model, "train_step"):
-                raise
-            return  # a GAN, for one, cannot be evaluated
-        states.append([FlatLayout(metric.variables, "float64").read() for metric in suspects])
-    for metric, once, twice in zip(suspects, *states, strict=True):
-        if not np.allclose(2 * once, twice, 1e-3, equal_nan=True):
-            warnings.warn(
-                f"The state of metric {metric.name!r} does not add up over batches, so its values over several "
-                "workers or batches will be wrong. Keep only sums and counts in it.",
-                stacklevel=2,
-            )
 
 
 def _seeds(layout: ModelLayout) -> list[Any]:

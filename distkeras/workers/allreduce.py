@@ -126,7 +126,7 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
             self.owned.fetch(self.weights, rows)
             self.lap("communication")
         if not batch:
-            self.count_steps(1, 0, 0.0, np.zeros(self.replica.metrics_size))
+            self.count_steps(1, 0, 0.0, self.replica.tally.empty())
             return self.replica.no_gradient()
         portion = Portion(len(batch[0]) / combined_rows, own, total)
         gradient, metrics, loss = self.replica.gradient(self.weights, rows, batch, portion)

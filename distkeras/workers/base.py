@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Worker(ABC, Generic[R]):
         self.weights = np.empty(0)
         self.seconds = dict.fromkeys(["data", "compute", "communication", "waiting", "validation"], 0.0)
         self.steps_taken = self.rows_trained = self.exchanges = 0
-        self.generation, self.step_log = 0, StepLog()
+        self.generation, self.step_log = 0, StepLog(replica.tally)
         self.pace = Pace(self.seconds, self.assignment.batch_size, jit_compile=replica.jit_compile)
         self._began = self._lap_began = self._reported = self.environment.now()
 
@@ -159,9 +159,9 @@ class Worker(ABC, Generic[R]):
 
     def train_on(
         self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: RowSet
-    ) -> tuple[np.ndarray, Any, float]:
+    ) -> tuple[np.ndarray, np.ndarray, float]:
         """Step from the gathered weights of `rows`. Returns the new ones, the metrics' state and the mean loss."""
-        metrics: Any = 0.0
+        states = []
         loss_sum, count = 0.0, 0
         for chunk in chunks:
             self.lap("data")
@@ -170,9 +170,10 @@ class Worker(ABC, Generic[R]):
             size = int(chunk.bounds[-1])
             self.count_steps(steps.count, size, steps.loss, steps.metrics)
             self.pace.note(chunk.batches())
-            weights, metrics = steps.weights, metrics + steps.metrics
+            weights = steps.weights
+            states.append(steps.metrics)
             loss_sum, count = loss_sum + steps.loss * size, count + size
-        return weights, metrics, loss_sum / max(count, 1)
+        return weights, self.replica.tally.merged(states), loss_sum / max(count, 1)
 
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray) -> None:
         self.steps_taken += steps
@@ -186,7 +187,7 @@ class Worker(ABC, Generic[R]):
 
     def _validate(self, question: Validate) -> Validated:
         def chunks() -> Iterator[Chunk]:
-            for chunk in self.validation.chunks(self.validation.batches()):
+            for chunk in self.validation.chunks(self.validation.batches()[question.first : question.stop]):
                 yield chunk
                 self.link.progressed()
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from distkeras.data.binding import Batch
+from distkeras.model.metrics.tally import Tally
 from distkeras.protocol.reports import Work
 from distkeras.protocol.snapshots import StepRecords
 
@@ -55,26 +56,41 @@ class Pace:
 
 
 class StepLog:
-    """The metrics' state for each compiled call. When the log is full, neighbours are added up, which loses no row."""
+    """The metrics' state for each compiled call. When the log is full, neighbours are merged, which loses no row.
 
-    def __init__(self) -> None:
+    Merging makes the updates of replayed metrics no smaller, so those are dropped when they fill the log.
+    """
+
+    def __init__(self, tally: Tally | None = None) -> None:
+        self._tally = tally or Tally()
         self._records: list[tuple[int, float, np.ndarray]] = []  # the step, the seconds and the metrics
         self._calls, self._stride = 0, 1
 
     def add(self, step: int, seconds: float, metrics: np.ndarray) -> None:
-        room = 2 * max(4, min(_RECORDS, _BYTES // metrics.nbytes) // 2)
+        tally = self._tally
+        room = 2 * max(4, min(_RECORDS, _BYTES // tally.values(metrics).nbytes) // 2)
         if self._calls % self._stride == 0 and len(self._records) >= room:
             pairs = zip(self._records[::2], self._records[1::2], strict=True)
-            self._records = [(end, time, first + last) for (_, _, first), (end, time, last) in pairs]
+            self._records = [(end, time, tally.merged([first, last])) for (_, _, first), (end, time, last) in pairs]
             self._stride *= 2
-        earlier = self._records.pop()[-1] if self._calls % self._stride else 0
-        self._records.append((step, seconds, earlier + metrics))
+        if self._calls % self._stride:
+            metrics = tally.merged([self._records.pop()[-1], metrics])
+        self._records.append((step, seconds, metrics.copy()))
         self._calls += 1
+        if tally.replayed and 8 * (self._width() - len(tally.start)) * len(self._records) > _BYTES:
+            self._records = [(end, time, tally.without_updates(state)) for end, time, state in self._records]
 
     def records(self) -> StepRecords:
-        step, seconds, metrics = (np.array([record[column] for record in self._records]) for column in range(3))
+        """Zeros make the states equally long."""
+        step, seconds = (np.array([record[column] for record in self._records]) for column in range(2))
+        metrics = np.zeros((len(self._records), self._width()))
+        for row, (_, _, state) in zip(metrics, self._records, strict=True):
+            row[: len(state)] = state
         return StepRecords(step, seconds, metrics, self._calls, self._stride)
 
     def restore(self, state: StepRecords) -> None:
-        self._records = list(zip(state.step, state.seconds, state.metrics, strict=True))
+        self._records = list(zip(state.step, state.seconds, map(self._tally.unpadded, state.metrics), strict=True))
         self._calls, self._stride = state.calls, state.stride
+
+    def _width(self) -> int:
+        return max((len(state) for _, _, state in self._records), default=0)

@@ -158,7 +158,7 @@ class SynchronousWorker(Worker[R]):
                 yield from chunk.batches()
 
     def add_progress(self, metrics: np.ndarray) -> None:
-        self._metrics = metrics if self._metrics is None else self._metrics + metrics
+        self._metrics = metrics if self._metrics is None else self.replica.tally.merged([self._metrics, metrics])
         if self.report_is_due():
             self._report_progress()
 

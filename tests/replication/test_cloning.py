@@ -196,22 +196,6 @@ def test_the_workers_take_the_drivers_epsilon(spark):
     assert_same_weights(trained, model)
 
 
-def test_a_metric_whose_state_does_not_add_up_is_warned_about():
-    class Largest(keras.Metric):
-        def __init__(self, **options):
-            super().__init__(**options)
-            self.largest = self.add_variable((), "zeros")
-
-        def update_state(self, y_true, y_pred, sample_weight=None):
-            self.largest.assign(keras.ops.maximum(self.largest, keras.ops.max(y_pred)))
-
-        def result(self):
-            return self.largest
-
-    with pytest.warns(UserWarning, match="'largest.*does not add up"):
-        Trainer(classifier(metrics=[Largest()]), num_workers=2).simulate((X, Y))
-
-
 def test_a_registered_class_that_was_defined_again_does_not_replace_the_models():
     def define(factor):
         @keras.saving.register_keras_serializable("tests")

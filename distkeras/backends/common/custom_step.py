@@ -90,7 +90,7 @@ class InterceptingReplica(BaseReplica):
             start = before if how == "sum" else 0.0
             self._write(places, weights, start + peers.merge(0, how, self._read(places, weights) - start))
         if not batch:
-            return Steps(weights, np.zeros_like(taken.metrics), 0.0, 1)
+            return Steps(weights, self.tally.empty(), 0.0, 1)
         return Steps(weights, taken.metrics, taken.loss, 1)
 
     @contextmanager

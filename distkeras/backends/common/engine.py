@@ -83,6 +83,13 @@ class Engine(ABC):
     @abstractmethod
     def swap(self, variables: Sequence[Any]) -> Swap: ...
 
+    @abstractmethod
+    def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        """Inside a compiled function: call `function` with the tensors as arrays, in order. It must not keep them."""
+
+    def await_told(self) -> None:  # noqa: B027
+        """After a compiled function has returned: wait for the calls that `tell_host` has still to make."""
+
     @contextmanager
     def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
         """Inside a compiled function: undo what is written to these weights."""

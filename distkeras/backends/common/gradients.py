@@ -75,7 +75,7 @@ class SplitReplica(BaseReplica):
         factors = self.terms.factors(portion.rows, portion.divisors, portion.all_divisors)
         scales = np.array([*factors, portion.rows], self._wide)
         metrics, loss, *gradient = self._gradient(rows.take(weights), *rows.ids, scales, *batch)
-        return self._unpacked(*gradient), metrics.astype(np.float64, copy=False), float(loss)
+        return self._unpacked(*gradient), self._metric_state(metrics), float(loss)
 
     def no_gradient(self) -> Gradient:
         return self._unpacked(*(np.zeros(shape[0] or 0, dtype) for shape, dtype in self._gradient_specs()))

@@ -14,6 +14,7 @@ from keras import ops
 
 from distkeras.backends.common.embeddings import GatheredWeights
 from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
+from distkeras.backends.common.metric_updates import UpdateRecorder
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
@@ -44,6 +45,7 @@ class BaseReplica:
         self.warnings: list[str] = []
         self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
         self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
+        self._updates = UpdateRecorder(engine, self.tally.replayed, lambda: self.records_metrics)
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
         known = {id(weight) for weight in model.weights}
         seeds = [variable for variable in model.variables if id(variable) not in known and is_seed(variable)]
@@ -164,6 +166,7 @@ class BaseReplica:
             self._logging_only_the_loss(method),
         ):
             logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))
+        self._updates.end_batch()
         logs = logs if isinstance(logs, Mapping) else {}
         for mean in self.layout.parts.logged:
             if mean.name in logs:
@@ -195,13 +198,16 @@ class BaseReplica:
         self.model.reset_metrics()
         for mean in self.layout.parts.logged:
             mean.reset_state()
+        self._updates.begin()
 
     def _metric_state(self, values: np.ndarray, *, counts_records: bool = True) -> np.ndarray:
         """The state that travels, from the `values` of `_metrics` that a compiled call has returned.
 
-        It takes the records that were made since the last call, or drops them if not `counts_records`.
+        It has the updates that the call has recorded. If not `counts_records`, those stay for another worker that
+        shares this replica, until a call that records begins.
         """
-        return values.astype(np.float64, copy=False)
+        values = values.astype(np.float64, copy=False)
+        return self._updates.appended_to(values) if counts_records else values
 
     def _load(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """Load the first arguments, which are gathered weights and their ids. Returns the ids, and the others."""

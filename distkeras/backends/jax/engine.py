@@ -111,6 +111,19 @@ class JaxEngine(Engine):
             return jnp.array(call(concrete))
         return io_callback(call, jax.ShapeDtypeStruct(values.shape, values.dtype), values, ordered=True)
 
+    def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        def call(*arrays: Any) -> None:
+            function(*map(np.asarray, arrays))
+
+        concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
+        if all(each is not None for each in concrete):
+            call(*concrete[1:])
+        else:
+            io_callback(call, None, *map(jax.lax.stop_gradient, tensors), ordered=True)
+
+    def await_told(self) -> None:
+        jax.effects_barrier()
+
     def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
         return jax.disable_jit()
 

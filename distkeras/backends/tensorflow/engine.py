@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -55,6 +56,21 @@ class GraphEngine(Engine):
     def swap(self, variables: Sequence[Any]) -> Swap:
         return _Swap(variables)
 
+    def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        if tf.executing_eagerly():
+            function(*(tensor.numpy() for tensor in tensors))
+            return
+        # A graph orders its loops, branches and inner functions only by the variables that they have in common.
+        with tf.control_dependencies([self._order.assign(0.0)]):
+            called = tf.numpy_function(lambda *arrays: function(*arrays) or True, list(tensors), tf.bool)
+        with tf.control_dependencies([called]):
+            self._order.assign(0.0)
+
+    @cached_property
+    def _order(self) -> tf.Variable:
+        with tf.init_scope():
+            return tf.Variable(0.0, trainable=False)
+
     def snapshot(self, variable: keras.Variable) -> Any:
         with tf.init_scope():  # the write may be in a branch
             return tf.constant(variable.numpy())
@@ -65,6 +81,8 @@ class GraphEngine(Engine):
     def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
         if parts.auto_jit and model.jit_compile != internals.automatic_jit(model):
             model.jit_compile = not model.jit_compile and _suits_xla(model, parts, binding)
+        if parts.metric_rules.replayed:  # XLA cannot call back into Python
+            model.jit_compile = False
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 
     def jitted(self, step: Step) -> Step:

@@ -60,6 +60,9 @@ class TorchEngine(Engine):
         with _restoring_generators():  # other simulated workers run meanwhile
             return torch.tensor(function(_to_numpy(values)), dtype=values.dtype, device=values.device)
 
+    def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        function(*map(_to_numpy, tensors))
+
     @contextmanager
     def eagerly(self, variables: Sequence[Any] = ()) -> Iterator[None]:
         tensors = list(map(_tensor_of, variables))

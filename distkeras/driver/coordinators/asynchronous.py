@@ -72,7 +72,7 @@ class AsynchronousCoordinator(Coordinator):
         if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs and self._has_all(earlier.centre):
             snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
         else:
-            recorder.position = recorder.position.same_epoch_anew(self.layout.metrics.size)
+            recorder.position = recorder.position.same_epoch_anew(self.layout.tally.empty())
             snapshot = self._first_snapshot(scheme, earlier)
         limit = self.launcher.value_limit(largest := max(shard.value_bytes for shard in snapshot.centre.shards))
         if scheme.rule.whole_variables and limit < largest:
@@ -122,8 +122,10 @@ class AsynchronousCoordinator(Coordinator):
         while (rows := recorder.position.rows) < sync_point:
             stream = supervisor.stream
             if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
-                part = min(stream.rows, epoch_end) - rows
-                recorder.count(part, stream.last.metrics * (part / stream.last.rows))
+                part, size = min(stream.rows, epoch_end) - rows, stream.last.rows
+                counted = size - (stream.rows - rows)  # a commit may end one epoch and begin the next
+                metrics = self.layout.tally.part(stream.last.metrics, counted / size, (counted + part) / size)
+                recorder.count(part, metrics)
             else:
                 self._keep_snapshots()
                 if self.launcher.may_grow:
@@ -167,13 +169,13 @@ class AsynchronousCoordinator(Coordinator):
         counters, optimizer = self._with_assignments().counters, self._optimizer_state()
         return [*(counters[place] for place in question.counters), *map(optimizer.get, question.optimizer)]
 
-    def validate(self) -> list[Validated]:
+    def validate(self, first: int, stop: int | None) -> list[Validated]:
         model = self.current_model()
-        question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None)
+        question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None, first, stop)
         return list(self.group.ask(question, Validated).values())
 
     def pause(self, answers: Sequence[Validated], waited: float) -> float:
-        return sum(answer.seconds for answer in answers) / len(answers)
+        return sum(answer.seconds for answer in answers) / self.group.size
 
     def checkpoint(self) -> None:
         self._gather_states()

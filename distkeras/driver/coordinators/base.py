@@ -116,8 +116,8 @@ class Coordinator(ABC):
         """Fetch a few of the model's values, without its weights."""
 
     @abstractmethod
-    def validate(self) -> list[Validated]:
-        """Have each worker validate the model of this sync point."""
+    def validate(self, first: int, stop: int | None) -> list[Validated]:
+        """Have each worker validate the model of this sync point, on its batches from `first` up to `stop`."""
 
     @abstractmethod
     def checkpoint(self) -> None:

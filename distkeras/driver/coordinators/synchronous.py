@@ -16,6 +16,7 @@ from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
+from distkeras.model.metrics.tally import InTurn
 from distkeras.protocol.commands import (
     Connect,
     GiveModel,
@@ -98,6 +99,7 @@ class SynchronousCoordinator(Coordinator):
         self._is_settled = True  # whether the workers have one model
         self._goes_back = False  # whether they have settled only to show it, and the snapshot is from just before
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
+        self._in_turn = InTurn(self.layout.tally, launcher.workers)
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         self._shares = [report.training.usable for report in self.group.await_everyone()]
@@ -146,9 +148,9 @@ class SynchronousCoordinator(Coordinator):
     def small_values(self, question: GiveSmallValues) -> list[np.ndarray | None]:
         return self._perform(question, SmallValues)[0].values
 
-    def validate(self) -> list[Validated]:
+    def validate(self, first: int, stop: int | None) -> list[Validated]:
         self._settle()
-        return self._perform(Validate(), Validated)
+        return self._perform(Validate(first=first, stop=stop), Validated)
 
     def checkpoint(self) -> None:
         self.pass_on_changes()
@@ -159,7 +161,10 @@ class SynchronousCoordinator(Coordinator):
     def handle(self, event: Event) -> None:
         match event:
             case FromWorker(report=Progress() as progress) if self.phase is Phase.TRAINING:
-                self.recorder.count(progress.rows, progress.metrics)
+                metrics = progress.metrics
+                if metrics is not None and not self.spec.scheme.combines:  # else one worker records for all
+                    metrics = self._in_turn.add(event.rank, metrics)
+                self.recorder.count(progress.rows, metrics)
             case Lost() | FromWorker(report=Cut()) if self.group.question:
                 raise _Setback
 
@@ -213,7 +218,7 @@ class SynchronousCoordinator(Coordinator):
     def _train(self, until: int, sync_point: int) -> None:
         began, epoch = self.launcher.now(), self.recorder.position.epoch
         answers = self._perform(Train(epoch, self._step, until, until == sync_point, self._pacer.paces), Trained)
-        self.recorder.count(0, dropped=sum(answer.dropped for answer in answers))
+        self.recorder.count(0, self._in_turn.rest(), dropped=sum(answer.dropped for answer in answers))
         seconds = self.timer.interval / _STRETCHES_A_SNAPSHOT
         if self.spec.min_share < 1:
             self._pacer.observe([answer.work for answer in answers])
@@ -231,6 +236,7 @@ class SynchronousCoordinator(Coordinator):
                 replies = self.group.ask(question, kind)
             except _Setback:
                 self.phase, self.recorder.position = Phase.RECOVERING, position
+                self._in_turn.rest()  # those batches will come again
                 self.group.regroup()
             else:
                 if isinstance(question, Train | Validate | Settle) and self.launcher.can_fail:  # each changes state

@@ -53,7 +53,7 @@ class Checkpointing:
         self._geometry: dict[str, Any] = {
             "batch_size": assignment.batch_size,
             "shuffle": assignment.shuffle,
-            "metrics": prepared.layout.metrics.size,
+            "metrics": prepared.layout.tally.description(),
             "window": spec.scheme.window,
             **({"ramp": spec.scheme.ramp} if isinstance(spec.scheme, AsynchronousScheme) else _exchange(spec.scheme)),
         }
@@ -102,7 +102,7 @@ class Checkpointing:
         elif not exact:
             detail += " The workers, their batches or their exchanges differ, so the workers start afresh"
             detail += ", and that epoch begins again." if position.into_epoch else "."
-            position = position.same_epoch_anew(self._layout.metrics.size)
+            position = position.same_epoch_anew(self._layout.tally.empty())
         return Resumed(position, found.seconds, found.snapshot, exact, same_steps, detail)
 
     def write(

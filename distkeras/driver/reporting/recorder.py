@@ -36,7 +36,7 @@ class Recorder:
     ) -> None:
         rows = prepared.plan.assignment.training_rows + prepared.plan.assignment.validation_rows
         self.history, self.progress = history, Progress(spec.verbose, spec.epochs, rows)
-        self.position = RunPosition(np.zeros(prepared.layout.metrics.size))
+        self.position = RunPosition(prepared.layout.tally.empty())
         history.settings, self._began = _settings(spec, prepared), spec.began
         self._now, self._layout, self._checkpoints = now, prepared.layout, checkpoints
         self._step_rows = prepared.plan.assignment.step_rows
@@ -61,7 +61,10 @@ class Recorder:
 
     def count(self, rows: int, metrics: np.ndarray | None = None, dropped: int = 0) -> None:
         """Take in training that has been done."""
-        self.position = self.position.plus(rows, 0.0 if metrics is None else metrics, dropped)
+        total = self.position.metrics
+        if metrics is not None:
+            total = self._layout.replayer.extended(total, metrics)
+        self.position = self.position.plus(rows, total, dropped)
         if self.progress.is_live and self.position.into_epoch and time.monotonic() > self._shown + _SHOW_SECONDS:
             self.progress.show(self.position.into_epoch, self.training_logs())
             self._shown = time.monotonic()
