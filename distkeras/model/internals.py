@@ -150,6 +150,7 @@ def trace_loss(model: keras.Model, batch: Any, training: bool) -> None:
         return total_loss(model, x, y, forward(model, x, training), weight, training)
 
     backend.compute_output_spec(loss, *keras.utils.unpack_x_y_sample_weight(batch))
+    model._post_build()  # PyTorch clears the gradients only of the weights that it has been told of
 
 
 def symbolic_prediction(predict_step: Callable[[Any], Any], x: Any) -> Any:

@@ -18,7 +18,7 @@ KNOWN_TO_WORK = "3.9", "3.16"  # the oldest and the newest release
 # Each module or class, and the names in it. For a class they may also be attributes that its instances are given.
 PRIVATE_NAMES = {
     "keras:Layer": "_build_shapes_dict _call_has_training_arg _flatten_layers _loss_ids _losses _losses_override "
-    "_non_trainable_variables _tracker _trainable _trainable_variables",
+    "_non_trainable_variables _post_build _tracker _trainable _trainable_variables",
     "keras.metrics:Accuracy": "_direction",
     "keras:Metric": "_metrics",
     "keras:Model": "_compile_config _compile_loss _compile_metrics _compute_loss _eval_epoch_iterator _initial_epoch "
