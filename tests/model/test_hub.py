@@ -104,7 +104,7 @@ def test_a_detector_gets_its_dict_of_boxes_and_classes_through_its_preprocessor(
     def make():
         keras.utils.set_random_seed(0)
         hub, converter = keras_hub.models, keras_hub.layers.RetinaNetImageConverter(image_size=(32, 32))
-        encoder = hub.ResNetBackbone([4], [3], [4, 4, 4], [1, 1, 1], [1, 2, 2], "basic_block")
+        encoder = hub.ResNetBackbone([64], [3], [64, 4, 4], [1, 1, 1], [1, 2, 2], "basic_block")
         model = hub.RetinaNetObjectDetector(
             hub.RetinaNetBackbone(encoder, 3, 4, False),
             2,
@@ -116,6 +116,15 @@ def test_a_detector_gets_its_dict_of_boxes_and_classes_through_its_preprocessor(
 
     # The preprocessor halves the images and their boxes, which then overlap an anchor enough to count.
     x, y = RANDOM.random((4, 64, 64, 3)), {"labels": LABELS[:4, None], "boxes": np.tile([0.0, 0, 56, 56], (4, 1, 1))}
-    trained, expected = Trainer(make(), num_workers=1, batch_size=4).simulate((x, y), shuffle=False), make()
+    rows = {name: np.fromiter((row.tolist() * (1 + i % 2) for i, row in enumerate(y[name])), object) for name in y}
+    options = {"label_col": {name: name for name in y}, "pad_values": dict.fromkeys(y, -1)}
+    trained, expected = (
+        Trainer(make(), num_workers=1, batch_size=4, **options).simulate((x, rows), shuffle=False),
+        make(),
+    )
+    y = {
+        name: keras.utils.pad_sequences(each, dtype=y[name].dtype, padding="post", value=-1)
+        for name, each in rows.items()
+    }
     assert expected.fit(x, y, batch_size=4, verbose=0).history["loss"][0] > 0
     assert_same_weights(trained, expected, 1e-4)

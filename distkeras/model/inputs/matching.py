@@ -24,6 +24,7 @@ from distkeras.data.columns.decode import Format, Kind, Reader, decode
 from distkeras.data.columns.ragged import Values, expanded
 from distkeras.data.columns.shapes import OpenShape, extent, is_list
 from distkeras.data.invalid_rows import blamed, find_invalid_rows
+from distkeras.data.options import listed
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
@@ -125,7 +126,7 @@ def _with_open_axes(
         and len(feed.columns) == 1
         and (binding.transforms or feed.columns[0] in samples[0].lists)
         for axis, length in enumerate(feed.shape)
-        if length is not None and (feed.shape != (1,) or feed.columns[0] in samples[0].lists)
+        if length is not None and (feed.shape != (1,) or feed.columns[0] in samples[0].lists or binding.preprocessor)
     ]
     if not candidates:
         return binding
@@ -232,7 +233,17 @@ class _Sample:
                 if feed.labels and not self._signature.is_indirect:
                     check_indices(feed, self._arrays[name])
                     formats[name] = replace(formats[name], labels=feed.labels)
+        for name in self._open_before_preprocessor(binding):
+            if self.extents[name][0] is None:
+                formats[name] = with_axes(formats[name], (None, *axes_of(formats[name])[1:]))
         return Reader(formats, self._skip_invalid, self.name)
+
+    def _open_before_preprocessor(self, binding: Binding) -> list[str]:
+        """The label columns that may differ in length, such as a detector's boxes. No feed has their names."""
+        if binding.preprocessor is None or binding.y is None:
+            return []
+        is_open = any(binding.feeds[index].shape[:1] == (None,) for index in keras.tree.flatten(binding.y))
+        return [name for name in listed(self._signature.label_col) if is_open and name in self.lists]
 
     def example(self, reader: Reader, binding: Binding) -> Batch:
         columns, numbers = self._read(reader)
