@@ -29,6 +29,7 @@ from distkeras.replication.build import build, continue_optimizers
 from distkeras.replication.clone import Copy, new_optimizer
 from distkeras.replication.verify import Checked, check
 from distkeras.seeding import seeded
+from distkeras.workers.executor_check import Expected
 from distkeras.workers.plan import Plan
 
 _ROW_WISE_FROM = 2**16  # weights; a smaller table is quicker to take whole
@@ -73,6 +74,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         continue_optimizers(built, spec.given)
         row_wise, dense_notes = _row_wise_tables(spec, checked, built.match.binding)
         scheme, state_notes = with_state(spec.scheme, checked.layout, checked.sent, built.match, workers)
+        expected = None if simulated else Expected.of(checked.sent, built.match)
     if combines and checked.own_step and spec.scheme.compression:
         warnings.warn(
             "This model's workers exchange in the middle of a step, as for a `train_step` of your own or synchronized "
@@ -93,6 +95,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         tables=row_wise,
         scaling=scaled,
         warms_up=spec.is_compared and not simulated,
+        expected=expected,
     )
     notes = [("dense", text) for text in dense_notes] + [("state", text) for text in state_notes]
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from distkeras.replication.modules import adoption
 from distkeras.spark.job.gpus import configure_backend
 from distkeras.spark.session.base import Cluster, Fetch
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _KEPT = 3  # a pipeline may hold several models
-_loaded: dict[tuple[bytes, tuple[bytes, ...], Any], Any] = {}  # the latest last
+_loaded: dict[tuple[bytes, tuple[bytes, ...], Any], tuple[Any, adoption.Adoption]] = {}  # the latest last
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ class BroadcastModels:
         from distkeras.replication.clone import SentModel, receive
 
         key = self.digest, self.recipes, use
-        if (found := _loaded.pop(key, None)) is None:
-            found = make([receive(SentModel(*each)) for each in zip(self.archives(), self.recipes, strict=True)])
-        _loaded[key] = found
+        if key not in _loaded:
+            with adoption.paused(), adoption.Adoption() as of_modules:
+                found = make([receive(SentModel(*each)) for each in zip(self.archives(), self.recipes, strict=True)])
+            _loaded[key] = found, of_modules
+        found, of_modules = _loaded[key] = _loaded.pop(key)
+        if task := adoption.current():
+            task.include(of_modules)
         while len(_loaded) > _KEPT:
             del _loaded[next(iter(_loaded))]
         return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import is_seed
 from distkeras.replication.closures import parts_of
 from distkeras.replication.internals import storage_of
-from distkeras.replication.pickling import Pickled, dump, load
+from distkeras.replication.pickling import OwnCode, Pickled, dump, load
 
 
 @dataclass(frozen=True)
@@ -73,19 +72,14 @@ def _mapped(things: Iterable[Any], keys: list[Any], values: list[Any]) -> list[A
 class SentModel:
     archive: bytes  # the values of its variables, its vocabularies and other arrays. Holds no code.
     recipe: bytes  # a pickle, and settings. Holds code, so it travels with the Spark task, never over a socket.
+    own_code: OwnCode | None = None  # only the sender knows it
 
 
 def send(model: keras.Model, parts: StepParts | None = None) -> SentModel:
     settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
-    pickled = dump((model, parts or StepParts()))
-    for name in pickled.unsent:
-        warnings.warn(
-            f"The model reads the variable `{name}` through its module, so each executor has its own, and what is "
-            "assigned to it here does not reach them. Import the variable by its name, or pass it to the model.",
-            stacklevel=2,
-        )
+    pickled = dump((model, parts or StepParts()), with_modules=True)
     recipe = msgspec.msgpack.encode([pickled.stream, settings, backends.load().engine.settings()])
-    return SentModel(msgspec.msgpack.encode(pickled.buffers), recipe)
+    return SentModel(msgspec.msgpack.encode(pickled.buffers), recipe, pickled.own_code)
 
 
 def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:

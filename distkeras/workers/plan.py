@@ -21,6 +21,7 @@ from distkeras.workers.context import WorkerContext
 
 if TYPE_CHECKING:
     from distkeras.model.optimizers.lr_scaling import Scaling
+    from distkeras.workers.executor_check import Expected
 
 
 class Scheme(Protocol):
@@ -70,6 +71,7 @@ class Plan:
     tables: tuple[int, ...] = ()  # see `StepParts`
     scaling: Scaling | None = None
     warms_up: bool = False  # whether the clock is to start only when every worker has tried its compiled steps
+    expected: Expected | None = None  # what an executor must compute from a few rows, before it trains
 
     def share_builders(self, ranks: Sequence[int], space: Space) -> tuple[ShareBuilder, ShareBuilder]:
         """The builders of those workers' training rows and of their validation rows."""
@@ -83,7 +85,10 @@ class Plan:
         from distkeras.backends.common.factory import ModelReplicas, Warming
         from distkeras.replication.clone import SentModel, receive
 
-        model, parts = receive(SentModel(archive, self.recipe), self.scheme.adapt_optimizer)
+        sent = SentModel(archive, self.recipe)
+        if self.expected:
+            self.expected.check(sent, self.binding)
+        model, parts = receive(sent, self.scheme.adapt_optimizer)
         size, validates = self.assignment.batch_size, bool(self.assignment.validation_rows)
         warming = Warming(size, validates) if self.warms_up else None
         parts = replace(parts, tables=self.tables, scale=self.scaling.apply if self.scaling else None)

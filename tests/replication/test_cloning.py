@@ -149,10 +149,12 @@ def test_importable_code_that_reads_a_variable_takes_it_along():
     assert np.array_equal(replica(X), 3 * X)
 
 
-def test_a_variable_that_is_read_through_its_module_is_warned_about():
+def test_code_that_reads_a_variable_through_its_module_takes_it_along():
     model = keras.Sequential([keras.Input((4,)), layers.Lambda(lambda x: x * this_module.GAIN)])
-    with pytest.warns(UserWarning, match="test_cloning.GAIN` through its module"):
-        send(model)
+    GAIN.assign(3.0)
+    replica = receive(send(model))[0]
+    GAIN.assign(1.0)
+    assert np.array_equal(replica(X), 3 * X)
 
 
 def test_the_users_classes_are_left_as_they_are():

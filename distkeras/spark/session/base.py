@@ -20,6 +20,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 
 from distkeras import backends
 from distkeras.errors import RunError
+from distkeras.replication.modules.adoption import adopting
 from distkeras.spark.session import shipping, slots, versions
 from distkeras.spark.session.options import ClusterOptions
 from distkeras.spark.session.settings import setting
@@ -199,14 +200,14 @@ class Cluster(ABC):
 
     def map_partitions(self, frame: DataFrame, function: Callable[[Batches], Batches], schema: str) -> DataFrame:
         with self._python() as portable:
-            return frame.mapInArrow(portable(function), schema)
+            return frame.mapInArrow(portable(partial(adopting, function)), schema)
 
     def map_rows(self, row: Column, function: Callable[[Iterator[pa.Array]], Iterator[pa.Array]], kind: str) -> Column:
         """A column with a struct for each struct of `row`, computed a batch at a time."""
         if limit := self.memory_limit_warning():  # the error will be Spark's own, whenever the column is used
             warnings.warn(limit, stacklevel=3)
         with self._python() as portable:
-            return versions.struct_udf(self._spark, function, kind, portable)(row)
+            return versions.struct_udf(self._spark, partial(adopting, function), kind, portable)(row)
 
     def launch(self, frame: DataFrame, task: Callable[[Batches], bytes | None]) -> Job:
         """Run `task` on each partition, in the background. What the tasks return becomes the job's `results`."""
