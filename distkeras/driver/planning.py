@@ -113,8 +113,8 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
     combined = spec.global_batch_size
     if spec.scheme.combines and not spec.shuffle:  # the same batches, but they stay `fit`'s where rows are skipped
         combined = combined or workers * spec.batch_size
-    order = spec.shuffle, spec.seed, spec.split_seed
-    return RowAssignment(*rows, workers, spec.batch_size, *order, global_batch_size=combined)
+    dealt = RowAssignment(*rows, workers, spec.batch_size, spec.shuffle, spec.seed, spec.split_seed)
+    return replace(dealt, global_batch_size=combined)
 
 
 def _row_wise_tables(spec: RunSpec, checked: Checked, binding: Binding) -> tuple[tuple[int, ...], list[str]]:

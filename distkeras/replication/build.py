@@ -36,7 +36,7 @@ from distkeras.seeding import seeded
 
 _OPEN_BATCH = (
     "\nIf it needs the size of a batch as a number: not all batches here are full. Use `keras.ops.shape(x)[0]`, or a "
-    "number of rows that `num_workers * batch_size` divides."
+    "number of rows that the combined batch divides, and a combined batch that the workers share evenly."
 )
 
 
