@@ -104,9 +104,10 @@ class EpochLoop:
         logs = recorder.training_logs()
         if self._assignment.validation_rows and arrival.has_model:
             hooks.call("on_test_begin")
-            hooks.begin_batch("test", 0)
+            hooks.call_batch("on_test_batch_begin", 0)
             results = self._validate(arrival.seconds)
-            hooks.end_batch("test", (self._assignment.validation_rows - 1) // self._assignment.step_rows, results)
+            last = (self._assignment.validation_rows - 1) // self._assignment.step_rows
+            hooks.call_batch("on_test_batch_end", last, results.copy)
             hooks.call("on_test_end", results)
             logs |= {f"val_{name}": value for name, value in results.items()}
         rows = recorder.position.into_epoch
@@ -126,17 +127,16 @@ class EpochLoop:
     def _train_until(self, end: int) -> Arrival:
         """Go from one sync point or batch hook to the next until `end` rows are trained on, or a callback stops."""
         recorder, coordinator, hooks = self._recorder, self._coordinator, self._hooks
-        arrival, at_hook = Arrival(recorder.elapsed()), hooks.has_batch_hooks
+        arrival, at_hook = Arrival(recorder.elapsed()), True
         while recorder.position.synced < end and not self._model.stop_training:
             if at_hook:
-                hooks.begin_batch("train", coordinator.next_step())
+                hooks.call_batch("on_train_batch_begin", coordinator.next_step())
             coordinator.pass_on_changes()
             arrival = coordinator.advance()
             coordinator.mirror.expire()
-            at_hook = False
-            if hooks.has_batch_hooks and arrival.step is not None:
-                hooks.end_batch("train", arrival.step, recorder.training_logs())
-                at_hook = True
+            if arrival.step is not None:
+                hooks.call_batch("on_train_batch_end", arrival.step, recorder.training_logs)
+            at_hook = arrival.step is not None
             is_due = arrival.validates and recorder.position.rows < end
             if is_due and arrival.has_model and not self._model.stop_training:
                 self._validate(arrival.seconds)

@@ -75,17 +75,18 @@ def fetches(monkeypatch):
 
 
 def test_hooks_that_read_no_weights_steer_every_step_and_fetch_none(fetches):
-    def annealed():
+    def annealed(**options):
         def steer(model, steps):
             assert int(model.optimizer.iterations) == steps
             model.optimizer.learning_rate = 0.02 * steps
             beta.assign_add(0.1)
 
         beta = keras.Variable(0.0, trainable=False)
-        model = classifier("sgd", loss=lambda y, p: keras.losses.get(LOSS)(y, p) + beta * p[:, 0])
+        model = classifier("sgd", loss=lambda y, p: keras.losses.get(LOSS)(y, p) + beta * p[:, 0], **options)
         return model, AfterSteps(steer)
 
-    assert_same_weights(train(*annealed()), fit(*annealed()))
+    expected = fit(*annealed(run_eagerly=BACKEND == "jax"))  # there a compiled step takes `beta` for a constant
+    assert_same_weights(train(*annealed()), expected)
     assert fetches["fetched"] == 1
 
 

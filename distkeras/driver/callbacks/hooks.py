@@ -15,8 +15,12 @@ from distkeras.driver.spec import RunSpec
 from distkeras.model.inspection import is_from_keras
 
 Logs = dict[str, Any]
-_OF_TRAINING = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-_OF_TESTING = ("on_test_batch_begin", "on_test_batch_end")
+_BATCH_HOOKS = {  # each with the older name that it calls, if any
+    "on_train_batch_begin": ["on_batch_begin"],
+    "on_train_batch_end": ["on_batch_end"],
+    "on_test_batch_begin": [],
+    "on_test_batch_end": [],
+}
 
 
 class Hooks:
@@ -25,10 +29,10 @@ class Hooks:
     def __init__(self, spec: RunSpec, prepared: Prepared, mirror: Mirror) -> None:
         self._access = Access(spec.model, prepared, mirror) if spec.callbacks else None
         self._of_batches = {
-            "train": [callback for callback in spec.callbacks if acts_on(callback, _OF_TRAINING)],
-            "test": [callback for callback in spec.callbacks if acts_on(callback, _OF_TESTING)],
+            name: [getattr(callback, name) for callback in spec.callbacks if acts_on(callback, [name, *older])]
+            for name, older in _BATCH_HOOKS.items()
         }
-        self.has_batch_hooks = bool(self._of_batches["train"])
+        self.has_batch_hooks = bool(self._of_batches["on_train_batch_begin"] or self._of_batches["on_train_batch_end"])
         self._logs = _EpochLogs()
         with self._access.in_hook() if self._access else nullcontext():
             self._all = keras.callbacks.CallbackList(
@@ -44,13 +48,10 @@ class Hooks:
         """Call a hook such as "on_epoch_begin" of every callback."""
         self._run([getattr(self._all, hook)], *arguments)
 
-    def begin_batch(self, mode: str, batch: int) -> None:
-        """`mode` is "train" or "test"."""
-        self._run([getattr(each, f"on_{mode}_batch_begin") for each in self._of_batches[mode]], batch, logs={})
-
-    def end_batch(self, mode: str, batch: int, logs: Logs) -> None:
-        hooks = [getattr(each, f"on_{mode}_batch_end") for each in self._of_batches[mode]]
-        self._run(hooks, batch, logs=dict(sorted(logs.items())))
+    def call_batch(self, hook: str, batch: int, logs: Callable[[], Logs] = dict) -> None:
+        """Call a batch hook. `logs` take longer to work out than a small step, so they are made only if needed."""
+        if hooks := self._of_batches[hook]:
+            self._run(hooks, batch, logs=dict(sorted(logs().items())))
 
     def logged(self) -> Logs:
         """What callbacks have added to the logs of the last `on_epoch_end`, or changed in them."""
@@ -64,7 +65,7 @@ class Hooks:
             self._access.close()
 
     def _run(self, hooks: Sequence[Callable[..., Any]], *arguments: Any, **keywords: Any) -> None:
-        with self._access.in_hook() if self._access and hooks else nullcontext():
+        with self._access.in_hook() if self._access else nullcontext():
             for hook in hooks:
                 hook(*arguments, **keywords)
 
