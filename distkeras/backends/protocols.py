@@ -192,8 +192,8 @@ class Objects(Protocol):
         """Inside, `notice` is called with each such object before the backend uses it."""
         return nullcontext()
 
-    def outside_traces(self) -> AbstractContextManager[Any]:
-        """Inside, operations run at once, as if no function were being traced or differentiated."""
+    def call_untraced(self, function: Callable[[], None]) -> None:
+        """Call a function whose operations must run at once, even if the caller is being traced or compiled."""
 
 
 class Swap(Protocol):

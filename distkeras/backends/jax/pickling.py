@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,8 +25,9 @@ class JaxObjects(Objects):
             return _array, (array.view(f"V{array.itemsize}"), array.dtype.name)
         return None
 
-    def outside_traces(self) -> AbstractContextManager[Any]:
-        return jax.core.eval_context()
+    def call_untraced(self, function: Callable[[], None]) -> None:
+        with jax.core.eval_context():
+            function()
 
 
 def _array(bits: np.ndarray, dtype: str) -> jax.Array:

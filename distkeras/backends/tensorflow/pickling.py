@@ -44,8 +44,9 @@ class GraphObjects(Objects):
     def noticing(self, notice: Callable[[Any], None]) -> AbstractContextManager[Any]:
         return internals.noticing_handles(notice)
 
-    def outside_traces(self) -> AbstractContextManager[Any]:
-        return tf.init_scope()
+    def call_untraced(self, function: Callable[[], None]) -> None:
+        with tf.init_scope():
+            function()
 
 
 def _value(tensor: Any) -> tuple[np.ndarray, tf.DType]:

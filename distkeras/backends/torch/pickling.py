@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -54,10 +55,11 @@ class TorchObjects(Objects):
     def noticing(self, notice: Callable[[Any], None]) -> AbstractContextManager[Any]:
         return _Noticing(notice)
 
-    @contextmanager
-    def outside_traces(self) -> Iterator[None]:
+    def call_untraced(self, function: Callable[[], None]) -> None:
+        if "torch._dynamo" in sys.modules:  # the compiler, which takes seconds to import
+            function = torch.compiler.disable(function)
         with torch.inference_mode(False), torch.enable_grad():
-            yield
+            function()
 
     def _meet(self, module: torch.nn.Module) -> None:
         for buffer in module.buffers(recurse=False):

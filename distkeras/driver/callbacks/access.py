@@ -109,8 +109,8 @@ class Access:
                 return
             self._is_listening = False  # the response uses variables too
             try:
-                with internals.outside_scopes(), self._objects.outside_traces():
-                    response()
+                with internals.outside_scopes():
+                    self._objects.call_untraced(response)
             except BaseException as error:
                 self._failure = error
                 raise
