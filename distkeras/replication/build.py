@@ -120,7 +120,7 @@ def _spare(original: keras.Model, given: Mapping[str, Any], methods: Sequence[st
     """Make a copy to try inputs on. What it draws does not change the initial weights of the real copy."""
 
     def rehearse(binding: Binding, batch: Batch) -> None:
-        _built_parts(copy, Match(binding, {}, batch), given, methods)
+        _built_parts(copy, Match(binding, {}, batch, {}), given, methods)
         if not (copy.model.run_eagerly or overrides(copy.model, methods[0])):
             internals.trace_loss(copy.model, as_symbols(binding), "train_step" in methods)
 

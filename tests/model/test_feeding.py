@@ -166,18 +166,21 @@ def test_a_layer_that_only_the_loss_calls_is_built_and_trained():
 
 
 @on_tensorflow
-def test_a_step_without_a_call_gets_scalar_ids_and_may_call_the_compiled_loss():
+@pytest.mark.parametrize("shape", [(16,), (16, 1)])
+def test_a_step_without_a_call_gets_the_ids_that_it_needs_and_may_call_the_compiled_loss(shape):
     class Towers(Retrieval):
         call = keras.Model.call
 
         def train_step(self, x):
             with tf.GradientTape() as tape:
-                loss = self.loss(ops.ones_like(x["user"]), ops.sum(self.users(x["user"]) * self.items(x["item"]), 1))
+                scores = ops.sum(self.users(x["user"]) * self.items(x["item"]), axis=len(shape))
+                loss = self.loss(ops.ones_like(scores), scores)
             self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
             return {"loss": loss}
 
     ours, theirs = (compiled(Towers(), keras.losses.MeanSquaredError()) for _ in range(2))
-    assert_same_weights(simulated(ours, IDS, None), fitted(theirs, IDS, None))
+    x = {name: ids.reshape(shape) for name, ids in IDS.items()}
+    assert_same_weights(simulated(ours, IDS, None), fitted(theirs, x, None))
 
 
 def two_outputs(nesting):

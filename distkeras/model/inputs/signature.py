@@ -94,9 +94,8 @@ class Signature:
         if self.preprocessor is not None:
             inputs, others = listed(self.features_col), (*listed(self.label_col), *listed(self.weight_col))
             return [Port("the preprocessor", (name,), name in inputs, None, None) for name in (*inputs, *others)]
-        inputs, _ = self._inputs()
         labels, _, outputs = self._labels(internals.output_structure(self.model), 0)
-        return inputs + labels + self._weights(labels, outputs, 0)[0]
+        return self._inputs()[0] + labels + self._weights(labels, outputs, 0)[0]
 
     def transformed(self, rows: Columns) -> Columns:
         """The columns that the model is fed."""
@@ -141,7 +140,7 @@ class Signature:
         dtypes = {copy.compute_dtype, *(weight.dtype for weight in copy.weights)}
         floats = "float64" if "float64" in dtypes else keras.config.floatx()
         with_labels = partial(self._with_labels, columns, floats)
-        spares = self.spares or partial(nullcontext, Spare(copy))
+        spares = self.spares or (lambda: nullcontext(Spare(copy)))
         return with_labels(best_of(self._ways_to_feed(columns, floats), columns, spares, with_labels), copy)
 
     def _ways_to_feed(self, columns: Columns, floats: str) -> list[Binding]:
