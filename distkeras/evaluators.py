@@ -56,6 +56,7 @@ class ModelEvaluator(Scorer):
         """What `evaluate(return_dict=True)` gives on the same rows."""
         from distkeras.model.checks import check_stateless
         from distkeras.model.inputs.signature import Signature
+        from distkeras.model.metrics.rebatching import in_full_batches
         from distkeras.replication.build import build
         from distkeras.replication.clone import send
         from distkeras.replication.pickling import dumps
@@ -77,7 +78,8 @@ class ModelEvaluator(Scorer):
                 with batches_for(rows.sparkSession, sample.row_bytes):
                     frame = cluster.map_partitions(rows, task, evaluate.SCHEMA)
                     with _fetched(frame, is_large=bool(built.layout.tally.replayed)) as parts:
-                        return built.layout.results_over(_states(parts))
+                        states = in_full_batches(built.layout.tally, _states(parts), int(self.batch_size))
+                        return built.layout.results_over(states)
             except PySparkException as error:
                 raise failure_of(error, "the evaluation") from None
 
@@ -108,7 +110,7 @@ def _states(parts: Iterable[Row]) -> Iterator[np.ndarray]:
     if not kept:
         raise DataError(f"Every one of the {skipped} evaluation rows is invalid. Clean the data first.")
     if skipped:
-        warnings.warn(f"Skipped {skipped} of {kept + skipped} evaluation rows as invalid.", stacklevel=4)
+        warnings.warn(f"Skipped {skipped} of {kept + skipped} evaluation rows as invalid.", stacklevel=5)
 
 
 @dataclass

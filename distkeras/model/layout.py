@@ -71,7 +71,7 @@ class ModelLayout:
         metrics = *model.metrics, *self.parts.logged
         self.metrics = FlatLayout(distinct(variable for metric in metrics for variable in metric.variables), "float64")
         self.tally = Tally.of(self.metrics.variables, self.metrics.spans, self.parts.metric_rules)
-        self.replayer = Replayer(self.tally, self.parts.metric_rules.savable)
+        self.replayer = Replayer(self.tally, self.parts.metric_rules.replays)
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
         """The optimizers' state by key. The keys of an optimizer other than the model's begin with its number."""
@@ -131,9 +131,10 @@ class ModelLayout:
     def metric_lister(self) -> Callable[[np.ndarray], list[Any]]:
         """Like `metric_results`, as a list. It keeps working if the model is compiled anew, and does not hold it."""
         layout, tally, metrics = self.metrics, self.tally, internals.all_metrics(self.model)
+        replays = self.parts.metric_rules.replays
 
         def results(state: np.ndarray) -> list[Any]:
-            before, replayer = layout.read(), Replayer(tally, ())
+            before, replayer = layout.read(), Replayer(tally, replays)
             with keeping(tally.replayed), replayer.reporting():
                 replayer.show(state)
                 _write_merged(layout, tally, tally.values(state))

@@ -10,7 +10,8 @@ import pytest
 from distkeras.model import internals
 from distkeras.model.metrics import replay, trial
 from distkeras.model.metrics.plain_data import NotPlain, Outline, packed, unpacked
-from distkeras.model.metrics.tally import MAXIMUM, MINIMUM, SUM, Entry, Kind, Tally, with_entries
+from distkeras.model.metrics.rebatching import in_full_batches
+from distkeras.model.metrics.tally import MAXIMUM, MINIMUM, SUM, Entry, Kind, Replay, Tally, with_entries
 from distkeras.model.variables import as_array
 from distkeras.workers.stats import StepLog
 from tests.model import own_metrics as own
@@ -71,10 +72,10 @@ def test_state_in_another_object_or_in_a_closure_cannot_be_saved():
 
 @pytest.mark.slow
 def test_the_metrics_of_keras_are_all_sums_from_zero():
-    needed = {"num_classes": 3, "target_class_ids": [0], "fn": keras.losses.mean_absolute_error}
+    needed = {"num_classes": 6, "target_class_ids": [0], "fn": keras.losses.mean_absolute_error}
     needed |= dict.fromkeys(["precision", "recall", "sensitivity", "specificity"], 0.5)
-    labels = np.eye(3, dtype="float32")[np.arange(24) % 3]
-    predictions = np.random.default_rng(0).dirichlet(np.ones(3), 24).astype("float32")
+    labels = np.eye(6, dtype="float32")[np.arange(24) % 6]
+    predictions = np.random.default_rng(0).dirichlet(np.ones(6), 24).astype("float32")
     kinds = [kind for kind in vars(keras.metrics).values() if isinstance(kind, type) and kind is not keras.Metric]
     for kind in kinds:
         parameters = inspect.signature(kind).parameters.values()
@@ -112,8 +113,10 @@ def test_a_tensor_keeps_its_type_and_its_mask():
 
 def recorded(*errors):
     """A state with one batch for each array of errors."""
-    calls = [packed([[np.zeros_like(each), each], {}]) for each in errors]
-    entries = [entry for call in calls for entry in (Entry(Kind.UPDATE, 0, call), Entry(Kind.BATCH_END))]
+    entries = []
+    for each in errors:
+        call = packed([list(map(keras.ops.convert_to_tensor, [0 * each, each])), {}])
+        entries += [Entry(Kind.UPDATE, 0, call), Entry(Kind.BATCH_END, data=b"%d" % len(each))]
     return with_entries(np.zeros(1), entries)
 
 
@@ -132,10 +135,18 @@ def test_the_parts_of_a_state_make_the_whole():
     assert parts[0] + parts[1] == list(tally.entries(state))[::2]
 
 
+def test_batches_are_cut_anew_across_the_ends_of_partitions():
+    tally, rows = replaying(own.Last()), np.arange(14, dtype="float32")
+    states = [recorded(rows[:4], rows[4:5]), recorded(rows[5:7]), recorded(rows[7:11], rows[11:])]
+    entries = [entry for state in in_full_batches(tally, states, 4) for entry in tally.entries(state)]
+    found = [as_array(unpacked(entry.data)[0][1]).tolist() for entry in entries]
+    assert found == [each.tolist() for each in np.split(rows, [4, 8, 12])]
+
+
 def test_a_running_total_stays_small_and_an_earlier_one_is_still_good():
     metric = own.Moving()
     tally = replaying(metric)
-    replayer, totals = replay.Replayer(tally, [metric]), [tally.empty()]
+    replayer, totals = replay.Replayer(tally, [Replay(metric, is_savable=True)]), [tally.empty()]
     for step in range(40):
         totals.append(replayer.extended(totals[-1], recorded(np.full(20_000, step, "float32"))))
     assert max(total.nbytes for total in totals) < 1.1 * 2**20

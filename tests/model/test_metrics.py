@@ -14,7 +14,7 @@ from distkeras.model.metrics import replay
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.trainers import ADAG, AveragingTrainer, SingleTrainer
 from tests.model import own_metrics as own
-from tests.support import frame, on_tensorflow
+from tests.support import frame, on_tensorflow, slow_except
 
 X = np.random.default_rng(0).normal(size=(48, 3)).astype("float32")
 Y = 3 * X[:, :1]
@@ -47,7 +47,7 @@ def test_one_worker_has_the_history_of_fit(kinds):
     assert_history(trainer, fitted(regression(*kinds), batch_size=10, epochs=2, validation_data=(X[:25], Y[:25])))
 
 
-@pytest.mark.parametrize("kind", [Trainer, AveragingTrainer, ADAG])
+@pytest.mark.parametrize("kind", slow_except([Trainer, AveragingTrainer, ADAG], Trainer, ADAG))
 def test_several_workers_count_each_row_once_and_validate_in_order(kind, monkeypatch):
     """The model does not change, so the order of training is all that differs from `evaluate`."""
     monkeypatch.setattr(epochs, "_VALIDATION_BYTES", 4000)
@@ -79,7 +79,7 @@ def test_the_record_of_steps_has_them():
     np.testing.assert_allclose(trainer.get_averaged_history(), wanted, rtol=1e-4)
 
 
-@pytest.mark.parametrize("disturbance", ["fault", "crash", "validation"])
+@pytest.mark.parametrize("disturbance", slow_except(["fault", "crash", "validation"], "fault"))
 def test_an_epoch_that_is_interrupted_ends_with_the_same_values(disturbance, monkeypatch, tmp_path):
     def trainer(**options):
         model, cluster = regression(own.Best, own.Moving, *IN_PYTHON), ClusterOptions(snapshot_seconds=0)
@@ -132,6 +132,45 @@ def test_metrics_that_the_model_updates_itself():
     assert_history(trainer, fitted(regression(make=Tracking), batch_size=12, validation_data=(X, Y)))
 
 
+@pytest.mark.slow
+@pytest.mark.backend("tensorflow", "torch")  # on JAX, the metrics of `fit` cannot see the weights of a step
+def test_metrics_that_read_the_weights_and_the_optimizer():
+    def reading():
+        model = regression()
+        layer, optimizer = model.layers[0], keras.optimizers.SGD(0.05)
+
+        class AtTheEnd(own.Total):
+            def result(self):
+                return self.state[0] * layer.bias[0]
+
+        norm = own.of_errors("Norm", lambda errors, last: [ops.norm(layer.kernel)])
+        step = own.of_errors("Step", lambda errors, last: [optimizer.iterations])
+        model.compile(optimizer, "mse", metrics=[norm(), step(), AtTheEnd()])
+        return model
+
+    trainer = SingleTrainer(reading(), batch_size=12, verbose=0)
+    trainer.simulate((X, Y), validation=(X, Y), shuffle=False)
+    assert_history(trainer, fitted(reading(), batch_size=12, validation_data=(X, Y)))
+
+
+def test_a_metric_of_keras_that_each_step_resets():
+    class Forgetful(keras.Sequential):
+        def __init__(self, layers):
+            super().__init__(layers)
+            self.latest = keras.metrics.MeanAbsoluteError()
+
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            self.latest.reset_state()
+            self.latest.update_state(y, y_pred)
+            return super().compute_metrics(x, y, y_pred, sample_weight)
+
+    trainer = AveragingTrainer(
+        regression(make=Forgetful), num_workers=1, batch_size=12, communication_window=1, verbose=0
+    )
+    trainer.simulate((X, Y), shuffle=False)
+    assert_history(trainer, fitted(regression(make=Forgetful), batch_size=12))
+
+
 def test_a_metric_that_could_not_be_replayed_is_refused():
     class Bypassing(Tracking):
         direct = own.Last
@@ -165,7 +204,8 @@ def test_a_metric_that_keeps_a_variable_of_tensorflow():
     assert_history(trainer, fitted(regression(Legacy), batch_size=12))
 
 
+@pytest.mark.slow
 def test_the_evaluator_gives_what_evaluate_gives(spark):
-    model = regression(*MERGED, own.Variance, *IN_PYTHON)
+    model = regression(*MERGED, *IN_ORDER, *IN_PYTHON)
     found = ModelEvaluator(model, batch_size=5).evaluate(frame(spark, X, Y))
     assert found == pytest.approx(model.evaluate(X, Y, batch_size=5, verbose=0, return_dict=True), rel=1e-4)

@@ -45,7 +45,7 @@ class BaseReplica:
         self.warnings: list[str] = []
         self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
         self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
-        self._updates = UpdateRecorder(engine, self.tally.replayed, lambda: self.records_metrics)
+        self._updates = UpdateRecorder(engine, parts.metric_rules.replays, lambda: self.records_metrics)
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
         known = {id(weight) for weight in model.weights}
         seeds = [variable for variable in model.variables if id(variable) not in known and is_seed(variable)]
@@ -166,7 +166,7 @@ class BaseReplica:
             self._logging_only_the_loss(method),
         ):
             logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))
-        self._updates.end_batch()
+        self._updates.end_batch(rows)
         logs = logs if isinstance(logs, Mapping) else {}
         for mean in self.layout.parts.logged:
             if mean.name in logs:
@@ -195,10 +195,10 @@ class BaseReplica:
 
     def _reset_metrics(self) -> None:
         """Inside a compiled function: put the metrics in the state of no rows."""
-        self.model.reset_metrics()
+        with self._updates.beginning():
+            self.model.reset_metrics()
         for mean in self.layout.parts.logged:
             mean.reset_state()
-        self._updates.begin()
 
     def _metric_state(self, values: np.ndarray, *, counts_records: bool = True) -> np.ndarray:
         """The state that travels, from the `values` of `_metrics` that a compiled call has returned.

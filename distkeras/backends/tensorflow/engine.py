@@ -81,7 +81,7 @@ class GraphEngine(Engine):
     def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
         if parts.auto_jit and model.jit_compile != internals.automatic_jit(model):
             model.jit_compile = not model.jit_compile and _suits_xla(model, parts, binding)
-        if parts.metric_rules.replayed:  # XLA cannot call back into Python
+        if parts.metric_rules.replays:  # XLA cannot call back into Python
             model.jit_compile = False
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 

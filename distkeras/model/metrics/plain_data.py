@@ -47,6 +47,12 @@ class Outline:
 
         return cls.of([list(map(value, args)), {name: value(each) for name, each in kwargs.items()}])
 
+    @classmethod
+    def unpacked(cls, data: bytes) -> tuple[Outline, list[np.ndarray]]:
+        """The reverse of `packed`."""
+        shape, arrays = msgspec.msgpack.decode(data)
+        return cls(shape, []), [_array(*each) for each in arrays]
+
     def filled(self, tensors: Sequence[Any]) -> Any:
         """The value again, with these tensors or arrays in place of its own."""
         return _filled(self.shape, tensors, self.others)
@@ -69,8 +75,8 @@ def packed(value: Any) -> bytes:
 
 
 def unpacked(data: bytes) -> Any:
-    shape, arrays = msgspec.msgpack.decode(data)
-    return _filled(shape, [_array(*each) for each in arrays], [])
+    outline, arrays = Outline.unpacked(data)
+    return outline.filled(arrays)
 
 
 def _outlined(value: Any, tensors: list[Any], others: list[Any]) -> Any:

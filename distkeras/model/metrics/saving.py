@@ -10,7 +10,7 @@ import keras
 
 from distkeras.model import internals
 from distkeras.model.metrics.plain_data import NotPlain, Outline, packed, unpacked
-from distkeras.model.variables import as_array, distinct
+from distkeras.model.variables import as_array, assign, distinct
 
 _WITHOUT_STATE = (keras.Variable, keras.Metric, keras.Layer, keras.Loss, keras.Optimizer, keras.DTypePolicy)
 
@@ -61,6 +61,19 @@ def keeping(metrics: Sequence[keras.Metric]) -> Iterator[None]:
             metric.reset_state()
         for metric, data in before:
             load(metric, data)
+
+
+@contextmanager
+def holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
+    """Give the variables those values for a while."""
+    before = list(map(as_array, variables))
+    try:
+        for variable, value in zip(variables, values, strict=True):
+            assign(variable, as_array(value))
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            assign(variable, value)
 
 
 def _is_code(value: Any) -> bool:

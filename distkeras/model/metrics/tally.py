@@ -28,10 +28,12 @@ class Kind(IntEnum):
     """What an entry holds. No kind is 0, so zeros may pad a state."""
 
     UPDATE = 1  # the arguments of a call of `update_state`
-    BATCH_END = 2  # nothing: it stands between the updates of two batches
-    RESET = 3  # all that a metric holds after `reset_state`
-    SAVED = 4  # all that a metric holds after some updates
-    DROPPED = 5  # nothing: it stands for updates that there was no room for
+    RESET = 2  # nothing: a step has called `reset_state`
+    READ = 3  # the values of the model's variables that the metric reads, from here on
+    BATCH_END = 4  # the number of rows in the batch that the entries before it belong to, as digits
+    FRESH = 5  # all that a metric holds before its first update
+    SAVED = 6  # all that a metric holds after some updates
+    DROPPED = 7  # nothing: it stands for updates that there was no room for
 
 
 class Entry(NamedTuple):
@@ -52,13 +54,20 @@ class Rule(NamedTuple):
     start: np.ndarray  # the values after `reset_state`
 
 
+class Replay(NamedTuple):
+    """A metric that the driver updates."""
+
+    metric: keras.Metric
+    is_savable: bool = False  # whether its whole state is in its variables and in plain data
+    reads: Sequence[Any] = ()  # variables of the model or an optimizer, of which the driver has only old values
+
+
 @dataclass(frozen=True)
 class MetricRules:
     """What a trial has found. A variable that is not named here is a sum that starts from 0."""
 
     rules: Sequence[Rule] = ()
-    replayed: Sequence[keras.Metric] = ()
-    savable: Sequence[keras.Metric] = ()  # those of `replayed` whose whole state is variables and plain data
+    replays: Sequence[Replay] = ()
 
 
 @dataclass(eq=False)
@@ -82,10 +91,11 @@ class Tally:
         for rule in found.rules:
             span = span_of[id(rule.variable)]
             start[span], merges[span], sums[span] = rule.start, rule.merges, rule.merges == SUM
-        for metric in found.replayed:
+        replayed = [replay.metric for replay in found.replays]
+        for metric in replayed:
             for variable in metric.variables:
                 sums[span_of[id(variable)]] = False
-        return cls(start, merges, sums, list(found.replayed))
+        return cls(start, merges, sums, replayed)
 
     def description(self) -> int | list[Any]:
         """Plain data that is equal for two tallies if one can go on from the other's states."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ from distkeras.model.metrics import saving
 from distkeras.model.metrics.plain_data import NotPlain, Outline, packed
 from distkeras.model.metrics.tally import MAXIMUM, MINIMUM, SUM, Rule
 from distkeras.model.variables import as_array, distinct
+from distkeras.seeding import seeded
 
 Update = Callable[[], object]  # updates the metric, always with the same rows
 _MERGES = np.array([SUM, MAXIMUM, MINIMUM])
 _ROUNDING = 16  # units in the last place by which a sum may be off
 _HUGE = 2.0**30  # more rows than a metric would wait for, or stop at
 _MOST_VARIABLES = 8  # that are varied alone
+_GROUPS = 16  # of the variables that a metric can reach; each group is tried as one
 
 
 class Call(NamedTuple):
@@ -72,6 +74,35 @@ def is_savable(metric: keras.Metric, tried: Sequence[Update]) -> bool:
     except Exception:  # the user's code may raise anything
         return False
     return results[0] == results[1]
+
+
+def reads(metric: keras.Metric, tried: Sequence[Update], variables: Sequence[Any]) -> tuple[list[Any], bool]:
+    """Those of some other `variables` that the metric depends on, and whether its `result` reads any itself."""
+
+    def outcome(in_update: Sequence[Any], in_result: Sequence[Any]) -> Any:
+        try:
+            with seeded(0), saving.keeping([metric]):
+                metric.reset_state()
+                with _moved(in_update):
+                    any(map(attempt, tried))
+                with _moved(in_result):
+                    return fingerprint(metric), _result(metric)
+        except Exception:  # the user's code may raise anything
+            return None
+
+    if not variables:
+        return [], False
+    usual, size = outcome((), ()), -(-len(variables) // _GROUPS)
+    groups = [variables[first : first + size] for first in range(0, len(variables), size)]
+    found = [variable for group in groups if outcome(group, group) != usual for variable in group]
+    return found, bool(found) and outcome((), found) != usual
+
+
+def _moved(variables: Sequence[Any]) -> AbstractContextManager[None]:
+    def moved(values: np.ndarray) -> np.ndarray:
+        return np.asarray(-3 * values - 1 if "float" in values.dtype.name else values + 100, values.dtype)
+
+    return saving.holding(variables, [moved(as_array(variable)) for variable in variables])
 
 
 class _Trial:
