@@ -183,10 +183,6 @@ def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[A
     return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
 
 
-def _expanded(columns: Mapping[str, Values]) -> Columns:
-    return {name: expanded(values) for name, values in columns.items()}
-
-
 class _Sample:
     """The first rows of a table."""
 
@@ -217,8 +213,12 @@ class _Sample:
             self._read(Reader(self._formats, self._skip_invalid, self.name))  # raises
         chosen = [common if len(common) else rows[:1] for rows in good]
         columns = {name: values[rows] for (name, (values, _)), rows in zip(decoded.items(), chosen, strict=True)}
-        usable = self._surviving(columns, lambda rows: self._signature.transformed(_expanded(rows)), chosen[0])
-        return _expanded(usable)
+        usable = self._surviving(columns, lambda rows: self._signature.transformed(self._expanded(rows)), chosen[0])
+        return self._expanded(usable)
+
+    def _expanded(self, columns: Mapping[str, Values]) -> Columns:
+        pad_values = self._signature.pad_values or {}
+        return {name: expanded(values, pad_values.get(name)) for name, values in columns.items()}
 
     def reader(self, binding: Binding) -> Reader:
         """Make a reader that pads the open axes that vary, and checks labels unless a function may change them."""
