@@ -217,7 +217,7 @@ class _Sample:
         return self._expanded(usable)
 
     def _expanded(self, columns: Mapping[str, Values]) -> Columns:
-        pad_values = self._signature.pad_values or {}
+        pad_values = (self._signature.pad_values or {}) if self._signature.is_indirect else {}
         return {name: expanded(values, pad_values.get(name)) for name, values in columns.items()}
 
     def reader(self, binding: Binding) -> Reader:
