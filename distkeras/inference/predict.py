@@ -17,7 +17,7 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.data.columns import ragged
 from distkeras.data.columns.decode import Reader
 from distkeras.data.columns.ragged import Values
-from distkeras.data.columns.shapes import extent
+from distkeras.data.columns.shapes import extent, length_ranges
 from distkeras.errors import DataError, ModelError
 from distkeras.inference.broadcast import BroadcastModels
 from distkeras.inference.outputs import arrow_type, as_lists
@@ -47,7 +47,7 @@ class Prediction:
         matches: dict[Any, Match | None] = {}  # a lazy plan has no sample on the driver
         for batch in batches:
             arrays = batch.flatten()
-            shapes = () if signature.is_raw else tuple(map(extent, arrays))
+            shapes = () if signature.is_raw else tuple(extent(length_ranges(array)) for array in arrays)
             if len(batch) and not matches.get(shapes):
                 matches[shapes] = self._match(signature, arrays)
             matched = matches[shapes] if len(batch) else None

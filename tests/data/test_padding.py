@@ -113,6 +113,7 @@ def test_validation_and_evaluation_give_the_mean_of_the_rows_alone(spark):
         assert (evaluated[name], history.epochs[f"val_{name}"][0]) == (wanted, wanted)
 
 
+@pytest.mark.slow
 def test_the_predictor_and_the_evaluator_pad_as_training_does(spark):
     model, data = pooled(), frame(spark, TOKENS, CLASSES).coalesce(1)
     options = {"pad_values": {"features": 9}, "batch_size": 8}

@@ -185,6 +185,12 @@ def a_function_that_cuts_the_first_rows_to_one_length():
 
 
 @case(by_shape=False)
+def crops_that_fit_into_every_row():
+    model = of_tokens(layers.GlobalAveragePooling1D(), masked=False)
+    return built(model, LONG, augment=lambda rows: rows | {"features": rows["features"][:, :200]})
+
+
+@case(by_shape=False)
 def a_mask_in_mixed_precision():
     half = {"dtype": "mixed_bfloat16"}
     return built(of_tokens(layers.Dense(4, **half), layers.GlobalAveragePooling1D(**half)))

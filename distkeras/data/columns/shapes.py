@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 Shape = tuple[int, ...]
 OpenShape = tuple[int | None, ...]  # None stands for any length
+Ranges = tuple[tuple[int | None, int | None], ...]  # each axis's least and greatest length. None without any list
 SPARSE = 0  # the `type` field of a Spark ML vector
 
 
@@ -33,12 +34,16 @@ def leaves(column: pa.Array) -> pa.Array:
     return leaves(column.flatten()) if is_list(column.type) else column
 
 
-def extent(column: pa.Array) -> OpenShape:
-    """The length of the lists at each depth; None where they differ."""
+def length_ranges(column: pa.Array) -> Ranges:
     if not is_list(column.type):
         return ()
     least, most = pc.min_max(pc.list_value_length(column)).as_py().values()
-    return least if least == most else None, *extent(column.flatten())
+    return (least, most), *length_ranges(column.flatten())
+
+
+def extent(ranges: Ranges) -> OpenShape:
+    """The length of the lists at each depth; None where they differ."""
+    return tuple(least if least == most else None for least, most in ranges)
 
 
 def vector_sizes(column: pa.StructArray) -> np.ndarray:

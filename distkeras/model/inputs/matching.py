@@ -22,7 +22,7 @@ from distkeras import checks
 from distkeras.data.binding import Batch, Binding, Columns, row_count, taken
 from distkeras.data.columns.decode import Format, Kind, Reader, decode
 from distkeras.data.columns.ragged import Values, expanded
-from distkeras.data.columns.shapes import OpenShape, extent, is_list
+from distkeras.data.columns.shapes import OpenShape, Ranges, extent, is_list, length_ranges
 from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.data.options import listed
 from distkeras.errors import DataError, ModelError
@@ -30,7 +30,7 @@ from distkeras.model import internals
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
 from distkeras.model.inputs.labels import check_indices
 from distkeras.model.inputs.nesting import as_tensors
-from distkeras.model.inputs.padding import Axis, FirstRows, with_named_pad_values, with_ragged_inputs
+from distkeras.model.inputs.padding import Axis, FirstRows, UnequalAxes, with_named_pad_values, with_ragged_inputs
 from distkeras.model.inputs.signature import Signature
 
 _TRIES = 16
@@ -43,8 +43,8 @@ class Table(Protocol):
 
     def head(self, rows: int) -> list[pa.Array]: ...
 
-    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
-        """For columns of arrays: each axis's length in all the rows, or None where that differs."""
+    def length_ranges(self, columns: Sequence[int]) -> list[Ranges]:
+        """For columns of arrays: each axis's least and greatest length in all the rows."""
 
 
 class CountedTable(Table, Protocol):
@@ -199,10 +199,14 @@ class _Sample:
                 self._formats[column] = format_of(column, array, ports[column], name, indirect=signature.is_indirect)
 
     @cached_property
-    def extents(self) -> dict[str, OpenShape]:
+    def _ranges(self) -> dict[str, Ranges]:
         """On Spark this takes a job, so ask only where the answer matters."""
         indices = [index for index, name in enumerate(self._arrays) if name in self.lists]
-        return dict(zip(self.lists, self._table.extents(indices), strict=True))
+        return dict(zip(self.lists, self._table.length_ranges(indices), strict=True))
+
+    @property
+    def extents(self) -> dict[str, OpenShape]:
+        return {name: extent(ranges) for name, ranges in self._ranges.items()}
 
     def alike_rows(self) -> Columns:
         """Good rows of the commonest shapes. Where no row has them all, each column gives one of its own."""
@@ -252,15 +256,16 @@ class _Sample:
     def first_rows(self, reader: Reader) -> FirstRows:
         return FirstRows(lambda: self._read(reader)[0], partial(self._unequal_axes, reader))
 
-    def _unequal_axes(self, reader: Reader) -> dict[str, list[int]]:
-        """The open axes of each column along which rows differ. If the first rows show all, that takes no job."""
-        found = {}
+    def _unequal_axes(self, reader: Reader) -> UnequalAxes:
+        """The first rows may show that all open axes vary. That is enough, unless a function may even some rows out."""
+        found, is_direct = {}, not (self._signature.is_indirect or self._signature.augment)
         for name in self.lists:
             if axes := [axis for axis, length in enumerate(axes_of(reader.formats[name])) if length is None]:
-                lengths = extent(self._arrays[name])
-                if any(lengths[axis] is not None for axis in axes):
-                    lengths = self.extents[name]
-                found[name] = [axis for axis in axes if lengths[axis] is None]
+                ranges = length_ranges(self._arrays[name])
+                if not is_direct or any(ranges[axis][0] == ranges[axis][1] for axis in axes):
+                    ranges = self._ranges[name]
+                ends = {axis: (ranges[axis][0] or 0, ranges[axis][1] or 0) for axis in axes}
+                found[name] = {axis: (least, most) for axis, (least, most) in ends.items() if least < most}
         return {name: axes for name, axes in found.items() if axes}
 
     def bound(self, columns: Mapping[str, Values], binding: Binding, numbers: np.ndarray | None = None) -> Batch:

@@ -22,6 +22,7 @@ from distkeras.model.inputs.nesting import as_tensors
 from distkeras.seeding import seeded
 
 Axis = tuple[int, int]  # a feed, and an axis of its rows
+UnequalAxes = Mapping[str, Mapping[int, tuple[int, int]]]  # by column and axis: the least and the greatest length
 _ROWS = 8  # that are tried, beside the smallest and the largest of each column
 
 
@@ -30,7 +31,7 @@ class FirstRows:
     """What is known of a table's rows. Each part is computed when it is asked for."""
 
     columns: Callable[[], Mapping[str, Values]]  # a few good rows
-    unequal_axes: Callable[[], Mapping[str, Sequence[int]]]  # by column, over all rows. On Spark it may take a job
+    unequal_axes: Callable[[], UnequalAxes]  # on Spark it may take a job
 
 
 @dataclass(frozen=True)
@@ -166,16 +167,15 @@ def _attempts(binding: Binding, made_up: Iterable[Mapping[str, Values]], trainin
     return found
 
 
-def _resized(row: Columns, axes: Mapping[str, Sequence[int]]) -> Iterator[Columns]:
-    """The row with other lengths along those axes, since the first rows may all have one length."""
+def _resized(row: Columns, axes: UnequalAxes) -> Iterator[Columns]:
+    """The row as short and as long as any in the table, since the first rows may all have one length."""
     if not axes:
         return
-    for factor in (2, 0.5, 0):
+    for end in (min, max):
         resized = dict(row)
         for name, own in axes.items():
-            for axis in own:
-                length = max(int(row[name].shape[1 + axis] * factor), 1)
-                resized[name] = resized[name].take(np.arange(length), 1 + axis, mode="wrap")
+            for axis, lengths in own.items():
+                resized[name] = resized[name].take(np.arange(max(end(lengths), 1)), 1 + axis, mode="wrap")
         yield resized
 
 

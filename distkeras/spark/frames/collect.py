@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyspark.sql import functions as F
 
 from distkeras.data.columns.decode import from_numpy
-from distkeras.data.columns.shapes import OpenShape, extent
+from distkeras.data.columns.shapes import Ranges, length_ranges
 from distkeras.data.options import listed
 from distkeras.errors import DataError
 from distkeras.spark.frames.projection import collect, frame_total, project
@@ -30,8 +30,8 @@ class LocalTable:
     def head(self, rows: int) -> list[pa.Array]:
         return [column.combine_chunks() for column in self.table.slice(0, rows).columns]
 
-    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
-        return [extent(self.table.column(index).combine_chunks()) for index in columns]
+    def length_ranges(self, columns: Sequence[int]) -> list[Ranges]:
+        return [length_ranges(self.table.column(index).combine_chunks()) for index in columns]
 
 
 class LocalData:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from distkeras.data.columns.shapes import OpenShape, extent
+from distkeras.data.columns.shapes import Ranges, length_ranges
 from distkeras.errors import DataError
 from distkeras.spark.frames.schema import as_it_is, readable, unnested
 from distkeras.spark.session.internals import to_arrow
@@ -39,7 +39,7 @@ class Projection:
                 self._heads[rows] = [column.combine_chunks() for column in to_arrow(self.frame.limit(rows)).columns]
         return self._heads[rows]
 
-    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+    def length_ranges(self, columns: Sequence[int]) -> list[Ranges]:
         """One job finds the shortest and the longest array at each depth."""
         bounds: list[list[Column]] = []
         for field in (self.frame.schema[index] for index in columns):
@@ -47,18 +47,19 @@ class Projection:
             for _ in range(unnested(field.dataType)[1]):
                 sizes = F.transform(lists, F.array_size)
                 least, most = F.min(F.array_min(sizes)), F.max(F.array_max(sizes))
-                depths.append(F.when(least == most, least))
+                depths.append(F.struct(least.alias("least"), most.alias("most")))
                 lists = F.flatten(F.array_compact(lists))
             bounds.append(depths)
-        return [tuple(found) for found in self.frame.select(*(F.array(*each) for each in bounds)).collect()[0]]
+        (found,) = self.frame.select(*(F.array(*each) for each in bounds)).collect()
+        return [tuple((axis.least, axis.most) for axis in axes) for axes in found]
 
 
 class FirstRows(Projection):
     """Takes the lengths of arrays from the first rows alone, which saves a job over all of them."""
 
-    def extents(self, columns: Sequence[int]) -> list[OpenShape]:
+    def length_ranges(self, columns: Sequence[int]) -> list[Ranges]:
         arrays = self.head(32)
-        return [extent(arrays[index]) for index in columns]
+        return [length_ranges(arrays[index]) for index in columns]
 
 
 def project(frame: DataFrame, names: Sequence[str], table: str, *, raw: bool = False) -> DataFrame:
