@@ -24,7 +24,7 @@ class OutputPadding:
 
     def removed(self, rows: np.ndarray, outputs: list[np.ndarray]) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Split a batch's rows and outputs into parts, in each of which the outputs have the rows' own lengths."""
-        cuts = {}
+        cuts: dict[tuple[int, int], np.ndarray] = {}
         for index, lengths in enumerate(self._lengths):
             if np.ptp(lengths[rows]):
                 if index not in self._followers:

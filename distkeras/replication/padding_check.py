@@ -148,8 +148,8 @@ class _Check:
         for row in rows:
             for (feed, axis), length in most.items():
                 row[feed] = row[feed][(slice(None),) * (1 + axis) + (slice(int(length)),)]
-            for feed, axis in self._counts.items():
-                row[feed] = np.minimum(row[feed], int(most[axis]))
+            for feed, counted in self._counts.items():
+                row[feed] = np.minimum(row[feed], int(most[counted]))
         groups = grouping.merged(rows)
         return max(groups, key=lambda group: len(group[0])) if limit else min(groups, key=_row_size)
 
@@ -158,7 +158,8 @@ class _Check:
         for feed, axis in self._axes:
             longest = max(self._lengths((feed, axis)))
             shapes[feed][axis] = max(min(longest, 4 * limit + 3) if limit else longest, shapes[feed][axis] + 1)
-        return [feed.padded(*each) for feed, *each in zip(self._binding.feeds, batch, map(tuple, shapes), strict=True)]
+        parts = zip(self._binding.feeds, batch, shapes, strict=True)
+        return [feed.padded(array, tuple(shape)) for feed, array, shape in parts]
 
     def _with_labels(self, batch: Batch) -> Batch:
         """Put a 1 at the start of the labels and weights that are all zero."""

@@ -207,7 +207,7 @@ def _padding_like(feed: Feed, own: np.ndarray, longer: np.ndarray) -> Feed:
         return feed
     depth = max(axis for axis, length in enumerate(feed.shape, 1) if length is None)
     for in_front in (False, True):
-        step = longer[(0, *[0 if in_front else -1] * depth, ...)]
+        step = longer.reshape(-1, *longer.shape[1 + depth :])[0 if in_front else -1, ...]
         value = step.flat[0] if (step == step.flat[0]).all() else step
         found = replace(feed, pad_value=_hashable(np.asarray(value).tolist()), pads_in_front=in_front)
         padded = found.padded(own, longer.shape[1:])
