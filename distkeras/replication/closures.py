@@ -19,6 +19,7 @@ from distkeras.model.inspection import is_from_keras
 
 STATEFUL = (keras.Layer, keras.Metric, keras.Optimizer)
 _PLAIN = {str, bytes, int, float, bool, type(None)}
+_MADE_UP = "namedtuple_"  # the module of the methods that Python writes for a named tuple
 _FAMILIES = ("keras", "tensorflow", "tf", "torch", "jax")  # also with a suffix, as keras_hub has
 _LIBRARIES = {
     *("distkeras", "pyspark", "py4j", "pyarrow", "msgspec", "numpy", "scipy", "pandas", "sklearn", "ml_dtypes"),
@@ -55,7 +56,7 @@ class Uses:
 def is_users(module: str | None) -> bool:
     """Whether a module may be the user's own: it is neither Python's, nor one of the libraries that models use."""
     package = (module or "").partition(".")[0]
-    is_library = package in sys.stdlib_module_names or package in _LIBRARIES
+    is_library = package in sys.stdlib_module_names or package in _LIBRARIES or package.startswith(_MADE_UP)
     is_of_family = package.partition("_")[0] in _FAMILIES and (package in _FAMILIES or is_installed(package))
     return bool(package) and not (is_library or is_of_family)
 

@@ -246,6 +246,12 @@ def test_a_value_that_is_too_large_to_send_is_refused_only_if_it_differs(package
             pickling.loads(changed)
 
 
+@pytest.mark.contract
+def test_a_model_with_only_the_code_of_keras_needs_no_check():
+    (model := classifier()).train_on_batch(X, Y)
+    assert pickling.dump(model, with_modules=True).own_code is None
+
+
 def model_of(code):
     return classifier("sgd", lambda: [code.Scaled()], code.loss)
 
