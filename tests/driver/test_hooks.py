@@ -310,3 +310,19 @@ def test_runs_in_threads_that_share_a_model_do_not_see_each_others_weights():
         together = list(pool.map(run, rates))
     assert [distance(one, run(rate)) for one, rate in zip(together, rates, strict=True)] == [0, 0, 0]
     assert state_of(model) == before
+
+
+@pytest.mark.slow
+def test_a_variable_that_the_workers_count_in_is_merged_before_a_hook_reads_it():
+    def counting(x):
+        rows.assign_add(ops.sum(ops.ones_like(x[:, 0])))
+        return x
+
+    class Counting(layers.Layer):
+        def call(self, x, training=False):
+            return counting(x) if training else x
+
+    rows, seen = keras.Variable(0.0, trainable=False), []
+    reading = AfterSteps(lambda *_: seen.append(float(rows)))
+    train(classifier("sgd", lambda: [Counting()]), reading, **WINDOWED["averaging"])
+    assert seen == [8 * steps for steps in range(1, 13)]

@@ -46,7 +46,9 @@ class Mirror:
         self._agreed_small: list[np.ndarray] | None = None  # the same, if only the small variables have
 
         optimizer, self._first_held = layout.optimizer_variables(), len(layout.counters)
-        held = dict(enumerate(layout.parts.held))
+        state = getattr(prepared.plan.scheme, "state", None)  # what workers that step apart merge with their weights
+        merged = {each.start for each in state.variables if each.part == "counters"} if state else set()
+        held = {place: each for place, each in enumerate(layout.parts.held) if self._first_held + place not in merged}
         keys = [key for key, variable in optimizer.items() if "#" in key and not len(variable.shape)]
         self._places = [place for place, variable in held.items() if math.prod(variable.shape) <= _SMALL]
         self._question = GiveSmallValues([self._first_held + place for place in self._places], keys)
