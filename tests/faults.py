@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from itertools import count
@@ -128,7 +129,8 @@ class Tripwire(keras.layers.Layer):
 
     def call(self, x, training=False):
         trip(self.folder, "start")
-        at_each_run(lambda: trip(self.folder, "step" if training else "validation"))
+        if not any(Path(each.filename).stem == "executor_check" for each in traceback.extract_stack()):  # of the start
+            at_each_run(lambda: trip(self.folder, "step" if training else "validation"))
         return x
 
 
