@@ -8,6 +8,7 @@ from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
 from distkeras.analysis.sweep import sweep
 from distkeras.errors import DistKerasError
+from distkeras.gathering import all_gather
 from distkeras.history.history import History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.session.options import ClusterOptions
@@ -28,6 +29,7 @@ __all__ = [
     "Trainer",
     "adapt",
     "advise",
+    "all_gather",
     "compare",
     "sweep",
 ]

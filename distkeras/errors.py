@@ -1,6 +1,9 @@
 """The errors raised for bad data, bad models and failed runs."""
 
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 _LONGEST_TEXT = 100_000
 
@@ -51,3 +54,11 @@ def error_from(who: str, name: str | None, text: str) -> DistKerasError:
         if kind.__name__ == name:
             return kind(text)
     return RunError(f"{who} raised an exception:\n\n{text}")
+
+
+def settle(call: Callable[[], Any], future: Future[Any]) -> None:
+    """Make the call, and give its result or its exception to the future."""
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)

@@ -19,17 +19,10 @@ if TYPE_CHECKING:
 
     from distkeras.model.metrics.tally import Tally
     from distkeras.model.optimizers.lr_scaling import ScaledRate
-    from distkeras.model.step import OwnStep
 
 
+Waiting = Callable[[], AbstractContextManager[Any]]
 Outputs = dict[int | str, np.ndarray]  # the flat outputs by position and, if the model returns a dict, by key too
-
-
-@dataclass(frozen=True)
-class Gradient:
-    dense: np.ndarray  # flat
-    embeddings: Sequence[SparseGradient] = ()  # of the embeddings that the optimizer steps whole
-    tables: Sequence[SparseGradient] = ()  # of those that it steps a row at a time
 
 
 @dataclass(frozen=True)
@@ -42,26 +35,17 @@ class Steps:
     count: int
 
 
-@dataclass(frozen=True)
-class Portion:
-    """How much of the combined batch a replica's batch is."""
-
-    rows: float
-    divisors: np.ndarray | None = None  # its own and all replicas' together, if `GradientReplica.measures`
-    all_divisors: np.ndarray | None = None
-
-
 class Replica(Protocol):
     """The compiled functions of a model, and the state that is a worker's own.
 
-    The trainable weights are not part of that state: each call is given them, as one flat array.
+    Only a `SplitReplica` keeps the trainable weights. Any other is given them in each call, as one flat array.
     """
 
-    warnings: list[str]
     metrics_size: int
     tally: Tally
     scaled_rate: ScaledRate | None
     jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape
+    is_eager: bool
     no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
@@ -89,8 +73,8 @@ class Replica(Protocol):
     def place_rate(self, steps: range, epoch_steps: int) -> None:
         """Tell the `scaled_rate` which steps of the run come next."""
 
-    def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
-        """The variables in which one worker's replica differs from another's: the model's, and the optimizer's."""
+    def variables(self) -> list[Any]:
+        """The variables in which one worker's replica differs from another's."""
 
 
 class LocalReplica(Replica, Protocol):
@@ -103,64 +87,101 @@ class LocalReplica(Replica, Protocol):
         """Move the optimizer's count of steps, which its schedule follows."""
 
 
-class GradientReplica(Replica, Protocol):
-    """Takes gradients in one call, and applies the optimizer in another."""
+class Collectives(Protocol):
+    """The other workers, as a step of AllReduce calls them. All make the same calls, in the same order.
 
-    sliced: bool  # whether it holds the optimizer's state for one slice of the weights, rather than for all
-    measures: bool  # whether what the loss is divided by depends on the values in a batch
-    moment: Moment | None  # what its optimizer takes of an id's rows in a sparse gradient, beside their sum
-    lengths: list[int]  # the number of ids of each embedding in `Gradient.embeddings`
+    A worker that has no rows takes the step on stand-in rows. What it gives is left out.
+    """
 
-    def divisors(self, batch: Batch | None) -> np.ndarray: ...
+    rank: int
+    rows: list[int]  # of each worker, in this step
 
-    def gradient(
-        self, weights: np.ndarray, rows: RowSet, batch: Batch, portion: Portion
-    ) -> tuple[Gradient, np.ndarray, float]:
-        """This replica's part of the combined gradient, the state of its metrics, and its loss."""
+    def meet(self, site: int, flags: np.ndarray) -> np.ndarray:
+        """Raise unless all workers are at the same `site` of their steps. Returns the maximum of their flags."""
 
-    def no_gradient(self) -> Gradient:
-        """The gradient of a replica that has no rows in this step."""
+    def merge(self, how: Merge, values: np.ndarray) -> np.ndarray:
+        """Merge the workers' flat values."""
 
-    def apply(self, weights: np.ndarray, gradient: Gradient) -> None:
-        """Take one step of the optimizer, in place. Only if not `sliced`."""
+    def gather(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Give this worker's rows of some arrays, and get those of the combined batch, in its order."""
 
-    def apply_slice(self, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """Return a slice of the weights, padded to full length, after one step. Only if `sliced`."""
+    def own_rows(self, array: np.ndarray) -> np.ndarray:
+        """This worker's rows of an array that has the combined batch's."""
+
+    def scatter(self, array: np.ndarray) -> np.ndarray:
+        """Like `own_rows`, of the sum of the workers' arrays."""
+
+    def reduce_scatter(self, name: str, gradient: np.ndarray) -> np.ndarray:
+        """This worker's slice of the summed gradient, padded to the longest. `name` tells gradients apart."""
+
+    def all_gather(self, name: str, own: np.ndarray, size: int) -> np.ndarray:
+        """Every worker's slice, as one vector of that size."""
+
+    def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
+        """The whole of the summed gradient."""
+
+    def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
+        """Add up the gradient of a look-up that all workers make alike. One gets the sum, and the others no rows."""
+
+    def embeddings(
+        self, gradients: Sequence[SparseGradient], lengths: Sequence[int], moment: Moment | None
+    ) -> list[SparseGradient]:
+        """Combine sparse gradients for all workers. See `embeddings.gradients.combined`."""
+
+    def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
+        """Give the gradients of those tables to the rows' owners, and get those of this worker's rows."""
+
+    def ask_for(self, wanted: RowSet) -> list[np.ndarray]:
+        """Ask the owners for those rows. Returns, for each table, the ids that this worker is asked for."""
+
+    def answer(self, rows: Sequence[np.ndarray]) -> list[SparseGradient]:
+        """Give the rows that this worker was asked for, and get the ids and the rows that it asked for."""
+
+
+class SplitReplica(Replica, Protocol):
+    """Takes the model's step together with its peers, so that all end with the weights of the combined batch.
+
+    The weights stay in the backend from step to step.
+    """
+
+    owns_rows: bool  # whether each row of a table is stepped by its owner alone
+    can_be_shared: bool  # whether several workers' steps can be under way on it at once, each with its own variables
+
+    def weights(self, rows: RowSet | None = None) -> np.ndarray:
+        """The flat weights, or the gathered weights of `rows`."""
+
+    def set_weights(self, rank: int, weights: np.ndarray, rows: RowSet | None = None) -> None: ...
+
+    def step(
+        self, groups: Sequence[Batch], peers: Collectives, waiting: Waiting = nullcontext
+    ) -> tuple[np.ndarray, float]:
+        """Step on a batch, on the `groups` of a batch that runs by shape, or on no rows.
+
+        Returns this worker's part of the metrics' state, and its loss. It calls its peers inside `waiting`.
+        """
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
-        """The sliced optimizer's state. Per-weight arrays are flat, under keys such as "momentum/"."""
+        """The sliced optimizers' state. Per-weight arrays are flat, under keys such as "momentum/"."""
 
     def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
-        """Take this worker's slice out of the state of a whole optimizer."""
+        """Take this worker's slices out of the state of whole optimizers."""
 
 
-class Peers(Protocol):
-    """The other workers, in the middle of a step. All make the same calls; `site` tells one call from another."""
+@dataclass(frozen=True)
+class Team:
+    """What a `SplitReplica` must know of its run."""
 
-    @property
-    def fraction(self) -> float:
-        """This worker's part of the step's rows. What a worker without rows gives is left out."""
-
-    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray: ...
-
-    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
-        """Every worker's values, end to end."""
-
-
-class SteppingReplica(Replica, Protocol):
-    """Takes the model's own step together with its peers, so that all end with the same weights."""
-
-    def step(self, weights: np.ndarray, batch: Batch | None, peers: Peers) -> Steps: ...
+    workers: int
+    compresses: bool = False
+    is_shared: bool = False  # whether other workers of the process take their steps while this one waits
+    is_eager: bool = False  # whether to compile nothing, whatever the model says
 
 
 class Replicas(Protocol):
     """One model, as whichever kind of replica its worker needs. Ask for one only."""
 
     def local(self) -> LocalReplica: ...
-    def gradient(self, workers: int) -> GradientReplica: ...
-
-    def stepping(self, own: OwnStep, *, eager: bool = False) -> SteppingReplica:
-        """If `eager`, it calls its peers from the thread that called it."""
+    def split(self, team: Team) -> SplitReplica: ...
 
 
 class Objects(Protocol):

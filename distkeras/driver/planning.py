@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import gc
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import keras
 
-from distkeras import backends
 from distkeras.arrays import SPILL_FROM
 from distkeras.data.binding import Binding
 from distkeras.data.partitioning import RowAssignment
 from distkeras.driver.separate_steps import with_state
 from distkeras.driver.spec import DEFAULT_BATCH, RunSpec
-from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle
+from distkeras.driver.tables import row_wise_tables
+from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_stateless
@@ -24,16 +25,15 @@ from distkeras.model.inputs.matching import Table, Tables
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
 from distkeras.model.optimizers.traits import leaf_optimizers
+from distkeras.proof.search import Proof, prove
 from distkeras.replication import pickling
-from distkeras.replication.build import build, continue_optimizers
-from distkeras.replication.clone import Copy, new_optimizer
-from distkeras.replication.verify import Checked, check
+from distkeras.replication.build import Built, build, continue_optimizers
+from distkeras.replication.clone import Copy
+from distkeras.replication.verify import check
 from distkeras.seeding import seeded
+from distkeras.workers.allreduce import AllReduceScheme
 from distkeras.workers.executor_check import Expected
-from distkeras.workers.plan import Plan
-
-_ROW_WISE_FROM = 2**16  # weights; a smaller table is quicker to take whole
-_WORTH_SAYING_FROM = 2**20
+from distkeras.workers.plan import Plan, Scheme
 
 
 @dataclass(frozen=True)
@@ -61,37 +61,30 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         internals.own_default_seeds(spec.seed),
         keras.saving.custom_object_scope(dict(spec.custom_objects or {})),
     ):
-        has_rest = assignment.training_rows % assignment.step_rows or assignment.validation_rows % spec.batch_size
-        is_uneven = has_rest or assignment.step_rows % workers
-        full = None if is_uneven or spec.skip_invalid or spec.min_share < 1 else spec.batch_size
-        methods = ["train_step", "test_step"] if assignment.validation_rows else ["train_step"]
-        built = build(tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid, batch_rows=full)
+        built = _built(spec, tables, named, assignment)
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
-        checked = check(spec.model, spec.given, built, spec.batch_size, combines=combines)
+        checked = check(spec.model, spec.given, built, built.match.binding.rows or spec.batch_size)
         if len(checked.sent.archive) >= SPILL_FROM:
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
-        row_wise, dense_notes = _row_wise_tables(spec, checked, built.match.binding)
-        scheme, state_notes = with_state(spec.scheme, checked.layout, checked.sent, built.match, workers)
+        row_wise, dense_notes = row_wise_tables(spec, checked, built.match.binding)
+        scheme, binding, proof = spec.scheme, built.match.binding, None
+        if combines or binding.by_shape:
+            proof = prove(checked, built.match, row_wise, assignment if combines else None)
+        scheme, state_notes = with_state(scheme, checked.layout, checked.sent, built.match, workers)
         expected = None if simulated else Expected.of(checked.sent, built.match)
-    if combines and checked.own_step and spec.scheme.compression:
-        warnings.warn(
-            "This model's workers exchange in the middle of a step, as for a `train_step` of your own or synchronized "
-            "BatchNormalization. That is not compressed. AveragingTrainer and DiLoCo compress any model's exchange.",
-            stacklevel=2,
-        )
-    if combines and not built.match.binding.rows and any(feed.pads for feed in built.match.binding.feeds):
-        assignment = replace(assignment, validation_batch=assignment.step_rows)  # to be padded as in training
+    if combines and proof:
+        scheme, binding, assignment = _in_proven_way(proof, scheme, binding, assignment)
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
     sent, scaled = checked.sent, _rate_scaling(spec, checked.layout, workers)
     plan = Plan(
         scheme,
         assignment,
-        built.match.binding,
+        binding,
         *readers,
         recipe=sent.recipe,
-        own_step=checked.own_step,
+        split=proof.split if proof else None,
         tables=row_wise,
         scaling=scaled,
         warms_up=spec.is_compared and not simulated,
@@ -99,6 +92,40 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
     )
     notes = [("dense", text) for text in dense_notes] + [("state", text) for text in state_notes]
     return Prepared(plan, sent.archive, built.copy, checked.layout, notes)
+
+
+def _built(spec: RunSpec, tables: Tables, named: Mapping[str, Table], assignment: RowAssignment) -> Built:
+    """Some code must know the size of its batches. It is told a worker's if that is fixed, or else the combined one."""
+    methods = ["train_step", "test_step"] if assignment.validation_rows else ["train_step"]
+    attempt = partial(build, tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid)
+    combined = assignment.step_rows
+    is_full = not (assignment.training_rows % combined or spec.skip_invalid or spec.min_share < 1)
+    is_even = is_full and not (combined % assignment.workers or assignment.validation_rows % spec.batch_size)
+    try:
+        return attempt(batch_rows=spec.batch_size if is_even else None)
+    except ModelError:
+        if (
+            spec.scheme.combines
+            and is_full
+            and combined > spec.batch_size
+            and not assignment.validation_rows % combined
+        ):
+            with suppress(ModelError):
+                return attempt(batch_rows=combined)
+        raise
+
+
+def _in_proven_way(
+    proof: Proof, scheme: Scheme, binding: Binding, assignment: RowAssignment
+) -> tuple[Scheme, Binding, RowAssignment]:
+    """Settle how AllReduce takes its step. Where the size of a batch matters, it validates on `fit`'s batches too."""
+    assert isinstance(scheme, AllReduceScheme)
+    as_fit = replace(assignment, validation_batch=assignment.step_rows)
+    if proof.split is None:
+        warnings.warn(proof.warning, stacklevel=2)
+        return replace(scheme, is_whole=True), replace(binding, rows=binding.rows and assignment.step_rows), as_fit
+    matters = proof.batch_matters or any(feed.pads for feed in binding.feeds)
+    return scheme, binding, as_fit if matters and not binding.rows else assignment
 
 
 def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
@@ -115,46 +142,6 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
         combined = combined or workers * spec.batch_size
     dealt = RowAssignment(*rows, workers, spec.batch_size, spec.shuffle, spec.seed, spec.split_seed)
     return replace(dealt, global_batch_size=combined)
-
-
-def _row_wise_tables(spec: RunSpec, checked: Checked, binding: Binding) -> tuple[tuple[int, ...], list[str]]:
-    """The places of the embeddings that are trained a row at a time, and a note on what each large other costs."""
-    layout, lazy = checked.layout, spec.sparse_updates
-    layers = {
-        place: layer
-        for place, layer in embedding_layers(layout).items()
-        if lazy or layer.input_dim * layer.output_dim >= _ROW_WISE_FROM
-    }
-    if not layers:
-        return (), []
-    if checked.own_step:
-        obstacles = dict.fromkeys(layers, "the model's step does more than take one gradient")
-    else:
-        obstacles = _obstacles(spec, layout, binding, layers)
-    notes = []
-    for place, layer in layers.items():
-        variable = layout.trainable.variables[place]
-        size = math.prod(variable.shape)
-        cost = f"all {size * (8 if variable.dtype == 'float64' else 4) / 1e6:.3g} MB of embedding {layer.name!r}"
-        if place in obstacles and (lazy or size >= _WORTH_SAYING_FROM):
-            notes.append(f"Every step goes over {cost}, because {obstacles[place]}.")
-        elif spec.scheme.dense_because and size >= _WORTH_SAYING_FROM:
-            notes.append(f"Every exchange moves {cost}, because {spec.scheme.dense_because}.")
-    return tuple(place for place in layers if place not in obstacles), notes
-
-
-def _obstacles(spec: RunSpec, layout: ModelLayout, binding: Binding, layers: dict) -> dict[int, str]:
-    own = layout.model.optimizer
-    adapted = spec.scheme.adapt_optimizer(new_optimizer(own)) if spec.scheme.adapt_optimizer else own
-    found = {
-        place: layer_obstacle(layer, layout.trainable.dtype)
-        or optimizer_obstacle(adapted, layer.embeddings, lazy=spec.sparse_updates)
-        for place, layer in layers.items()
-    }
-    if rest := [place for place, obstacle in found.items() if not obstacle]:
-        in_step = backends.load().engine.row_obstacles(layout.model, [layers[place] for place in rest], binding)
-        found |= dict(zip(rest, in_step, strict=True))
-    return {place: obstacle for place, obstacle in found.items() if obstacle}
 
 
 def _rate_scaling(spec: RunSpec, layout: ModelLayout, workers: int) -> Scaling | None:

@@ -25,27 +25,40 @@ class OwnedRows:
 
     def fetch(self, weights: np.ndarray, wanted: RowSet) -> None:
         """Bring those rows of `weights` up to date."""
-        exchange, tables = self._exchange, [table.within(weights) for table in self.tables]
-        if not tables or exchange.workers == 1:
-            return
+        if self.tables and self._exchange.workers > 1:
+            tables = [table.within(weights) for table in self.tables]
+            given = [table.take(ids, 0) for table, ids in zip(tables, self.ask_for(wanted), strict=True)]
+            for table, (ids, rows) in zip(tables, self.answer(given), strict=True):
+                table[ids] = rows
+
+    def ask_for(self, wanted: RowSet) -> list[np.ndarray]:
+        """The first half of `fetch`. Returns the ids that the other workers ask this one for, in each table."""
+        exchange, count = self._exchange, len(self.tables)
         by_table = [[ids[part].astype(ID) for part in self._by_owner(ids)] for ids in wanted.ids]
         asking = list(zip(*by_table, strict=True))
-        asking[exchange.rank] = (np.zeros(0, ID),) * len(tables)
-        asked = [unpacked(message, [ID] * len(tables)) for message in exchange.all_to_all(list(map(packed, asking)))]
-        answers = [packed([table.take(ids, 0) for table, ids in zip(tables, each, strict=True)]) for each in asked]
-        for each, message in zip(asking, exchange.all_to_all(answers), strict=True):
-            for table, ids, rows in zip(tables, each, unpacked(message, [weights.dtype] * len(tables)), strict=True):
-                table[ids] = rows.reshape(-1, table.shape[1])
+        asking[exchange.rank] = (np.zeros(0, ID),) * count
+        asked = [unpacked(message, [ID] * count) for message in exchange.all_to_all(list(map(packed, asking)))]
+        self._asking = [np.concatenate(ids).astype(np.int64) for ids in zip(*asking, strict=True)]
+        self._ends = np.cumsum([list(map(len, each)) for each in asked], axis=0).T
+        return [np.concatenate(ids).astype(np.int64) for ids in zip(*asked, strict=True)]
 
-    def hand_in(self, gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
-        """Send the rows of each table's gradient to their owners. Returns all that are for this worker's rows."""
+    def answer(self, given: Sequence[np.ndarray]) -> list[SparseGradient]:
+        """The second half: give the rows of those ids. Returns the ids that this worker asked for, and their rows."""
+        by_table = [np.split(rows, ends[:-1]) for rows, ends in zip(given, self._ends, strict=True)]
+        messages = self._exchange.all_to_all([packed(for_one) for for_one in zip(*by_table, strict=True)])
+        arrived = zip(*(unpacked(message, [rows.dtype for rows in given]) for message in messages), strict=True)
+        found = zip(self.tables, self._asking, arrived, strict=True)
+        return [(ids, np.concatenate(parts).reshape(-1, table.width)) for table, ids, parts in found]
+
+    def hand_in(self, gradients: Sequence[SparseGradient], tables: Sequence[int] | None = None) -> list[SparseGradient]:
+        """Send the gradients of those `tables`, or of all, to the rows' owners. Returns those of this worker's rows."""
         if not gradients or self._exchange.workers == 1:
             return list(gradients)
         by_table = [[(ids[part], rows[part]) for part in self._by_owner(ids)] for ids, rows in gradients]
         messages = [_encoded(for_owner) for for_owner in zip(*by_table, strict=True)]
         own = _joined(self._exchange.all_to_all(messages), like=gradients)
-        for unpublished, (ids, _) in zip(self._unpublished, own, strict=True):
-            unpublished[ids] = True
+        for table, (ids, _) in zip(tables or range(len(own)), own, strict=True):
+            self._unpublished[table][ids] = True
         return own
 
     def publish(self, weights: np.ndarray) -> None:

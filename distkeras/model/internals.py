@@ -5,8 +5,8 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -221,35 +221,6 @@ def directions(model: keras.Model) -> dict[str, bool]:
     return {"loss": False} | {name: direction == "up" for name, direction in known.items() if direction}
 
 
-def has_added_loss(layer: keras.Layer) -> bool:
-    """Whether the layer's last call gave anything to `add_loss`. A stateless call leaves only its id."""
-    return bool(layer._losses or layer._loss_ids)
-
-
-@cache
-def sums_activity() -> bool:
-    """Early releases of Keras do not divide an activity penalty by the number of rows. Call it outside any trace."""
-    layer = keras.layers.ActivityRegularization(l1=1.0, name="probe")
-    layer(keras.ops.ones((2, 1)))
-    return float(layer.losses[0]) > 1.5
-
-
-@contextmanager
-def dividing_activity(model: keras.Model, divisor: Callable[[Any], Any]) -> Iterator[None]:
-    """Where Keras sums a layer's penalty, divide it by `divisor(output)`."""
-
-    def divided(penalty: Callable[[Any], Any], output: Any) -> Any:
-        value = penalty(output)
-        return value / keras.ops.cast(divisor(output), value.dtype)
-
-    with ExitStack() as stack:
-        if sums_activity():
-            for layer in all_layers(model):
-                if (penalty := layer.activity_regularizer) is not None:
-                    stack.enter_context(patched(layer, "activity_regularizer", partial(divided, penalty)))
-        yield
-
-
 def takes_training(layer: keras.Layer) -> bool:
     return layer._call_has_training_arg
 
@@ -264,13 +235,27 @@ def mask_of(tensor: Any) -> Any:
 
 
 def set_mask(tensor: Any, mask: Any) -> None:
-    set_keras_mask(tensor, mask)
+    if mask is not None:
+        set_keras_mask(tensor, mask)
+
+
+def compiled_losses(model: keras.Model) -> list[keras.Loss]:
+    return [term.loss for term in _loss_terms(model)]
+
+
+def _loss_terms(model: keras.Model) -> list[Any]:
+    """There are none before the compiled loss is first called, which a step of one's own may never do."""
+    return (model._compile_loss and model._compile_loss._flat_losses) or []
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
+    return model._compile_metrics.metrics if model._compile_metrics else []
 
 
 @contextmanager
 def intercepted_losses(model: keras.Model, intercept: Callable[..., Any]) -> Iterator[None]:
     """Have the model call `intercept(index, loss, y_true, y_pred, sample_weight)` for each compiled loss."""
-    terms = getattr(model._compile_loss, "_flat_losses", None) or []  # a step of one's own may never build them
+    terms = _loss_terms(model)
     original = list(terms)
     for index, term in enumerate(original):
         terms[index] = term._replace(loss=lambda *args, i=index, loss=term.loss: intercept(i, loss, *args))
@@ -280,9 +265,9 @@ def intercepted_losses(model: keras.Model, intercept: Callable[..., Any]) -> Ite
         terms[:] = original
 
 
-def set_moments(layer: keras.layers.BatchNormalization, moments: Callable[[Any, Any, list[int]], Any]) -> None:
-    """Have the layer take a batch's mean and variance from `moments(inputs, mask, axes)`."""
-    vars(layer)["_moments"] = lambda inputs, mask: moments(inputs, mask, list(layer._reduction_axes))
+def taking_moments(layer: keras.Layer, moments: Callable[[Any, Any, list[int]], Any]) -> AbstractContextManager[None]:
+    """Inside, a BatchNormalization takes a batch's mean and variance from `moments(inputs, mask, axes)`."""
+    return patched(layer, "_moments", lambda inputs, mask: moments(inputs, mask, list(layer._reduction_axes)))
 
 
 @contextmanager

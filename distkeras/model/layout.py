@@ -81,6 +81,17 @@ class ModelLayout:
             for key, variable in state_variables(optimizer, self.trainable.variables).items()
         }
 
+    def applied_by(self, key: str) -> list[int]:
+        """The places of the trainable weights that the optimizer with such a key of its state is applied to."""
+        index, is_numbered, _ = key.partition(":")
+        own = self.optimizers[int(index)] if is_numbered else self.model.optimizer
+        places = {id(variable): place for place, variable in enumerate(self.trainable.variables)}
+        return [places[id(each)] for optimizer, known in self.parts.optimizers if optimizer is own for each in known]
+
+    def step_metrics(self) -> list[keras.Metric]:
+        """Every metric that a step may update."""
+        return distinct([*internals.all_metrics(self.model), *self.parts.logged])
+
     def optimizer_bytes(self) -> int:
         variables = [variable for optimizer in self.optimizers for variable in optimizer.variables]
         return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)

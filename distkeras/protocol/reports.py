@@ -101,7 +101,6 @@ class Ready(Message, frozen=True):
 
     training: Rows
     validation: Rows
-    warnings: list[str]
     endpoint: str  # where its peers reach it, if they need to
     skipped: np.ndarray  # see `Share.skipped_places`
 

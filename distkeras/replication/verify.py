@@ -1,43 +1,47 @@
-"""Checks before a run, on a few real rows, that a replica is the caller's model and that a batch can be split."""
+"""Checks before a run, on a few real rows, that a replica is the caller's model."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 
+from distkeras import backends
 from distkeras.arrays import release_spilled, spilled
 from distkeras.errors import ModelError
 from distkeras.model import internals
-from distkeras.model.checks import needs_own_compile, stateful_layers, synchronized_layers
+from distkeras.model.checks import needs_own_compile, stateful_layers
 from distkeras.model.inputs.nesting import as_tensors
-from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.internals import rate_schedule
 from distkeras.model.optimizers.traits import leaf_optimizers
-from distkeras.model.step import OwnStep
-from distkeras.model.variables import distinct, is_seed, name_of
-from distkeras.replication.batch_dependence import ROWS, Split, differ, split, values_of
+from distkeras.model.variables import as_array, distinct, is_seed, name_of
 from distkeras.replication.build import Built
 from distkeras.replication.clone import SentModel, receive, send, variables_among
 from distkeras.replication.trial_step import Observation, Subject
+
+_ROWS = 5
 
 
 @dataclass(frozen=True)
 class Checked:
     layout: ModelLayout  # of the driver's copy
     sent: SentModel
-    own_step: OwnStep | None  # if AllReduce cannot take the plain way
+    row_values: Mapping[int, float]  # for a layer's place, how many values it puts out for each row
+    written: frozenset[int]  # what the step writes beside applying optimizers, by place in `layout.writable`
+    sparse: frozenset[int]  # the same for the weights that the model's optimizer gets a sparse gradient for
 
 
-def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int, *, combines: bool) -> Checked:
-    """Pickle the model for the workers and check it. If `combines`, their step must be that of the combined batch."""
+def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int) -> Checked:
+    """Pickle the model for the workers, and check that they will get the same model."""
     binding, example = built.match.binding, built.match.example
     is_fixed = binding.rows or stateful_layers(original)
-    rows = batch_size if is_fixed else ROWS
+    rows = batch_size if is_fixed else _ROWS
     batch = [array.take(range(rows), 0, mode="wrap") for array in example]
     data = as_tensors(binding, batch)
     callers = _callers(original, given, built)
@@ -58,22 +62,29 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
         if difference and _repeats(callers, expected, data):
             raise _refusal(difference)
 
-    apart, written = Split(), found.written if isinstance(found, Observation) else {}
-    if isinstance(found, Exception):
-        apart = Split([f"The model could not be checked, as a step on {rows} rows raised: {found}"])
-    elif combines:
-        apart = split(replica, binding, example, len(own.writable))
-    for text in apart.warnings:
-        warnings.warn(text, stacklevel=2)
-    is_plain = not (
-        overrides(original, "train_step")
-        or any(place < len(own.trainable.variables) for place in written)
-        or any(weight.overwrite_with_gradient for weight in own.trainable.variables)
-        or apart.merges
-        or original.run_eagerly
-        or synchronized_layers(original)
-    )
-    return Checked(layout, sent, None if is_plain else OwnStep(apart.merges))
+    seen = found if isinstance(found, Observation) else Observation()
+    sizes = {place: sum(math.prod(filter(None, t.shape)) for t in each) / rows for place, each in seen.outputs.items()}
+    sparse = {id(variable) for gradient, variable in seen.gradients if backends.load().engine.sparse_parts(gradient)}
+    sparse &= {id(each) for one, applied in own.parts.optimizers if one is own.model.optimizer for each in applied}
+    places = frozenset(place for place, variable in enumerate(own.writable) if id(variable) in sparse)
+    return Checked(layout, sent, sizes, frozenset(seen.written) & frozenset(range(len(own.writable))), places)
+
+
+def _differ(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Whether the two sides, each as one vector, differ by more than rounding."""
+    pairs = [(as_array(this), as_array(that)) for this, that in zip(these, those, strict=False)]
+    if len(these) != len(those) or any(this.shape != that.shape for this, that in pairs):
+        return True
+    if all(np.array_equal(*pair) for pair in pairs):
+        return False
+    gap = size = 0.0
+    for this, that in pairs:
+        if "float" in this.dtype.name:
+            this, that = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (this, that))
+            gap, size = gap + np.square(this - that).sum(), size + np.square(this).sum() + np.square(that).sum()
+        elif not np.array_equal(this, that):
+            return True
+    return bool(gap**0.5 > 5e-4 * size**0.5 + 1e-6)
 
 
 def _seeds(layout: ModelLayout) -> list[Any]:
@@ -118,24 +129,25 @@ def _repeats(subject: Subject, first: Observation, data: Any) -> bool:
 def _differences(this: Subject, expected: Observation, that: Subject, found: Observation) -> Iterator[str]:
     layers = internals.all_layers(that.model)
     for place, outputs in expected.outputs.items():
-        if differ(outputs, found.outputs.get(place, [])):
+        if _differ(outputs, found.outputs.get(place, [])):
             yield f"layer {layers[place].name!r} gives other outputs"
-    if differ([expected.loss], [found.loss]):
+    if _differ([expected.loss], [found.loss]):
         yield "the loss is another"
     if len(expected.gradients) != len(found.gradients):
         yield f"it trains {len(found.gradients)} weights, and the model {len(expected.gradients)}"
     for (gradient, variable), (other, copy) in zip(expected.gradients, found.gradients, strict=False):
-        if differ(_update(gradient, variable), _update(other, copy)):
+        if _differ(_update(gradient, variable), _update(other, copy)):
             yield f"weight {name_of(variable)!r} gets another update"
     leaves = (leaf_optimizers(*(optimizer for optimizer, _ in each.optimizers)) for each in (this, that))
     for own, other in zip(*leaves, strict=False):
-        if differ(_rates(own), _rates(other)):
+        if _differ(_rates(own), _rates(other)):
             yield f"optimizer {own.name!r} has another learning rate"
 
 
 def _update(gradient: Any, variable: Any) -> list[Any]:
     constrained = [variable.constraint(variable * 3 - 1)] if getattr(variable, "constraint", None) else []
-    return [values_of(gradient), *constrained]
+    sparse = backends.load().engine.sparse_parts(gradient)
+    return [sparse[1] if sparse else gradient, *constrained]
 
 
 def _rates(optimizer: keras.Optimizer) -> Sequence[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -83,6 +84,9 @@ class SimulatedEnvironment:
 
     def validates(self) -> None:
         self.passing(Moment.VALIDATION)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def now(self) -> float:
         return self._fabric.scheduler.now

@@ -106,10 +106,10 @@ class SimulatedLauncher:
 
     def _work(self, process: SimulatedEnvironment) -> None:
         rank, assignment, (training, validation) = process.rank, self._plan.assignment, self._shares
-        replicas, own_step = ReplicaViews(self._replicas, process, assignment.batch_size), self._plan.own_step
+        replicas = ReplicaViews(self._replicas, process, assignment.batch_size)
         with suppress(Dismissed):
             process.passing(Moment.START)
-            context = WorkerContext(rank, assignment, process, replicas, training[rank], validation[rank], own_step)
+            context = WorkerContext(rank, assignment, process, replicas, training[rank], validation[rank])
             self._plan.scheme.worker(context).run()
 
 

@@ -49,15 +49,13 @@ class Exchange(ABC):
     @abstractmethod
     def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
-    def reduce_scatter(
-        self, vector: np.ndarray, merge: Merge | None = None, out: np.ndarray | None = None
-    ) -> np.ndarray:
+    def reduce_scatter(self, vector: np.ndarray, merge: Merge | None = None) -> np.ndarray:
         """Send each slice to its owner. Returns this worker's, merged, and padded with zeros to the longest.
 
         By default the slices are added up, in the order of the workers, so that a seed repeats.
         """
         parts = [vector[part] for part in slices(len(vector), self.workers)]
-        merged = aligned_empty(parts[0].shape, vector.dtype) if out is None else out
+        merged = aligned_empty(parts[0].shape, vector.dtype)
         own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
         padding[:] = 0
         for span in rounds(len(merged)):

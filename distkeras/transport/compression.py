@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 from ml_dtypes import bfloat16
 
-from distkeras.arrays import aligned_empty, all_finite, slices
+from distkeras.arrays import aligned_empty, aligned_zeros, all_finite, slices
 from distkeras.protocol.snapshots import Arrays
 from distkeras.transport.collectives import Exchange, rounds
 
@@ -51,21 +50,36 @@ class CompressedExchange:
         self._exchange, self._kind = exchange, kind
         self.left_out: Arrays = {}
 
-    def summed(self, vector: np.ndarray, update: Callable[[np.ndarray], np.ndarray] = lambda own: own) -> np.ndarray:
-        """The sum of `vector`, the same at every worker. Each owner applies `update` to its slice of it first."""
-        exchange = self._exchange
-        spans, outgoing = slices(len(vector), exchange.workers), vector + self.left_out.get("sent", 0)
-        parts = [outgoing[span] for span in spans]
-        total = np.zeros_like(parts[exchange.rank])
+    def summed(self, vector: np.ndarray) -> np.ndarray:
+        """The sum of `vector`, the same at every worker."""
+        result = aligned_empty(vector.shape, vector.dtype)
+        self.all_gather_into(self.reduce_scatter(vector), result)
+        return result
+
+    def reduce_scatter(self, vector: np.ndarray, name: str = "") -> np.ndarray:
+        """As that of `Exchange`. `name` keeps the errors of different vectors apart."""
+        exchange, outgoing = self._exchange, self._with_error(vector, f"{name}sent")
+        parts = [outgoing[span] for span in slices(len(vector), exchange.workers)]
+        padded = aligned_zeros(len(parts[0]), vector.dtype)
+        total = padded[: len(parts[exchange.rank])]
         for span in rounds(len(parts[0])):
             for data in exchange.all_to_all([self._pack(part[span]) for part in parts]):  # in the workers' order
                 total[span] += unpacked(data, len(total[span]), self._kind)
-        own, result = update(total) + self.left_out.get("returned", 0), aligned_empty(vector.shape, vector.dtype)
-        for span in rounds(len(parts[0])):
+        self.left_out = self.left_out | {f"{name}sent": outgoing}
+        return padded
+
+    def all_gather_into(self, own: np.ndarray, vector: np.ndarray, name: str = "") -> None:
+        exchange, spans = self._exchange, slices(len(vector), self._exchange.workers)
+        own = self._with_error(own[: len(vector[spans[exchange.rank]])], f"{name}returned")
+        for span in rounds(spans[0].stop):
             for whole, data in zip(spans, exchange.all_to_all([self._pack(own[span])] * exchange.workers), strict=True):
-                result[whole][span] = unpacked(data, len(result[whole][span]), self._kind)
-        self.left_out = {"sent": outgoing, "returned": own}
-        return result
+                vector[whole][span] = unpacked(data, len(vector[whole][span]), self._kind)
+        self.left_out = self.left_out | {f"{name}returned": own}
+
+    def _with_error(self, values: np.ndarray, key: str) -> np.ndarray:
+        """A new array. An eager step's vector is shorter where a weight has no gradient, and then begins afresh."""
+        error = self.left_out.get(key)
+        return values + (error if error is not None and error.shape == values.shape else 0)
 
     def _pack(self, values: np.ndarray) -> np.ndarray:
         """Pack `values`, and leave the rounding error in them. A step that has overflowed leaves none to the next."""

@@ -4,30 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import zip_longest
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from distkeras.arrays import Merge, aligned_zeros, slices
-from distkeras.backends.protocols import Gradient, GradientReplica, Portion, SteppingReplica
-from distkeras.data.binding import Batch
-from distkeras.embeddings.gradients import combined
+from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
+from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.sharding import OwnedRows
-from distkeras.errors import ModelError
+from distkeras.protocol.commands import GiveModel, GiveState, Question, Validate
+from distkeras.protocol.reports import Reply
 from distkeras.protocol.snapshots import Arrays
-from distkeras.staleness.averaging import merged
 from distkeras.transport.compression import Compression
+from distkeras.workers.collectives import StepCollectives, decoded, encoded, in_order
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.synchronous import SingleWorker, SynchronousWorker
-
-_END = -1  # the `site` of the meeting at the end of a step
 
 
 @dataclass(frozen=True)
 class AllReduceScheme:
     compression: Compression | None = None
+    is_whole: bool = False  # whether the first worker takes each combined batch by itself
     window = 1
     adapt_optimizer = dense_because = None
     combines = True
@@ -37,69 +34,56 @@ class AllReduceScheme:
         return True
 
     def worker(self, context: WorkerContext) -> SynchronousWorker[Any]:
-        if context.own_step is None:
-            return AllReduceWorker(context, context.replicas.gradient(context.assignment.workers), self.compression)
-        if context.assignment.workers == 1:
+        workers = context.assignment.workers
+        if workers == 1:
             return _LoneWorker(context, context.replicas.local())
-        return SteppingWorker(context, context.replicas.stepping(context.own_step))
+        if self.is_whole:
+            return WholeWorker(context, context.replicas.local())
+        return SplitWorker(context, context.replicas.split(Team(workers, bool(self.compression))), self.compression)
 
 
-class AllReduceWorker(SynchronousWorker[GradientReplica]):
-    """For Keras's own step: take a gradient, add it up over the workers, and apply the optimizer."""
+class SplitWorker(SynchronousWorker[SplitReplica]):
+    """Takes its part of each step. The replica holds the weights, so `weights` is filled only to answer the driver."""
 
-    def __init__(self, context: WorkerContext, replica: GradientReplica, compression: Compression | None) -> None:
+    def __init__(self, context: WorkerContext, replica: SplitReplica, compression: Compression | None) -> None:
         super().__init__(context, replica, compression)
-        self.owned = OwnedRows(self.exchange, replica.no_rows.tables)
+        self.owned = OwnedRows(self.exchange, replica.no_rows.tables if replica.owns_rows else ())
         self._of_tables = tuple(f"/{table.place}" for table in self.owned.tables)  # how the keys of their state end
+        self._peers = StepCollectives(self.exchange, self.owned, self.compressed, self.lap, self.book_halves)
+
+    def answer(self, question: Question) -> Reply:
+        gives = isinstance(question, GiveModel | GiveState) and (not self.rank or self.owned.tables)
+        if gives or isinstance(question, Validate):
+            self.weights = self.replica.weights()
+        try:
+            return super().answer(question)
+        finally:
+            self.weights = np.empty(0)
+
+    def publish(self) -> None:
+        if self.owned.tables:
+            self.weights = np.require(self.weights, requirements="W")
+            super().publish()
+            self.replica.set_weights(self.rank, self.weights)
 
     def restore_weights(self, weights: np.ndarray) -> None:
-        """The optimizer takes slices of one length. Zeros after the weights give the last one that without a copy."""
-        workers, length = self.assignment.workers, slices(len(weights), self.assignment.workers)[0].stop
-        padded = aligned_zeros(workers * length, weights.dtype)
-        padded[: len(weights)] = weights
-        parts = padded.reshape(workers, length)
-        self.weights, self._slice = padded[: len(weights)], parts[self.rank]
-        if workers > 1:  # once the gradient is taken, another's slice only waits to be overwritten
-            self.scratch = parts[self.rank - 1]
+        self.replica.set_weights(self.rank, weights)
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        for combined_rows, batch in zip_longest(rows.sum(axis=0).tolist(), self.fetch(batches)):
-            self._step(self._gradient(batch, combined_rows))
-            self.pace.note([batch] if batch else [])
-
-    def _step(self, gradient: Gradient) -> None:
-        self.exchanges += 1
-        replica, dense = self.replica, gradient.dense
-        if replica.sliced and self.compressed:
-            self.weights += self.compressed.summed(dense, self._change)
-            self.lap("communication")
-        elif replica.sliced:  # each owner steps its slice, and sends all the new weights
-            self.combine(dense, update=partial(replica.apply_slice, self._slice))
-        else:  # all get the summed gradient, and step the whole model except the table rows that others own
-            total = Gradient(
-                self.compressed.summed(dense) if self.compressed else self.combine(dense),
-                combined(self.exchange, gradient.embeddings, replica.lengths, replica.moment, self.combine),
-                self.owned.hand_in(gradient.tables),
-            )
-            self.lap("communication")
-            replica.apply(self.weights, total)
+        for step, step_rows, groups in zip(steps, rows.T.tolist(), self.fetch(batches, len(steps)), strict=True):
+            self._peers.begin(step_rows, cache(partial(self.assignment.owners, step, step_rows)))
+            metrics, loss = self.replica.step(groups, self._peers)
             self.lap("compute")
-
-    def _change(self, total: np.ndarray) -> np.ndarray:
-        """How one step changes this worker's slice. That travels, as a rounded weight would lose a small step."""
-        gradient = aligned_zeros(len(self._slice), total.dtype)
-        gradient[: len(total)] = total
-        self.lap("communication")
-        change = (self.replica.apply_slice(self._slice, gradient) - self._slice)[: len(total)]
-        self.lap("compute")
-        return change
+            self.exchanges += 1
+            self.count_steps(1, step_rows[self.rank], loss, metrics)
+            self.pace.note(groups)
+            self.add_progress(metrics)
 
     def optimizer_slice(self) -> Arrays:
-        return self.replica.slice_state(self.rank) if self.replica.sliced else {}
+        return self.replica.slice_state(self.rank)
 
     def optimizer_state(self) -> Arrays:
-        state = {} if self.replica.sliced else super().optimizer_state()
-        return {key: value for key, value in state.items() if not key.endswith(self._of_tables)}
+        return {key: value for key, value in super().optimizer_state().items() if not key.endswith(self._of_tables)}
 
     def owned_rows(self) -> Arrays:
         state = self.replica.optimizer_state() if self._of_tables else {}
@@ -107,78 +91,44 @@ class AllReduceWorker(SynchronousWorker[GradientReplica]):
         return super().owned_rows() | own
 
     def restore_optimizer(self, state: Arrays) -> None:
-        if self.replica.sliced:
-            self.replica.set_slice_state(self.rank, state)
-        else:
-            super().restore_optimizer(state)
-
-    def _gradient(self, batch: Batch | None, combined_rows: int) -> Gradient:
-        """This worker's part of the combined batch's gradient."""
-        own = total = None
-        if self.replica.measures:
-            own = self.replica.divisors(batch)
-            self.lap("compute")
-            total = self.exchange.all_gather(own).reshape(self.assignment.workers, -1).sum(axis=0)
-            self.lap("waiting")
-        if (rows := self.replica.no_rows).tables:
-            rows = self.replica.select([batch] if batch else [])
-            self.lap("data")
-            self.owned.fetch(self.weights, rows)
-            self.lap("communication")
-        if not batch:
-            self.count_steps(1, 0, 0.0, self.replica.tally.empty())
-            return self.replica.no_gradient()
-        portion = Portion(len(batch[0]) / combined_rows, own, total)
-        gradient, metrics, loss = self.replica.gradient(self.weights, rows, batch, portion)
-        self.lap("compute")
-        self.count_steps(1, len(batch[0]), loss, metrics)
-        self.add_progress(metrics)
-        return gradient
+        super().restore_optimizer(state)
+        self.replica.set_slice_state(self.rank, state)
 
 
-class SteppingWorker(SynchronousWorker[SteppingReplica]):
-    """For a step that does more than take one gradient. Every worker applies the optimizers.
+class WholeWorker(SynchronousWorker[LocalReplica]):
+    """For a step that cannot be split. All workers prepare their rows, and the first takes the step on all of them.
 
-    The replica calls back for each exchange: this worker is its `Peers`.
+    The others get its model only to validate.
     """
 
-    _rows: list[int]  # of each worker, in this step
-
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        for step_rows, batch in zip_longest(rows.T.tolist(), self.fetch(batches)):
-            self._rows = step_rows
-            taken = self.replica.step(self.weights, batch, self)
-            self._meet(_END, 0)
-            self.weights, self.exchanges = taken.weights, self.exchanges + 1
-            self.count_steps(1, self._rows[self.rank], taken.loss, taken.metrics)
-            self.pace.note([batch] if batch else [])
-            self.add_progress(taken.metrics)
+        nothing = np.zeros(0, np.uint8)
+        for step, step_rows, groups in zip(steps, rows.T.tolist(), self.fetch(batches, len(steps)), strict=True):
+            arrived = self.exchange.all_to_all([encoded(groups[0] if groups else []), *[nothing] * (len(rows) - 1)])
+            self.lap("waiting" if self.rank else "communication")
+            self.exchanges += 1
+            if self.rank:
+                self.count_steps(1, 0, 0.0, metrics := self.replica.tally.empty())
+            else:
+                joined = self.training.binding.concatenated(list(filter(None, map(decoded, arrived))))
+                batch = [in_order(array, self.assignment.owners(step, step_rows)) for array in joined]
+                touched, chunks = self.looked_up([Chunk(batch, np.array([0, len(batch[0])], np.int32))])
+                weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
+                touched.put(self.weights, weights)
+            self.add_progress(metrics)
 
-    @property
-    def fraction(self) -> float:
-        return self._rows[self.rank] / sum(self._rows)
+    def reach_sync_point(self) -> None:
+        self.replica.set_moving(self._of_first(self.replica.moving()))
 
-    def merge(self, site: int, how: Merge, values: np.ndarray) -> np.ndarray:
-        self._meet(site, len(values))
-        return self.combine(values.copy(), lambda parts: merged(how, parts, self._rows))
+    def publish(self) -> None:
+        self.weights = self._of_first(self.weights)
+        message = self.exchange.all_to_all(
+            [encoded([] if self.rank else self.replica.counters())] * self.exchange.workers
+        )
+        self.replica.set_counters(decoded(message[0]))
 
-    def gather(self, site: int, values: np.ndarray) -> np.ndarray:
-        self._meet(site, 0)
-        gathered = self.exchange.all_gather(values.copy() if self.fraction else values[:0])
-        self.lap("communication")
-        return gathered
-
-    def _meet(self, site: int, size: int) -> None:
-        """Workers that took different branches would wait for ever, or add up what does not belong together."""
-        self.lap("compute")
-        calls = self.exchange.all_gather(np.array([site, size])).reshape(-1, 2)
-        self.lap("waiting")
-        if (calls != calls[0]).any():
-            raise ModelError(
-                f"In step {self.steps_taken + 1}, the model's `train_step` applied an optimizer on some workers and "
-                "not on others. AllReduce needs them to agree: let the count of steps decide, not a worker's own "
-                "rows, or train with AveragingTrainer."
-            )
+    def _of_first(self, vector: np.ndarray) -> np.ndarray:
+        return self.combine(vector, lambda parts: parts[0]) if len(vector) else vector
 
 
 class _LoneWorker(SingleWorker):

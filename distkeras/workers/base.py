@@ -48,7 +48,7 @@ class Worker(ABC, Generic[R]):
     def run(self) -> None:
         self.replica.reseed(self.assignment.seed, self.rank)
         rows = _rows(self.training), _rows(self.validation)
-        self.report(Ready(*rows, self.replica.warnings, self.endpoint(), self.training.skipped_places))
+        self.report(Ready(*rows, self.endpoint(), self.training.skipped_places))
         with ExitStack() as stack, suppress(_Finished):
             stack.callback(self.drop_work)
             while True:

@@ -11,7 +11,6 @@ from distkeras.backends.protocols import Replicas
 from distkeras.centre.base import Centre
 from distkeras.data.loading.dataset import Share
 from distkeras.data.partitioning import RowAssignment
-from distkeras.model.step import OwnStep
 from distkeras.protocol.centre import Shard
 from distkeras.protocol.commands import Command
 from distkeras.protocol.reports import Report
@@ -83,4 +82,3 @@ class WorkerContext:
     replicas: Replicas
     training: Share
     validation: Share
-    own_step: OwnStep | None

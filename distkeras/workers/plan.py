@@ -14,7 +14,7 @@ from distkeras.data.columns.decode import Reader
 from distkeras.data.loading.builder import ShareBuilder
 from distkeras.data.loading.store import Space
 from distkeras.data.partitioning import RowAssignment
-from distkeras.model.step import OwnStep
+from distkeras.model.step import Split
 from distkeras.transport.compression import Compression
 from distkeras.workers.base import Worker
 from distkeras.workers.context import WorkerContext
@@ -67,7 +67,7 @@ class Plan:
     training_reader: Reader
     validation_reader: Reader
     recipe: bytes
-    own_step: OwnStep | None = None
+    split: Split | None = None  # see `StepParts`
     tables: tuple[int, ...] = ()  # see `StepParts`
     scaling: Scaling | None = None
     warms_up: bool = False  # whether the clock is to start only when every worker has tried its compiled steps
@@ -89,7 +89,7 @@ class Plan:
         if self.expected:
             self.expected.check(sent, self.binding)
         model, parts = receive(sent, self.scheme.adapt_optimizer)
-        size, validates = self.assignment.batch_size, bool(self.assignment.validation_rows)
+        size, validates = self.binding.rows or self.assignment.batch_size, bool(self.assignment.validation_rows)
         warming = Warming(size, validates) if self.warms_up else None
-        parts = replace(parts, tables=self.tables, scale=self.scaling.apply if self.scaling else None)
+        parts = replace(parts, tables=self.tables, split=self.split, scale=self.scaling.apply if self.scaling else None)
         return ModelReplicas(backends.load().engine, model, parts, self.binding, warming)

@@ -45,7 +45,6 @@ class SynchronousWorker(Worker[R]):
         self.compressed = CompressedExchange(self.exchange, compression) if compression and has_peers else None
         self.owned = OwnedRows(self.exchange, ())  # a subclass may name tables
         self.epoch_steps = 0
-        self.scratch: np.ndarray | None = None  # room for the merged slice in `combine`, which else allocates it
         self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
@@ -81,7 +80,7 @@ class SynchronousWorker(Worker[R]):
             case GiveState():
                 return Given(self._model(), self.optimizer_slice(), self.own_state(), self.owned_rows())
             case Validate():
-                self.owned.publish(self.weights)
+                self.publish()
         return super().answer(question)
 
     @abstractmethod
@@ -94,6 +93,10 @@ class SynchronousWorker(Worker[R]):
 
     def reach_sync_point(self) -> None:
         """End any exchange that is under way."""
+
+    def publish(self) -> None:
+        """Bring every worker's `weights` up to date, to validate on."""
+        self.owned.publish(self.weights)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
         """Cut each worker's `rows` down to about the fraction `paces` of them. By default, batches get smaller."""
@@ -136,26 +139,28 @@ class SynchronousWorker(Worker[R]):
 
         With `update`, each owner makes its slice of the new weights from what it has merged, and sends that.
         """
-        own = self.exchange.reduce_scatter(vector, merge, self.scratch if update else None)
+        own = self.exchange.reduce_scatter(vector, merge)
         scattering = self.lap()
         own, result = (update(own), self.weights) if update else (own, np.empty_like(vector))
         self.lap("compute")
         self.exchange.all_gather_into(own, result)
-        gathering = self.lap()
-        # Both halves move as many bytes, so what one takes longer is spent waiting for a slower worker.
-        self.seconds["communication"] += 2 * min(scattering, gathering)
-        self.seconds["waiting"] += abs(scattering - gathering)
+        self.book_halves(scattering, self.lap())
         return result
 
-    def fetch(self, batches: Sequence[range]) -> Iterator[Batch | None]:
-        """Yield each batch, or None for an empty one."""
-        for has_rows, group in groupby(batches, bool):
+    def book_halves(self, scattering: float, gathering: float) -> None:
+        """Both halves of an all-reduce move as many bytes. What one takes longer is spent waiting for a slower peer."""
+        self.seconds["communication"] += 2 * min(scattering, gathering)
+        self.seconds["waiting"] += abs(scattering - gathering)
+
+    def fetch(self, batches: Sequence[range], steps: int) -> Iterator[list[Batch]]:
+        """Yield the groups of each step: none if it is empty, and several if its rows run by shape."""
+        for has_rows, group in groupby([*batches, *[range(0)] * (steps - len(batches))], bool):
             if not has_rows:
-                yield from (None for _ in group)
+                yield from ([] for _ in group)
                 continue
             for chunk in self.chunks(list(group)):
                 self.lap("data")
-                yield from chunk.batches()
+                yield from (list(chunk.groups or [batch]) for batch in chunk.batches())
 
     def add_progress(self, metrics: np.ndarray) -> None:
         self._metrics = metrics if self._metrics is None else self.replica.tally.merged([self._metrics, metrics])

@@ -28,7 +28,7 @@ class GatheredWeights:
         if self.tables:
             layers = embedding_layers(layout)
             self._layers = [layers[place] for place in layout.parts.tables]
-            self._rows = engine.row_wise(layout.model, self._layers, binding)
+            self._rows = engine.row_wise(layout, self._layers, binding)
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
         if not self.tables or not (found := list(map(self._rows.ids_of, batches))):
@@ -55,6 +55,14 @@ class GatheredWeights:
                 stop = start + ops.size(own) * variable.shape[1]
                 self._rows.write(variable, own, as_rows(weights[start:stop], variable))
             start = stop
+
+    def read_rows(self, ids: Sequence[Any]) -> list[Any]:
+        """Inside a compiled function: those rows of each table."""
+        return [self._rows.read(table, own) for table, own in zip(self.tables, ids, strict=True)]
+
+    def write_rows(self, ids: Sequence[Any], rows: Sequence[Any]) -> None:
+        for table, own, values in zip(self.tables, ids, rows, strict=True):
+            self._rows.write(table, own, values)
 
     def dump(self, ids: Sequence[Any]) -> Any:
         if not self.tables:

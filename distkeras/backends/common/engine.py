@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,12 +18,13 @@ from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
 from distkeras.model import internals
 from distkeras.model.inputs.nesting import nest
-from distkeras.model.layout import FlatLayout
+from distkeras.model.layout import FlatLayout, ModelLayout
 from distkeras.model.step import StepParts
 
 Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
 Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
-Total = Callable[[Any], Any]  # the sum of a tensor over the workers
+Piece = tuple[Any, Any]  # of a sparse gradient: the ids that one look-up took, and a row for each
+HostFunction = Callable[..., Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,22 @@ class Compiled(Protocol):
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]: ...
 
+    @property
+    def waits_freely(self) -> bool:
+        """Whether, as rehearsed, any number of calls can wait in `on_host` at once, each for its own state."""
+
     def rehearse(self, *arrays: np.ndarray) -> None:
         """See to it that the function's Python has run once. That may write its variables."""
+
+
+class Gate(Protocol):
+    """Lets a compiled function wait without holding one of the backend's threads."""
+
+    def wait(self, token: Any) -> Any:
+        """Inside a compiled function: pass the token on once the call's gate is opened."""
+
+    def closed(self) -> AbstractContextManager[Callable[[], None]]:
+        """Give the next call a gate of its own. Yields what opens that gate once."""
 
 
 class RowWise(Protocol):
@@ -73,8 +88,19 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
-        """Inside a compiled function: call back into Python, in order. `function` maps a vector to one of its type."""
+    def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
+        """Inside a compiled function: call back into Python, in order. No gradient flows through the call.
+
+        The function must not write to its arguments, nor to its results once it has returned them.
+        """
+
+    @abstractmethod
+    def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
+        """Return `value`, whose gradient `backward` turns into that of `source`."""
+
+    @abstractmethod
+    def fixed_draws(self) -> AbstractContextManager[None]:
+        """Inside, each of the backend's random functions gives `fixed_like` its result, in this context only."""
 
     @abstractmethod
     def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
@@ -89,6 +115,24 @@ class Engine(ABC):
 
     def await_told(self) -> None:  # noqa: B027
         """After a compiled function has returned: wait for the calls that `tell_host` has still to make."""
+
+    def peek(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        """Like `tell_host`, but in no certain order, and not at all in a place where Python cannot be called."""
+        self.tell_host(function, tensors)
+
+    def gate(self) -> Gate | None:
+        """A new gate, if `on_host` runs on threads of which the backend has few."""
+        return None
+
+    def hastily(self) -> AbstractContextManager[None]:
+        """What is compiled and run inside will run only a few times, and is not worth optimising."""
+        return nullcontext()
+
+    def pausing(
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, eager: bool
+    ) -> Compiled:
+        """Like `compiled`, for a function that waits for other workers in `on_host`."""
+        return self.compiled(function, specs, touched, xla=False, eager=eager)
 
     @contextmanager
     def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
@@ -148,9 +192,6 @@ class Engine(ABC):
     def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:  # noqa: B027
         """Do what a loop's first call would, if that can be done without a step."""
 
-    def synchronize(self, model: keras.Model, total: Total, fraction: Callable[[], Any]) -> None:  # noqa: B027
-        """Have the layers that ask for it take the combined batch's statistics. `fraction` scales its gradients."""
-
     def assign(self, variable: keras.Variable, value: Any) -> None:
         """Assign a value that already has the variable's shape and type."""
         variable.assign(value)
@@ -166,17 +207,21 @@ class Engine(ABC):
         for variable, value in zip(layout.variables, unflattened(layout, values), strict=True):
             self.assign(variable, value)
 
-    def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
+    def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
         """For each of those embeddings, what in the model's step keeps it from being `row_wise`."""
         obstacle = f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"
         return [obstacle] * len(layers)
 
-    def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
+    def row_wise(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> RowWise:
         """From now on, a step reads and writes only the rows that those layers look up."""
         raise NotImplementedError
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         """The ids and the rows of a sparse gradient. None for a dense one."""
+        return None
+
+    def sparse_pieces(self, gradient: Any) -> list[Piece] | None:
+        """Like `sparse_parts`, with the look-ups apart where they can be told apart."""
         return None
 
     def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:

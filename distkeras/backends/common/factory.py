@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import keras
 
-from distkeras.backends.common.custom_step import InterceptingReplica
 from distkeras.backends.common.engine import Engine
-from distkeras.backends.common.gradients import SplitReplica
 from distkeras.backends.common.replica import BaseReplica, LoopingReplica
-from distkeras.backends.protocols import GradientReplica, LocalReplica, SteppingReplica
+from distkeras.backends.common.split.groups import GroupingReplica
+from distkeras.backends.common.split.replica import CollectiveReplica
+from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
 from distkeras.data.binding import Binding
-from distkeras.model.step import OwnStep, StepParts
+from distkeras.model.step import StepParts
 
 R = TypeVar("R", bound=BaseReplica)
 
@@ -34,13 +34,11 @@ class ModelReplicas:
     warming: Warming | None = None
 
     def local(self) -> LocalReplica:
-        return self._warm(LoopingReplica(self.engine, self.model, self.parts, self.binding))
+        kind = GroupingReplica if self.binding.by_shape else LoopingReplica
+        return self._warm(kind(self.engine, self.model, self.parts, self.binding))
 
-    def gradient(self, workers: int) -> GradientReplica:
-        return self._warm(SplitReplica(self.engine, self.model, self.parts, self.binding, workers))
-
-    def stepping(self, own: OwnStep, *, eager: bool = False) -> SteppingReplica:
-        return self._warm(InterceptingReplica(self.engine, self.model, self.parts, self.binding, own, eager=eager))
+    def split(self, team: Team) -> SplitReplica:
+        return self._warm(CollectiveReplica(self.engine, self.model, self.parts, self.binding, team))
 
     def _warm(self, replica: R) -> R:
         if self.warming:

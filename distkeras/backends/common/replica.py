@@ -28,7 +28,7 @@ from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, writ
 from distkeras.model.optimizers import traits
 from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, assign, is_seed
+from distkeras.model.variables import as_array, assign, distinct, is_seed
 
 
 class BaseReplica:
@@ -36,13 +36,12 @@ class BaseReplica:
 
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         self.engine, self.model, self.binding, self.layout = engine, model, binding, ModelLayout(model, parts)
-        self.fused, self._eager = engine.prepare(model, parts, binding), engine.is_eager(model)
+        self.fused, self.is_eager = engine.prepare(model, parts, binding), engine.is_eager(model)
         self.scaled_rate: ScaledRate | None = None
         if parts.scale:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
-            self.scaled_rate = parts.scale(self.layout, embeddings)
+            self.scaled_rate = parts.scale(model, self.layout.optimizers, embeddings)
         self._rates_differ = bool(self.scaled_rate and self.scaled_rate.embeddings_apart)
-        self.warnings: list[str] = []
         self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
         self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
         self._updates = UpdateRecorder(engine, parts.metric_rules.replays, lambda: self.records_metrics)
@@ -59,8 +58,8 @@ class BaseReplica:
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
-    def variables(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
-        return self._own, [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
+    def variables(self) -> list[Any]:
+        return distinct([*self._own, *self._optimizer_variables()])
 
     def select(self, batches: Iterable[Batch]) -> RowSet:
         return self._weights.select(batches)
@@ -134,9 +133,12 @@ class BaseReplica:
     def _evaluate(self) -> Compiled:
         return self._loop("test_step", training=False)
 
+    def _optimizer_variables(self) -> list[keras.Variable]:
+        return [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
+
     def _touched(self, *more: Any, applies: bool) -> Touched:
         """The variables that a step touches. `applies` says whether it changes the optimizers."""
-        own, state = self.variables()
+        own, state = self._own, self._optimizer_variables()
         layout, tracker = self.layout, internals.loss_tracker(self.model)
         others = [*layout.trainable.variables, *layout.frozen, *layout.metrics.variables, *tracker.variables, *more]
         return Touched([*own, *state], others) if applies else Touched(own, [*others, *state])
@@ -153,7 +155,7 @@ class BaseReplica:
             return [self._weights.dump(ids), metrics, loss, count] if training else [metrics]
 
         specs = [*self._weights.specs, ((None,), "int32"), *self._batch_specs]
-        return self.engine.compiled(loop, specs, touched, xla=False, eager=self._eager)
+        return self.engine.compiled(loop, specs, touched, xla=False, eager=self.is_eager)
 
     def _step(self, method: str, *batch: Any) -> Any:
         """One step, which returns the mean loss so far."""
@@ -164,6 +166,7 @@ class BaseReplica:
             internals.noticing_assignments(frozen, refuse_write),
             internals.as_global_generator(self._generator),
             self._logging_only_the_loss(method),
+            self.layout.parts.around() if method == "train_step" else nullcontext(),
         ):
             logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))
         self._updates.end_batch(rows)
@@ -217,12 +220,6 @@ class BaseReplica:
 
     def _first_weights(self) -> list[np.ndarray]:
         return [self.no_rows.take(self.layout.trainable.read()), *self.no_rows.ids]
-
-    def _rehearse(self, compiled: Compiled, *arguments: np.ndarray) -> None:
-        """Rehearse a function on `arguments` and the example's rows, and put the replica's own state back."""
-        own = self.own_values()
-        compiled.rehearse(*arguments, *self.layout.parts.example)
-        self.set_own_values(own)
 
     def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
         """Convert what a compiled call has returned."""

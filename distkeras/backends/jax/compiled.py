@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -15,9 +16,14 @@ from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.errors import DataError
 from distkeras.model.variables import distinct
 
+HASTY = {"xla_backend_optimization_level": 0}
+_options: ContextVar[dict[str, Any] | None] = ContextVar("options", default=None)
+
 
 class Compiled:
     """Implements `engine.Compiled`. It compiles for each shape of its arguments, and updates variables in place."""
+
+    waits_freely = False
 
     def __init__(self, function: Callable[..., list[Any]], touched: Touched, *, eager: bool) -> None:
         self._kept = distinct(touched.kept)
@@ -27,8 +33,8 @@ class Compiled:
             with holding([*self._kept, *self._others], [*kept, *others]):
                 return function(*map(jnp.asarray, arguments)), values_of(self._kept)
 
-        self._pure, self._eager = pure, eager
-        self._call = pure if eager else jax.jit(pure, donate_argnums=0)
+        self._pure, self._eager, self._options = pure, eager, _options.get()
+        self._call = pure if eager else jax.jit(pure, donate_argnums=0, compiler_options=self._options)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         results, kept = self._call(*self._arguments(arrays))
@@ -43,6 +49,16 @@ class Compiled:
 
     def _arguments(self, arrays: Sequence[np.ndarray]) -> tuple[list[Any], list[Any], list[np.ndarray]]:
         return values_of(self._kept), values_of(self._others), list(map(narrowed, arrays))
+
+
+@contextmanager
+def hastily() -> Iterator[None]:
+    """A `Compiled` that is made inside is not optimised."""
+    token = _options.set(HASTY)
+    try:
+        yield
+    finally:
+        _options.reset(token)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ import numpy as np
 from jax.experimental import io_callback
 
 from distkeras.arrays import aligned_empty
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
-from distkeras.backends.jax import compiled, internals
+from distkeras.backends.common.draws import fixed_like, replacing
+from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
+from distkeras.backends.jax import compiled, internals, pausing
 from distkeras.backends.jax.compiled import holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.protocols import Swap
@@ -26,6 +27,19 @@ from distkeras.model.internals import is_stateless
 from distkeras.model.variables import distinct
 
 _PIECE_BYTES, _PIECE_STEPS = 4 * 2**20, 128
+_DRAWS = [
+    "bernoulli",
+    "beta",
+    "binomial",
+    "categorical",
+    "exponential",
+    "gamma",
+    "gumbel",
+    "normal",
+    "randint",
+    "truncated_normal",
+    "uniform",
+]
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
@@ -34,6 +48,14 @@ class JaxEngine(Engine):
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
     ) -> Compiled:
         return compiled.Compiled(function, touched, eager=eager)
+
+    def pausing(
+        self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, eager: bool
+    ) -> Compiled:
+        return compiled.Compiled(function, touched, eager=True) if eager else pausing.Pausing(function, touched)
+
+    def hastily(self) -> AbstractContextManager[None]:
+        return compiled.hastily()
 
     def pieces(self, model: keras.Model, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Batches of one size, stacked in arrays with room for a fixed number, so that one program serves all.
@@ -96,20 +118,33 @@ class JaxEngine(Engine):
         if self.is_eager(model):
             return function(*arguments)
         with jax.disable_jit(False):
-            return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
+            return jax.jit(function, compiler_options=compiled.HASTY)(*arguments)
 
     def apply(self, optimizer: keras.Optimizer, gradients: list[Any], variables: list[Any]) -> None:
         """Loss scaling assigns in a branch, which only the stateless way can compile."""
         weights, state = optimizer.stateless_apply(values_of(optimizer.variables), gradients, values_of(variables))
         set_values([*variables, *optimizer.variables], [*weights, *state])
 
-    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
-        def call(array: Any) -> np.ndarray:
-            return function(np.asarray(array)).astype(values.dtype, copy=False)
+    def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
+        shapes = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in results]
+        call = pausing.HostCall(function, shapes)
+        concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
+        if all(each is not None for each in concrete):
+            return list(map(jnp.array, call(*concrete[1:])))
+        return io_callback(call, shapes, *map(jax.lax.stop_gradient, tensors), ordered=True)
 
-        if (concrete := internals.concrete(values)) is not None:
-            return jnp.array(call(concrete))
-        return io_callback(call, jax.ShapeDtypeStruct(values.shape, values.dtype), values, ordered=True)
+    def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
+        replaced = jax.custom_vjp(lambda _, value: value)
+        replaced.defvjp(lambda _, value: (value, None), lambda _, upstream: (backward(upstream), None))
+        return replaced(source, value)
+
+    def fixed_draws(self) -> AbstractContextManager[None]:
+        return replacing(
+            jax.random, _DRAWS, lambda draw, given: fixed_like(draw, given("minval", 0), given("maxval", 1))
+        )
+
+    def peek(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        jax.debug.callback(lambda *arrays: function(*map(np.asarray, arrays)), *tensors)
 
     def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
         def call(*arrays: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -38,6 +38,26 @@ def outside(value: Any) -> Any:
     while isinstance(value, jax.core.Tracer) and value._trace is not _outermost.get():
         value = getattr(value, "primal", None)
     return value
+
+
+def callback_of(equation: Any) -> Any:
+    """The function that an equation of `io_callback` calls. None for any other equation."""
+    return equation.params["callback"].callback_func if equation.primitive.name == "io_callback" else None
+
+
+def inner_programs(equation: Any) -> Iterator[Any]:
+    """The programs inside an equation: a loop's body, the branches, or a function that is compiled apart."""
+    return core.jaxprs_in_params(equation.params)
+
+
+def as_function(like: Any, inputs: list[Any], equations: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
+    """Make a function of some equations of the program `like`."""
+    effects = core.join_effects(*(equation.effects for equation in equations))
+    names = like.debug_info.with_unknown_names()
+    program = like.replace(
+        constvars=[], invars=inputs, outvars=outputs, eqns=equations, effects=effects, debug_info=names
+    )
+    return lambda *arguments: core.eval_jaxpr(program, [], *arguments)
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:

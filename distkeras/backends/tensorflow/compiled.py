@@ -29,6 +29,7 @@ class Compiled:
     def __init__(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], *, xla: bool = False, eager: bool = False
     ) -> None:
+        self.waits_freely = not eager
         self.on_tensors: Callable[[list[tf.Tensor]], list[tf.Tensor]] = lambda tensors: function(*tensors)
         if not eager:
             traceable = tf.function(function, autograph=False, jit_compile=xla or None)

@@ -20,6 +20,7 @@ from distkeras.backends.tensorflow import compiled
 from distkeras.backends.tensorflow.internals import flat_caller
 from distkeras.data.binding import Batch, Binding
 from distkeras.model.inspection import patched
+from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.internals import decay_exclusions, fixed_index, spare_from_decay
 from distkeras.model.optimizers.traits import intercepted, state_variables
 
@@ -30,9 +31,10 @@ _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
 class IdTrace:
     """A trace of a training step, cut down to what decides which rows of some layers it looks up."""
 
-    def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
-        self._layers = layers
+    def __init__(self, layout: ModelLayout, layers: Sequence[Embedding], binding: Binding) -> None:
+        self._layers, self._optimizers, model = layers, layout.parts.optimizers, layout.model
         self._noted: list[list[tf.Tensor]] = [[] for _ in layers]
+        self._applies_inside = False
         self._joined: list[tf.Tensor | None] = []
         specs = compiled.tensor_specs(batch_specs(binding))
         self._trace = tf.compat.v1.wrap_function(partial(self._step, model, binding), specs)
@@ -40,6 +42,8 @@ class IdTrace:
 
     def obstacle(self, index: int) -> str | None:
         """Why that layer's rows are not all that a step touches of it, or cannot be known before the step."""
+        if self._applies_inside:
+            return "the step applies an optimizer inside a function, a branch or a loop"
         handle = self._layers[index].embeddings.value.handle
         if any(handle is each and inner.consumers() for each, inner in self._trace.graph.captures):
             return "the model also uses its weights as a whole"
@@ -53,7 +57,8 @@ class IdTrace:
 
     def _step(self, model: keras.Model, binding: Binding, *batch: tf.Tensor) -> None:
         with ExitStack() as stack:
-            stack.enter_context(intercepted(model.optimizer, model.trainable_weights, lambda *_: None))
+            for optimizer, variables in self._optimizers:
+                stack.enter_context(intercepted(optimizer, variables, partial(self._note_graph, batch[0].graph)))
             for layer, noted in zip(self._layers, self._noted, strict=True):
                 stack.enter_context(patched(layer, "call", partial(_note, layer, noted)))
             model.train_step(compiled.nested(binding, batch))
@@ -61,6 +66,9 @@ class IdTrace:
             is_outside = all(isinstance(ids, tf.Tensor) and ids.graph is batch[0].graph for ids in noted)
             flat = (tf.reshape(tf.cast(ids, tf.int64), [-1]) for ids in noted)
             self._joined.append(tf.concat([tf.zeros([0], tf.int64), *flat], 0) if is_outside else None)
+
+    def _note_graph(self, outermost: tf.Graph, *_: Any) -> None:
+        self._applies_inside |= tf.compat.v1.get_default_graph() is not outermost
 
     def _follows_from_batch(self, ids: tf.Tensor) -> bool:
         pending, seen = [ids.op], set()
@@ -76,14 +84,14 @@ class IdTrace:
 class RowWise:
     """Implements `engine.RowWise`. It changes a replica's own layers and optimizer for good."""
 
-    def __init__(self, model: keras.Model, layers: Sequence[Embedding], binding: Binding) -> None:
-        self.ids_of = IdTrace(model, layers, binding).function()
+    def __init__(self, layout: ModelLayout, layers: Sequence[Embedding], binding: Binding) -> None:
+        self.ids_of, model = IdTrace(layout, layers, binding).function(), layout.model
         self._optimizer = optimizer = model.optimizer
         self._weights, tables = model.trainable_weights, [layer.embeddings for layer in layers]
         known = set(map(id, tables))
         self._places = {id(each.value): place for place, each in enumerate(self._weights) if id(each) in known}
         for layer in layers:
-            vars(layer)["call"] = partial(_look_up, layer)
+            vars(layer)["call"] = partial(_look_up, layer, layer.embeddings.value)
         self._whole_step, optimizer.update_step = optimizer.update_step, self._update_step
         spare_from_decay(optimizer, tables)
         model.jit_compile = False  # XLA would copy a table to change a row
@@ -135,8 +143,9 @@ def _ids(layer: Embedding, inputs: Any) -> Any:
     return tf.where(ids < 0, ids + layer.input_dim, ids)
 
 
-def _look_up(layer: Embedding, inputs: Any) -> Any:
-    return tf.cast(layer.embeddings.value.sparse_read(_ids(layer, tf.convert_to_tensor(inputs))), layer.compute_dtype)
+def _look_up(layer: Embedding, table: tf.Variable, inputs: Any) -> Any:
+    """`table` is the variable itself. Under mixed precision, the layer would get a cast copy of all of it."""
+    return tf.cast(table.sparse_read(_ids(layer, tf.convert_to_tensor(inputs))), layer.compute_dtype)
 
 
 def _note(layer: Embedding, noted: list[Any], inputs: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +12,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distkeras.backends.common.engine import Compiled, Engine, RowWise, Spec, Step, Total, Touched
+from distkeras.backends.common.draws import fixed_like, replacing
+from distkeras.backends.common.engine import Compiled, Engine, Gate, HostFunction, Piece, RowWise, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
-from distkeras.backends.tensorflow import compiled, embeddings
+from distkeras.backends.tensorflow import compiled, embeddings, states
 from distkeras.backends.tensorflow.fused_adam import fuse
-from distkeras.backends.tensorflow.sync_batch_norm import Moments
+from distkeras.backends.tensorflow.internals import RANDOM_MODULES, is_inside_xla
 from distkeras.data.binding import Binding
 from distkeras.model import internals
-from distkeras.model.checks import synchronized_layers
+from distkeras.model.layout import ModelLayout
 from distkeras.model.step import StepParts
+
+_DRAWS = re.compile("uniform|normal|gamma(?!_grad)|multinomial|binomial|poisson")
 
 
 class GraphEngine(Engine):
@@ -45,26 +49,64 @@ class GraphEngine(Engine):
 
         return tf.while_loop(goes_on, body, (tf.constant(0), tf.constant(0.0)), parallel_iterations=1)
 
-    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
+    def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
         if tf.executing_eagerly():
-            return tf.constant(function(np.asarray(values)))
-        return tf.ensure_shape(tf.numpy_function(function, [values], values.dtype), [None])
+            returned = function(*(np.asarray(tensor) for tensor in tensors))
+            return [tf.constant(array, dtype) for array, (_, dtype) in zip(returned, results, strict=True)]
+        dtypes = [tf.bool, *(tf.as_dtype(dtype) for _, dtype in results)]
+        # A graph orders its loops, branches and inner functions only by the variables that they have in common.
+        with tf.control_dependencies([self._order.assign(0.0, read_value=False)]):
+            arguments = list(map(tf.stop_gradient, tensors))
+            called, *found = tf.nest.flatten(tf.numpy_function(lambda *all: [True, *function(*all)], arguments, dtypes))
+        with tf.control_dependencies([called]):
+            self._order.assign(0.0, read_value=False)
+        for tensor, (shape, _) in zip(found, results, strict=True):
+            tensor.set_shape(shape)
+        return found
+
+    def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
+        def forward(_: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            return tf.identity(value), lambda upstream: backward(tf.convert_to_tensor(upstream))
+
+        return tf.custom_gradient(forward)(source)
+
+    @contextmanager
+    def fixed_draws(self) -> Iterator[None]:
+        """All of TensorFlow's random functions are made of a few operations."""
+        with ExitStack() as stack:
+            for module in RANDOM_MODULES:
+                names = [name for name in vars(module) if _DRAWS.search(name) and "fallback" not in name]
+                stack.enter_context(replacing(module, names, lambda draw, given: fixed_like(draw, given("minval", 0))))
+            yield
+
+    def peek(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
+        if not is_inside_xla():
+            self.tell_host(function, tensors)
+
+    def gate(self) -> Gate:
+        return states.Gate()
+
+    @contextmanager
+    def hastily(self) -> Iterator[None]:
+        before = tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"]
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        try:
+            yield
+        finally:
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": before})
 
     def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
         return compiled.eagerly()
 
     def swap(self, variables: Sequence[Any]) -> Swap:
-        return _Swap(variables)
+        return states.Swap(variables)
 
     def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
-        if tf.executing_eagerly():
-            function(*(tensor.numpy() for tensor in tensors))
-            return
-        # A graph orders its loops, branches and inner functions only by the variables that they have in common.
-        with tf.control_dependencies([self._order.assign(0.0)]):
-            called = tf.numpy_function(lambda *arrays: function(*arrays) or True, list(tensors), tf.bool)
-        with tf.control_dependencies([called]):
-            self._order.assign(0.0)
+        def tell(*arrays: np.ndarray) -> list[np.ndarray]:
+            function(*arrays)
+            return []
+
+        self.on_host(tell, tensors, [])
 
     @cached_property
     def _order(self) -> tf.Variable:
@@ -93,21 +135,20 @@ class GraphEngine(Engine):
         nothing = [np.zeros((0, *(n or 1 for n in feed.shape)), feed.numpy_dtype) for feed in binding.feeds]
         loop(*weights, np.zeros(1, np.int32), *nothing)
 
-    def synchronize(self, model: keras.Model, total: Total, fraction: Callable[[], Any]) -> None:
-        for layer in synchronized_layers(model):
-            internals.set_moments(layer, Moments(total, fraction))
-
     def assign(self, variable: keras.Variable, value: Any) -> None:
-        variable.value.assign(value, read_value=False)
+        (variable if isinstance(variable, tf.Variable) else variable.value).assign(value, read_value=False)
 
-    def row_obstacles(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        return list(map(embeddings.IdTrace(model, layers, binding).obstacle, range(len(layers))))
+    def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
+        return list(map(embeddings.IdTrace(layout, layers, binding).obstacle, range(len(layers))))
 
-    def row_wise(self, model: keras.Model, layers: Sequence[Any], binding: Binding) -> RowWise:
-        return embeddings.RowWise(model, layers, binding)
+    def row_wise(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> RowWise:
+        return embeddings.RowWise(layout, layers, binding)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
+
+    def sparse_pieces(self, gradient: Any) -> list[Piece] | None:
+        return _pieces(gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
 
     def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:
         return tf.IndexedSlices(rows, indices, tf.constant(list(variable.shape), tf.int64))
@@ -128,21 +169,12 @@ def _suits_xla(model: keras.Model, parts: StepParts, binding: Binding) -> bool:
     return True
 
 
-class _Swap:
-    def __init__(self, variables: Sequence[keras.Variable]) -> None:
-        values = [each if isinstance(each, tf.Variable) else each.value for each in variables]
-
-        def swap(*new: tf.Tensor) -> list[tf.Tensor]:
-            old = [value.read_value() for value in values]
-            for value, tensor in zip(values, new, strict=True):
-                value.assign(tensor, read_value=False)
-            return old
-
-        self._swap = compiled.Compiled(swap, [(v.shape, v.dtype) for v in values]).on_tensors
-        self.initial = [value.read_value() for value in values]
-
-    def __call__(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
-        return self._swap(values) if values else []
+def _pieces(ids: tf.Tensor, rows: tf.Tensor) -> list[Piece]:
+    """The gradients of a variable's look-ups are joined end to end. Only a graph shows where."""
+    if tf.executing_eagerly() or not ids.op.type == rows.op.type == "ConcatV2":
+        return [(ids, rows)]
+    parts = list(ids.op.inputs[:-1]), list(rows.op.inputs[:-1])
+    return [piece for pair in zip(*parts, strict=True) for piece in _pieces(*pair)]
 
 
 ENGINE: Engine = GraphEngine()

@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.ops import (
+    gen_random_ops,
+    gen_stateful_random_ops,
+    gen_stateless_random_ops,
+    gen_stateless_random_ops_v2,
+)
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 from tensorflow.python.trackable import data_structures
 
@@ -20,17 +27,40 @@ _OF_TRACKING = tuple(
     for name in ("unconditional_", "update_uid", "name_based_restores", "saveable_object_factories", "setattr_tracking")
 )
 _TRACKED = "_distkeras_tracked"
+_OWNER = "_distkeras_owner"
+RANDOM_MODULES = gen_random_ops, gen_stateful_random_ops, gen_stateless_random_ops, gen_stateless_random_ops_v2
+
+# A `tf.function` of the user's own would rewrite our code too, wherever it calls an optimizer or `all_gather`.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert("distkeras"), *autograph.CONVERSION_RULES)
 
 
 def flat_caller(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
-    """Matching arguments to a signature and looking for tapes cost as much as a small step. This does neither."""
+    """Matching arguments to a signature and looking for tapes cost as much as a small step. This does neither.
+
+    In place of a captured handle that has an owner, it passes the handle that the owner has at the time of the call.
+    """
     function, captured, count = graph._inference_function, graph.captured_inputs, len(graph.outputs)
 
     def call(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        handles = [each if (owner := getattr(each, _OWNER, None)) is None else owner.handle for each in captured]
         with InterpolateRuntimeError(function):  # which names the user's line
-            return function._bound_context.call_function(function.name, tensors + captured, count) or []
+            return function._bound_context.call_function(function.name, tensors + handles, count) or []
 
     return call
+
+
+def set_owner(handle: tf.Tensor, owner: Any) -> None:
+    """See `flat_caller`."""
+    setattr(handle, _OWNER, owner)
+
+
+def set_handle(variable: tf.Variable, handle: tf.Tensor) -> None:
+    """Point a variable at other storage. A graph that is running keeps the storage that it was called with."""
+    variable._handle = handle
+
+
+def is_inside_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def to_numpy(tensor: tf.Tensor) -> np.ndarray:

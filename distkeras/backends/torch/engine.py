@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,8 @@ import keras
 import numpy as np
 import torch
 
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Step, Touched
+from distkeras.backends.common.draws import fixed_like, replacing
+from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.fused_adam import fuse
 from distkeras.data.binding import Binding
@@ -22,6 +24,8 @@ from distkeras.model import internals
 from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
+_DRAWS = ["bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like"]
+_DROPOUTS = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 _SPREAD = 2654435761  # a generator takes 32 bits of its seed, so the states of two replicas must lie far apart
 
 
@@ -56,9 +60,25 @@ class TorchEngine(Engine):
             vars(model)["call"] = torch.compile(model.call)
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 
-    def on_host(self, function: Callable[[np.ndarray], np.ndarray], values: Any) -> Any:
+    def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
         with _restoring_generators():  # other simulated workers run meanwhile
-            return torch.tensor(function(_to_numpy(values)), dtype=values.dtype, device=values.device)
+            arrays = function(*map(_to_numpy, tensors))
+        return [_shared(array, dtype).to(self._device) for array, (_, dtype) in zip(arrays, results, strict=True)]
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return keras.ops.zeros(()).device
+
+    def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
+        return _WithGradient.apply(source, value, backward)
+
+    @contextmanager
+    def fixed_draws(self) -> Iterator[None]:
+        with (
+            replacing(torch, _DRAWS, lambda draw, given: fixed_like(draw, given("low", 0))),
+            replacing(torch.nn.functional, _DROPOUTS, lambda _, given: given("input", None)),
+        ):
+            yield
 
     def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
         function(*map(_to_numpy, tensors))
@@ -79,7 +99,7 @@ class TorchEngine(Engine):
         return _Swap(variables)
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
-        variable.value.copy_(value)
+        _tensor_of(variable).data.copy_(value.detach())
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
         """Keras's operations cost ten times as much as PyTorch's, and here they would run in every step."""
@@ -89,7 +109,7 @@ class TorchEngine(Engine):
 
     def load(self, layout: FlatLayout, values: Any) -> None:
         for tensor, span in zip(map(_tensor_of, layout.variables), layout.spans, strict=True):
-            tensor.copy_(values[span].reshape(tensor.shape))
+            tensor.data.copy_(values[span].reshape(tensor.shape))
 
     def detached(self, tensor: Any) -> Any:
         return tensor.detach().clone()  # a later layer may work in place
@@ -150,6 +170,7 @@ def _check_optimizers(model: keras.Model) -> None:
 class _Function:
     function: Callable[..., list[Any]]
     device: torch.device
+    waits_freely = False
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         with torch.no_grad():
@@ -162,6 +183,21 @@ class _Function:
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         self(*arrays)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, _: torch.Tensor, value: torch.Tensor, backward: Callable[[Any], Any]) -> torch.Tensor:
+        context.turn = backward
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, None, None]:
+        return context.turn(upstream), None, None
+
+
+def _shared(array: np.ndarray, dtype: str) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, dtype, "W"))
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

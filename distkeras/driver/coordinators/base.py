@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -162,10 +161,8 @@ class Coordinator(ABC):
 
     def _take(self, event: Event) -> None:
         match None if self.recorder.is_timing else event:
-            case FromWorker(report=Ready() as ready):
+            case FromWorker(report=Ready()):
                 self.recorder.start_timing()
-                for text in ready.warnings:
-                    warnings.warn(text, stacklevel=2)
             case FromWorker(rank=rank, report=Loading(rows=rows)):
                 self.recorder.progress.loading({rank: rows})
             case Tick():

@@ -16,6 +16,7 @@ from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
+from distkeras.model.layout import FlatLayout
 from distkeras.model.metrics.tally import InTurn
 from distkeras.protocol.commands import (
     Connect,
@@ -274,7 +275,9 @@ class SynchronousCoordinator(Coordinator):
         for key, value in answers[0].optimizer_slice.items():
             if key.endswith("/"):
                 whole = concatenated([answer.optimizer_slice[key] for answer in answers])
-                optimizer |= {f"{key}{i}": array for i, array in enumerate(self.layout.trainable.split(whole))}
+                places = self.layout.applied_by(key)
+                arrays = FlatLayout([self.layout.trainable.variables[place] for place in places]).split(whole)
+                optimizer |= {f"{key}{place}": array for place, array in zip(places, arrays, strict=True)}
             else:
                 optimizer[key] = value
         trainable = model.trainable.copy() if answers[0].rows else model.trainable

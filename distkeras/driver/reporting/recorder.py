@@ -110,12 +110,13 @@ class Recorder:
 
 
 def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
-    assignment, optimizers = prepared.plan.assignment, prepared.layout.optimizers
+    assignment, split, optimizers = prepared.plan.assignment, prepared.plan.split, prepared.layout.optimizers
     leaves, rates = leaf_optimizers(*optimizers), learning_rates(*optimizers) or [0.0]  # a `train_step` may use none
     return {
         "workers": assignment.workers,
         "batch_size": assignment.batch_size,
         **({"global_batch_size": spec.global_batch_size} if spec.global_batch_size else {}),
+        **({"way": split.way if split and assignment.workers > 1 else "whole"} if spec.scheme.combines else {}),
         "epochs": spec.epochs,
         "optimizer": type(leaves[0]).__name__ if leaves else "none",
         "learning_rate": "schedule" if rates[0] is None else float(f"{rates[0]:.6g}"),

@@ -13,7 +13,6 @@ from keras import ops
 
 from distkeras.errors import ModelError
 from distkeras.model.inspection import overrides
-from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers import internals
 from distkeras.model.optimizers.lr_constants import Growth
 from distkeras.model.optimizers.traits import leaf_optimizers, stock_name
@@ -51,9 +50,9 @@ class Scaling:
         rising = start + (peak - start) * ops.clip(step / self.warm_up(steps), 0.0, 1.0)
         return ops.minimum(rising, 1 + (peak - 1) * ops.clip(left / self.cool_down(steps), 0.0, 1.0))
 
-    def apply(self, layout: ModelLayout, embeddings: Sequence[keras.Variable]) -> ScaledRate:
+    def apply(self, model: keras.Model, optimizers: Sequence[Any], embeddings: Sequence[keras.Variable]) -> ScaledRate:
         """Scale the rates of a replica's optimizers, in place."""
-        return ScaledRate(self, layout, embeddings)
+        return ScaledRate(self, model, optimizers, embeddings)
 
 
 class ScaledRate:
@@ -64,11 +63,13 @@ class ScaledRate:
     for its place, and its count matters only within the steps that were last given to `place`.
     """
 
-    def __init__(self, scaling: Scaling, layout: ModelLayout, embeddings: Sequence[keras.Variable]) -> None:
-        self._scaling, leaves = scaling, leaf_optimizers(*layout.optimizers)
+    def __init__(
+        self, scaling: Scaling, model: keras.Model, optimizers: Sequence[Any], embeddings: Sequence[keras.Variable]
+    ) -> None:
+        self._scaling, leaves = scaling, leaf_optimizers(*optimizers)
         self._places: list[tuple[keras.Variable, keras.Variable]] = []  # with each optimizer's count
         # Whether every step adds exactly one to the count. Loss scaling leaves out a step that overflows.
-        self.counts_steps = leaves == [layout.model.optimizer] and not overrides(layout.model, "train_step")
+        self.counts_steps = leaves == [model.optimizer] and not overrides(model, "train_step")
         self.embeddings_apart = False  # whether they have a rate of their own
         for leaf in leaves:
             count = internals.step_counter(leaf)

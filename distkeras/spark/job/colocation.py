@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, as_completed, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from distkeras.data.loading.dataset import Share
-from distkeras.errors import report_of
+from distkeras.errors import report_of, settle
 from distkeras.protocol.reports import Failed
 from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.transport.control import WorkerLink
 from distkeras.transport.queues import Aborted, Dismissed
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.plan import Plan
-from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas, settle
+from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas
 
 _END_SECONDS = 10.0  # for the others to end, once one has failed
 
@@ -38,7 +39,7 @@ def run_colocated(
         own_lock = _BackendLock(lock, environment.link)
         replicas: Any = _Proxy(ReplicaViews(shared, own_lock, assignment.batch_size), own_lock.guarded)
         own, held_out = replace(training[rank], lock=own_lock), validation[rank]  # whose reader holds the lock
-        plan.scheme.worker(WorkerContext(rank, assignment, environment, replicas, own, held_out, plan.own_step)).run()
+        plan.scheme.worker(WorkerContext(rank, assignment, environment, replicas, own, held_out)).run()
 
     ends = {rank: Future[None]() for rank in environments}
     for rank, end in ends.items():
@@ -87,15 +88,15 @@ class _BackendLock:
     def validates(self) -> None:
         pass
 
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        if method.__name__ == "step":  # which waits for its peers, some of whom may be here
-            arguments = (*arguments[:-1], _Proxy(arguments[-1], self._unlocked))
-        with self:
-            return method(*arguments)
-
-    def _unlocked(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Some of the peers that it waits for may be in this task."""
         self.__exit__()
         try:
-            return method(*arguments)
+            yield
         finally:
             self.__enter__()
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        with self:
+            return method(*arguments)

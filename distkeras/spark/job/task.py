@@ -110,7 +110,7 @@ def _work(plan: Plan, batches: Batches, space: Space, environments: dict[int, Ta
     with closing(Ahead[Any, Any]()) as of_training, closing(Ahead[Any, Any]()) as of_validation:
         pairs, lock = ((training, of_training), (validation, of_validation)), threading.Lock()
         own, held_out = (replace(shares[ranks[0]], lock=lock, ahead=ahead) for shares, ahead in pairs)
-        context = WorkerContext(ranks[0], assignment, environment, replicas, own, held_out, plan.own_step)
+        context = WorkerContext(ranks[0], assignment, environment, replicas, own, held_out)
         plan.scheme.worker(context).run()
 
 

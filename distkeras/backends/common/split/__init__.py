@@ -1,0 +1,1 @@
+"""The replica of AllReduce: one step of the model, divided over the workers as a `Split` says."""

@@ -1,0 +1,339 @@
+"""Runs the model's own `train_step`, and calls the other workers from inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from distkeras.arrays import aligned_copy
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
+from distkeras.backends.common.replica import refuse_write
+from distkeras.backends.common.split.gathering import Gatherer, fraction_of
+from distkeras.backends.common.split.groups import PartialStep
+from distkeras.backends.common.split.host import Host
+from distkeras.backends.common.split.optimizers import Context, SlicedExchange, WholeExchange
+from distkeras.backends.protocols import Collectives, Team, Waiting
+from distkeras.data.binding import Batch, Binding, Feed
+from distkeras.data.loading.dataset import Chunk
+from distkeras.embeddings.rows import RowSet
+from distkeras.gathering import gathering_with
+from distkeras.model import internals
+from distkeras.model.inspection import patched
+from distkeras.model.layout import read_variables, write_variables
+from distkeras.model.step import StepParts
+from distkeras.model.variables import as_array, assign, distinct
+
+
+class CollectiveReplica(PartialStep):
+    """Implements `protocols.SplitReplica`, for Keras's step and for one of the user's own alike."""
+
+    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding, team: Team) -> None:
+        super().__init__(engine, model, parts, binding)
+        split, layout, self._team = self.split, self.layout, team
+        self.is_eager = self.is_eager or team.is_eager
+        may_differ = engine.branches_freely or (self.is_eager and engine.trace is not None)
+        may_branch = self.is_eager or may_differ or not self._scales_first
+        self._host = Host(engine, is_shared=team.is_shared, is_eager=self.is_eager, may_branch=may_branch)
+        self._gatherer = Gatherer(engine, self._host, self._scales_first, len(parts.example[0]))
+        self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
+        self.owns_rows = bool(parts.tables) and not split.gathers  # or its step would look up rows of other workers
+        context = Context(engine, self._host, layout, split, team, may_differ, self._owned_tables())
+        reloads = not self._scales_first or any(place < len(layout.trainable.variables) for place in split.merges)
+        sliced = [] if self._rates_differ else sorted(split.sliced)
+        self._sliced = {index: SlicedExchange(context, index, reloads=reloads, fused=self.fused) for index in sliced}
+        self._exchanges = [self._sliced.get(i) or WholeExchange(context, i) for i in range(len(parts.optimizers))]
+        self._is_jitted = self.jit_compile and engine.trace is not None and self._scales_first
+        self._is_jitted = self._is_jitted and not (self.is_eager or split.waits_for_peers)
+        self._written = [(layout.writable[place], how) for place, how in sorted(split.merges.items())]
+        needs_one_shape = split.way != "split" or any(feed.pads for feed in binding.feeds)
+        self._aligns = needs_one_shape and not binding.by_shape and any(None in feed.shape for feed in binding.feeds)
+        self.can_be_shared = not (self.is_eager or may_differ)
+        if self.can_be_shared and not binding.by_shape:
+            self._host.run(partial(self._run.rehearse, *self._arguments(1.0, 1, None), *parts.example), None)
+            self.can_be_shared = self._run.waits_freely
+
+    def variables(self) -> list[Any]:
+        touched = self._touched(applies=True)
+        return distinct([*touched.kept, *self.layout.metrics.variables, *self._loss_variables(), self._fraction])
+
+    def weights(self, rows: RowSet | None = None) -> np.ndarray:
+        rows = rows or self.no_rows.everything()
+        return self._dump(*rows.ids)[0].astype(self.layout.trainable.dtype, copy=False)
+
+    def set_weights(self, rank: int, weights: np.ndarray, rows: RowSet | None = None) -> None:
+        # A backend may take the array for the variables' storage, and step it in place.
+        self._fill(aligned_copy(weights), *(rows or self.no_rows.everything()).ids)
+        for exchange in self._sliced.values():
+            exchange.set_weights(rank, weights)
+
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        return read_variables(self._whole_state())
+
+    def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None:
+        write_variables(self._whole_state(), state)
+
+    def slice_state(self, rank: int) -> dict[str, np.ndarray]:
+        return {key: value for exchange in self._sliced.values() for key, value in exchange.state(rank).items()}
+
+    def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
+        for exchange in self._sliced.values():
+            exchange.set_state(rank, state)
+
+    def step(
+        self, groups: Sequence[Batch], peers: Collectives, waiting: Waiting = nullcontext
+    ) -> tuple[np.ndarray, float]:
+        @contextmanager
+        def resuming() -> Iterator[None]:
+            try:
+                with waiting():
+                    yield
+            finally:
+                self.records_metrics = records
+
+        # Metrics that the driver replays get the combined batch on every worker, so one records them.
+        self.records_metrics = records = bool(groups) if self.binding.by_shape else not peers.rank
+        fraction, groups = fraction_of(peers), groups or [self.layout.parts.example]
+        asked = None
+        if self._aligns:
+            with resuming():
+                groups = [self._aligned(groups[0], peers)]
+        if self.owns_rows:
+            wanted = self.select(groups)
+            with resuming():
+                asked = peers.ask_for(wanted)
+        arguments = self._arguments(fraction, sum(peers.rows), asked)
+        if self.binding.by_shape:
+            state, loss = self._host.run(partial(self._by_shape, groups, sum(peers.rows), arguments), peers, resuming)
+        else:
+            values, scalar = self._host.run(partial(self._call, *arguments, *groups[0]), peers, resuming)
+            state, loss = self._metric_state(values, counts_records=records), float(scalar)
+            state = self._part_of_metrics(state, fraction) if fraction else state
+        self.records_metrics = True  # for validation
+        if not fraction:
+            return np.concatenate([self.tally.empty(), state[len(self.tally.empty()) :] if records else []]), 0.0
+        return state, loss
+
+    def warm_up(self, rows: int, *, validates: bool) -> None:
+        variables = self.variables()
+        before = [as_array(variable).copy() for variable in variables]
+        super().warm_up(rows, validates=validates)
+        for variable, value in zip(variables, before, strict=True):
+            assign(variable, value)
+
+    def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
+        if not self.binding.by_shape:
+            arguments = self._arguments(1 / self._team.workers, int(chunk.bounds[-1]) * self._team.workers, None)
+            with suppress(Exception):  # a step that gathers may fail on the empty rows that it gets without peers
+                self._host.run(partial(self._call, *arguments, *chunk.arrays), None)
+
+    def _aligned(self, batch: Batch, peers: Collectives) -> Batch:
+        """Pad the batch to the longest row of the combined batch. Stand-in rows are cut to that."""
+        lengths = iter(peers.merge("max", np.array([n for array in batch for n in array.shape[1:]])).tolist())
+        shapes = [tuple(next(lengths) for _ in array.shape[1:]) for array in batch]
+        cut = [array[(slice(None), *map(slice, shape))] for array, shape in zip(batch, shapes, strict=True)]
+        return list(map(Feed.padded, self.binding.feeds, cut, shapes))
+
+    def _arguments(self, fraction: float, combined: int, asked: Sequence[np.ndarray] | None) -> list[np.ndarray]:
+        """What a step takes before its batch. The second has the length of the combined batch, which JAX must know."""
+        ids = asked or self.no_rows.ids if self.owns_rows else []
+        return [np.array(fraction, self._wide), np.zeros(combined, np.int32), *ids]
+
+    def _argument_specs(self) -> list[Spec]:
+        return [((), self._wide), ((None,), "int32"), *[((None,), "int64")] * len(self._owned_tables())]
+
+    def _call(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        with ExitStack() as stack:
+            if self._team.is_eager:  # also in what the user has marked for compiling
+                stack.enter_context(self.engine.eagerly())
+            if self.is_eager:
+                stack.enter_context(internals.eager_float8(self.model))
+            return self._run(*arguments)
+
+    @cached_property
+    def _run(self) -> Compiled:
+        def run(fraction: Any, combined: Any, *rest: Any) -> list[Any]:
+            asked, batch = rest[: len(self._owned_tables())], rest[len(self._owned_tables()) :]
+            self.engine.assign(self._fraction, fraction)
+            self._gatherer.combined = combined.shape[0] or (
+                self.binding.rows and self.binding.rows * self._team.workers
+            )
+            self._reset_metrics()
+            self._fetch(asked)
+            with self._merging_writes():
+                loss = self._jitted_step(batch) if self._is_jitted else self._open_step(batch)
+            if not self._scales_first:
+                self._host.ask("end", lambda _: [], [], [])
+            return [self.engine.join(self._metrics), loss]
+
+        specs = [*self._argument_specs(), *self._batch_specs]
+        return self.engine.pausing(run, specs, self._touched(self._fraction, applies=True), eager=self.is_eager)
+
+    def _open_step(self, batch: Sequence[Any]) -> Any:
+        """The step, with every exchange at its own place inside."""
+        split, gatherer, fraction = self.split, self._gatherer, ops.convert_to_tensor(self._fraction)
+        layers, metrics = internals.all_layers(self.model), self.layout.step_metrics()
+        with ExitStack() as stack:
+            stack.enter_context(self._terms.weighted(fraction, lambda _, own: self._total(own), gatherer))
+            stack.enter_context(self._scaling(fraction))
+            stack.enter_context(gathering_with(gatherer.rows))
+            stack.enter_context(self._refusing_late_writes())
+            for index, exchange in enumerate(self._exchanges):
+                stack.enter_context(exchange.exchanging(self._factor(index, fraction)))
+            for place in split.synchronized:
+                stack.enter_context(internals.taking_moments(layers[place], gatherer.moments))
+            for place in split.gathered_metrics:
+                update = partial(_with_all_rows, metrics[place].update_state, gatherer)
+                stack.enter_context(patched(metrics[place], "update_state", update))
+            return self._step("train_step", *batch)
+
+    def _jitted_step(self, batch: Sequence[Any]) -> Any:
+        """XLA cannot call Python, so it gets the step up to the optimizer, and the exchanges come before and after."""
+        totals = self._total(self._divisors_of(*batch)) if self.split.measures else ops.zeros([0])
+        with self._refusing_late_writes():
+            loss, gradients = self.engine.jitted(self._gradients)(ops.convert_to_tensor(self._fraction), totals, *batch)
+        self._apply((), gradients)
+        return loss
+
+    def _by_shape(
+        self, groups: Sequence[Batch], combined: int, arguments: list[np.ndarray]
+    ) -> tuple[np.ndarray, float]:
+        before = self._begin_groups(*arguments)
+        _, state, loss = self._step_by_shape([], groups, combined, lambda own: self._sum_on_host(own)[0])
+        if self._written:
+            self._end_groups(*before)
+        return state, loss
+
+    @cached_property
+    def _begin_groups(self) -> Compiled:
+        def begin(_: Any, __: Any, *asked: Any) -> list[Any]:
+            self._fetch(asked)
+            return self._sums_so_far()
+
+        return self.engine.pausing(begin, self._argument_specs(), self._touched(applies=True), eager=self.is_eager)
+
+    @cached_property
+    def _sum_on_host(self) -> Compiled:
+        return self.engine.pausing(
+            lambda own: [self._total(own)], [((None,), self._wide)], Touched([], []), eager=self.is_eager
+        )
+
+    @cached_property
+    def _end_groups(self) -> Compiled:
+        def end(*before: Any) -> list[Any]:
+            self._merge_writes(before)
+            return []
+
+        specs = [_spec(variable) for variable, how in self._written if how == "sum"]
+        return self.engine.pausing(end, specs, self._touched(applies=True), eager=self.is_eager)
+
+    def _apply(self, ids: Sequence[Any], gradients: list[Any]) -> list[Any]:
+        [(optimizer, known)] = self.layout.parts.optimizers
+        with self._exchanges[0].exchanging(None):
+            self.engine.apply(optimizer, gradients, known)
+        return []
+
+    def _total(self, own: Any) -> Any:
+        def total(peers: Collectives, array: np.ndarray) -> list[np.ndarray]:
+            return [peers.merge("sum", array.reshape(-1)).reshape(array.shape)]
+
+        return self._host.ask("divisor", total, [own], [(tuple(own.shape), self._wide)])[0]
+
+    def _fetch(self, asked: Sequence[Any]) -> None:
+        """Give other workers the rows that they have asked for, and bring those that this one needs up to date."""
+        if tables := self._owned_tables():
+            specs = [spec for each in tables for spec in (((None,), "int64"), ((None, each.shape[1]), each.dtype))]
+            arrived = self._host.ask(
+                None, lambda peers, *rows: keras.tree.flatten(peers.answer(rows)), self._weights.read_rows(asked), specs
+            )
+            self._weights.write_rows(arrived[::2], arrived[1::2])
+
+    @contextmanager
+    def _merging_writes(self) -> Iterator[None]:
+        before = self._sums_so_far()
+        yield
+        if self._written:
+            self._merge_writes(before)
+
+    def _sums_so_far(self) -> list[Any]:
+        return [ops.copy(_widened(variable)) for variable, how in self._written if how == "sum"]
+
+    def _merge_writes(self, before: Sequence[Any]) -> None:
+        """Give every worker the same value of each variable that the step has written."""
+
+        def merge(peers: Collectives, *arrays: np.ndarray) -> list[np.ndarray]:
+            values, starts = list(arrays[: len(self._written)]), iter(arrays[len(self._written) :])
+            for how in dict.fromkeys(how for _, how in self._written):
+                chosen = [i for i, (_, own) in enumerate(self._written) if own == how]
+                origins = [next(starts) if how == "sum" else np.zeros((), values[i].dtype) for i in chosen]
+                changes = [np.subtract(values[i], at, dtype=float) for i, at in zip(chosen, origins, strict=True)]
+                merged = peers.merge(how, np.concatenate([each.reshape(-1) for each in changes]))
+                parts = np.split(merged, np.cumsum([each.size for each in changes]))
+                for i, origin, part in zip(chosen, origins, parts, strict=False):
+                    part = part if values[i].dtype.kind == "f" else part.round().astype(np.int64)
+                    values[i] = np.asarray(origin + part.reshape(values[i].shape), values[i].dtype)
+            return values
+
+        variables = [variable for variable, _ in self._written]
+        merged = self._host.ask("writes", merge, [*map(_widened, variables), *before], list(map(_spec, variables)))
+        for variable, value in zip(variables, merged, strict=True):
+            self.engine.assign(variable, ops.cast(value, keras.backend.standardize_dtype(variable.dtype)))
+
+    @contextmanager
+    def _refusing_late_writes(self) -> Iterator[None]:
+        """A sliced optimizer would not notice if an eager layer began to write a trainable weight."""
+        is_watched = self._scales_first and self._sliced and not self.can_be_shared
+        written = {id(variable) for variable, _ in self._written}
+        watched = [each for each in self.layout.trainable.variables if id(each) not in written] if is_watched else []
+        with internals.noticing_assignments(watched, refuse_write):
+            yield
+
+    def _owned_tables(self) -> list[keras.Variable]:
+        return self._weights.tables if self.owns_rows else []
+
+    def _loss_variables(self) -> list[keras.Variable]:
+        return internals.loss_tracker(self.model).variables
+
+    def _whole_state(self) -> dict[str, keras.Variable]:
+        sliced = {id(variable) for index in self._sliced for variable in self.layout.optimizers[index].variables}
+        return {key: each for key, each in self.layout.optimizer_variables().items() if id(each) not in sliced}
+
+    def _touched(self, *more: Any, applies: bool) -> Touched:
+        """The weights last too, if the function `applies` the optimizers."""
+        touched, own = super()._touched(*more, applies=applies), [each.slice for each in self._sliced.values()]
+        return Touched([*touched.kept, *self.layout.trainable.variables, *own], touched.others) if applies else touched
+
+    @cached_property
+    def _dump(self) -> Compiled:
+        touched = Touched([], self.layout.trainable.variables)
+        return self.engine.compiled(
+            lambda *ids: [self._weights.dump(ids)], self._weights.specs[1:], touched, xla=False, eager=False
+        )
+
+    @cached_property
+    def _fill(self) -> Compiled:
+        def fill(*arguments: Any) -> list[Any]:
+            self._load(arguments)
+            return []
+
+        touched = Touched(self.layout.trainable.variables, [])
+        return self.engine.compiled(fill, self._weights.specs, touched, xla=False, eager=False)
+
+
+def _with_all_rows(update: Callable[..., Any], gatherer: Gatherer, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = gatherer.for_metric((args, kwargs))
+    return update(*args, **kwargs)
+
+
+def _spec(variable: Any) -> Spec:
+    dtype = keras.backend.standardize_dtype(variable.dtype)
+    return tuple(variable.shape), "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def _widened(variable: Any) -> Any:
+    return ops.cast(ops.convert_to_tensor(variable), _spec(variable)[1])

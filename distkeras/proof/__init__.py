@@ -1,0 +1,1 @@
+"""Finds the fastest way to take a step of AllReduce that a trial shows to be the step of `fit`."""

@@ -1,0 +1,243 @@
+"""Takes a few whole steps on a few real rows: on the combined batch, and split over two workers in this process."""
+
+from __future__ import annotations
+
+import contextvars
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from distkeras import backends
+from distkeras.backends.common.factory import ModelReplicas
+from distkeras.backends.protocols import Team
+from distkeras.data.binding import Batch, Binding
+from distkeras.data.loading.dataset import Chunk
+from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings.sharding import OwnedRows
+from distkeras.errors import ModelError
+from distkeras.model.inspection import overrides
+from distkeras.model.layout import ModelLayout
+from distkeras.model.step import Split
+from distkeras.proof.probe import Findings, Notes, Probe, sketch
+from distkeras.replication.clone import SentModel
+from distkeras.transport.collectives import Exchange
+from distkeras.workers.collectives import StepCollectives
+from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas
+
+_OWNERS = np.array([0, 1, 0, 1, 1])  # unequal, so that a mean of means shows
+_GAIN = 2.0**12
+_MOST_STEPS = 12  # to wait for an optimizer that is applied only now and then
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a step begins with. Each way takes it from the combined batch's run, so that rounding cannot add up."""
+
+    batch: Batch
+    weights: np.ndarray  # gathered, for the rows of tables that the batches look up
+    moving: np.ndarray
+    counters: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Taken:
+    """One step, as one worker has taken it."""
+
+    notes: Notes
+    metrics: np.ndarray
+    changes: dict[int, np.ndarray]  # a sketch of the change of each trainable weight, tables apart
+    before: dict[int, np.ndarray]  # the other variables in `ModelLayout.writable`, and the watched weights
+    after: dict[int, np.ndarray]
+
+
+class Trials:
+    """Runs the combined batch at once. `whole` has its steps, and `noisy` the same from weights that are a little off.
+
+    The difference between those two shows how much of a difference rounding can make in this model.
+    """
+
+    def __init__(
+        self,
+        sent: SentModel,
+        layout: ModelLayout,
+        binding: Binding,
+        example: Batch,
+        tables: tuple[int, ...],
+        per_worker: Collection[int],
+        noise: float,
+    ) -> None:
+        self._sent, self._layout, self._tables, self._per_worker = sent, layout, tables, per_worker
+        self._binding, self.findings = replace(binding, by_shape=False), Findings()
+        self.owners = np.arange(2 * binding.rows) % 2 if binding.rows else _OWNERS
+        self.rows = np.bincount(self.owners).tolist()
+        self.watched: set[int] = set()  # the trainable weights of which `Taken` has whole values
+        self._starts: list[Start] = []
+        self.whole: list[Taken] = []
+        self.noisy: list[Taken] = []
+        self._run_whole(example, noise)
+
+    def split(self, split: Split) -> list[list[Taken]]:
+        """Take the same steps in that way. Returns, for each step, what each worker has seen."""
+        shared, mail = SharedReplicas(partial(self._replicas, self._binding, split)), [deque[Any]() for _ in self.rows]
+        taken: list[list[Taken]] = [[], []]
+
+        def work(rank: int) -> None:
+            occupant, exchange = _Occupant(self.findings), _Pair(rank, mail)
+            replica = ReplicaViews(shared, occupant, 1).split(Team(len(self.rows)))
+            peers = StepCollectives(exchange, OwnedRows(exchange, replica.no_rows.tables if replica.owns_rows else ()))
+            for start in self._starts:
+                replica.set_weights(rank, start.weights, self._row_set)
+                occupant.begin(replica, start)
+                peers.begin(self.rows, lambda: self.owners)
+                metrics, _ = replica.step([[array[self.owners == rank] for array in start.batch]], peers)
+                taken[rank].append(self._taken(occupant.notes, metrics, start, replica.weights(self._row_set), replica))
+
+        _in_turns([partial(work, rank) for rank in range(len(self.rows))], mail)
+        return list(map(list, zip(*taken, strict=True)))
+
+    def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
+        probe = Probe(self._sent, self.findings, self._per_worker)
+        parts = replace(probe.parts, tables=self._tables, split=split)
+        if split is None:
+            self._first = ModelLayout(probe.model, parts).read(optimizer=False)
+        return ModelReplicas(backends.load().engine, probe.model, parts, binding)
+
+    def _run_whole(self, example: Batch, noise: float) -> None:
+        binding = replace(self._binding, rows=self._binding.rows and len(self.owners))
+        shared, random = SharedReplicas(partial(self._replicas, binding, None)), np.random.default_rng(0)
+        occupants = _Occupant(self.findings), _Occupant(self.findings)
+        replica, twin = (ReplicaViews(shared, occupant, 1).local() for occupant in occupants)
+        varied, repeated = (_batch(example, binding, places, len(self.owners)) for places in _PLACES)
+        self._row_set: RowSet = replica.select([varied, repeated])
+        weights, moving, counters = self._row_set.take(self._first.trainable), self._first.moving, self._first.counters
+        del self._first
+        self.rounding = 1e-4 * float(np.linalg.norm(weights))  # a change of the weights below this is hardly stored
+        for batch, gain in self._steps(varied, repeated):
+            start = Start(batch, weights, moving, [*counters[:-1], np.array(gain, np.float32)])
+            off = weights * (1 + noise * random.uniform(-1, 1, 4099).take(range(len(weights)), mode="wrap"))
+            runs = (twin, replace(start, weights=off.astype(weights.dtype)), self.noisy), (replica, start, self.whole)
+            for occupant, (view, own, taken) in zip(occupants[::-1], runs, strict=True):
+                occupant.begin(view, own)
+                steps = view.train(
+                    own.weights.copy(), Chunk(batch, np.array([0, len(batch[0])], np.int32)), self._row_set
+                )
+                backends.load().engine.await_told()
+                self.watched |= self.findings.assigned
+                taken.append(self._taken(occupant.notes, steps.metrics, own, steps.weights, view))
+            self._starts.append(start)
+            if gain == 1 and np.isfinite(steps.weights).all():
+                weights, moving, counters = np.array(steps.weights), replica.moving(), replica.counters()
+
+    def _steps(self, varied: Batch, repeated: Batch) -> Iterator[tuple[Batch, float]]:
+        """Yield the batch and the gain of each step."""
+        yield varied, 1.0
+        yield repeated, 1.0
+        if overrides(self._layout.model, "train_step"):
+            wanted = set(range(len(self._layout.optimizers)))
+            for gain in (1.0, _GAIN):
+                first = 0 if gain == 1 else len(self.whole)
+                for _ in range(_MOST_STEPS):
+                    if wanted <= {index for each in self.whole[first:] for index in each.notes.gradients}:
+                        break
+                    yield varied, gain
+
+    def _taken(self, notes: Notes, metrics: np.ndarray, start: Start, weights: np.ndarray, replica: Any) -> Taken:
+        layout, spans = self._layout, {}
+        for place, span in enumerate(layout.trainable.spans):
+            if place not in self._tables:
+                spans[place] = self._row_set.span(span.start, span.stop)
+        with np.errstate(all="ignore"):
+            changes = {place: sketch(weights[span] - start.weights[span]) for place, span in spans.items()}
+
+        def state(flat: np.ndarray, moving: np.ndarray, counters: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+            others = enumerate([*layout.moving.split(moving), *counters[:-1]], len(layout.trainable.spans))
+            own = {place: flat[span] for place, span in spans.items() if place in self.watched}
+            return {place: np.array(value) for place, value in (own | dict(others)).items()}
+
+        before = state(start.weights, start.moving, start.counters)
+        after = state(weights, replica.moving(), replica.counters())
+        return Taken(notes, np.array(metrics[: layout.metrics.size]), changes, before, after)
+
+
+# Where the rows of the two batches lie among the example's, once those are sorted. The first batch gives the workers
+# rows that are as unlike as can be. The second has one row in both workers, and twice in one.
+_PLACES = (0.0, 1.0, 0.25, 0.5, 0.75), (0.6, 0.6, 0.1, 0.9, 0.6)
+
+
+def _batch(example: Batch, binding: Binding, places: Sequence[float], rows: int) -> Batch:
+    """Rows are sorted by their labels and by how many zeros they have, which may be padding."""
+    flat = [array.reshape(len(array), -1) for array in example if array.dtype != object and array.size]
+    labels = [each for each in keras.tree.flatten(binding.y) if each is not None and example[each].dtype != object]
+    keys = [example[feed].reshape(len(example[feed]), -1).sum(axis=1) for feed in labels]
+    order = np.lexsort([np.arange(len(example[0])), *keys, *((array == 0).sum(axis=1) for array in flat)])
+    chosen = np.round(np.resize(places, rows) * (len(order) - 1)).astype(int) + np.arange(rows) // len(places)
+    return [array[order[chosen % len(order)]] for array in example]
+
+
+class _Occupant:
+    """Implements `shared_replica.Occupant` for one worker of a trial, and has the probes write to its notes."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self.notes = findings, Notes()
+
+    def begin(self, replica: Any, start: Start) -> None:
+        replica.set_moving(start.moving)
+        replica.set_counters(start.counters)
+        self._findings.notes = self.notes = Notes()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        yield
+        self._findings.notes = self.notes
+
+    def spend(self, steps: float) -> None:
+        pass
+
+    def validates(self) -> None:
+        pass
+
+
+class _Pair(Exchange):
+    """The collectives between two greenlets. `mail` has what waits for each."""
+
+    def __init__(self, rank: int, mail: Sequence[deque[np.ndarray]]) -> None:
+        super().__init__(rank, len(mail))
+        self._mail = mail
+
+    def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        pass
+
+    def disconnect(self) -> None:
+        pass
+
+    def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        other, parent = 1 - self.rank, getcurrent().parent
+        self._mail[other].append(parts[other].copy())
+        while parent is not None and not self._mail[self.rank]:
+            parent.switch()
+        arrived = self._mail[self.rank].popleft()
+        return [parts[0], arrived] if other else [arrived, parts[1]]
+
+
+def _in_turns(calls: Sequence[Any], mail: Sequence[deque[np.ndarray]]) -> None:
+    """Run each call until it waits for mail, by turns. None is left waiting, whatever is raised."""
+    workers = list(map(greenlet, calls))
+    try:
+        for worker in workers:
+            worker.gr_context = contextvars.copy_context()
+            worker.switch()
+        while any(workers):
+            ready = [worker for worker, waiting in zip(workers, mail, strict=True) if worker and waiting]
+            if not ready:
+                raise ModelError("One worker waits for an exchange that the other does not make.")
+            ready[0].switch()
+    finally:
+        for worker in filter(None, workers):
+            worker.throw()

@@ -1,0 +1,173 @@
+"""The exchanges that a step of AllReduce asks for, on a worker's `Exchange`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from distkeras.arrays import Merge, Moment, aligned_empty
+from distkeras.embeddings.gradients import combined
+from distkeras.embeddings.rows import RowSet, SparseGradient
+from distkeras.embeddings.sharding import OwnedRows
+from distkeras.errors import ModelError
+from distkeras.staleness.averaging import merged
+from distkeras.transport.collectives import Exchange
+from distkeras.transport.compression import CompressedExchange
+
+_AT_ONCE = 2**15  # values from all workers together, up to which each sends all its own in one round, and not in two
+
+
+class StepCollectives:
+    """Implements `backends.protocols.Collectives`, which documents the methods.
+
+    `lap` and `book` keep the worker's time: see `Worker.lap` and `SynchronousWorker.book_halves`.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        owned: OwnedRows,
+        compressed: CompressedExchange | None = None,
+        lap: Callable[[str | None], float] = lambda _: 0.0,
+        book: Callable[[float, float], None] = lambda *_: None,
+    ) -> None:
+        self._exchange, self._owned, self._compressed = exchange, owned, compressed
+        self._lap, self._book, self._scattering = lap, book, 0.0
+        self.rank, self.rows = exchange.rank, list[int]()
+
+    def begin(self, rows: Sequence[int], owners: Callable[[], np.ndarray]) -> None:
+        """Begin a step. `owners` gives the worker of each row of the combined batch."""
+        self.rows, self._owners = list(rows), owners
+
+    def meet(self, site: int, flags: np.ndarray) -> np.ndarray:
+        with self._timing("waiting"):
+            calls = self._exchange.all_to_all([np.array([site, *flags], np.int64)] * len(self.rows))
+        if any(call[0] != site for call in calls):
+            raise ModelError(
+                "The model's step applied an optimizer, or gathered rows, on some workers and not on others. AllReduce "
+                "needs them to agree: let the count of steps decide, not a worker's own rows, or give one worker the "
+                "whole batch with `num_workers=1`."
+            )
+        return merged("max", calls, self.rows)[1:]
+
+    def merge(self, how: Merge, values: np.ndarray) -> np.ndarray:
+        merge = partial(merged, how, rows=self.rows)
+        if len(values) * len(self.rows) > _AT_ONCE:
+            return self._in_halves(values, merge)
+        with self._timing("communication"):
+            return np.array(merge(self._exchange.all_to_all([values] * len(self.rows))))
+
+    def gather(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if (own := self.rows[self.rank]) and any(len(array) != own for array in arrays):
+            shapes = [array.shape for array in arrays]
+            raise ModelError(f"Only tensors with the batch's {own} rows can be gathered. Received: {shapes}.")
+        with self._timing("communication"):
+            message = encoded(arrays if self.rows[self.rank] else [])
+            parts = filter(None, map(decoded, self._exchange.all_to_all([message] * len(self.rows))))
+            return [in_order(np.concatenate(alike), self._owners()) for alike in zip(*parts, strict=True)]
+
+    def own_rows(self, array: np.ndarray) -> np.ndarray:
+        return array[self._owners() == self.rank]
+
+    def scatter(self, array: np.ndarray) -> np.ndarray:
+        owners = self._owners()
+        with self._timing("communication"):
+            arrived = self._exchange.all_to_all([array[owners == rank].reshape(-1) for rank in range(len(self.rows))])
+            total = np.array(merged("sum", arrived, self.rows))
+        return total.reshape(self.rows[self.rank], *array.shape[1:])
+
+    def reduce_scatter(self, name: str, gradient: np.ndarray) -> np.ndarray:
+        self._lap("compute")
+        gradient = self._counted(gradient)
+        own = (
+            self._compressed.reduce_scatter(gradient, name)
+            if self._compressed
+            else self._exchange.reduce_scatter(gradient)
+        )
+        self._scattering = self._lap(None)
+        return own
+
+    def all_gather(self, name: str, own: np.ndarray, size: int) -> np.ndarray:
+        self._lap("compute")
+        whole = aligned_empty((size,), own.dtype)
+        if self._compressed:
+            self._compressed.all_gather_into(own, whole, name)
+        else:
+            self._exchange.all_gather_into(own, whole)
+        self._book(self._scattering, self._lap(None))
+        return whole
+
+    def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
+        return self.all_gather(name, self.reduce_scatter(name, gradient), len(gradient))
+
+    def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
+        """A worker with shorter rows has looked up only the first of the positions."""
+        ids, rows = gradient
+        with self._timing("waiting"):
+            lengths = self._exchange.all_gather(np.array([len(ids) if self.rows[self.rank] else -1]))
+        padded = np.zeros((lengths.max(), rows.shape[1]), rows.dtype)
+        padded[: len(rows)] = rows[: len(padded)]
+        total = self.merge("sum", padded.reshape(-1)).reshape(padded.shape)
+        return (ids, total) if self.rank == lengths.argmax() else (ids[:0], rows[:0])
+
+    def embeddings(
+        self, gradients: Sequence[SparseGradient], lengths: Sequence[int], moment: Moment | None
+    ) -> list[SparseGradient]:
+        with self._timing("communication"):
+            return combined(self._exchange, gradients, lengths, moment, self._in_halves)
+
+    def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
+        with self._timing("communication"):
+            return self._owned.hand_in(gradients, tables)
+
+    def ask_for(self, wanted: RowSet) -> list[np.ndarray]:
+        self._lap("data")
+        with self._timing("communication"):
+            return self._owned.ask_for(wanted)
+
+    def answer(self, rows: Sequence[np.ndarray]) -> list[SparseGradient]:
+        with self._timing("communication"):
+            return self._owned.answer(rows)
+
+    def _counted(self, values: np.ndarray) -> np.ndarray:
+        return values if self.rows[self.rank] else np.zeros_like(values)
+
+    def _in_halves(
+        self, values: np.ndarray, merge: Callable[[list[np.ndarray]], np.ndarray] | None = None
+    ) -> np.ndarray:
+        self._lap("compute")
+        own, whole = self._exchange.reduce_scatter(values, merge), aligned_empty(values.shape, values.dtype)
+        scattering = self._lap(None)
+        self._exchange.all_gather_into(own, whole)
+        self._book(scattering, self._lap(None))
+        return whole
+
+    @contextmanager
+    def _timing(self, activity: str) -> Iterator[None]:
+        self._lap("compute")
+        yield
+        self._lap(activity)
+
+
+def in_order(rows: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Put the workers' rows, which come one worker after another, in the order of the combined batch."""
+    ordered = np.empty_like(rows)
+    ordered[np.argsort(owners, kind="stable")] = rows
+    return ordered
+
+
+def encoded(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One message of arrays of numbers or texts, with their shapes."""
+    parts = [(a.dtype.name, a.shape, a.reshape(-1).tolist() if a.dtype == object else a.tobytes()) for a in arrays]
+    return np.frombuffer(msgspec.msgpack.encode(parts), np.uint8)
+
+
+def decoded(message: np.ndarray) -> list[np.ndarray]:
+    return [
+        (np.array(data, object) if isinstance(data, list) else np.frombuffer(data, dtype)).reshape(shape)
+        for dtype, shape, data in msgspec.msgpack.decode(message.data)
+    ]
