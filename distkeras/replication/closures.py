@@ -110,7 +110,7 @@ def reachable(root: Any) -> Iterator[Any]:
 
 def _read_through_modules(things: list[Any], names: frozenset[str]) -> list[Any]:
     """The attributes of the user's modules among `things` that have those names, as `settings.BETA` has."""
-    found, pending, seen = [], list(things), set()
+    found, pending, seen = list[Any](), list(things), set()
     while pending:
         module = pending.pop()
         if isinstance(module, ModuleView):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +29,7 @@ def merge_of(
     """
     before, whole = np.asarray(before), np.asarray(whole)
     is_float = "float" in before.dtype.name
-    wide = np.float64 if is_float else np.int64
+    wide: Any = np.float64 if is_float else np.int64
     start, wanted, *ends = (np.asarray(each).astype(wide) for each in (before, whole, *parts))
     if not is_float:  # a mean is a float, which holds a change exactly, but not every integer
         start, wanted, *ends = (each - start for each in (start, wanted, *ends))

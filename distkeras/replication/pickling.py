@@ -98,7 +98,7 @@ def dump(
 def load(pickled: Pickled) -> tuple[Any, list[Any]]:
     """Returns the copy, and the copies of the `contents`. In a Spark task, the modules take the sender's values."""
     unpickler = _Unpickler(pickled)
-    thing, hollow, remade, live = unpickler.load(), [], [], {}
+    thing, hollow, remade, live = unpickler.load(), [], [], dict[Address, Any]()
     while (entry := unpickler.load())[0] is not None:
         owner, attributes, config = entry
         if isinstance(owner, str):
