@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
@@ -41,12 +40,6 @@ _NOISE = 65521  # values that are drawn for a weight. A larger one repeats them
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-2  # of a tensor's largest value; the second for layers of 16 bits
 
 
-class _Effect(Enum):
-    NONE = auto()
-    METRICS = auto()  # and nothing else
-    RESULTS = auto()
-
-
 def with_padding_checked(
     matched: Match, opened: Binding, layout: ModelLayout, methods: Sequence[str], batch_rows: int | None
 ) -> Match:
@@ -55,13 +48,9 @@ def with_padding_checked(
     spare, tables = _Spare(layout, opened, fixed_rows), list(matched.first_rows.values())
     by_shape = evaluates_by_shape = False
     if "train_step" in methods and (found := unequal(opened, tables[0], training=True)):
-        check = _Check(spare, "train_step", found)
-        effect = check.effect()
-        # A masked loss is a mean over the batch's positions. A metric that ignores the mask must not change that.
-        by_shape = effect is _Effect.RESULTS or (effect is _Effect.METRICS and check.weighs_rows_equally())
-        evaluates_by_shape = effect is not _Effect.NONE
+        by_shape = evaluates_by_shape = _Check(spare, "train_step", found).changes_results()
     if "test_step" in methods and not evaluates_by_shape and (found := unequal(opened, tables[-1], training=False)):
-        evaluates_by_shape = _Check(spare, "test_step", found).effect() is not _Effect.NONE
+        evaluates_by_shape = _Check(spare, "test_step", found).changes_results()
     if fixed_rows and (by_shape or (evaluates_by_shape and "test_step" in methods)):
         raise ModelError(
             "The rows differ in shape, and padding would change their results, but the model needs batches of exactly "
@@ -96,47 +85,33 @@ class _Check:
         self._compares_outputs = bool(inputs & unasked)
         self._compares_loss = bool(labels & unasked or not labels & padded)  # else the labels' padding is meant
 
-    def effect(self) -> _Effect:
-        found: list[_Effect | None] = []
-        for limit in _SHORT:
-            if effect := self._effect_on(self._cut(limit), limit, 1):
-                found.append(effect)
+    def changes_results(self) -> bool:
+        verdicts: list[bool | None] = []
+        for limit in (*_SHORT, None):
+            verdicts.append(self._changes(self._cut(limit), limit, 1))
+            if verdicts[-1] is not None:
                 break
-        else:
-            limit = None
         # The opposite weights rank padding differently, and labels of nothing but zeros would hide a loss.
         for own_limit in dict.fromkeys([limit, None]):
-            if _Effect.RESULTS not in found:
+            if not any(verdicts):
                 batch = self._cut(own_limit)
-                found.append(self._effect_on(self._with_labels(batch), own_limit, -1))
-                if found[-1] is None:
-                    found.append(self._effect_on(batch, own_limit, -1))
-        return max(filter(None, found), key=lambda each: each.value, default=_Effect.RESULTS)
+                verdict = self._changes(self._with_labels(batch), own_limit, -1)
+                verdicts.append(self._changes(batch, own_limit, -1) if verdict is None else verdict)
+        return any(verdicts) or False not in verdicts
 
-    def weighs_rows_equally(self) -> bool:
-        """Whether the loss of a short and a long row together is the mean of their own."""
-        short, long = ([array[:1] for array in batch] for batch in (self._cut(_SHORT[0]), self._largest()))
-        both = self._binding.concatenated([short, long])
-        seen = [self._spare.step(self._method, batch) for batch in (short, long, both)]
-        if len(losses := [each.losses[0] for each in seen if each and each.losses]) < len(seen):
-            return False
-        return self._spare.agree([(losses[0] + losses[1]) / 2], losses[2:])
-
-    def _effect_on(self, batch: Batch, limit: int | None, sign: int) -> _Effect | None:
-        """None if the model does not take the batch even without padding."""
+    def _changes(self, batch: Batch, limit: int | None, sign: int) -> bool | None:
+        """Whether padding changes a step on the batch. None if the model does not take it even without padding."""
         self._spare.move_weights(sign)
         plain = self._spare.step(self._method, batch)
         if plain is None or not all(np.isfinite(each).all() for each in plain.losses):
             return None
         if (padded := self._spare.step(self._method, self._padded(batch, limit))) is None:
-            return _Effect.RESULTS
+            return True
         if self._compares_outputs and not self._spare.agree(plain.outputs, padded.outputs, at_start=True):
-            return _Effect.RESULTS
+            return True
         if not self._compares_loss and (plain.outputs or not self._compares_outputs):
-            return _Effect.NONE
-        if not self._spare.agree(plain.losses, padded.losses):
-            return _Effect.RESULTS
-        return _Effect.NONE if self._spare.agree(plain.metrics, padded.metrics) else _Effect.METRICS
+            return False
+        return not self._spare.agree([*plain.losses, *plain.metrics], [*padded.losses, *padded.metrics])
 
     def _cut(self, limit: int | None) -> Batch:
         """Rows of one shape, cut to the `limit`: as many as possible or, without a limit, the smallest.
@@ -168,9 +143,6 @@ class _Check:
             flat = batch[index].reshape(len(batch[index]), -1)
             flat[~flat.any(axis=1), 0] = 1
         return batch
-
-    def _largest(self) -> Batch:
-        return max(self._rows, key=_row_size)
 
     def _lengths(self, axis: Axis) -> list[int]:
         return [row[axis[0]].shape[1 + axis[1]] for row in self._rows]

@@ -113,6 +113,69 @@ def test_validation_and_evaluation_give_the_mean_of_the_rows_alone(spark):
         assert (evaluated[name], history.epochs[f"val_{name}"][0]) == (wanted, wanted)
 
 
+@pytest.mark.parametrize("workers", slow_except([1, 2], 2))
+def test_rows_without_a_mask_train_as_they_would_with_one(workers):
+    twin = pooled(masked=True)
+    twin.fit(padded(TOKENS), CLASSES, **AS_IN_FIT)
+    assert_same_weights(simulated(pooled(), TOKENS, CLASSES, workers)[0], twin)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_metric_that_ignores_the_mask_sees_no_padding_and_leaves_the_weights_alone(workers):
+    class Positions(keras.metrics.Sum):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(ops.ones_like(y_pred[..., 0]))
+
+    tags = [[token % 3 for token in row] for row in TOKENS]
+    twin = stack((None,), layers.Embedding(9, 4, mask_zero=True), dtype="int32", metrics=[Positions(name="positions")])
+    trained, history = simulated(twin, TOKENS, objects(tags), workers)
+    twin.fit(padded(TOKENS), padded(tags), **AS_IN_FIT)
+    assert_same_weights(trained, twin)
+    assert history.epochs["positions"][0] == sum(map(len, TOKENS))
+
+
+def shifted(rows):
+    return rows | {"features": rows["features"] + 1}
+
+
+def split_and_padded_in_front(rows):
+    return rows | {"features": padded([list(map(int, text.split("-"))) for text in rows["features"]], 9, side="pre")}
+
+
+@pytest.mark.parametrize("how", slow_except(["named", "named and changed", "by a function"], "named"))
+def test_padding_that_is_meant_reaches_the_longest_row_of_the_combined_batch(how):
+    rows, x, options = {
+        "named": (TOKENS, padded(TOKENS, 9), {"pad_values": {"features": 9}}),
+        "named and changed": (TOKENS, padded(TOKENS, 8) + 1, {"pad_values": {"features": 8}, "preprocess": shifted}),
+        "by a function": (
+            ["-".join(map(str, row)) for row in TOKENS],
+            padded(TOKENS, 9, side="pre"),
+            {"preprocess": split_and_padded_in_front},
+        ),
+    }[how]
+    trained, history = simulated(twin := pooled(), rows, CLASSES, validation=(objects(rows), CLASSES), **options)
+    wanted = twin.fit(x, CLASSES, validation_data=(x, CLASSES), **AS_IN_FIT).history
+    assert_same_weights(trained, twin)
+    assert list(history.epochs["val_loss"]) == pytest.approx(wanted["val_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_pad_value_for_the_labels_lets_the_items_be_padded_with_them():
+    trained, _ = simulated(twin := ranker(masked_squares), ITEMS, objects(RELEVANCE), pad_values={"label": -1})
+    twin.fit(padded(ITEMS, dtype="float32"), padded(RELEVANCE, -1, "float32"), **AS_IN_FIT)
+    assert_same_weights(trained, twin)
+
+
+@pytest.mark.slow
+def test_a_pad_value_need_not_be_a_class():
+    tags = [[token % 3 for token in row] for row in TOKENS]
+    twin = stack((None,), layers.Embedding(9, 4), dtype="int32", loss="categorical_crossentropy")
+    trained, _ = simulated(twin, TOKENS, objects(tags), pad_values={"label": -1})
+    twin.fit(padded(TOKENS), np.eye(4)[padded(tags, -1)][..., :3], **AS_IN_FIT)
+    assert_same_weights(trained, twin)
+
+
 @pytest.mark.slow
 def test_the_predictor_and_the_evaluator_pad_as_training_does(spark):
     model, data = pooled(), frame(spark, TOKENS, CLASSES).coalesce(1)

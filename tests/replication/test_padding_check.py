@@ -233,15 +233,6 @@ def test_rows_run_by_shape_where_padding_would_change_their_results(name):
     assert make().by_shape == by_shape
 
 
-def test_a_metric_that_ignores_the_mask_leaves_the_training_of_a_masked_loss_alone():
-    class FirstClass(keras.metrics.Mean):
-        def update_state(self, y_true, y_pred, sample_weight=None):
-            super().update_state(y_pred[..., 0])
-
-    binding = built(of_tokens(metrics=[FirstClass()]), label=TAGS)
-    assert (binding.by_shape, binding.evaluates_by_shape) == (False, True)
-
-
 def test_validation_rows_that_differ_leave_training_as_it_is():
     model = of_tokens(layers.GlobalAveragePooling1D(), masked=False)
     binding = built(model, [row[:2] for row in TOKENS], validation={"features": TOKENS})
