@@ -55,7 +55,12 @@ class Gate:
     def closed(self) -> Iterator[Callable[[], None]]:
         queue, token = self._free.pop() if self._free else self._new_queue(), [tf.constant(0)]
         self.handle = queue.queue_ref
-        yield lambda: tf.raw_ops.QueueEnqueueV2(handle=queue.queue_ref, components=token)
+
+        def open_once() -> None:
+            self.handle = queue.queue_ref  # another worker has run meanwhile, and this step may call another graph
+            tf.raw_ops.QueueEnqueueV2(handle=queue.queue_ref, components=token)
+
+        yield open_once
         self._free.append(queue)  # not after an error, which may leave a token in it
 
     def _new_queue(self) -> tf.queue.FIFOQueue:
