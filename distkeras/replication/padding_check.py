@@ -66,7 +66,7 @@ class _Seen:
 
     outputs: list[np.ndarray]
     losses: list[np.ndarray]  # the loss, if it is reported; and the gradients' norms, for a step of the user's own
-    metrics: list[np.ndarray]  # their values and their state
+    metrics: list[np.ndarray]  # their values, and the proportions of their state
 
 
 class _Check:
@@ -213,7 +213,7 @@ class _Spare:
                 logs, (outputs, norms) = engine.trial(model, method, data, lambda: (outputs, norms))
                 logs = dict(logs) if isinstance(logs, dict) else {}
                 losses = _numbers([logs.pop("loss", None)]) + ([np.array(_numbers(norms))] if norms else [])
-                return _Seen(_numbers(outputs), losses, _numbers([logs, model.metrics_variables]))
+                return _Seen(_numbers(outputs), losses, [*_numbers(logs), *_states(model)])
         except Exception:  # the user's code may raise anything
             return None
 
@@ -248,6 +248,13 @@ def _norm(gradient: Any) -> Any:
     engine = backends.load().engine
     values = parts[1] if (parts := engine.sparse_parts(gradient)) else gradient
     return engine.detached(keras.ops.sqrt(keras.ops.sum(keras.ops.square(keras.ops.cast(values, "float32")))))
+
+
+def _states(model: keras.Model) -> Iterator[np.ndarray]:
+    """Each metric's state without its scale. Keras divides both sums of a masked accuracy by the padded length."""
+    for metric in internals.all_metrics(model):
+        state = np.concatenate([np.zeros(0), *(each.reshape(-1) for each in _numbers(metric.variables))])
+        yield state / (np.abs(state[np.isfinite(state)]).max(initial=0) or 1)
 
 
 def _numbers(nested: Any) -> list[np.ndarray]:

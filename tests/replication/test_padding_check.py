@@ -132,7 +132,7 @@ def one_of_two_columns_without_a_mask():
 
 @case(by_shape=False)
 def masked_labels_for_each_position():
-    return built(of_tokens(metrics=["accuracy"]), label=TAGS, class_weight={0: 2.0})
+    return built(of_tokens(weighted_metrics=["accuracy"]), label=TAGS, class_weight={0: 2.0})
 
 
 @case(by_shape=True)
