@@ -1,4 +1,4 @@
-"""What a call of `train` costs before its steps: a tiny DataFrame beside Keras, and the check before a run.
+"""What a call of `train` costs before its steps: a tiny DataFrame beside Keras, the check, and the proof.
 
 Run nothing beside it.
 """
@@ -6,6 +6,7 @@ Run nothing beside it.
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,6 @@ from benchmarks.ratios import Repeat, Table, record
 from benchmarks.session import WORKERS, local_session, timed
 from distkeras import datasets
 from distkeras.driver import planning
-from distkeras.replication.verify import Checked, check
 from distkeras.trainers import AllReduce
 
 ROWS = 256
@@ -26,11 +26,14 @@ def tiny(name: str, rows: DataFrame, x: Any, y: Any) -> Repeat:
     """Both sides build and compile their model inside the time."""
     times = {}
 
-    def timed_check(*args: Any, **options: Any) -> Checked:
-        times["check"], checked = timed(lambda: check(*args, **options))
-        return checked
+    def timing(name: str, function: Callable[..., Any]) -> Any:
+        def call(*args: Any) -> Any:
+            times[name], result = timed(lambda: function(*args))
+            return result
 
-    with mock.patch.object(planning, "check", timed_check):
+        return mock.patch.object(planning, name, call)
+
+    with timing("check", planning.check), timing("prove", planning.prove):
         ours = timed(lambda: AllReduce(REFERENCE[name](), num_workers=WORKERS, batch_size=BATCH, verbose=0).train(rows))
     return times | {"train": ours[0], "fit": timed(lambda: REFERENCE[name]().fit(x, y, WORKERS * BATCH, verbose=0))[0]}
 
@@ -47,6 +50,7 @@ def main() -> None:
     )
     table.ratio(f"time for {ROWS} rows, over Keras's", "train", "fit")
     table.plain("the check before a run, seconds", "check", ".2f")
+    table.plain("the proof, seconds", "prove", ".2f")
 
 
 if __name__ == "__main__":

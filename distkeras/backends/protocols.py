@@ -160,6 +160,9 @@ class SplitReplica(Replica, Protocol):
         Returns this worker's part of the metrics' state, and its loss. It calls its peers inside `waiting`.
         """
 
+    def unmerged(self) -> dict[str, np.ndarray]:
+        """By name, the variables that no step is known to write, and that all workers must therefore have alike."""
+
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
         """The sliced optimizers' state. Per-weight arrays are flat, under keys such as "momentum/"."""
 

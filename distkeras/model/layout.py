@@ -81,6 +81,17 @@ class ModelLayout:
             for key, variable in state_variables(optimizer, self.trainable.variables).items()
         }
 
+    def statistics(self) -> list[keras.Variable]:
+        """What the BatchNormalizations keep. Each worker has its own, and they are averaged at each sync point."""
+        layers = [
+            each for each in internals.all_layers(self.model) if isinstance(each, keras.layers.BatchNormalization)
+        ]
+        return [weight for layer in layers for weight in layer.non_trainable_weights]
+
+    def applied(self) -> list[Any]:
+        """The variables that any optimizer is applied to."""
+        return [variable for _, variables in self.parts.optimizers for variable in variables]
+
     def applied_by(self, key: str) -> list[int]:
         """The places of the trainable weights that the optimizer with such a key of its state is applied to."""
         index, is_numbered, _ = key.partition(":")

@@ -28,6 +28,9 @@ class StepParts:
     example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
     tables: tuple[int, ...] = ()  # the embeddings that are taken a row at a time, by place among the trainable weights
     scale: Callable[..., Any] | None = None  # see `Scaling.apply`
+    has_idle: bool = (
+        False  # whether the model has an optimizer that an eager step may apply, but not in its first steps
+    )
     auto_jit: bool = False  # whether `jit_compile` is what "auto" gives on the driver, which is all that Keras keeps
     split: Split | None = None  # what the proof has found, if it has run and the step can be split
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered for each training step, by the proof

@@ -209,16 +209,13 @@ class Judge:
     def _state(self) -> Iterator[Mismatch]:
         """Find how to merge each variable that the step writes."""
         layout, merges = self.layout, dict(self.split.merges)
-        normalizing = [
-            each for each in internals.all_layers(layout.model) if isinstance(each, keras.layers.BatchNormalization)
-        ]
-        averaged = {id(weight) for layer in normalizing for weight in internals.own_weights(layer)}
-        trained = {id(each) for _, applied in layout.parts.optimizers for each in applied}
+        averaged, trained = (
+            set(map(id, layout.statistics())),
+            set(map(id, (*layout.applied(), *layout.trainable.variables))),
+        )
         for place, variable in enumerate(layout.writable):
             is_written = place in self.trials.findings.assigned or place in self.written
-            if id(variable) in averaged or (
-                not is_written and (id(variable) in trained or place < len(layout.trainable.spans))
-            ):
+            if id(variable) in averaged or (id(variable) in trained and not is_written):
                 continue
             steps = self._each(partial(_before_and_after, place))
             steps = [step for step in steps if step.whole[0] is not None]

@@ -82,6 +82,8 @@ class _Search:
         binding, example, dealt = self._match.binding, self._match.example, self._assignment
         if dealt and binding.rows == dealt.step_rows:
             return Mismatch(f"the model takes only batches of {binding.rows} rows", "Use `keras.ops.shape(x)[0]`.")
+        if self._layout.parts.has_idle:
+            return Mismatch("it has an optimizer that its first steps do not apply, so those cannot check it", "")
         try:
             per_worker = normalizing.keys() - synchronized
             self._trials = Trials(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,8 +22,8 @@ from distkeras.model.inputs.scalars import Spare
 from distkeras.model.inputs.signature import Signature
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout, read_variables, write_variables
-from distkeras.model.optimizers.internals import built_for
-from distkeras.model.optimizers.traits import intercepted, outermost, state_variables
+from distkeras.model.optimizers.internals import built_for, step_counter
+from distkeras.model.optimizers.traits import intercepted, leaf_optimizers, outermost, state_variables
 from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
@@ -31,9 +31,10 @@ from distkeras.replication.clone import Copy, copy_of, variables_among
 from distkeras.replication.metric_rules import with_metric_rules
 from distkeras.replication.padding_check import with_padding_checked
 from distkeras.replication.pickling import dump, lock
-from distkeras.replication.trial_step import undoing
+from distkeras.replication.trial_step import keeping_counts, undoing
 from distkeras.seeding import seeded
 
+_MORE_STEPS = 11
 _OPEN_BATCH = (
     "\nIf it needs the size of a batch as a number: not all batches here are full. Use `keras.ops.shape(x)[0]`, or a "
     "number of rows that the combined batch divides, and a combined batch that the workers share evenly."
@@ -169,11 +170,20 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
     """Go through a `train_step` of the user's own, to see what it applies, writes and reports."""
     model, applied = copy.model, {}
     candidates = outermost([each for each in dump(model, values=False).contents if isinstance(each, keras.Optimizer)])
+    engine = backends.load().engine
+    is_eager = engine.branches_freely or engine.is_eager(model)
+
+    def has_idle() -> bool:
+        """Eager code shows only the branch that it takes. A model has an optimizer even if its step uses others."""
+        idle = [each for each in candidates if id(each) not in applied and not (each is model.optimizer and applied)]
+        return is_eager and bool(idle)
 
     def apply(optimizer: keras.Optimizer, known: list[Any], gradients: list[Any], variables: list[Any]) -> Any:
         applied[id(optimizer)] = optimizer
         if not optimizer.built:
             optimizer.build(known or _to_build_for(model, optimizer, variables))
+        if is_eager:  # its count may decide when another optimizer is applied
+            step_counter(leaf_optimizers(optimizer)[0]).assign_add(1)
         return gradients if _is_traced(model) else None  # a trace may be kept, so it must be whole
 
     written: dict[int, keras.Variable] = {}
@@ -186,14 +196,14 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
             stack.enter_context(
                 intercepted(optimizer, known or model.trainable_weights, partial(apply, optimizer, known))
             )
-        logs = _rehearse(model, "train_step", matched)
+        logs = _rehearse(model, "train_step", matched, again=has_idle)
     if "optimizer" in given and applied and id(model.optimizer) not in applied:
         raise ModelError(
             f"The `train_step` of {type(model).__name__} does not apply `self.optimizer`, so `worker_optimizer` "
             "would have no effect. Compile the model with the optimizers that it is to use, and leave that option out."
         )
     optimizers = [(each, built_for(each)) for each in candidates if id(each) in applied]
-    return StepParts(optimizers, thawed=list(written.values()), logged=_logged(model, logs))
+    return StepParts(optimizers, thawed=list(written.values()), logged=_logged(model, logs), has_idle=has_idle())
 
 
 def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: list[Any]) -> list[Any]:
@@ -203,14 +213,21 @@ def _to_build_for(model: keras.Model, optimizer: keras.Optimizer, variables: lis
     return distinct([*model.trainable_weights, *variables])
 
 
-def _rehearse(model: keras.Model, method: str, matched: Match) -> Any:
-    """Go through a step, and return its logs. That makes the variables that it needs, and changes none."""
+def _rehearse(model: keras.Model, method: str, matched: Match, again: Callable[[], bool] = bool) -> Any:
+    """Go through a step, and return its logs. That makes the variables that it needs, and changes none.
+
+    A few more steps follow for as long as `again` says so.
+    """
     engine = backends.load().engine
     if engine.trace and _is_traced(model):
         return engine.trace(getattr(model, method), matched.binding)
-    variables = variables_among(dump(model, values=False).contents)
-    with engine.eagerly(variables), undoing(variables):
-        return engine.trial(model, method, as_tensors(matched.binding, matched.example))[0]
+    variables, data = variables_among(dump(model, values=False).contents), as_tensors(matched.binding, matched.example)
+    with engine.eagerly(variables), undoing(variables), keeping_counts(model):
+        logs = engine.trial(model, method, data)[0]
+        for _ in range(_MORE_STEPS):
+            if again() and isinstance(more := engine.trial(model, method, data)[0], Mapping):
+                logs = {**more, **(logs or {})}
+        return logs
 
 
 def _is_traced(model: keras.Model) -> bool:

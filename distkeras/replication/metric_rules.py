@@ -27,7 +27,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct
 from distkeras.replication.clone import variables_among
 from distkeras.replication.pickling import dump
-from distkeras.replication.trial_step import undoing
+from distkeras.replication.trial_step import keeping_counts, undoing
 from distkeras.seeding import seeded
 
 _PARTS_OF_A_STEP = "train_step", "test_step", "compute_loss", "compute_metrics"
@@ -124,6 +124,7 @@ def _step(
     with ExitStack() as stack:
         stack.enter_context(engine.eagerly(variables))
         stack.enter_context(internals.eager_float8(model))
+        stack.enter_context(keeping_counts(model))
         stack.enter_context(undoing([each for each in variables if id(each) not in of_metrics]))
         for optimizer, known in parts.optimizers:
             stack.enter_context(intercepted(optimizer, known, lambda gradients, applied: None))

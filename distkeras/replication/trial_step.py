@@ -57,6 +57,7 @@ class Subject:
             stack.enter_context(seeded(0))
             stack.enter_context(engine.eagerly(self.variables))
             stack.enter_context(internals.eager_float8(self.model))
+            stack.enter_context(keeping_counts(self.model))
             seen.written = stack.enter_context(undoing(self.variables))
             for optimizer, known in self.optimizers:
                 stack.enter_context(intercepted(optimizer, known, apply))
@@ -85,6 +86,18 @@ def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
             if not is_identical(now := as_array(variable), value) or id(variable) in assigned:
                 written[place] = now
                 assign(variable, value)
+
+
+@contextmanager
+def keeping_counts(model: keras.Model) -> Iterator[None]:
+    """Undo what eager code counts in attributes of the model and of its built layers, such as its steps."""
+    layers = [layer for layer in internals.all_layers(model) if layer.built or layer is model]
+    before = [{name: value for name, value in vars(layer).items() if type(value) in (int, float)} for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, numbers in zip(layers, before, strict=True):
+            vars(layer).update(numbers)
 
 
 def is_identical(this: Any, that: Any) -> bool:

@@ -47,7 +47,7 @@ class AllReduce(SynchronousTrainer):
     """Synchronous training: every step, the workers' gradients are combined and the optimizer is applied.
 
     The result is Keras's on the combined batch of all workers, also with a `train_step` of your own,
-    except that BatchNormalization sees one worker's rows unless it is synchronized. Needs no Redis.
+    except for random draws, and that plain BatchNormalization sees one worker's rows. Needs no Redis.
 
     Args:
         global_batch_size: Rows in a step over all workers, in place of `batch_size`. The batches are then the same

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -9,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from distkeras.arrays import raw
 from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.sharding import OwnedRows
+from distkeras.errors import ModelError
 from distkeras.protocol.commands import GiveModel, GiveState, Question, Validate
 from distkeras.protocol.reports import Reply
 from distkeras.protocol.snapshots import Arrays
@@ -59,6 +62,18 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
             return super().answer(question)
         finally:
             self.weights = np.empty(0)
+
+    def reach_sync_point(self) -> None:
+        """The proof cannot see a write that eager code makes only later. A mean of such values would be wrong."""
+        if unmerged := self.replica.unmerged():
+            digests = np.array([zlib.crc32(raw(value)) for value in unmerged.values()])
+            differs = np.ptp(self.exchange.all_gather(digests).reshape(self.exchange.workers, -1), axis=0)
+            if differs.any():
+                raise ModelError(
+                    f"The model has written {list(unmerged)[differs.argmax()]!r} from one worker's rows, which it did "
+                    "not do in its first steps, so the run is not set up to merge that. Write it in every step, if "
+                    "only with its own value, or compute it from `distkeras.all_gather` of the rows."
+                )
 
     def publish(self) -> None:
         if self.owned.tables:

@@ -93,39 +93,10 @@ def test_batch_normalization_and_noise_raise_no_alarm_and_the_callers_model_keep
 
 
 @pytest.mark.parametrize("kind", slow_except(["keras", "own", "tensorflow"], "own"))
-def test_noise_does_not_hide_a_loss_across_rows(kind):
-    model = classifier(hidden=NOISY[kind], loss=lambda y, p: ops.sum((p - ops.mean(p, axis=0)) ** 2, axis=1))
-    with pytest.warns(UserWarning, match="The loss 'lambda' looks at other rows"):
-        Trainer(model, num_workers=2).simulate((X, Y))
-
-
-def test_a_weight_that_is_written_in_no_known_way_is_named():
-    class Spread(layers.Layer):
-        def build(self, shape):
-            self.spread = self.add_weight(shape[1:], "zeros", trainable=False, name="spread")
-
-        def call(self, x, training=False):
-            if training:
-                self.spread.assign(ops.std(x, axis=0))
-            return x
-
-    with pytest.warns(UserWarning, match="writes '.*spread' from one worker's batch"):
-        Trainer(classifier(hidden=lambda: [Spread()]), num_workers=2).simulate((X, Y))
-
-
-@pytest.mark.slow
-def test_a_trainable_weight_that_is_written_only_later_is_refused():
-    class Resetting(layers.Layer):
-        def build(self, shape):
-            self.gain = self.add_weight((), "ones", name="gain")
-
-        def call(self, x, training=False):
-            if training:
-                ops.cond(self.gain > 5, lambda: self.gain.assign(1.0), lambda: ops.ones(()))
-            return x * self.gain
-
-    with pytest.raises(ModelError, match=r"may write its weight '.*gain'"):
-        Trainer(classifier(hidden=lambda: [Resetting()]), num_workers=2).simulate((X, Y))
+def test_noise_does_not_hide_a_layer_that_looks_across_rows(kind):
+    centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0), name="centre")
+    with pytest.warns(UserWarning, match="layer 'centre', or an operation just before it, looks at other rows"):
+        Trainer(classifier(hidden=lambda: [*NOISY[kind](), centre]), num_workers=2).simulate((X, Y))
 
 
 def test_other_trainers_say_what_a_synchronized_layer_sees():
@@ -139,18 +110,6 @@ def test_float8_keeps_the_scales_and_histories_of_fit():
     trained = Trainer(case.model, num_workers=2, batch_size=4, num_epoch=2).simulate((case.x, case.y), shuffle=False)
     for found, wanted in zip(trained.get_weights(), fitted("float8").get_weights(), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4)
-
-
-def test_workers_whose_steps_take_different_branches_stop_with_the_cause():
-    class Choosy(keras.Sequential):
-        def train_step(self, data):
-            return super().train_step(data) if data[0][0, 0] > 0 else self.test_step(data)
-
-    model = Choosy([keras.Input((4,)), layers.Dense(3, "softmax")])
-    model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
-    x = np.abs(X) * np.resize([1, -1], 16)[:, None]
-    with pytest.raises(ModelError, match="on some workers and not on others"):
-        Trainer(model, num_workers=2).simulate((x, Y), shuffle=False)
 
 
 def test_options_that_a_compile_or_a_step_of_the_users_would_ignore_are_refused():

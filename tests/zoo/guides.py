@@ -192,7 +192,7 @@ def endpoint_layer():
 
     inputs = {"x": keras.Input((6,), name="x"), "target": keras.Input((), name="target")}
     model = keras.Model(inputs, Endpoint()(layers.Dense(3)(inputs["x"]), inputs["target"]))
-    return Pattern(compiled(model, None), {"x": X, "target": Y}, None, warning="takes the `add_loss`")
+    return Pattern(compiled(model, None), {"x": X, "target": Y}, None)
 
 
 @pattern
@@ -202,7 +202,7 @@ def own_compute_loss():
             return super().compute_loss(x, y, y_pred, sample_weight) + ops.mean((y_pred - x[:, :3]) ** 2)
 
     model = Penalised([keras.Input((6,)), layers.Dense(3, "softmax")])
-    return Pattern(compiled(model), warning="takes the model's own `compute_loss`")
+    return Pattern(compiled(model))
 
 
 @pattern
@@ -229,13 +229,13 @@ def in_batch_negatives():
         return ops.logsumexp(embedding @ ops.transpose(target), axis=1) - ops.sum(embedding * target, axis=1)
 
     model = compiled(keras.Sequential([keras.Input((6,)), layers.Dense(6)]), contrast)
-    return Pattern(model, X, X, warning="'contrast' looks at other rows.*combined batch", differs=True)
+    return Pattern(model, X, X)
 
 
 @pattern
 def a_layer_that_centres_its_batch():
     centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0), name="centre")
-    return Pattern(stack((6,), layers.Dense(4), centre), warning="'centre' looks at other rows", differs=True)
+    return Pattern(stack((6,), layers.Dense(4), centre), warning="'centre', or an operation just before it, looks at")
 
 
 @pattern

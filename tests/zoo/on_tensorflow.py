@@ -306,7 +306,7 @@ def own_step_that_sums_its_loss():
             return {"loss": loss}
 
     model = compiled(Summing([keras.Input((6,)), layers.Dense(6)]), None, sgd(0.01))
-    return Pattern(model, X, None, warning="`train_step` of Summing .* no mean over rows", differs=True)
+    return Pattern(model, X, None)
 
 
 @pattern

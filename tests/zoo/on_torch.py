@@ -32,7 +32,7 @@ def own_step():
 @pattern
 def own_step_that_sums_its_loss():
     model = compiled(stepping(torch.sum), None, sgd(0.01))
-    return Pattern(model, warning="`train_step` of Stepping .* no mean over rows", differs=True)
+    return Pattern(model)
 
 
 @pattern

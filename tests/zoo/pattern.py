@@ -33,8 +33,7 @@ class Pattern:
     weights: Any = None
     options: dict = field(default_factory=dict)  # that `fit` and the trainers both take
     tolerance: float = 2e-5
-    warning: str | None = None  # of AllReduce, which may then differ from `fit`
-    differs: bool = False
+    warning: str | None = None  # of AllReduce, if it must take the step whole
     has_steps: bool = False  # a scale that is rounded at a centre would move a value by a whole step
 
 

@@ -212,16 +212,14 @@ def dice_of_each_image():
 
 @pattern
 def dice_of_the_batch():
-    return segmenting(losses.Dice(), warning="'dice' looks at other rows", differs=True)
+    return segmenting(losses.Dice())
 
 
 @pattern
 def circle():
     model = keras.Sequential([keras.Input((6,)), layers.Dense(3), layers.UnitNormalization()])
     labels = np.arange(len(X)) % 2
-    return Pattern(
-        compiled(model, losses.Circle(gamma=2.0)), X, labels, warning="'circle' looks at other", differs=True
-    )
+    return Pattern(compiled(model, losses.Circle(gamma=2.0)), X, labels)
 
 
 def optimizing(name):

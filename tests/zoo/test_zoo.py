@@ -1,4 +1,4 @@
-"""Each pattern gives the weights of `fit`, or says why not."""
+"""Each pattern gives the weights of `fit`, and stays split unless it expects the warning that it cannot."""
 
 import re
 import warnings
@@ -82,10 +82,7 @@ def check(name, train, workers, **options):
     if not before:
         case.model(case.x)
     assert distance(case.model, expected) > 10 * case.tolerance, "the pattern must move the weights"
-    if case.differs and workers > 1:
-        assert distance(trained, expected) > case.tolerance, "or the warning is a false alarm"
-    else:
-        assert_same_weights(trained, expected, case.tolerance)
+    assert_same_weights(trained, expected, case.tolerance)
 
 
 def simulate(trainer, case):

@@ -111,11 +111,18 @@ class Host:
         work = partial(contextvars.copy_context().run, settle, step, outcome)
         with self._gate.closed() if self._gate else nullcontext(lambda: None) as open_gate:
             threading.Thread(target=work, name="distkeras-step", daemon=True).start()
-            while request := own.requests.get():
-                reply, self._step = request(), own
-                own.replies.put(reply)
-                open_gate()
+            try:
+                self._serve(own, open_gate)
+            except KeyboardInterrupt as interrupt:  # a step that is left waiting would keep the process from ending
+                own.failure = interrupt
+                self._serve(own, open_gate)
             return outcome.result()
+
+    def _serve(self, own: _Step, open_gate: Callable[[], None]) -> None:
+        while request := own.requests.get():
+            reply, self._step = request(), own
+            own.replies.put(reply)
+            open_gate()
 
 
 def _after_meeting(site: str, exchange: Exchange, peers: Collectives, *arrays: np.ndarray) -> Sequence[np.ndarray]:
