@@ -111,9 +111,12 @@ class Trials:
 
     def _run_whole(self, example: Batch, noise: float) -> None:
         binding = replace(self._binding, rows=self._binding.rows and len(self.owners))
-        shared, random = SharedReplicas(partial(self._replicas, binding, None)), np.random.default_rng(0)
-        occupants = _Occupant(self.findings), _Occupant(self.findings)
-        replica, twin = (ReplicaViews(shared, occupant, 1).local() for occupant in occupants)
+        new, random = partial(self._replicas, binding, None), np.random.default_rng(0)
+        occupants, shared = (_Occupant(self.findings), _Occupant(self.findings)), SharedReplicas(new)
+        replica = ReplicaViews(shared, occupants[0], 1).local()
+        if replica.is_eager or backends.load().engine.branches_freely:  # such a model may count its steps in Python
+            shared = SharedReplicas(new)
+        twin = ReplicaViews(shared, occupants[1], 1).local()
         varied, repeated = (_batch(example, binding, places, len(self.owners)) for places in _PLACES)
         self._row_set: RowSet = replica.select([varied, repeated])
         weights, moving, counters = self._row_set.take(self._first.trainable), self._first.moving, self._first.counters

@@ -118,10 +118,6 @@ WHOLE_CASES = {
         lambda: Adding(lambda x: ops.sum(ops.relu(x - 2)), name="odd"),
     ),
     "a write of no known kind": ("writes '.*spread' in a way that is no mean", Spread),
-    "a fixed size of batch": (
-        "cannot be checked",
-        lambda: layers.Lambda(lambda x: ops.reshape(ops.reshape(x, (-1, 8)), (-1, 4))),
-    ),
 }
 
 
@@ -129,6 +125,15 @@ WHOLE_CASES = {
 def test_it_is_taken_whole_and_the_warning_names_the_cause(name):
     warning, layer = WHOLE_CASES[name]
     assert_like_fit(lambda: regression(layer(), metrics=[overlap]), WHOLE, warning=warning)
+
+
+@pytest.mark.slow
+@on_tensorflow
+def test_a_model_that_fails_on_the_proofs_few_rows_is_taken_whole():
+    def in_pairs(x):
+        return ops.reshape(ops.flip(ops.reshape(x, (-1, 2, 4)), 1), (-1, 4))
+
+    assert_like_fit(lambda: regression(layers.Lambda(in_pairs)), WHOLE, warning="cannot be checked: a step on a few")
 
 
 def test_all_gather_changes_nothing_outside_a_run():
@@ -238,9 +243,8 @@ def test_a_random_step_is_judged_too():
 
 def test_a_step_of_ones_own_is_sliced_and_compressed():
     def run(**options):
-        model = seeded(
-            own(first=[keras.Input((6,)), layers.Dense(400, "tanh")], optimizer=keras.optimizers.SGD(0.01, 0.5))
-        )
+        keras.utils.set_random_seed(3)
+        model = own(first=[keras.Input((6,)), layers.Dense(400, "tanh")], optimizer=keras.optimizers.SGD(0.01, 0.5))()
         trainer = Trainer(model, num_workers=2, batch_size=4, verbose=0, **options)
         return model, trainer.simulate((X, Y), shuffle=False), trainer.history.workers["bytes_out"].sum()
 
