@@ -340,8 +340,9 @@ def _as_vectors(gradients: Values) -> Values:
 
 def _pieces_of_the_batch(step: Values) -> Iterator[int]:
     """Yield the pieces for which each worker has looked up just the ids that the combined batch has."""
-    for number, ((ids, _), *parts) in enumerate(zip(step.whole, *step.parts, strict=False)):
-        if len(ids) and all(np.array_equal(ids, own) for own, _ in parts):
+    for number, ((ids, _), *others) in enumerate(zip(*step.parts, strict=False)):
+        is_alike = len(ids) and all(np.array_equal(ids, own) for own, _ in others)
+        if is_alike and any(np.array_equal(ids, own) for own, _ in step.whole):
             yield number
 
 

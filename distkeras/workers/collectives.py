@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from distkeras.arrays import Merge, Moment, aligned_empty
+from distkeras.arrays import Merge, Moment, aligned_empty, raw
 from distkeras.embeddings.gradients import combined
 from distkeras.embeddings.rows import RowSet, SparseGradient
 from distkeras.embeddings.sharding import OwnedRows
@@ -108,7 +109,10 @@ class StepCollectives:
         """A worker with shorter rows has looked up only the first of the positions."""
         ids, rows = gradient
         with self._timing("waiting"):
-            lengths = self._exchange.all_gather(np.array([len(ids) if self.rows[self.rank] else -1]))
+            own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(ids))])
+            lengths, digests = self._exchange.all_gather(own).reshape(-1, 2).T
+        if len(set(digests[lengths == lengths.max()])) > 1:
+            return gradient  # each has drawn its own ids, such as negative samples
         padded = np.zeros((lengths.max(), rows.shape[1]), rows.dtype)
         padded[: len(rows)] = rows[: len(padded)]
         total = self.merge("sum", padded.reshape(-1)).reshape(padded.shape)

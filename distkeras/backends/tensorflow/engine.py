@@ -148,7 +148,13 @@ class GraphEngine(Engine):
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
 
     def sparse_pieces(self, gradient: Any) -> list[Piece] | None:
-        return _pieces(gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
+        """They come in the order in which their ids were computed. The tape's order changes with other operations."""
+        if not isinstance(gradient, tf.IndexedSlices):
+            return None
+        if len(pieces := _pieces(gradient.indices, gradient.values)) > 1:
+            order = {operation: place for place, operation in enumerate(gradient.indices.graph.get_operations())}
+            pieces.sort(key=lambda piece: order[_source(piece[0])])
+        return pieces
 
     def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:
         return tf.IndexedSlices(rows, indices, tf.constant(list(variable.shape), tf.int64))
@@ -175,6 +181,12 @@ def _pieces(ids: tf.Tensor, rows: tf.Tensor) -> list[Piece]:
         return [(ids, rows)]
     parts = list(ids.op.inputs[:-1]), list(rows.op.inputs[:-1])
     return [piece for pair in zip(*parts, strict=True) for piece in _pieces(*pair)]
+
+
+def _source(ids: tf.Tensor) -> tf.Operation:
+    while ids.op.type in ("Cast", "Reshape"):
+        ids = ids.op.inputs[0]
+    return ids.op
 
 
 ENGINE: Engine = GraphEngine()

@@ -182,7 +182,7 @@ class CollectiveReplica(PartialStep):
 
     def _open_step(self, batch: Sequence[Any]) -> Any:
         """The step, with every exchange at its own place inside."""
-        split, gatherer, fraction = self.split, self._gatherer, ops.convert_to_tensor(self._fraction)
+        split, gatherer, fraction = self.split, self._gatherer, self._fraction + 0
         layers, metrics = internals.all_layers(self.model), self.layout.step_metrics()
         with ExitStack() as stack:
             stack.enter_context(self._terms.weighted(fraction, lambda _, own: self._total(own), gatherer))
@@ -202,7 +202,7 @@ class CollectiveReplica(PartialStep):
         """XLA cannot call Python, so it gets the step up to the optimizer, and the exchanges come before and after."""
         totals = self._total(self._divisors_of(*batch)) if self.split.measures else ops.zeros([0])
         with self._refusing_late_writes():
-            loss, gradients = self.engine.jitted(self._gradients)(ops.convert_to_tensor(self._fraction), totals, *batch)
+            loss, gradients = self.engine.jitted(self._gradients)(self._fraction + 0, totals, *batch)
         self._apply((), gradients)
         return loss
 
