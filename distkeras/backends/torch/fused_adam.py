@@ -27,11 +27,16 @@ def _update(adam: keras.optimizers.Adam, usual: Any, gradients: list[Any], varia
         usual(gradients, variables, rate)
         return
     with torch.no_grad():
-        step, betas = np.float32(adam.iterations.value.item() + 1), np.array([adam.beta_1, adam.beta_2], np.float32)
+        step, betas = np.float32(_number(adam.iterations) + 1), np.array([adam.beta_1, adam.beta_2], np.float32)
         warmth = 1 - betas**step  # rounded as Keras does
-        alpha = float(getattr(rate, "value", rate)) * float(np.sqrt(warmth[1]) / warmth[0])
+        alpha = _number(rate) * float(np.sqrt(warmth[1]) / warmth[0])
         for gradient, variable in zip(gradients, variables, strict=True):
             first, second = (moment.value for moment in adam_moments(adam, variable))
             first.lerp_(gradient, 1 - adam.beta_1)
             second.mul_(adam.beta_2).addcmul_(gradient, gradient, value=1 - adam.beta_2)
             variable.value.addcdiv_(first, second.sqrt().add_(adam.epsilon), value=-alpha)
+
+
+def _number(scalar: Any) -> float:
+    """The value of a variable, a tensor or a plain number."""
+    return float(getattr(scalar, "value", scalar))
