@@ -41,19 +41,20 @@ def fitted(model, **options):
 
 
 @pytest.mark.parametrize("kinds", [(*MERGED, *IN_ORDER), (own.Lifelong, *IN_PYTHON)], ids=["compiled", "eager"])
-def test_one_worker_has_the_history_of_fit(kinds):
-    trainer = SingleTrainer(regression(*kinds), batch_size=10, num_epoch=2, verbose=0)
+@pytest.mark.parametrize("workers", slow_except([1, 2], 2))
+def test_the_history_is_that_of_fit(kinds, workers):
+    kind, options = (Trainer, {"num_workers": workers}) if workers > 1 else (SingleTrainer, {})
+    trainer = kind(regression(*kinds), batch_size=10 // workers, num_epoch=2, verbose=0, **options)
     trainer.simulate((X, Y), validation=(X[:25], Y[:25]), shuffle=False)
     assert_history(trainer, fitted(regression(*kinds), batch_size=10, epochs=2, validation_data=(X[:25], Y[:25])))
 
 
-@pytest.mark.parametrize("kind", slow_except([Trainer, AveragingTrainer, ADAG], Trainer, ADAG))
+@pytest.mark.parametrize("kind", slow_except([AveragingTrainer, ADAG], ADAG))
 def test_several_workers_count_each_row_once_and_validate_in_order(kind, monkeypatch):
     """The model does not change, so the order of training is all that differs from `evaluate`."""
     monkeypatch.setattr(epochs, "_VALIDATION_BYTES", 4000)
-    window = {} if kind is Trainer else {"communication_window": 2}
     model = regression(*MERGED, *IN_ORDER, rate=0.0)
-    trainer = kind(model, num_workers=3, batch_size=4, seed=0, verbose=0, **window)
+    trainer = kind(model, num_workers=3, batch_size=4, seed=0, verbose=0, communication_window=2)
     trainer.simulate((X, Y), validation=(X[:45], Y[:45]))
     wanted = model.evaluate(X[:45], Y[:45], batch_size=4, verbose=0, return_dict=True)
     assert_history(trainer, {f"val_{name}": [value] for name, value in wanted.items()})
