@@ -41,7 +41,6 @@ class Replica(Protocol):
     Only a `SplitReplica` keeps the trainable weights. Any other is given them in each call, as one flat array.
     """
 
-    metrics_size: int
     tally: Tally
     scaled_rate: ScaledRate | None
     jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape

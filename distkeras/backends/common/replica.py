@@ -42,7 +42,7 @@ class BaseReplica:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
             self.scaled_rate = parts.scale(model, self.layout.optimizers, embeddings)
         self._rates_differ = bool(self.scaled_rate and self.scaled_rate.embeddings_apart)
-        self.metrics_size, self.tally = self.layout.metrics.size, self.layout.tally
+        self.tally = self.layout.tally
         self.records_metrics = True  # whether the updates of `tally.replayed` are recorded at present
         self._updates = UpdateRecorder(engine, parts.metric_rules.replays, lambda: self.records_metrics)
         self._generator = keras.random.SeedGenerator(0)  # for what draws without a seed
