@@ -80,6 +80,14 @@ def compiled_once(monkeypatch):
     monkeypatch.setattr(launcher, "compiled", compiled)
 
 
+@pytest.fixture
+def per_worker_statistics(monkeypatch):
+    """Earlier releases never synchronized a BatchNormalization unasked. Their small stored runs go on as they began."""
+    from distkeras.proof import search
+
+    monkeypatch.setattr(search, "_FEW_VALUES", 0)
+
+
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     session = (

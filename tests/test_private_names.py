@@ -22,7 +22,13 @@ OF_BACKENDS = {
         "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function": "_autograph _jit_compile "
         "_reduce_retracing",
         "tensorflow.python.framework.ops:EagerTensor": "_numpy",
+        "tensorflow.python.autograph.core": "config",
+        "tensorflow.python.autograph.core.config": "CONVERSION_RULES DoNotConvert",
+        "tensorflow.python.ops": "gen_random_ops gen_stateful_random_ops gen_stateless_random_ops "
+        "gen_stateless_random_ops_v2",
         "tensorflow.python.ops.resource_variable_ops": "BaseResourceVariable",
+        "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable": "_handle",
+        "tensorflow:__internal__": "get_enclosing_xla_context",
         "tensorflow.python.trackable.base:Trackable": "_self_unconditional_dependency_names",
         "tensorflow.python.trackable.data_structures": "ListWrapper _DictWrapper _TupleWrapper "
         "sticky_attribute_assignment",
@@ -31,7 +37,7 @@ OF_BACKENDS = {
         "tensorflow:lookup.StaticHashTable": "_default_value",
     },
     "jax": {
-        "jax._src.core": "trace_ctx",
+        "jax._src.core": "eval_jaxpr jaxprs_in_params join_effects trace_ctx",
         "jax._src.core:Tracer": "_trace",
         "jax._src.xla_bridge": "backends_are_initialized",
     },
@@ -44,7 +50,7 @@ OF_OTHERS = {
     "pyspark.ml.param:Params": "_dummy _resetUid _set _setDefault",
 }
 # Ours, those of Python's named tuples, and those that the code does without where a release lacks them.
-NOT_NEEDED = {"_distkeras_former_key", "_distkeras_tracked", "_self_", "_fields", "_replace"}
+NOT_NEEDED = {"_distkeras_former_key", "_distkeras_owner", "_distkeras_tracked", "_self_", "_fields", "_replace"}
 NOT_NEEDED |= {"_compiled_trainable_state", "_enforce_jax_state_sharding", "_exclude_from_weight_decay_cache"}
 
 

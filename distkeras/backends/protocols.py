@@ -53,6 +53,9 @@ class Replica(Protocol):
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         """The state of the metrics after `test_step` on each batch."""
 
+    def skip_steps(self, steps: int) -> None:
+        """Move the optimizer's count of steps, which its schedule follows."""
+
     def reseed(self, seed: int, rank: int) -> None:
         """Give this replica its own dropout masks and noise."""
 
@@ -81,9 +84,6 @@ class LocalReplica(Replica, Protocol):
 
     def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
         """Take a step on each batch. The weights go in and come out as the gathered weights of `rows`."""
-
-    def skip_steps(self, steps: int) -> None:
-        """Move the optimizer's count of steps, which its schedule follows."""
 
 
 class Collectives(Protocol):

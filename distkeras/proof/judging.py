@@ -26,6 +26,7 @@ from distkeras.replication.trial_step import is_identical
 
 _MARGIN = 4  # times the difference that slightly other weights make
 _GATHER = "Give it the combined batch with `distkeras.all_gather`."
+_LOG = "Log means or sums over rows, and compute other values from those in a callback."
 _RANDOM = "If it only draws random numbers, draw them with `keras.random`."
 
 
@@ -256,7 +257,7 @@ class Judge:
             elif id(metric) in compiled and is_gathered:  # it has had the right arguments, so this is rounding
                 powers |= dict.fromkeys(own, 1)
             elif self.may_gather:
-                yield Mismatch(f"the value {metric.name!r} that the step logs is no mean or sum over rows", _GATHER)
+                yield Mismatch(f"the value {metric.name!r} that the step logs is no mean or sum over rows", _LOG)
         self.split = replace(
             self.split,
             metric_powers={place: p for place, p in powers.items() if tally.sums[layout.metrics.spans[place]].any()},

@@ -65,6 +65,7 @@ class Findings:
     lines: dict[int, str] = field(default_factory=dict)  # where the user's step applies each optimizer
     measures: bool = False  # see `Split`
     calls_all_gather: bool = False
+    has_halves: bool = False  # whether anything that was watched has 16 bits
     has_layers_in_loss: bool = False  # whether `compute_loss` runs more of the network than look-ups
 
 
@@ -73,13 +74,16 @@ class Probe:
 
     The layers at the places `per_worker` run as in inference, as they differ between workers by definition. A variable
     that is all zeros gets small values, since it could hide what is multiplied by it. In a step of the user's own,
-    `gain` multiplies the weights' gradients, to set off any clipping that the first steps would not.
+    `gain` multiplies the weights' gradients, to set off any clipping that the first steps would not. If it `widens`,
+    layers in mixed precision compute in the type of their variables, since their rounding would hide a small mismatch.
     """
 
-    def __init__(self, sent: SentModel, findings: Findings, per_worker: Collection[int]) -> None:
+    def __init__(self, sent: SentModel, per_worker: Collection[int], widens: bool, findings: Findings) -> None:
         self.model, parts = receive(sent)
         self._engine, self._findings, self._per_worker = backends.load().engine, findings, per_worker
         self._layers, self._losses = internals.all_layers(self.model), internals.compiled_losses(self.model)
+        for layer in filter(is_mixed, self._layers if widens else ()):
+            layer.dtype_policy = layer.variable_dtype
         writable = ModelLayout(self.model, parts).writable
         for variable in writable:
             _nudge(variable)
@@ -215,7 +219,12 @@ class Probe:
         if tensors:
             wide = [ops.cast(each, "float32") if "float16" in _dtype(each) else each for each in tensors]
             findings = self._findings
+            findings.has_halves |= any("float16" in _dtype(each) for each in tensors)
             self._engine.peek(lambda *arrays: note(findings.notes, *map(np.asarray, arrays)), wide)
+
+
+def is_mixed(layer: keras.Layer) -> bool:
+    return layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode
 
 
 def sketch(values: np.ndarray, length: int = _SKETCH) -> np.ndarray:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,10 +18,12 @@ from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.matching import Match
 from distkeras.model.inputs.nesting import as_tensors
-from distkeras.model.inspection import overrides
+from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.model.optimizers.traits import is_element_wise
 from distkeras.model.step import Split
+from distkeras.proof.batches import Batches
 from distkeras.proof.judging import Judge, Mismatch
+from distkeras.proof.probe import Probe, is_mixed
 from distkeras.proof.trials import Trials
 from distkeras.replication.clone import receive
 from distkeras.replication.trial_step import Subject
@@ -28,8 +32,12 @@ from distkeras.replication.verify import Checked
 _FEW_VALUES = 16  # a BatchNormalization whose statistics would rest on fewer takes those of the combined batch
 _COSTLY_VALUES = 2**26  # outputs of a combined batch from which a loss is gathered only if it has to be
 _MOST_TRIALS = 8
-# How far the noisy run's weights are off, and the tolerance beside that: for 32 bits or more, and for fewer.
-_FINE, _COARSE = (2**-16, 1e-4), (2**-8, 2e-2)
+_MOST_ROWS, _TRIAL_VALUES = (
+    256,
+    2**23,
+)  # a trial takes the combined batch's rows, as far as its layers' outputs stay small
+# How far the noisy run's weights are off, and the tolerance beside that. A GPU may round products to TF32.
+_FINE, _ON_A_GPU, _COARSE = (2**-16, 1e-4), (2**-10, 2e-3), (2**-8, 2e-2)
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,6 @@ class _Search:
         self._own_rows = assignment.step_rows // assignment.workers if assignment and self._may_gather else 1
         outputs = checked.row_values.get(0, 0) * (assignment.step_rows if assignment else 1)
         self._prefers_gathering = self._may_gather and outputs < _COSTLY_VALUES
-        is_coarse = any("16" in layer.compute_dtype or layer.quantization_mode for layer in self._layers)
-        self._noise, self._tolerance = _COARSE if is_coarse or backends.load().gpus() else _FINE  # GPUs round to TF32
 
     def run(self) -> Split | Mismatch:
         normalizing = {
@@ -79,16 +85,13 @@ class _Search:
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         }
         synchronized = frozenset(place for place, layer in normalizing.items() if self._needs_all_rows(place, layer))
-        binding, example, dealt = self._match.binding, self._match.example, self._assignment
+        binding, dealt = self._match.binding, self._assignment
         if dealt and binding.rows == dealt.step_rows:
             return Mismatch(f"the model takes only batches of {binding.rows} rows", "Use `keras.ops.shape(x)[0]`.")
         if self._layout.parts.has_idle:
             return Mismatch("it has an optimizer that its first steps do not apply, so those cannot check it", "")
         try:
-            per_worker = normalizing.keys() - synchronized
-            self._trials = Trials(
-                self._checked.sent, self._layout, binding, example, self._tables, per_worker, self._noise
-            )
+            self._begin_trials(normalizing.keys() - synchronized)
         except DataError:  # such as an id beyond a table, which the workers will name
             return Split(synchronized=synchronized)
         except Exception as error:  # the user's code may raise anything
@@ -102,6 +105,32 @@ class _Search:
                 return found
             mismatches.append(found)
         return min(mismatches, key=lambda each: "raised" in each.cause)
+
+    def _begin_trials(self, per_worker: Collection[int]) -> None:
+        """Take the steps on the combined batch: in full precision, if the model's code allows it."""
+        checked, binding, rows = self._checked, self._match.binding, self._match.example
+        if self._match.varied and checked.sent.own_code is not None:  # Keras's own code treats all rows alike
+            with suppress(DataError):  # the workers name such a row
+                rows = self._match.varied(binding)
+        affordable = min(_TRIAL_VALUES // max(int(sum(checked.row_values.values())), 1), _MOST_ROWS)
+        self._batches = Batches.of(
+            rows, binding, min(self._assignment.step_rows, affordable) if self._assignment else 0
+        )
+
+        def begin(widens: bool, bounds: tuple[float, float]) -> None:
+            probe, self._tolerance = partial(Probe, checked.sent, per_worker, widens), bounds[1]
+            self._trials = Trials(self._layout, binding, self._batches, self._tables, probe, bounds[0])
+
+        narrow = [layer for layer in self._layers if "16" in layer.compute_dtype or layer.quantization_mode]
+        fine = _ON_A_GPU if backends.load().gpus() else _FINE
+        if not narrow:
+            return begin(False, fine)
+        if all(map(is_mixed, narrow)):
+            with suppress(Exception):  # the user's code may cast to half precision itself
+                begin(True, fine)
+                if not self._trials.findings.has_halves:
+                    return
+        begin(False, _COARSE)
 
     def obstacle_to_groups(self, found: Split | Mismatch) -> str | None:
         """Groups of rows take a step one after another, so none can wait for what another computes."""
@@ -171,11 +200,12 @@ class _Search:
         )
 
     def _opaque_losses(self) -> Iterator[int]:
-        """Yield the compiled losses that give no value for each row, or only zeros on the first rows."""
-        for index in range(len(internals.compiled_losses(self._model))):
+        """Yield the compiled losses that give no value for each row, or that the trial's rows say too little about."""
+        for index, loss in enumerate(internals.compiled_losses(self._model)):
+            is_untried = self._batches.has_one_label and not is_from_keras(getattr(loss, "fn", type(loss)))
             seen = [each for taken in self._trials.whole for each in taken.notes.losses.get(index, [])]
             is_by_row = all(each.shape[:1] == self._trials.owners.shape for each in seen)
-            if seen and not (is_by_row and any(np.nan_to_num(each.sketch).any() for each in seen)):
+            if seen and (is_untried or not (is_by_row and any(np.nan_to_num(each.sketch).any() for each in seen))):
                 yield index
 
     def _can_be_sliced(self, index: int) -> bool:

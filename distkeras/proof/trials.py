@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextvars
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 from greenlet import getcurrent, greenlet
 
@@ -25,14 +24,14 @@ from distkeras.errors import ModelError
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
 from distkeras.model.step import Split
+from distkeras.proof.batches import Batches
 from distkeras.proof.probe import Findings, Notes, Probe, sketch
-from distkeras.replication.clone import SentModel
 from distkeras.transport.collectives import Exchange
 from distkeras.workers.collectives import StepCollectives
 from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas
 
-_OWNERS = np.array([0, 1, 0, 1, 1])  # unequal, so that a mean of means shows
 _GAIN = 2.0**12
+_LATER = 10**6  # steps that the optimizers skip after the first, to get past any warm-up
 _MOST_STEPS = 12  # to wait for an optimizer that is applied only now and then
 
 
@@ -44,6 +43,7 @@ class Start:
     weights: np.ndarray  # gathered, for the rows of tables that the batches look up
     moving: np.ndarray
     counters: list[np.ndarray]
+    number: int
 
 
 @dataclass(frozen=True)
@@ -65,23 +65,21 @@ class Trials:
 
     def __init__(
         self,
-        sent: SentModel,
         layout: ModelLayout,
         binding: Binding,
-        example: Batch,
+        batches: Batches,
         tables: tuple[int, ...],
-        per_worker: Collection[int],
+        probe: Callable[[Findings], Probe],
         noise: float,
     ) -> None:
-        self._sent, self._layout, self._tables, self._per_worker = sent, layout, tables, per_worker
+        self._probe, self._layout, self._tables = probe, layout, tables
         self._binding, self.findings = replace(binding, by_shape=False), Findings()
-        self.owners = np.arange(2 * binding.rows) % 2 if binding.rows else _OWNERS
-        self.rows = np.bincount(self.owners).tolist()
+        self.owners, self.rows = batches.owners, np.bincount(batches.owners).tolist()
         self.watched: set[int] = set()  # the trainable weights of which `Taken` has whole values
         self._starts: list[Start] = []
         self.whole: list[Taken] = []
         self.noisy: list[Taken] = []
-        self._run_whole(example, noise)
+        self._run_whole(batches, noise)
 
     def split(self, split: Split) -> list[list[Taken]]:
         """Take the same steps in that way. Returns, for each step, what each worker has seen."""
@@ -103,13 +101,13 @@ class Trials:
         return list(map(list, zip(*taken, strict=True)))
 
     def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
-        probe = Probe(self._sent, self.findings, self._per_worker)
+        probe = self._probe(self.findings)
         parts = replace(probe.parts, tables=self._tables, split=split)
         if split is None:
             self._first = ModelLayout(probe.model, parts).read(optimizer=False)
         return ModelReplicas(backends.load().engine, probe.model, parts, binding)
 
-    def _run_whole(self, example: Batch, noise: float) -> None:
+    def _run_whole(self, batches: Batches, noise: float) -> None:
         binding = replace(self._binding, rows=self._binding.rows and len(self.owners))
         new, random = partial(self._replicas, binding, None), np.random.default_rng(0)
         occupants, shared = (_Occupant(self.findings), _Occupant(self.findings)), SharedReplicas(new)
@@ -117,15 +115,15 @@ class Trials:
         if replica.is_eager or backends.load().engine.branches_freely:  # such a model may count its steps in Python
             shared = SharedReplicas(new)
         twin = ReplicaViews(shared, occupants[1], 1).local()
-        varied, repeated = (_batch(example, binding, places, len(self.owners)) for places in _PLACES)
+        varied, repeated = batches.varied, batches.repeated
         self._row_set: RowSet = replica.select([varied, repeated])
         weights, moving, counters = self._row_set.take(self._first.trainable), self._first.moving, self._first.counters
         del self._first
         self.rounding = 1e-4 * float(np.linalg.norm(weights))  # a change of the weights below this is hardly stored
         for batch, gain in self._steps(varied, repeated):
-            start = Start(batch, weights, moving, [*counters[:-1], np.array(gain, np.float32)])
-            off = weights * (1 + noise * random.uniform(-1, 1, 4099).take(range(len(weights)), mode="wrap"))
-            runs = (twin, replace(start, weights=off.astype(weights.dtype)), self.noisy), (replica, start, self.whole)
+            start = Start(batch, weights, moving, [*counters[:-1], np.array(gain, np.float32)], len(self._starts))
+            off = weights * np.resize((1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype), len(weights))
+            runs = (twin, replace(start, weights=off), self.noisy), (replica, start, self.whole)
             for occupant, (view, own, taken) in zip(occupants[::-1], runs, strict=True):
                 occupant.begin(view, own)
                 steps = view.train(
@@ -169,21 +167,6 @@ class Trials:
         return Taken(notes, np.array(metrics[: layout.metrics.size]), changes, before, after)
 
 
-# Where the rows of the two batches lie among the example's, once those are sorted. The first batch gives the workers
-# rows that are as unlike as can be. The second has one row in both workers, and twice in one.
-_PLACES = (0.0, 1.0, 0.25, 0.5, 0.75), (0.6, 0.6, 0.1, 0.9, 0.6)
-
-
-def _batch(example: Batch, binding: Binding, places: Sequence[float], rows: int) -> Batch:
-    """Rows are sorted by their labels and by how many zeros they have, which may be padding."""
-    flat = [array.reshape(len(array), -1) for array in example if array.dtype != object and array.size]
-    labels = [each for each in keras.tree.flatten(binding.y) if each is not None and example[each].dtype != object]
-    keys = [example[feed].reshape(len(example[feed]), -1).sum(axis=1) for feed in labels]
-    order = np.lexsort([np.arange(len(example[0])), *keys, *((array == 0).sum(axis=1) for array in flat)])
-    chosen = np.round(np.resize(places, rows) * (len(order) - 1)).astype(int) + np.arange(rows) // len(places)
-    return [array[order[chosen % len(order)]] for array in example]
-
-
 class _Occupant:
     """Implements `shared_replica.Occupant` for one worker of a trial, and has the probes write to its notes."""
 
@@ -191,6 +174,8 @@ class _Occupant:
         self._findings, self.notes = findings, Notes()
 
     def begin(self, replica: Any, start: Start) -> None:
+        if start.number == 1:
+            replica.skip_steps(_LATER)
         replica.set_moving(start.moving)
         replica.set_counters(start.counters)
         self._findings.notes = self.notes = Notes()

@@ -8,8 +8,10 @@ Code that can be imported travels by its name. The values that it reads from the
 
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
+import sys
 import threading
 import types
 import weakref
@@ -140,6 +142,10 @@ def _pack(value: Any) -> Packed:
     return pickled.stream, pickled.buffers
 
 
+def _is_imported(module: types.ModuleType) -> bool:
+    return sys.modules.get(module.__name__) is module
+
+
 def _overrides_state(thing: Any) -> bool:
     return type(thing).__getstate__ is not object.__getstate__ and overrides(type(thing), "__getstate__")
 
@@ -225,6 +231,8 @@ class _Pickler(cloudpickle.Pickler):
         self._note_code(thing)
         if isinstance(thing, types.ModuleType) and thing.__name__ in self._views:
             return closures.ModuleView, (thing.__name__,), self._views[thing.__name__]
+        if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType and _is_imported(thing):
+            return importlib.import_module, (thing.__name__,)  # such as `torch.ops`, which cloudpickle does not know
         if isinstance(thing, types.FunctionType):
             return internals.reduce_function(self, thing) if self._reaches(thing) else super().reducer_override(thing)
         if isinstance(thing, type):

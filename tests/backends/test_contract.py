@@ -34,8 +34,8 @@ def stored_run(folder, epochs):
     return trainer, trainer.simulate((X, Y))
 
 
-@pytest.fixture(scope="module")
-def uninterrupted():
+@pytest.fixture
+def uninterrupted(per_worker_statistics):
     return stored_run(None, 2)[1]
 
 

@@ -9,7 +9,7 @@ import pytest
 from keras import layers, ops, optimizers
 
 from distkeras import SimulatedCluster, trainers
-from distkeras.driver import planning
+from distkeras.driver import tables
 from distkeras.errors import DataError
 from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, distance, frame, on_tensorflow, slow_except, tf
@@ -161,7 +161,7 @@ def test_rows_alone_give_what_whole_tables_do(name):
         return trainer, trainer.simulate(ratings(), validation=ratings(), cluster=FREE)
 
     trainer, trained = run()
-    with patch.object(planning, "_ROW_WISE_FROM", math.inf):
+    with patch.object(tables, "_ROW_WISE_FROM", math.inf):
         whole, expected = run()
     assert_same_weights(trained, expected)
     assert distance(trained, trainer.keras_model) > 0.01

@@ -281,11 +281,12 @@ def test_a_model_that_hard_codes_the_combined_batch_is_taken_whole():
 def test_rows_that_decide_on_an_optimizer_only_later_stop_the_run_with_the_cause():
     class Choosy(keras.Sequential):
         def train_step(self, data):
-            return super().train_step(data) if ops.max(data[0]) < 50 else self.test_step(data)
+            skips = self.optimizer.iterations == 2 and data[0][0, 0] > 0
+            return self.test_step(data) if skips else super().train_step(data)
 
-    x, y = np.vstack([X, X, 99 + X[:1], X[:1]]), np.vstack([Y, Y, Y[:2]])
+    x = np.abs(X) * np.resize([1, -1], len(X))[:, None]
     with pytest.raises(ModelError, match="on some workers and not on others"):
-        Trainer(regression(kind=Choosy, run_eagerly=True), num_workers=2, batch_size=9).simulate((x, y), shuffle=False)
+        Trainer(regression(kind=Choosy, run_eagerly=True), num_workers=2, batch_size=4).simulate((x, Y), shuffle=False)
 
 
 @pytest.mark.slow
@@ -293,9 +294,11 @@ def test_a_write_that_eager_code_makes_only_later_is_refused():
     class Late(layers.Layer):
         def build(self, shape):
             self.peak = self.add_weight((), "ones", trainable=False, name="peak")
+            self.steps = 0
 
         def call(self, x, training=False):
-            if training and ops.max(x) > 50:
+            self.steps += bool(training)
+            if self.steps > 8:
                 self.peak.assign(ops.max(x))
             return x
 
@@ -303,9 +306,8 @@ def test_a_write_that_eager_code_makes_only_later_is_refused():
             return shape
 
     model = regression(first=[keras.Input((6,)), Late(), layers.Dense(4, "tanh")], run_eagerly=True)
-    x, y = np.vstack([X, X, 99 + X[:2]]), np.vstack([Y, Y, Y[:2]])
     with pytest.raises(ModelError, match=r"has written '.*peak' from one worker's rows"):
-        Trainer(model, num_workers=2, batch_size=9).simulate((x, y), shuffle=False)
+        Trainer(model, num_workers=2, batch_size=1).simulate((X, Y), shuffle=False)
 
 
 class Routed(layers.Layer):
@@ -356,3 +358,54 @@ def test_an_optimizer_that_a_count_in_python_applies_now_and_then_is_shared():
             return {"loss": loss}
 
     assert_like_fit(lambda: regression(kind=Alternating), SPLIT, logs=False)
+
+
+def test_a_limit_on_the_count_of_rows_is_reached():
+    def capped(x):
+        return x * ops.cast(ops.cumsum(ops.ones_like(x), axis=0) <= 6, x.dtype)
+
+    assert_like_fit(lambda: regression(Applying(capped, name="odd")), WHOLE, warning="layer 'odd'", logs=False)
+
+
+def test_rare_rows_beyond_the_first_are_tried():
+    def over_the_positives(y, p):
+        return ops.sum((y - p) ** 2, axis=1) / ops.maximum(ops.sum(ops.cast(y > 5, "float32")), 1)
+
+    x, y = np.vstack([X, X, X]), np.vstack([Y, Y, Y])
+    y[[57, 58, 70]] = 6
+    assert_like_fit(lambda: regression(loss=over_the_positives), COLLECTIVES, x, y, logs=False)
+
+
+@pytest.mark.slow
+@on_tensorflow
+def test_a_term_across_rows_that_begins_after_a_warm_up_is_found():
+    def make():
+        def loss(y, p):
+            return squared_error(y, p) + ops.cast(optimizer.iterations > 5, "float32") * ops.sum(ops.mean(p, 0) ** 2)
+
+        optimizer = keras.optimizers.SGD(0.1)
+        return own(loss, optimizer=optimizer)()
+
+    assert_like_fit(make, WHOLE, warning="neither a mean nor a sum", logs=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_half_precision_hides_no_small_mismatch(policy):
+    def loss(y, p):
+        return squared_error(y, p) + 0.01 * ops.sum(ops.mean(p, 0) ** 2)
+
+    def make():
+        return own(loss, first=[keras.Input((6,)), layers.Dense(4, "tanh", dtype=policy)])()
+
+    assert_like_fit(make, WHOLE, warning="neither a mean nor a sum", tolerance=1e-3, logs=False)
+
+
+@pytest.mark.backend("torch")
+def test_pytorchs_own_draws_are_fixed_for_the_proof():
+    import torch
+
+    def sampled(x):
+        return torch.distributions.Normal(x, 1e-7 * ops.ones_like(x)).rsample() if x.device.type != "meta" else x
+
+    assert_like_fit(lambda: regression(Applying(sampled)), SPLIT)

@@ -58,7 +58,7 @@ def uninterrupted(name):
 
 
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in STORED for name in STORED[version]])
-def test_a_checkpoint_is_continued_exactly(tmp_path, version, name):
+def test_a_checkpoint_is_continued_exactly(tmp_path, per_worker_statistics, version, name):
     shutil.copytree(ROOT / f"tests/fixtures/checkpoint-v{version}" / name, tmp_path / name)
     trainer, trained = stored_run(name, tmp_path / name, resume=True)
     assert trainer.history.events.set_index("kind")["detail"]["resume"].endswith("rows into epoch 2.")

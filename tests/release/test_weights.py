@@ -55,7 +55,7 @@ def test_every_trainer_has_a_run():
 
 @on_tensorflow
 @pytest.mark.parametrize("run", RUNS)
-def test_a_seeded_run_gives_the_released_weights(run):
+def test_a_seeded_run_gives_the_released_weights(per_worker_statistics, run):
     with np.load(ROOT / "tests/fixtures/weights-63872ac.npz") as released:
         np.testing.assert_allclose(weights_of(run), released[run], atol=1e-4)  # processors round differently
 

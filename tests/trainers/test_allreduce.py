@@ -34,9 +34,9 @@ def test_validation_equals_evaluate(spark, workers):
 
 
 def test_moving_statistics_are_the_mean_over_the_shares():
-    x = np.random.default_rng(0).normal(size=(400, 4)) + 10 * (np.arange(400) % 2)[:, None]
+    x = np.random.default_rng(0).normal(size=(800, 4)) + 10 * (np.arange(800) % 2)[:, None]
     model = classifier(hidden=lambda: [layers.BatchNormalization(momentum=0.8)])
-    trained = Trainer(model, num_workers=2, batch_size=8).simulate((x, blobs(400)[1]), shuffle=False)
+    trained = Trainer(model, num_workers=2, batch_size=16).simulate((x, blobs(800)[1]), shuffle=False)
     np.testing.assert_allclose(trained.layers[0].moving_mean.numpy(), 5, atol=0.5)
     assert trained.layers[0].moving_variance.numpy().max() < 2, "each worker must have seen one share alone"
 

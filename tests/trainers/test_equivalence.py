@@ -185,7 +185,8 @@ def test_several_inputs_and_outputs_are_bound_by_name(spark):
     assert_same_weights(trained, model)
 
 
-def test_a_loss_that_cannot_be_seen_into_is_warned_about():
-    model = classifier(loss=lambda y, p: keras.ops.max(losses.sparse_categorical_crossentropy(y, p)))
-    with pytest.warns(UserWarning, match="one number for a whole batch"):
-        Trainer(model, num_workers=2).simulate((X, Y))
+def test_a_loss_that_gives_one_number_for_a_batch_gets_the_combined_batch():
+    model = classifier(sgd(), loss=lambda y, p: keras.ops.max(losses.sparse_categorical_crossentropy(y, p)))
+    trained = Trainer(model, num_workers=3, batch_size=4).simulate((X, Y), shuffle=False)
+    model.fit(X, Y, batch_size=COMBINED, shuffle=False, verbose=0)
+    assert_same_weights(trained, model)

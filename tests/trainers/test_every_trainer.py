@@ -105,7 +105,8 @@ def whole_run(name, train):
     np.testing.assert_allclose(normalization.moving_variance.numpy(), x.var(axis=0), rtol=0.3)
     assert np.array_equal(frozen.kernel.numpy(), model.layers[2].kernel.numpy())
     assert np.array_equal(counter.constant.numpy(), model.layers[1].constant.numpy())
-    assert int(counter.steps) in set(trainer.history.workers["steps"])
+    steps = trainer.history.workers["steps"]
+    assert int(counter.steps) in {*steps, round(steps.mean())}  # a centre has the mean of the workers' counts
 
     history = trainer.history
     assert epochs_seen == [0, 1, 2, 3, 4]

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.model.inspection import patched
+from distkeras.model.inspection import patched, patched_class
 
 Given = Callable[[str, Any], Any]  # a call's argument by its name, or a default
 _are_fixed = ContextVar("are_fixed", default=False)
@@ -32,9 +32,13 @@ def fixed_like(draw: Any, low: Any = 0, high: Any = 1) -> Any:
     return ops.zeros_like(draw) + low + (high - low) * (part if width else part[0])
 
 
+def are_fixed() -> bool:
+    return _are_fixed.get()
+
+
 @contextmanager
 def replacing(module: Any, names: Sequence[str], change: Callable[[Any, Given], Any]) -> Iterator[None]:
-    """In this context, those functions of a module return `change(result, given)`. For one thread at a time."""
+    """In this context, those functions of a module or class return `change(result, given)`. One thread at a time."""
 
     def replaced(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
@@ -51,5 +55,7 @@ def replacing(module: Any, names: Sequence[str], change: Callable[[Any, Given], 
     with ExitStack() as stack:
         stack.callback(_are_fixed.reset, _are_fixed.set(True))
         for name in names:
-            stack.enter_context(patched(module, name, replaced(getattr(module, name))))
+            stack.enter_context(
+                (patched_class if isinstance(module, type) else patched)(module, name, replaced(getattr(module, name)))
+            )
         yield

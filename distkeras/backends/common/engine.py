@@ -120,6 +120,10 @@ class Engine(ABC):
         """Like `tell_host`, but in no certain order, and not at all in a place where Python cannot be called."""
         self.tell_host(function, tensors)
 
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that `jit_compile` is to leave alone, where a model's `call` calls it."""
+        return function
+
     def gate(self) -> Gate | None:
         """A new gate, if `on_host` runs on threads of which the backend has few."""
         return None

@@ -104,6 +104,11 @@ class BaseReplica:
     def set_optimizer_state(self, state: Mapping[str, np.ndarray]) -> None:
         write_variables(self.layout.optimizer_variables(), state)
 
+    def skip_steps(self, steps: int) -> None:
+        for key, variable in self.layout.optimizer_variables().items():
+            if key.rpartition(":")[2].startswith("iteration#"):
+                variable.assign(max(int(variable.numpy()) + steps, 0))
+
     def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
         own, states = self.moving(), []
         self.set_moving(moving)
@@ -251,11 +256,6 @@ class LoopingReplica(BaseReplica):
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
         rows = self.select([chunk.arrays])
         self.train(rows.take(weights), chunk, rows)
-
-    def skip_steps(self, steps: int) -> None:
-        for key, variable in self.layout.optimizer_variables().items():
-            if key.rpartition(":")[2].startswith("iteration#"):
-                variable.assign(max(int(variable.numpy()) + steps, 0))
 
 
 def refuse_write(weight: keras.Variable) -> None:

@@ -6,25 +6,29 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import keras
 import numpy as np
 import torch
+from torch.nn import functional
 
-from distkeras.backends.common.draws import fixed_like, replacing
+from distkeras.backends.common.draws import are_fixed, fixed_like, replacing
 from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.fused_adam import fuse
 from distkeras.data.binding import Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
+from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
 _DRAWS = ["bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like"]
+_DRAWS_IN_PLACE = ["bernoulli_", "exponential_", "normal_", "uniform_"]
+_ATTENTION = "scaled_dot_product_attention"
 _DROPOUTS = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 _SPREAD = 2654435761  # a generator takes 32 bits of its seed, so the states of two replicas must lie far apart
 
@@ -60,6 +64,9 @@ class TorchEngine(Engine):
             vars(model)["call"] = torch.compile(model.call)
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
 
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(function)
+
     def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
         with _restoring_generators():  # other simulated workers run meanwhile
             arrays = function(*map(_to_numpy, tensors))
@@ -76,7 +83,9 @@ class TorchEngine(Engine):
     def fixed_draws(self) -> Iterator[None]:
         with (
             replacing(torch, _DRAWS, lambda draw, given: fixed_like(draw, given("low", 0))),
-            replacing(torch.nn.functional, _DROPOUTS, lambda _, given: given("input", None)),
+            replacing(torch.Tensor, _DRAWS_IN_PLACE, lambda draw, _: draw.copy_(fixed_like(draw))),
+            patched(functional, _ATTENTION, partial(_without_dropout, getattr(functional, _ATTENTION))),
+            replacing(functional, _DROPOUTS, lambda _, given: given("input", None)),
         ):
             yield
 
@@ -183,6 +192,14 @@ class _Function:
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         self(*arrays)
+
+
+def _without_dropout(attend: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not are_fixed():
+        return attend(*args, **kwargs)
+    return (
+        attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | {"dropout_p": 0.0})
+    )
 
 
 class _WithGradient(torch.autograd.Function):

@@ -36,6 +36,7 @@ from distkeras.model.inputs.signature import Signature
 _TRIES = 16
 _SAMPLE_ROWS = 32
 _SEARCH_ROWS = 10_000
+_VARIED_FROM = 4096  # rows among which the proof looks for unusual ones
 
 
 class Table(Protocol):
@@ -67,6 +68,7 @@ class Match:
     readers: dict[str, Reader]  # by table
     example: Batch  # a few good rows of the first table
     first_rows: dict[str, FirstRows]  # by table
+    varied: Callable[[Binding], Batch] | None = None  # other rows of the first table, the most unusual first
 
 
 def fraction(validation: Any) -> float | None:
@@ -97,7 +99,8 @@ def match(
         _check_text(binding)
         readers = {sample.name: sample.reader(binding) for sample in samples}
         example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]  # each one is checked
-        return Match(binding, readers, example, {each.name: each.first_rows(readers[each.name]) for each in samples})
+        first_rows = {each.name: each.first_rows(readers[each.name]) for each in samples}
+        return Match(binding, readers, example, first_rows, partial(samples[0].varied, readers[samples[0].name]))
 
     try:
         return attempt(_SAMPLE_ROWS)
@@ -183,6 +186,16 @@ def _runs(model: keras.Model, binding: Binding, batch: Batch, axes: Collection[A
     return all(feed in keras.tree.flatten(binding.x) or batch[feed][0].size not in sizes for feed, _ in axes)
 
 
+def _traits(values: Values) -> list[np.ndarray]:
+    """For each row: its length if that varies, or else its least value, its greatest, and its number of zeros."""
+    if not isinstance(values, np.ndarray):
+        return [values.lengths]
+    if values.dtype.kind not in "biuf" or not values.size:
+        return []
+    rows = values.reshape(len(values), -1)
+    return [np.nan_to_num(each.astype(float)) for each in (rows.min(axis=1), rows.max(axis=1), (rows == 0).sum(axis=1))]
+
+
 class _Sample:
     """The first rows of a table."""
 
@@ -252,6 +265,19 @@ class _Sample:
     def example(self, reader: Reader, binding: Binding) -> Batch:
         columns, numbers = self._read(reader)
         return self.bound(columns, binding, numbers)
+
+    def varied(self, reader: Reader, binding: Binding) -> Batch:
+        """Rows from further on: those that are extreme in some column, then some at even distances. It takes a job."""
+        columns, good = replace(reader, skip_invalid=True).read(self._table.head(_VARIED_FROM))
+        if not good.any():
+            raise NoUsableRow(f"Each of the first {len(good)} rows of the {self.name} data is invalid.")
+        traits = [trait for values in reversed(columns.values()) for trait in _traits(values)]  # the labels' first
+        extremes = [int(pick(trait)) for trait in traits if np.ptp(trait) for pick in (np.argmax, np.argmin)]
+        spread = np.linspace(0, good.sum() - 1, _SAMPLE_ROWS).astype(int)[
+            np.argsort(np.arange(_SAMPLE_ROWS) * 0.618 % 1)
+        ]
+        chosen = list(dict.fromkeys([*extremes[: _SAMPLE_ROWS // 2], *spread.tolist()]))[:_SAMPLE_ROWS]
+        return self.bound(taken(columns, np.array(chosen)), binding)
 
     def first_rows(self, reader: Reader) -> FirstRows:
         return FirstRows(lambda: self._read(reader)[0], partial(self._unequal_axes, reader))

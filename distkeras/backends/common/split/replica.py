@@ -184,15 +184,16 @@ class CollectiveReplica(PartialStep):
         """The step, with every exchange at its own place inside."""
         split, gatherer, fraction = self.split, self._gatherer, self._fraction + 0
         layers, metrics = internals.all_layers(self.model), self.layout.step_metrics()
+        left_alone = self.engine.uncompiled if self.jit_compile else lambda function: function
         with ExitStack() as stack:
             stack.enter_context(self._terms.weighted(fraction, lambda _, own: self._total(own), gatherer))
             stack.enter_context(self._scaling(fraction))
-            stack.enter_context(gathering_with(gatherer.rows))
+            stack.enter_context(gathering_with(left_alone(gatherer.rows)))
             stack.enter_context(self._refusing_late_writes())
             for index, exchange in enumerate(self._exchanges):
                 stack.enter_context(exchange.exchanging(self._factor(index, fraction)))
             for place in split.synchronized:
-                stack.enter_context(internals.taking_moments(layers[place], gatherer.moments))
+                stack.enter_context(internals.taking_moments(layers[place], left_alone(gatherer.moments)))
             for place in split.gathered_metrics:
                 update = partial(_with_all_rows, metrics[place].update_state, gatherer)
                 stack.enter_context(patched(metrics[place], "update_state", update))
