@@ -6,10 +6,11 @@ PYTEST = $(call pytest_in,$(VENV))
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
 NEWEST = test-newest-tensorflow test-newest-jax test-newest-torch
+GENERATED = test-generated-tensorflow test-generated-jax test-generated-torch
 
 .PHONY: demo test test-all test-cluster test-core test-newest $(NEWEST) test-oldest test-oldest-all test-middle test-jax
 .PHONY: test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup
-.PHONY: system-packages
+.PHONY: system-packages test-generated $(GENERATED)
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -37,6 +38,15 @@ test-newest: $(NEWEST)
 
 $(NEWEST): test-newest-%: .venvs/newest/.installed
 	KERAS_BACKEND=$* $(call pytest_in,.venvs/newest) $(TESTS) $(ARGS)
+
+# Generated models against `fit`, with other cases on each backend. CASES=40-59,73 runs those instead.
+test-generated: $(GENERATED)
+
+test-generated-tensorflow: CASES ?= 0-499
+test-generated-jax: CASES ?= 500-599
+test-generated-torch: CASES ?= 600-699
+$(GENERATED): test-generated-%: .venvs/newest/.installed
+	CASES=$(CASES) KERAS_BACKEND=$* $(call pytest_in,.venvs/newest) tests/generated $(ARGS)
 
 test-oldest test-middle: test-%: .venvs/%/.installed
 	$(call pytest_in,.venvs/$*) $(TESTS) $(ARGS)
