@@ -248,6 +248,23 @@ def _loss_terms(model: keras.Model) -> list[Any]:
     return (model._compile_loss and model._compile_loss._flat_losses) or []
 
 
+@contextmanager
+def weighing_outputs(model: keras.Model, rows: Any) -> Iterator[None]:
+    """Inside, the logged loss of each output counts by `rows`, also in a graph that does not know their number.
+
+    From Keras 3.16 on, `fit` traces for a known number. Before that, it too counts each batch once on TensorFlow.
+    """
+
+    def update(own: Callable[..., Any], values: Any, sample_weight: Any = None) -> Any:
+        return own(values, rows if sample_weight is None else sample_weight)
+
+    with ExitStack() as stack:
+        if model._compile_loss and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16):
+            for metric in model._compile_loss.metrics:
+                stack.enter_context(patched(metric, "update_state", partial(update, metric.update_state)))
+        yield
+
+
 def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
     return model._compile_metrics.metrics if model._compile_metrics else []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -171,6 +172,10 @@ class Judge:
             elif left and self.may_gather:
                 self.split = replace(self.split, gathered_losses=self.split.gathered_losses | left)
                 return
+            elif is_own and self.split.waits_for_peers and not self.split.step_powers:
+                # The backward pass between workers has taken the loss for a mean, so a sum could not fit.
+                self.split = replace(self.split, step_powers=dict.fromkeys(range(len(self.layout.optimizers)), 0))
+                return
             elif is_own:
                 remedy = "Clip in the optimizer, with `clipnorm` or `global_clipnorm`, and take rows of the whole batch"
                 cause = f"{step} gives its optimizer gradients that are neither a mean nor a sum over rows"
@@ -287,7 +292,7 @@ class Judge:
 def _norm(values: Any) -> float:
     values = np.asarray(values, float)
     with np.errstate(over="ignore"):
-        return float(np.linalg.norm(values[np.isfinite(values)]))
+        return math.sqrt(np.square(values).sum(where=np.isfinite(values)))
 
 
 def _mapped(values: Values, change: Callable[[Any], Any]) -> Values:

@@ -119,7 +119,9 @@ class Trials:
         self._row_set: RowSet = replica.select([varied, repeated])
         weights, moving, counters = self._row_set.take(self._first.trainable), self._first.moving, self._first.counters
         del self._first
-        self.rounding = 1e-4 * float(np.linalg.norm(weights))  # a change of the weights below this is hardly stored
+        self.rounding = 1e-4 * float(
+            np.sqrt(np.square(weights).sum())
+        )  # a change of the weights below this is hardly stored
         for batch, gain in self._steps(varied, repeated):
             start = Start(batch, weights, moving, [*counters[:-1], np.array(gain, np.float32)], len(self._starts))
             off = weights * np.resize((1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype), len(weights))

@@ -409,3 +409,12 @@ def test_pytorchs_own_draws_are_fixed_for_the_proof():
         return torch.distributions.Normal(x, 1e-7 * ops.ones_like(x)).rsample() if x.device.type != "meta" else x
 
     assert_like_fit(lambda: regression(Applying(sampled)), SPLIT)
+
+
+@pytest.mark.slow
+def test_a_summed_step_stays_split_with_gradients_between_workers():
+    def make():
+        kind = stepping(lambda y, p: ops.sum((y - p) ** 2) / 20)
+        return regression(layers.BatchNormalization(epsilon=0.1), kind=kind, loss=None)
+
+    assert_like_fit(make, COLLECTIVES, logs=False)

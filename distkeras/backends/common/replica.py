@@ -171,6 +171,7 @@ class BaseReplica:
             internals.noticing_assignments(frozen, refuse_write),
             internals.as_global_generator(self._generator),
             self._logging_only_the_loss(method),
+            internals.weighing_outputs(self.model, rows),
             self.layout.parts.around() if method == "train_step" else nullcontext(),
         ):
             logs = self.engine.step(self.model, method, self.engine.nested(self.binding, batch))

@@ -21,13 +21,13 @@ from distkeras.model import internals
 class Gatherer:
     """The workers together minimise the sum of their losses, each times its fraction of the rows.
 
-    If `scales_first`, the step multiplies its loss by that fraction. Otherwise the gradients are multiplied after the
-    backward pass, so one that flows to another worker must be converted from this worker's fraction to that one's.
+    If the gradients are multiplied by that fraction only after the backward pass, then one that flows to another
+    worker must be converted from this worker's fraction to that one's.
     """
 
     engine: Engine
     host: Host
-    scales_first: bool
+    scales_after: bool
     stand_ins: int  # the rows that a worker steps on if it has none
     combined: int | None = None  # the rows of the combined batch, if they are known when the step is traced
 
@@ -106,7 +106,7 @@ class Gatherer:
 
     def _to_come(self, peers: Collectives) -> float:
         """What this worker's gradients are yet to be multiplied by."""
-        return 1.0 if self.scales_first else fraction_of(peers)
+        return fraction_of(peers) if self.scales_after else 1.0
 
 
 def fraction_of(peers: Collectives) -> float:

@@ -40,7 +40,7 @@ class CollectiveReplica(PartialStep):
         may_differ = engine.branches_freely or (self.is_eager and engine.trace is not None)
         may_branch = self.is_eager or may_differ or not self._scales_first
         self._host = Host(engine, is_shared=team.is_shared, is_eager=self.is_eager, may_branch=may_branch)
-        self._gatherer = Gatherer(engine, self._host, self._scales_first, len(parts.example[0]))
+        self._gatherer = Gatherer(engine, self._host, self._factor(0, 1.0) is not None, len(parts.example[0]))
         self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
         self.owns_rows = bool(parts.tables) and not split.gathers  # or its step would look up rows of other workers
         context = Context(engine, self._host, layout, split, team, may_differ, self._owned_tables())
@@ -63,12 +63,16 @@ class CollectiveReplica(PartialStep):
         return distinct([*touched.kept, *self.layout.metrics.variables, *self._loss_variables(), self._fraction])
 
     def weights(self, rows: RowSet | None = None) -> np.ndarray:
+        if not self.no_rows.tables:
+            return self.layout.trainable.read()
         rows = rows or self.no_rows.everything()
         return self._dump(*rows.ids)[0].astype(self.layout.trainable.dtype, copy=False)
 
     def set_weights(self, rank: int, weights: np.ndarray, rows: RowSet | None = None) -> None:
-        # A backend may take the array for the variables' storage, and step it in place.
-        self._fill(aligned_copy(weights), *(rows or self.no_rows.everything()).ids)
+        if self.no_rows.tables:  # a backend may take the array for a variable's storage, and step it in place
+            self._fill(aligned_copy(weights), *(rows or self.no_rows.everything()).ids)
+        else:
+            self.layout.trainable.write(weights)
         for exchange in self._sliced.values():
             exchange.set_weights(rank, weights)
 
