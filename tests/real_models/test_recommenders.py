@@ -16,6 +16,12 @@ LISTS = np.array([np.random.default_rng(row).permutation(FILMS)[:5] for row in r
 GRADES = integers(1, 6, 5, seed=3).astype("float32")
 
 
+@pytest.fixture(autouse=True)
+def imported():
+    """The import draws random numbers, so it must come before the seed is set."""
+    import keras_rs  # noqa: F401
+
+
 def adagrad():
     return keras.optimizers.Adagrad(0.1)
 
@@ -27,6 +33,7 @@ def ranking(users=USERS, films=FILMS):
         def __init__(self):
             super().__init__()
             self.users, self.films = layers.Embedding(users, WIDTH), layers.Embedding(films, WIDTH)
+            # It makes its initializer anew when it is built, so only a seed gives both twins the same kernel.
             self.cross = keras_rs.layers.FeatureCross(kernel_initializer=keras.initializers.GlorotUniform(seed=0))
             self.head = keras.Sequential([layers.Dense(16, "relu"), layers.Dense(1)])
 
