@@ -22,6 +22,9 @@ from distkeras.driver.spec import RunResult, RunSpec
 from distkeras.history.steps import RecordedSteps
 from distkeras.model import internals
 from distkeras.model.metrics.tally import InTurn
+from distkeras.model.optimizers.internals import step_counter
+from distkeras.model.optimizers.traits import leaf_optimizers
+from distkeras.model.variables import as_array
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import Validated
 
@@ -74,7 +77,7 @@ class EpochLoop:
 
     def _start(self, resumed: Resumed | None) -> None:
         spec, coordinator = self._spec, self._coordinator
-        has_state = resumed or any(optimizer.iterations.numpy() for optimizer in self._layout.optimizers)
+        has_state = resumed or any(as_array(step_counter(leaf)) for leaf in leaf_optimizers(*self._layout.optimizers))
         model = self._layout.read(optimizer=bool(has_state))
         model = replace(model, trainable=concatenated([model.trainable]))
         coordinator.mirror.agree()

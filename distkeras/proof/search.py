@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -239,5 +240,7 @@ class _Search:
 
 
 def _short(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines[:3])[:300]}"
+    """The error in one line, without the stack and the colours that a backend or Keras puts into its message."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("File ", "Detected at", "Graph execution"))]
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"

@@ -82,9 +82,9 @@ class Trials:
         self._run_whole(batches, noise)
 
     def split(self, split: Split) -> list[list[Taken]]:
-        """Take the same steps in that way. Returns, for each step, what each worker has seen."""
+        """Take the same steps in that way. Returns, for each step, what was seen on each part of the batch."""
         shared, mail = SharedReplicas(partial(self._replicas, self._binding, split)), [deque[Any]() for _ in self.rows]
-        taken: list[list[Taken]] = [[], []]
+        taken: list[dict[int, Taken]] = [{} for _ in self._starts]
 
         def work(rank: int) -> None:
             occupant, exchange = _Occupant(self.findings), _Pair(rank, mail)
@@ -93,12 +93,15 @@ class Trials:
             for start in self._starts:
                 replica.set_weights(rank, start.weights, self._row_set)
                 occupant.begin(replica, start)
-                peers.begin(self.rows, lambda: self.owners)
-                metrics, _ = replica.step([[array[self.owners == rank] for array in start.batch]], peers)
-                taken[rank].append(self._taken(occupant.notes, metrics, start, replica.weights(self._row_set), replica))
+                # The workers change parts at each step, which shows a step that keeps gradients for a later one.
+                part, owners = (rank + start.number) % 2, (self.owners + start.number) % 2
+                peers.begin(np.bincount(owners).tolist(), owners.copy)
+                metrics, _ = replica.step([[array[owners == rank] for array in start.batch]], peers)
+                weights = replica.weights(self._row_set)
+                taken[start.number][part] = self._taken(occupant.notes, metrics, start, weights, replica)
 
         _in_turns([partial(work, rank) for rank in range(len(self.rows))], mail)
-        return list(map(list, zip(*taken, strict=True)))
+        return [[parts[0], parts[1]] for parts in taken]
 
     def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
         probe = self._probe(self.findings)

@@ -129,11 +129,13 @@ def test_it_is_taken_whole_and_the_warning_names_the_cause(name):
 
 @pytest.mark.slow
 @on_tensorflow
-def test_a_model_that_fails_on_the_proofs_few_rows_is_taken_whole():
+def test_a_model_that_fails_on_a_part_of_its_batch_is_taken_whole():
     def in_pairs(x):
         return ops.reshape(ops.flip(ops.reshape(x, (-1, 2, 4)), 1), (-1, 4))
 
-    assert_like_fit(lambda: regression(layers.Lambda(in_pairs)), WHOLE, warning="cannot be checked: a step on a few")
+    assert_like_fit(
+        lambda: regression(layers.Lambda(in_pairs)), WHOLE, warning="a step on a part of a batch raised .*reshape"
+    )
 
 
 def test_all_gather_changes_nothing_outside_a_run():
@@ -418,3 +420,22 @@ def test_a_summed_step_stays_split_with_gradients_between_workers():
         return regression(layers.BatchNormalization(epsilon=0.1), kind=kind, loss=None)
 
     assert_like_fit(make, COLLECTIVES, logs=False)
+
+
+@pytest.mark.backend("torch")
+def test_gradients_that_pytorch_keeps_for_a_later_step_are_found():
+    class Accumulating(keras.Sequential):
+        def train_step(self, data):
+            (loss := squared_error(data[1], self(data[0]))).backward()
+            self.count += 1
+            if self.count % 3 == 0:
+                self.optimizer.apply([weight.value.grad for weight in self.weights], self.weights)
+                self.zero_grad()
+            return {"loss": loss}
+
+    def make():
+        model = regression(kind=Accumulating, loss=None)
+        model.count = 0
+        return model
+
+    assert_like_fit(make, WHOLE, warning="neither a mean nor a sum", logs=False)
