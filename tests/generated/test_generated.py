@@ -16,9 +16,13 @@ from distkeras.model.step import Split
 from distkeras.proof.search import Proof
 from distkeras.trainers import AllReduce
 from tests.generated.models import EPOCHS, WHOLE, Case
+from tests.support import BACKEND
 
 TOLERANCE = 2e-5
 SAMPLE, CONTRACT, NEED_THE_PROOF = [4, 7, 12, 14, 23, 24, 26], [6, 19, 25], [6, 19, 23]
+# Here a traced `fit` weighs the logged loss of each output by rows, but takes a short batch for one row. An eager
+# `fit` counts its rows, as the other backends and distkeras do.
+SHORT_BATCH_IS_ONE_ROW = BACKEND == "tensorflow" and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 def chosen():
@@ -40,8 +44,8 @@ def described(case):
 def fitted(number):
     """The weights and each epoch's logs."""
     case = Case(number)
-    # Traced by TensorFlow, `fit` is slower, and logs each output's loss as if a short batch had one row.
-    case.model.run_eagerly |= keras.config.backend() == "tensorflow"
+    if len(case.model.outputs) > 1 and SHORT_BATCH_IS_ONE_ROW:
+        case.model.run_eagerly = True
     before, (x, y, weights) = case.model.get_weights(), case.data
     options = {"sample_weight": weights, "class_weight": case.class_weight, "validation_data": case.validation}
     logs = case.model.fit(x, y, case.combined, EPOCHS, verbose=0, shuffle=False, **options).history
