@@ -8,8 +8,8 @@ from distkeras.analysis.compare import compare
 from distkeras.analysis.comparison import Comparison
 from distkeras.analysis.sweep import sweep
 from distkeras.errors import DistKerasError
-from distkeras.gathering import all_gather
 from distkeras.history.history import History
+from distkeras.model.gathering import all_gather
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.session.options import ClusterOptions
 from distkeras.trainers import AllReduce as Trainer

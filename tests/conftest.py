@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
@@ -26,6 +27,8 @@ from tests.support import BACKEND, WARM_WORKERS, loopback
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+_ABOUT_MODELS = {"generated", "model", "proof", "real_models", "replication", "zoo"}
+_proofs = {}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -78,6 +81,29 @@ def compiled_once(monkeypatch):
 
     replicas, compile_anew = {}, launcher.compiled
     monkeypatch.setattr(launcher, "compiled", compiled)
+
+
+@pytest.fixture(autouse=True)
+def proven_once(request, monkeypatch):
+    """Many tests train the same few models of Keras's own layers. Those that are not about models share one proof."""
+    if request.path.parent.name in _ABOUT_MODELS or "per_worker_statistics" in request.fixturenames:
+        return
+    from distkeras.driver import planning
+    from distkeras.model.optimizers.traits import is_element_wise
+
+    def prove(checked, match, tables, assignment):
+        model = checked.layout.model
+        if checked.sent.own_code is not None or assignment is None:
+            return prove_anew(checked, match, tables, assignment)
+        settings = re.sub(r"_\d+|\d{9,}", "", repr((model.get_config(), model.get_compile_config())))
+        sizes = assignment.step_rows, assignment.workers, match.binding.rows, match.binding.by_shape, tables
+        key = settings, str(match.binding), sizes, is_element_wise(model.optimizer, model.trainable_weights)
+        if key not in _proofs:
+            _proofs[key] = prove_anew(checked, match, tables, assignment)
+        return _proofs[key]
+
+    prove_anew = planning.prove
+    monkeypatch.setattr(planning, "prove", prove)
 
 
 @pytest.fixture

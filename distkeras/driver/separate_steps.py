@@ -15,7 +15,7 @@ from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.variables import name_of
 from distkeras.replication.clone import SentModel, receive
-from distkeras.replication.written_state import kinds_of_state, own_state
+from distkeras.replication.trials.written_state import kinds_of_state, own_state
 from distkeras.staleness.state import Average, Kind, State, StateVariable, WithAverage
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.local_sgd import AveragingScheme

@@ -22,8 +22,8 @@ from distkeras.model.step import Split
 from distkeras.model.variables import name_of
 from distkeras.proof.probe import Call, Rows
 from distkeras.proof.trials import Taken, Trials
-from distkeras.replication.merges import merge_of
 from distkeras.replication.trial_step import is_identical
+from distkeras.replication.trials.merges import merge_of
 
 _MARGIN = 4  # times the difference that slightly other weights make
 _GATHER = "Give it the combined batch with `distkeras.all_gather`."

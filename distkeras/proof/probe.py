@@ -15,10 +15,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras import backends, gathering
+from distkeras import backends
 from distkeras.backends.common.split.losses import Divisor, divisor_of, unreduced
 from distkeras.backends.common.split.optimizers import in_pieces
-from distkeras.model import internals
+from distkeras.model import gathering, internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import ModelLayout
 from distkeras.model.variables import as_array, assign

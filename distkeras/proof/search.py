@@ -243,4 +243,4 @@ def _short(error: Exception) -> str:
     """The error in one line, without the stack and the colours that a backend or Keras puts into its message."""
     lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()]
     lines = [line for line in lines if line and not line.startswith(("File ", "Detected at", "Graph execution"))]
-    return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:300].rstrip('.')}"

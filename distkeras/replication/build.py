@@ -28,10 +28,10 @@ from distkeras.model.preprocessing.hub import preprocessor_of
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
-from distkeras.replication.metric_rules import with_metric_rules
-from distkeras.replication.padding_check import with_padding_checked
 from distkeras.replication.pickling import dump, lock
 from distkeras.replication.trial_step import keeping_counts, undoing
+from distkeras.replication.trials.metric_rules import with_metric_rules
+from distkeras.replication.trials.padding_check import with_padding_checked
 from distkeras.seeding import seeded
 
 _MORE_STEPS = 11
@@ -168,7 +168,7 @@ def continue_optimizers(built: Built, given: Mapping[str, Any]) -> None:
 
 def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepParts:
     """Go through a `train_step` of the user's own, to see what it applies, writes and reports."""
-    model, applied = copy.model, {}
+    model, applied = copy.model, dict[int, keras.Optimizer]()
     candidates = outermost([each for each in dump(model, values=False).contents if isinstance(each, keras.Optimizer)])
     engine = backends.load().engine
     is_eager = engine.branches_freely or engine.is_eager(model)

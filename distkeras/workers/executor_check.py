@@ -27,7 +27,7 @@ from distkeras.model.layout import ModelLayout
 from distkeras.model.variables import as_array, is_seed
 from distkeras.replication.clone import SentModel, receive
 from distkeras.replication.pickling import OwnCode, dump, load
-from distkeras.replication.written_state import calm_step
+from distkeras.replication.trials.written_state import calm_step
 from distkeras.seeding import seeded
 
 Results = dict[str, np.ndarray]  # a sample of each value, in the order in which they are computed, by what it is

@@ -72,6 +72,10 @@ CASES = {
         COLLECTIVES,
         lambda: regression(Adding(lambda x: ops.sum(ops.mean(distkeras.all_gather(x), axis=0) ** 2))),
     ),
+    "all_gather in a loss that is gathered anyway": (
+        COLLECTIVES,
+        lambda: regression(loss=lambda y, p: 1 - overlap(*distkeras.all_gather([y, p]))),
+    ),
     "a small BatchNormalization": (COLLECTIVES, lambda: regression(layers.BatchNormalization(epsilon=0.1))),
     "XLA": (SPLIT, lambda: regression(optimizer=keras.optimizers.Adam(0.01), jit_compile=BACKEND != "torch")),
     "eager code that gathers": (COLLECTIVES, lambda: regression(Applying(gathered), run_eagerly=True)),

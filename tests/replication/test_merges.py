@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distkeras.replication.merges import merge_of
+from distkeras.replication.trials.merges import merge_of
 
 ROWS = 2, 3
 

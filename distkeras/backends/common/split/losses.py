@@ -20,6 +20,7 @@ from keras import ops
 
 from distkeras.backends.common.split.gathering import Gatherer
 from distkeras.model import internals
+from distkeras.model.gathering import gathering_with
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.step import Split
 
@@ -74,7 +75,8 @@ class LossTerms:
         if self._has_all_rows:
             return loss(*arguments)
         if gatherer and index in self._split.gathered_losses:
-            return loss(*gatherer.rows(arguments, alike=True))
+            with gathering_with(None):
+                return loss(*gatherer.rows(arguments, alike=True))
         if loss.reduction in ("sum", "none", None) or self._split.measures:
             divisor, own = divisor_of(loss, arguments, self._wide)
             if divisor is not Divisor.ROWS:
@@ -95,7 +97,8 @@ class LossTerms:
         rest, kwargs = gatherer.rows((rest, kwargs), alike=True)
         self._has_all_rows = True
         try:
-            return compute(*first, *rest, **named, **kwargs)
+            with gathering_with(None):
+                return compute(*first, *rest, **named, **kwargs)
         finally:
             self._has_all_rows = False
 

@@ -22,8 +22,8 @@ from distkeras.backends.protocols import Collectives, Team, Waiting
 from distkeras.data.binding import Batch, Binding, Feed
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.rows import RowSet
-from distkeras.gathering import gathering_with
 from distkeras.model import internals
+from distkeras.model.gathering import gathering_with
 from distkeras.model.inspection import patched
 from distkeras.model.layout import read_variables, write_variables
 from distkeras.model.step import StepParts
@@ -338,7 +338,8 @@ class CollectiveReplica(PartialStep):
 
 def _with_all_rows(update: Callable[..., Any], gatherer: Gatherer, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = gatherer.for_metric((args, kwargs))
-    return update(*args, **kwargs)
+    with gathering_with(None):
+        return update(*args, **kwargs)
 
 
 def _spec(variable: Any) -> Spec:

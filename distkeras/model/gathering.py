@@ -24,7 +24,8 @@ def all_gather(x: Any) -> Any:
 
 
 @contextmanager
-def gathering_with(gather: Callable[[Any], Any]) -> Iterator[None]:
+def gathering_with(gather: Callable[[Any], Any] | None) -> Iterator[None]:
+    """Inside, `all_gather` calls that. None is for code that has the combined batch already."""
     token = _gather.set(gather)
     try:
         yield

@@ -19,8 +19,8 @@ from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import is_from_keras, patched
 from distkeras.model.layout import ModelLayout
 from distkeras.model.variables import as_array, assign, is_seed
-from distkeras.replication.merges import merge_of
 from distkeras.replication.trial_step import Observation, Subject
+from distkeras.replication.trials.merges import merge_of
 from distkeras.staleness.state import Kind
 
 Values = dict[int, np.ndarray]  # by a variable's place in `ModelLayout.writable`
