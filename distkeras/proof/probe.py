@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -24,7 +25,7 @@ from distkeras.model.layout import ModelLayout
 from distkeras.model.variables import as_array, assign
 from distkeras.replication.clone import SentModel, receive
 
-_SKETCH, _ROW_SKETCH = 2**14, 2**10  # values that are kept of a gradient, and of a row of a layer's output
+_SKETCH, _ROW_SKETCH = 2**13, 2**8  # values that are kept of a gradient, and of a row of a layer's output
 _NUDGE = 0.05
 _LIBRARIES = {"distkeras", "keras", "tensorflow", "jax", "torch"}
 
@@ -139,7 +140,12 @@ class Probe:
         key, tensors = self._next("call", place), [each for each in keras.tree.flatten(result) if _is_numeric(each)]
         if self._is_early:
             findings.early.add(key)
-        self._peek(lambda notes, *arrays: notes.outputs.setdefault(key, []).append(list(map(_rows, arrays))), tensors)
+        shapes = [tuple(each.shape)[1:] if each.ndim else None for each in tensors]
+
+        def note(notes: Notes, *arrays: np.ndarray) -> None:
+            notes.outputs.setdefault(key, []).append(list(map(_rows, arrays, shapes)))
+
+        self._peek(note, [self._shrunk(each, 1, _ROW_SKETCH) for each in tensors])
         return result
 
     def _add_loss(self, add: Callable[[Any], None], place: int, loss: Any) -> None:
@@ -208,12 +214,22 @@ class Probe:
             }
             notes.gradients.setdefault(index, []).append(found)
 
-        self._peek(note, keras.tree.flatten(list(given.values())))
+        small = [each if isinstance(each, list) else self._shrunk(each, 0, _SKETCH) for each in given.values()]
+        self._peek(note, keras.tree.flatten(small))
         self._is_early, self._is_applying = False, True
         try:
             yield
         finally:
             self._is_applying = False
+
+    def _shrunk(self, tensor: Any, kept: int, length: int) -> Any:
+        """Fold all but the first `kept` axes of a large tensor, as `sketch` does, where a callback gets copies."""
+        if keras.config.backend() != "jax" or (size := math.prod(tensor.shape[kept:])) <= length:
+            return tensor
+        self._findings.has_halves |= "float16" in _dtype(tensor)
+        flat = ops.reshape(ops.cast(tensor, keras.backend.result_type(tensor.dtype, "float32")), (-1, size))
+        folds = ops.reshape(ops.pad(flat, [(0, 0), (0, -size % length)]), (flat.shape[0], -1, length))
+        return ops.sum(folds, axis=1)
 
     def _peek(self, note: Callable[..., None], tensors: Sequence[Any]) -> None:
         if tensors:
@@ -232,9 +248,11 @@ def sketch(values: np.ndarray, length: int = _SKETCH) -> np.ndarray:
     return _folded(values.reshape(1, -1), length)[0]
 
 
-def _rows(array: np.ndarray) -> Rows:
+def _rows(array: np.ndarray, row_shape: tuple[Any, ...] | None = None) -> Rows:
+    """`row_shape` is that from before the array was shrunk."""
     rows = len(array) if array.ndim else 1
-    return Rows(array.shape, _folded(array.reshape(rows, array.size // max(rows, 1)), _ROW_SKETCH))
+    shape = array.shape if row_shape is None or None in row_shape else (*array.shape[:1], *row_shape)
+    return Rows(shape, _folded(array.reshape(rows, array.size // max(rows, 1)), _ROW_SKETCH))
 
 
 def _folded(rows: np.ndarray, length: int) -> np.ndarray:
@@ -258,7 +276,7 @@ def _amplified(gain: Any, tensor: Any) -> Any:
 
 
 def _nudge(variable: Any) -> None:
-    is_small = np.prod(variable.shape) <= _SKETCH * _ROW_SKETCH
+    is_small = np.prod(variable.shape) <= 2**24
     if is_small and "float" in _dtype(variable) and not (zeros := as_array(variable)).any():
         values = _NUDGE * (0.5 + np.arange(zeros.size) * 0.618 % 1)
         assign(variable, values.reshape(zeros.shape).astype(zeros.dtype))

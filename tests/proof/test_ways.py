@@ -22,7 +22,7 @@ from tests.proof.oracle import (
     squared_error,
     stepping,
 )
-from tests.support import BACKEND, distance, on_tensorflow, slow_except, tf
+from tests.support import BACKEND, distance, on_tensorflow, run_python, slow_except, tf
 
 pytestmark = [pytest.mark.contract, pytest.mark.beyond_core]
 SPARSE_COLLECTIVES = COLLECTIVES if BACKEND == "tensorflow" else SPLIT  # only there is a gradient ever sparse
@@ -443,3 +443,19 @@ def test_gradients_that_pytorch_keeps_for_a_later_step_are_found():
         return model
 
     assert_like_fit(make, WHOLE, warning="neither a mean nor a sum", logs=False)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("jax")
+def test_the_proof_of_a_wide_model_ends_on_a_single_thread(tmp_path):
+    code = """
+        import keras, numpy as np
+        from distkeras import Trainer
+
+        model = keras.Sequential([keras.Input((784,)), *map(keras.layers.Dense, (256, 128, 1))])
+        model.compile("adam", "mse")
+        trainer = Trainer(model, num_workers=2, batch_size=64, verbose=0)
+        trainer.simulate((np.random.default_rng(0).random((256, 784)), np.zeros(256)))
+        print(trainer.history.settings["way"])
+    """
+    assert run_python(code, cwd=tmp_path, timeout=120, PJRT_NPROC="1").split() == [SPLIT]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import jax
@@ -40,6 +40,7 @@ _DRAWS = [
     "truncated_normal",
     "uniform",
 ]
+_SMALL = 12_000  # values, which have less than 100 kB in any type of up to 64 bits
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
@@ -127,11 +128,13 @@ class JaxEngine(Engine):
 
     def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
         shapes = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in results]
-        call = pausing.HostCall(function, shapes)
         concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
         if all(each is not None for each in concrete):
-            return list(map(jnp.array, call(*concrete[1:])))
-        return io_callback(call, shapes, *map(jax.lax.stop_gradient, tensors), ordered=True)
+            return list(map(jnp.array, pausing.HostCall(function, shapes)(*concrete[1:])))
+        tensors = list(map(jax.lax.stop_gradient, tensors))
+        if not internals.is_outermost():  # then it stays a callback
+            function, tensors = _in_small_pieces(function, tensors)
+        return io_callback(pausing.HostCall(function, shapes), shapes, *tensors, ordered=True)
 
     def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
         replaced = jax.custom_vjp(lambda _, value: value)
@@ -144,17 +147,16 @@ class JaxEngine(Engine):
         )
 
     def peek(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
-        jax.debug.callback(lambda *arrays: function(*map(np.asarray, arrays)), *tensors)
+        joining, pieces = _in_small_pieces(function, tensors)
+        jax.debug.callback(joining, *pieces)
 
     def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
-        def call(*arrays: Any) -> None:
-            function(*map(np.asarray, arrays))
-
         concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
         if all(each is not None for each in concrete):
-            call(*concrete[1:])
+            function(*map(np.asarray, concrete[1:]))
         else:
-            io_callback(call, None, *map(jax.lax.stop_gradient, tensors), ordered=True)
+            joining, pieces = _in_small_pieces(function, list(map(jax.lax.stop_gradient, tensors)))
+            io_callback(joining, None, *pieces, ordered=True)
 
     def await_told(self) -> None:
         jax.effects_barrier()
@@ -208,6 +210,22 @@ def _stateful(model: keras.Model, method: str, step: Callable[[Any], tuple[Any, 
             if value is not was:  # else it may have been assigned to
                 set_values([variable], [value])
     return result
+
+
+def _in_small_pieces(function: Callable[..., Any], tensors: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """Cut a callback's arguments up. Returns a callback that joins them again, and the pieces.
+
+    JAX copies an argument of 100 kB or more in the background, on the threads that also run callbacks. A callback that
+    waits for that copy may hold the last of them, and then waits for ever.
+    """
+    cut = [jnp.split(jnp.ravel(each), list(range(_SMALL, each.size, _SMALL))) for each in tensors]
+    layouts = [(each.shape, len(pieces)) for each, pieces in zip(tensors, cut, strict=True)]
+
+    def joining(*pieces: Any) -> Any:
+        rest = map(np.asarray, pieces)
+        return function(*(np.concatenate(list(islice(rest, count))).reshape(shape) for shape, count in layouts))
+
+    return joining, [piece for pieces in cut for piece in pieces]
 
 
 def _stacked(array: np.ndarray, rows: int, room: int) -> np.ndarray:

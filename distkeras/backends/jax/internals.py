@@ -33,6 +33,14 @@ def outermost() -> Iterator[None]:
         _outermost.reset(token)
 
 
+def is_outermost() -> bool:
+    """Whether what is traced now goes straight into the `outermost` program, and not into a loop, branch or call."""
+    trace = core.trace_ctx.trace
+    while trace is not _outermost.get() and not hasattr(trace, "frame") and hasattr(trace, "parent_trace"):
+        trace = trace.parent_trace  # it only differentiates
+    return trace is _outermost.get()
+
+
 def outside(value: Any) -> Any:
     """The value in the `outermost` trace, without its derivative. None if it belongs to an inner trace."""
     while isinstance(value, jax.core.Tracer) and value._trace is not _outermost.get():
@@ -53,10 +61,7 @@ def inner_programs(equation: Any) -> Iterator[Any]:
 def as_function(like: Any, inputs: list[Any], equations: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
     """Make a function of some equations of the program `like`."""
     effects = core.join_effects(*(equation.effects for equation in equations))
-    names = like.debug_info.with_unknown_names()
-    program = like.replace(
-        constvars=[], invars=inputs, outvars=outputs, eqns=equations, effects=effects, debug_info=names
-    )
+    program = like.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, effects=effects)
     return lambda *arguments: core.eval_jaxpr(program, [], *arguments)
 
 

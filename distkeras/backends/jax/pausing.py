@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,10 +49,14 @@ class Pausing(Compiled):
         outputs = self._program(kept, others, arguments)([*kept, *others, *arguments])
         return outputs[: len(outputs) - len(kept)], outputs[len(outputs) - len(kept) :]
 
+    def _outermost(self, *arguments: Any) -> Any:
+        with internals.outermost():
+            return self._pure(*arguments)
+
     def _program(self, kept: list[Any], others: list[Any], arguments: list[Any]) -> _Program:
         key = tuple((array.shape, array.dtype) for array in arguments)
         if key not in self._programs:
-            traced = jax.make_jaxpr(self._pure)(kept, others, arguments)
+            traced = jax.make_jaxpr(self._outermost)(kept, others, arguments)
             self._programs[key] = _Program(traced, len(kept), self._options)
         return self._programs[key]
 
@@ -78,6 +83,8 @@ class _Program:
                 donated = [place for place, each in enumerate(inputs) if each in spent]
                 plain = internals.as_function(whole, inputs, stretch, outputs)
                 function = jax.jit(plain, donate_argnums=donated, compiler_options=options)
+                if any(equation.effects for equation in stretch):
+                    function = partial(_with_its_effects, function)
             done = [each for each in dict.fromkeys(_variables(inputs)) if each not in needed]
             self._stages.insert(0, (function, inputs, outputs, done))
             needed.update(dict.fromkeys(done))
@@ -92,14 +99,19 @@ class _Program:
 
         for function, arguments, results, done in self._stages:
             values.update(zip(results, function(*map(read, arguments)), strict=True))
-            if whole.effects:  # such as recording a metric's update, which must not wait for another worker's turn
-                jax.effects_barrier()
             for variable in done:
                 del values[variable]
         outputs = list(map(read, whole.outvars))
         for place in self._copied:
             outputs[place] = jnp.array(outputs[place])
         return outputs
+
+
+def _with_its_effects(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+    """An effect, such as recording a metric's update, must be over before another worker of the process runs."""
+    results = function(*arguments)
+    jax.effects_barrier()
+    return results
 
 
 def _not_their_own(state: Sequence[tuple[Any, Any]], made: set[Any], first: int) -> Iterator[int]:
