@@ -110,6 +110,8 @@ class WholeExchange:
         dense, scales, rest = *arrays[:2], iter(arrays[2:])
         results = [peers.all_reduce(name, dense) if len(dense) else dense]
         results.append(peers.merge("max", scales) if len(scales) else scales)
+        if not embeddings:
+            return results
         own = [embedding.joined(peers, rest) for embedding in embeddings]
         small = [i for i, each in enumerate(embeddings) if each.table is None]
         tables = {i: each.table for i, each in enumerate(embeddings) if each.table is not None}
