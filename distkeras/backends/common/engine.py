@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +26,7 @@ Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
 Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Piece = tuple[Any, Any]  # of a sparse gradient: the ids that one look-up took, and a row for each
 HostFunction = Callable[..., Sequence[np.ndarray]]
+is_hasty = ContextVar("is_hasty", default=False)  # see `Engine.hastily`
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,14 @@ class Engine(ABC):
         """A new gate, if `on_host` runs on threads of which the backend has few."""
         return None
 
-    def hastily(self) -> AbstractContextManager[None]:
-        """What is compiled and run inside will run only a few times, and is not worth optimising."""
-        return nullcontext()
+    @contextmanager
+    def hastily(self) -> Iterator[None]:
+        """What is compiled inside runs only a few times, on one batch at a time, and is not worth optimising."""
+        token = is_hasty.set(True)
+        try:
+            yield
+        finally:
+            is_hasty.reset(token)
 
     def pausing(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, eager: bool

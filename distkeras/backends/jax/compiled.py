@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distkeras.backends.common.engine import Touched
+from distkeras.backends.common.engine import Touched, is_hasty
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.errors import DataError
 from distkeras.model.variables import distinct
 
 HASTY = {"xla_backend_optimization_level": 0}
-_options: ContextVar[dict[str, Any] | None] = ContextVar("options", default=None)
 
 
 class Compiled:
@@ -33,7 +31,7 @@ class Compiled:
             with holding([*self._kept, *self._others], [*kept, *others]):
                 return function(*map(jnp.asarray, arguments)), values_of(self._kept)
 
-        self._pure, self._eager, self._options = pure, eager, _options.get()
+        self._pure, self._eager, self._options = pure, eager, HASTY if is_hasty.get() else None
         self._call = pure if eager else jax.jit(pure, donate_argnums=0, compiler_options=self._options)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -49,16 +47,6 @@ class Compiled:
 
     def _arguments(self, arrays: Sequence[np.ndarray]) -> tuple[list[Any], list[Any], list[np.ndarray]]:
         return values_of(self._kept), values_of(self._others), list(map(narrowed, arrays))
-
-
-@contextmanager
-def hastily() -> Iterator[None]:
-    """A `Compiled` that is made inside is not optimised."""
-    token = _options.set(HASTY)
-    try:
-        yield
-    finally:
-        _options.reset(token)
 
 
 @contextmanager

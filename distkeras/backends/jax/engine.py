@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 
 from distkeras.arrays import aligned_empty
 from distkeras.backends.common.draws import fixed_like, replacing
-from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
+from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched, is_hasty
 from distkeras.backends.jax import compiled, internals, pausing
 from distkeras.backends.jax.compiled import holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
@@ -55,9 +55,6 @@ class JaxEngine(Engine):
     ) -> Compiled:
         return compiled.Compiled(function, touched, eager=True) if eager else pausing.Pausing(function, touched)
 
-    def hastily(self) -> AbstractContextManager[None]:
-        return compiled.hastily()
-
     def pieces(self, model: keras.Model, chunk: Chunk) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Batches of one size, stacked in arrays with room for a fixed number, so that one program serves all.
 
@@ -65,7 +62,7 @@ class JaxEngine(Engine):
         """
         arrays, start = list(map(narrowed, chunk.arrays)), 0
         has_kernels = jax.default_backend() == "cpu" and any(len(weight.shape) > 2 for weight in model.weights)
-        most = 1 if has_kernels else _PIECE_STEPS
+        most = 1 if has_kernels or is_hasty.get() else _PIECE_STEPS
         row_bytes = sum(array[:1].nbytes for array in arrays)
         for rows, alike in groupby(np.diff(chunk.bounds).tolist()):
             room, batches = min(max(_PIECE_BYTES // max(rows * row_bytes, 1), 1), most), len(list(alike))

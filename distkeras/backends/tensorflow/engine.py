@@ -13,7 +13,18 @@ import numpy as np
 import tensorflow as tf
 
 from distkeras.backends.common.draws import fixed_like, replacing
-from distkeras.backends.common.engine import Compiled, Engine, Gate, HostFunction, Piece, RowWise, Spec, Step, Touched
+from distkeras.backends.common.engine import (
+    Compiled,
+    Engine,
+    Gate,
+    HostFunction,
+    Piece,
+    RowWise,
+    Spec,
+    Step,
+    Touched,
+    is_hasty,
+)
 from distkeras.backends.protocols import Swap
 from distkeras.backends.tensorflow import compiled, embeddings, states
 from distkeras.backends.tensorflow.fused_adam import fuse
@@ -38,6 +49,8 @@ class GraphEngine(Engine):
 
     def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
         bounds, *arrays = arguments
+        if is_hasty.get():
+            return tf.constant(1), step(*arrays)
 
         def goes_on(index: tf.Tensor, loss: tf.Tensor) -> tf.Tensor:
             more = index < tf.size(bounds) - 1
@@ -91,7 +104,8 @@ class GraphEngine(Engine):
         before = tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"]
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         try:
-            yield
+            with super().hastily():
+                yield
         finally:
             tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": before})
 
@@ -132,6 +146,8 @@ class GraphEngine(Engine):
 
     def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:
         """TensorFlow optimises a graph at its first call."""
+        if is_hasty.get():
+            return
         nothing = [np.zeros((0, *(n or 1 for n in feed.shape)), feed.numpy_dtype) for feed in binding.feeds]
         loop(*weights, np.zeros(1, np.int32), *nothing)
 
