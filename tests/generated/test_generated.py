@@ -19,7 +19,7 @@ from tests.generated.models import EPOCHS, WHOLE, Case
 from tests.support import BACKEND
 
 TOLERANCE = 2e-5
-SAMPLE, CONTRACT, NEED_THE_PROOF = [4, 7, 12, 14, 23, 24, 26], [6, 19, 25], [6, 19, 23]
+SAMPLE, CONTRACT, NEED_THE_PROOF = [4, 7, 14, 23, 26], [6, 19, 25], [6, 19, 23]
 # Here a traced `fit` weighs the logged loss of each output by rows, but takes a short batch for one row. An eager
 # `fit` counts its rows, as the other backends and distkeras do.
 SHORT_BATCH_IS_ONE_ROW = BACKEND == "tensorflow" and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
