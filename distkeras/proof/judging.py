@@ -215,10 +215,8 @@ class Judge:
     def _state(self) -> Iterator[Mismatch]:
         """Find how to merge each variable that the step writes."""
         layout, merges = self.layout, dict(self.split.merges)
-        averaged, trained = (
-            set(map(id, layout.statistics())),
-            set(map(id, (*layout.applied(), *layout.trainable.variables))),
-        )
+        averaged = set(map(id, layout.statistics()))
+        trained = set(map(id, (*layout.applied(), *layout.trainable.variables)))
         for place, variable in enumerate(layout.writable):
             is_written = place in self.trials.findings.assigned or place in self.written
             if id(variable) in averaged or (id(variable) in trained and not is_written):
@@ -226,24 +224,30 @@ class Judge:
             steps = self._each(partial(_before_and_after, place))
             steps = [step for step in steps if step.whole[0] is not None]
             named = f"the step writes {name_of(variable)!r}"
+            unknown = f"{named} in a way that is no mean, sum, maximum or minimum over rows"
             if all(is_identical(old, new) for step in steps for old, new in (step.whole, *step.parts)):
                 if is_written and steps:
                     yield Mismatch(f"{named}, but does not change it on the first rows, so that cannot be checked", "")
             elif place in merges:
                 if any(self._gap(_change(step), _change(step).parts[0], _ulp(step), 0.02) > 1 for step in steps):
-                    yield Mismatch(f"{named} in a way that is no mean, sum, maximum or minimum over rows", _GATHER)
+                    yield Mismatch(unknown, _GATHER)
+            elif how := self._merge(steps):
+                merges[place] = how
             else:
-                merges[place] = self._merge(steps)
+                yield Mismatch(unknown, _GATHER)
         self.split = replace(self.split, merges=merges)
 
-    def _merge(self, steps: Sequence[Values]) -> Merge:
-        """The merge that fits every step. If none does, the next trial shows whether a mean is near enough."""
+    def _merge(self, steps: Sequence[Values]) -> Merge | None:
+        """The merge that fits every step. A value that rounding has moved further may still be a mean."""
         fitting = set(get_args(Merge))
         for (before, whole), _, parts in steps:
             fitting &= set(
                 merge_of(before, whole, [after for _, after in parts], self.trials.rows, 10 * self.tolerance)
             )
-        return next((how for how in get_args(Merge) if how in fitting), "mean")
+        agree = all(is_identical(step.parts[0][1], step.parts[1][1]) for step in steps)  # as for a teacher's weights
+        if not fitting and (agree or self._power(map(_change, steps), [1])):
+            return "mean"
+        return next((how for how in get_args(Merge) if how in fitting), None)
 
     def _metrics(self) -> Iterator[Mismatch]:
         """Find how much of each worker's state counts. A metric for which no power fits is given the combined batch."""

@@ -33,10 +33,7 @@ from distkeras.replication.verify import Checked
 _FEW_VALUES = 16  # a BatchNormalization whose statistics would rest on fewer takes those of the combined batch
 _COSTLY_VALUES = 2**26  # outputs of a combined batch from which a loss is gathered only if it has to be
 _MOST_TRIALS = 8
-_MOST_ROWS, _TRIAL_VALUES = (
-    256,
-    2**23,
-)  # a trial takes the combined batch's rows, as far as its layers' outputs stay small
+_MOST_ROWS, _TRIAL_VALUES = 256, 2**23  # of a trial's batch, and of all its layers' outputs together
 # How far the noisy run's weights are off, and the tolerance beside that. A GPU may round products to TF32.
 _FINE, _ON_A_GPU, _COARSE = (2**-16, 1e-4), (2**-10, 2e-3), (2**-8, 2e-2)
 

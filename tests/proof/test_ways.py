@@ -142,6 +142,13 @@ def test_a_model_that_fails_on_a_part_of_its_batch_is_taken_whole():
     )
 
 
+@pytest.mark.slow
+def test_a_write_that_is_nearly_a_mean_on_large_batches_is_not_taken_for_one():
+    x = np.random.default_rng(0).normal(size=(256, 6)).astype("float32")
+    with pytest.warns(UserWarning, match="writes '.*spread' in a way that is no mean"):
+        Trainer(regression(Spread()), num_workers=8, batch_size=32).simulate((x, x[:, :2]))
+
+
 def test_all_gather_changes_nothing_outside_a_run():
     x = ops.ones((2, 3))
     assert distkeras.all_gather(x) is x
