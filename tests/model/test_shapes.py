@@ -40,7 +40,11 @@ def test_images_and_their_masks_may_differ_in_size(spark):
     masks = [image.argmax(axis=-1) for image in IMAGES]
     data = frame(spark, lists(IMAGES), lists(masks))
     trained = SingleTrainer(model, batch_size=10).simulate(data, shuffle=False)
-    assert_same_weights(trained, fit_padded(model, IMAGES, masks, 10))
+    for first in range(0, len(IMAGES), 10):  # each image counts as it would alone, and padding not at all
+        x, y = padded(IMAGES[first : first + 10]), padded(masks[first : first + 10])
+        pixels = padded([np.full(mask.shape, y[0].size / mask.size) for mask in masks[first : first + 10]])
+        model.train_on_batch(x, y, sample_weight=pixels)
+    assert_same_weights(trained, model)
     for row, image in zip(ModelPredictor(trained).predict(data).collect(), IMAGES, strict=True):
         np.testing.assert_allclose(row.prediction, np.ravel(model(image[None])), atol=1e-5)
 
