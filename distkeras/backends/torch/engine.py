@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -31,6 +32,8 @@ _DRAWS_IN_PLACE = ["bernoulli_", "exponential_", "normal_", "uniform_"]
 _ATTENTION = "scaled_dot_product_attention"
 _DROPOUTS = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 _SPREAD = 2654435761  # a generator takes 32 bits of its seed, so the states of two replicas must lie far apart
+
+_outside: ContextVar[tuple[torch.Tensor, ...]] = ContextVar("outside", default=())  # generators' states before a step
 
 
 class TorchEngine(Engine):
@@ -68,7 +71,9 @@ class TorchEngine(Engine):
         return torch.compiler.disable(function)
 
     def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
-        with _restoring_generators():  # other simulated workers run meanwhile
+        with _restoring_generators() as generators:  # other workers of the process run meanwhile
+            for generator, state in zip(generators, _outside.get(), strict=False):
+                generator.set_state(state)  # or one of them would take this step's state for the caller's
             arrays = function(*map(_to_numpy, tensors))
         return [_shared(array, dtype).to(self._device) for array, (_, dtype) in zip(arrays, results, strict=True)]
 
@@ -146,7 +151,8 @@ def _drawing_from(state: keras.Variable) -> Iterator[None]:
     The state advances only if something is drawn.
     """
     seed, count = state.value.tolist()
-    with _restoring_generators() as generators:
+    with _restoring_generators() as generators, ExitStack() as stack:
+        stack.callback(_outside.reset, _outside.set(tuple(each.get_state() for each in generators)))
         first = [generator.manual_seed((seed * _SPREAD + count) % 2**32).get_state() for generator in generators]
         yield
         if not all(torch.equal(each.get_state(), was) for each, was in zip(generators, first, strict=True)):
