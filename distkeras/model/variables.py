@@ -32,5 +32,10 @@ def name_of(variable: Any) -> str:
     return getattr(variable, "path", None) or getattr(variable, "name", None) or f"tensor {tuple(variable.shape)}"
 
 
+def dtype_of(tensor: Any) -> str:
+    """The name of a tensor's or a variable's type, the same on every backend."""
+    return str(getattr(tensor.dtype, "name", tensor.dtype)).removeprefix("torch.")
+
+
 def is_seed(variable: Any) -> bool:
     return isinstance(variable, keras.Variable) and "seed_generator" in variable.name

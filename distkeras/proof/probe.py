@@ -22,7 +22,7 @@ from distkeras.backends.common.split.optimizers import in_pieces
 from distkeras.model import gathering, internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import ModelLayout
-from distkeras.model.variables import as_array, assign
+from distkeras.model.variables import as_array, assign, dtype_of
 from distkeras.replication.clone import SentModel, receive
 
 _SKETCH, _ROW_SKETCH = 2**13, 2**8  # values that are kept of a gradient, and of a row of a layer's output
@@ -226,16 +226,16 @@ class Probe:
         """Fold all but the first `kept` axes of a large tensor, as `sketch` does, where a callback gets copies."""
         if keras.config.backend() != "jax" or (size := math.prod(tensor.shape[kept:])) <= length:
             return tensor
-        self._findings.has_halves |= "float16" in _dtype(tensor)
+        self._findings.has_halves |= "float16" in dtype_of(tensor)
         flat = ops.reshape(ops.cast(tensor, keras.backend.result_type(tensor.dtype, "float32")), (-1, size))
         folds = ops.reshape(ops.pad(flat, [(0, 0), (0, -size % length)]), (flat.shape[0], -1, length))
         return ops.sum(folds, axis=1)
 
     def _peek(self, note: Callable[..., None], tensors: Sequence[Any]) -> None:
         if tensors:
-            wide = [ops.cast(each, "float32") if "float16" in _dtype(each) else each for each in tensors]
+            wide = [ops.cast(each, "float32") if "float16" in dtype_of(each) else each for each in tensors]
             findings = self._findings
-            findings.has_halves |= any("float16" in _dtype(each) for each in tensors)
+            findings.has_halves |= any("float16" in dtype_of(each) for each in tensors)
             self._engine.peek(lambda *arrays: note(findings.notes, *map(np.asarray, arrays)), wide)
 
 
@@ -267,17 +267,17 @@ def _folded(rows: np.ndarray, length: int) -> np.ndarray:
 
 def _amplified(gain: Any, tensor: Any) -> Any:
     """The same values, with `gain` times the gradient."""
-    if not _is_numeric(tensor) or _dtype(tensor) not in ("bfloat16", "float32", "float64"):
+    if not _is_numeric(tensor) or dtype_of(tensor) not in ("bfloat16", "float32", "float64"):
         return tensor
     still = ops.stop_gradient(tensor)
-    result = still + ops.cast(gain, _dtype(tensor)) * (tensor - still)
+    result = still + ops.cast(gain, dtype_of(tensor)) * (tensor - still)
     internals.set_mask(result, internals.mask_of(tensor))
     return result
 
 
 def _nudge(variable: Any) -> None:
     is_small = np.prod(variable.shape) <= 2**24
-    if is_small and "float" in _dtype(variable) and not (zeros := as_array(variable)).any():
+    if is_small and "float" in dtype_of(variable) and not (zeros := as_array(variable)).any():
         values = _NUDGE * (0.5 + np.arange(zeros.size) * 0.618 % 1)
         assign(variable, values.reshape(zeros.shape).astype(zeros.dtype))
 
@@ -286,12 +286,10 @@ def _is_numeric(thing: Any) -> bool:
     """Whether it is a plain tensor of real numbers."""
     is_plain = ops.is_tensor(thing) and not any(hasattr(thing, name) for name in ("ragged_rank", "dense_shape"))
     return (
-        is_plain and not getattr(thing, "is_sparse", False) and any(kind in _dtype(thing) for kind in ("int", "float"))
+        is_plain
+        and not getattr(thing, "is_sparse", False)
+        and any(kind in dtype_of(thing) for kind in ("int", "float"))
     )
-
-
-def _dtype(tensor: Any) -> str:
-    return str(getattr(tensor.dtype, "name", tensor.dtype)).removeprefix("torch.")
 
 
 def _users_line() -> str:

@@ -15,6 +15,7 @@ from distkeras.backends.common.engine import Engine, Spec
 from distkeras.backends.common.split.host import Host
 from distkeras.backends.protocols import Collectives
 from distkeras.model import internals
+from distkeras.model.variables import dtype_of
 
 
 @dataclass
@@ -41,14 +42,14 @@ class Gatherer:
         own = {key: each for key, each in own.items() if _has_rows(each)}
         if not own:
             return structure
-        sent = list(map(_widened, own.values()))
-        specs = [((self.combined, *each.shape[1:]), _dtype(each)) for each in sent]
+        sent = list(map(widened, own.values()))
+        specs = [((self.combined, *each.shape[1:]), dtype_of(each)) for each in sent]
         arrived = self.host.ask(f"gather {len(sent)}", lambda peers, *arrays: peers.gather(arrays), sent, specs)
         whole = {}
         for (key, tensor), wide, value in zip(own.items(), sent, arrived, strict=True):
-            if "float" in _dtype(wide):
-                backward = partial(self._own_gradient, _spec(wide), alike)
-                value = ops.cast(self.engine.with_gradient(wide, value, backward), _dtype(tensor))
+            if "float" in dtype_of(wide):
+                backward = partial(self._own_gradient, host_spec(wide), alike)
+                value = ops.cast(self.engine.with_gradient(wide, value, backward), dtype_of(tensor))
             whole[key] = value
         for leaf in filter(_has_rows, leaves):
             internals.set_mask(whole[id(leaf)], whole.get(id(internals.mask_of(leaf))))
@@ -58,8 +59,8 @@ class Gatherer:
         """Like `rows`, with the mean over the workers of each scalar, such as a loss."""
 
         def mean(each: Any) -> Any:
-            is_scalar = ops.is_tensor(each) and not each.ndim and "float" in _dtype(each)
-            return ops.cast(self._merged("mean", _widened(each)), _dtype(each)) if is_scalar else each
+            is_scalar = ops.is_tensor(each) and not each.ndim and "float" in dtype_of(each)
+            return ops.cast(self._merged("mean", widened(each)), dtype_of(each)) if is_scalar else each
 
         return keras.tree.map_structure(mean, self.rows(structure, alike=True))
 
@@ -86,7 +87,7 @@ class Gatherer:
             merged = peers.merge(how, (array * factor).astype(array.dtype).reshape(-1))
             return [_over(merged, factor).reshape(array.shape)]
 
-        return self.host.ask(how, merge, [values], [_spec(values)])[0]
+        return self.host.ask(how, merge, [values], [(tuple(values.shape), dtype_of(values))])[0]
 
     def _total_gradient(self, upstream: Any) -> Any:
         return self.engine.with_gradient(upstream, self._merged("sum", upstream, self._to_come), self._total_gradient)
@@ -122,14 +123,12 @@ def _has_rows(thing: Any) -> bool:
     return ops.is_tensor(thing) and bool(thing.ndim)
 
 
-def _widened(tensor: Any) -> Any:
-    """NumPy has no bfloat16, and would add float16 up with too little precision."""
-    return ops.cast(tensor, "float32") if _dtype(tensor) in ("float16", "bfloat16") else tensor
+def widened(tensor: Any) -> Any:
+    """A tensor as it goes to the host. NumPy has no bfloat16, and adds float16 up too coarsely."""
+    dtype = host_spec(tensor)[1]
+    return tensor if dtype == dtype_of(tensor) else ops.cast(tensor, dtype)
 
 
-def _dtype(tensor: Any) -> str:
-    return keras.backend.standardize_dtype(tensor.dtype)
-
-
-def _spec(tensor: Any) -> Spec:
-    return tuple(tensor.shape), _dtype(tensor)
+def host_spec(tensor: Any) -> Spec:
+    """Its shape and type once it is `widened`."""
+    return tuple(tensor.shape), "float32" if dtype_of(tensor) in ("float16", "bfloat16") else dtype_of(tensor)

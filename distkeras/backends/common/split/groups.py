@@ -30,6 +30,10 @@ from distkeras.model.step import Split, StepParts
 Kinds = tuple[int | None, ...]  # for each weight: None if it has no gradient, 0 for a dense one, or the sparse pieces
 
 
+def _kinds_of(gradients: Sequence[Any]) -> Kinds:
+    return tuple(None if each is None else len(each) if isinstance(each, list) else 0 for each in gradients)
+
+
 class PartialStep(BaseReplica):
     """The part of a step that needs no other rows: all but applying the one optimizer."""
 
@@ -118,7 +122,7 @@ class PartialStep(BaseReplica):
             states.append(self._part_of_metrics(self._metric_state(metrics), fraction))
             loss += float(own_loss) * len(group[0]) / rows
         assert summed is not None
-        kinds = tuple(None if each is None else len(each) if isinstance(each, list) else 0 for each in summed)
+        kinds = _kinds_of(summed)
         flat = [array for array in keras.tree.flatten(summed) if array is not None]
         return self._applier(kinds)(*weights, *flat), self.tally.merged(states), loss
 
@@ -137,7 +141,7 @@ class PartialStep(BaseReplica):
             self._reset_metrics()
             loss, gradients = self._gradients(scales[0], scales[1:], *batch)
             factor, flat = self._factor(0, scales[0]), []
-            self._kinds = tuple(None if g is None else len(g) if isinstance(g, list) else 0 for g in gradients)
+            self._kinds = _kinds_of(gradients)
             for found, variable in zip(gradients, self.layout.parts.optimizers[0][1], strict=True):
                 layout = FlatLayout([variable])
                 for ids, values in found if isinstance(found, list) else [] if found is None else [(None, found)]:

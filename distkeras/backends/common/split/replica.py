@@ -14,7 +14,7 @@ from keras import ops
 from distkeras.arrays import aligned_copy
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
 from distkeras.backends.common.replica import refuse_write
-from distkeras.backends.common.split.gathering import Gatherer, fraction_of
+from distkeras.backends.common.split.gathering import Gatherer, fraction_of, host_spec
 from distkeras.backends.common.split.groups import PartialStep
 from distkeras.backends.common.split.host import Host
 from distkeras.backends.common.split.optimizers import Context, SlicedExchange, WholeExchange
@@ -27,7 +27,7 @@ from distkeras.model.gathering import gathering_with
 from distkeras.model.inspection import patched
 from distkeras.model.layout import read_variables, write_variables
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, assign, distinct, name_of
+from distkeras.model.variables import as_array, assign, distinct, dtype_of, name_of
 
 
 class CollectiveReplica(PartialStep):
@@ -240,7 +240,7 @@ class CollectiveReplica(PartialStep):
             self._merge_writes(before)
             return []
 
-        specs = [_spec(variable) for variable, how in self._written if how == "sum"]
+        specs = [host_spec(variable) for variable, how in self._written if how == "sum"]
         return self.engine.pausing(end, specs, self._touched(applies=True), eager=self.is_eager)
 
     def _apply(self, ids: Sequence[Any], gradients: list[Any]) -> list[Any]:
@@ -272,7 +272,7 @@ class CollectiveReplica(PartialStep):
             self._merge_writes(before)
 
     def _sums_so_far(self) -> list[Any]:
-        return [ops.copy(_widened(variable)) for variable, how in self._written if how == "sum"]
+        return [ops.copy(_value(variable)) for variable, how in self._written if how == "sum"]
 
     def _merge_writes(self, before: Sequence[Any]) -> None:
         """Give every worker the same value of each variable that the step has written."""
@@ -291,9 +291,9 @@ class CollectiveReplica(PartialStep):
             return values
 
         variables = [variable for variable, _ in self._written]
-        merged = self._host.ask("writes", merge, [*map(_widened, variables), *before], list(map(_spec, variables)))
+        merged = self._host.ask("writes", merge, [*map(_value, variables), *before], list(map(host_spec, variables)))
         for variable, value in zip(variables, merged, strict=True):
-            self.engine.assign(variable, ops.cast(value, keras.backend.standardize_dtype(variable.dtype)))
+            self.engine.assign(variable, ops.cast(value, dtype_of(variable)))
 
     @contextmanager
     def _refusing_late_writes(self) -> Iterator[None]:
@@ -342,10 +342,5 @@ def _with_all_rows(update: Callable[..., Any], gatherer: Gatherer, /, *args: Any
         return update(*args, **kwargs)
 
 
-def _spec(variable: Any) -> Spec:
-    dtype = keras.backend.standardize_dtype(variable.dtype)
-    return tuple(variable.shape), "float32" if dtype in ("float16", "bfloat16") else dtype
-
-
-def _widened(variable: Any) -> Any:
-    return ops.cast(ops.convert_to_tensor(variable), _spec(variable)[1])
+def _value(variable: Any) -> Any:
+    return ops.cast(ops.convert_to_tensor(variable), host_spec(variable)[1])
