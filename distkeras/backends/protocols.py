@@ -12,7 +12,9 @@ import numpy as np
 from distkeras.arrays import Merge, Moment
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet, SparseGradient
+from distkeras.embeddings.ids import LookUp
+from distkeras.embeddings.rows import Rows
+from distkeras.protocol.tables import TableSpec
 
 if TYPE_CHECKING:
     import keras
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 
 Waiting = Callable[[], AbstractContextManager[Any]]
+SparseGradient = tuple[np.ndarray, np.ndarray]  # of an embedding: indices, which may repeat, and a row for each
 Outputs = dict[str, np.ndarray]  # what `predict_step` returns, flat and by name
 
 
@@ -39,19 +42,22 @@ class Replica(Protocol):
     """The compiled functions of a model, and the state that is a worker's own.
 
     Only a `SplitReplica` keeps the trainable weights. Any other is given them in each call, as one flat array.
+    None keeps a table. A call is given `rows`: for each table, at least those of its `look_ups`, with ascending ids.
     """
 
     tally: Tally
     scaled_rate: ScaledRate | None
     jit_compile: bool  # whether a call may spend its time compiling, when a batch has a new shape
     is_eager: bool
-    no_rows: RowSet  # the empty row set of its tables, which are the embeddings that it takes a row at a time
+    tables: Sequence[TableSpec]
 
-    def select(self, batches: Iterable[Batch]) -> RowSet:
-        """The rows of its tables that training on the batches will touch."""
+    def look_ups(self, batches: Sequence[Batch], method: str) -> list[LookUp]:
+        """What `train_step` or `test_step` on those batches will look up in each table."""
 
-    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
-        """The state of the metrics after `test_step` on each batch."""
+    def evaluate(
+        self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()
+    ) -> np.ndarray:
+        """The state of the metrics after `test_step` on each batch. The rows need no state."""
 
     def skip_steps(self, steps: int) -> None:
         """Move the optimizer's count of steps, which its schedule follows."""
@@ -82,8 +88,8 @@ class Replica(Protocol):
 class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
-        """Take a step on each batch. The weights go in and come out as the gathered weights of `rows`."""
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+        """Take a step on each batch. With tables that is one step, which changes the values of `rows` in place."""
 
 
 class Collectives(Protocol):
@@ -128,13 +134,11 @@ class Collectives(Protocol):
         """Combine sparse gradients for all workers. See `embeddings.gradients.combined`."""
 
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
-        """Give the gradients of those tables to the rows' owners, and get those of this worker's rows."""
+        """Give those tables' gradients to the workers that step the rows, and get those of the rows that this one does.
 
-    def ask_for(self, wanted: RowSet) -> list[np.ndarray]:
-        """Ask the owners for those rows. Returns, for each table, the ids that this worker is asked for."""
-
-    def answer(self, rows: Sequence[np.ndarray]) -> list[SparseGradient]:
-        """Give the rows that this worker was asked for, and get the ids and the rows that it asked for."""
+        Indices are into the step's `rows`. A dense gradient has every index once, also those that this worker did not
+        look up. What arrives is not added up, and comes in the order of the workers.
+        """
 
 
 class SplitReplica(Replica, Protocol):
@@ -143,20 +147,20 @@ class SplitReplica(Replica, Protocol):
     The weights stay in the backend from step to step.
     """
 
-    owns_rows: bool  # whether each row of a table is stepped by its owner alone
+    owns_rows: bool  # whether a row is stepped by its owner alone. If not, all workers step the same `rows`, alike
     can_be_shared: bool  # whether several workers' steps can be under way on it at once, each with its own variables
 
-    def weights(self, rows: RowSet | None = None) -> np.ndarray:
-        """The flat weights, or the gathered weights of `rows`."""
-
-    def set_weights(self, rank: int, weights: np.ndarray, rows: RowSet | None = None) -> None: ...
+    def weights(self) -> np.ndarray: ...
+    def set_weights(self, rank: int, weights: np.ndarray) -> None: ...
 
     def step(
-        self, groups: Sequence[Batch], peers: Collectives, waiting: Waiting = nullcontext
+        self, groups: Sequence[Batch], peers: Collectives, rows: Sequence[Rows] = (), waiting: Waiting = nullcontext
     ) -> tuple[np.ndarray, float]:
         """Step on a batch, on the `groups` of a batch that runs by shape, or on no rows.
 
         Returns this worker's part of the metrics' state, and its loss. It calls its peers inside `waiting`.
+        It changes the values of `rows` in place. They are right only for the rows whose gradients it got. Stand-in
+        rows, for a worker that has no `groups`, need none.
         """
 
     def unmerged(self) -> list[tuple[str, np.ndarray]]:

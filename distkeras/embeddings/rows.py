@@ -1,147 +1,95 @@
-"""Some rows of a model's embedding tables, with all its other weights: what a step touches."""
+"""Some rows of a table, the values that a new row starts from, and what every kind of table can give."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 
-from distkeras.arrays import aligned_empty
+from distkeras.embeddings.ids import HASHES, hashed, mixed, no_ids
+from distkeras.protocol.tables import RowFormat, TableSpec
 
-if TYPE_CHECKING:
-    from distkeras.model.layout import FlatLayout
-
-SparseGradient = tuple[np.ndarray, np.ndarray]  # an embedding's gradient: ids, which may repeat, and a row for each
-
-
-@dataclass(frozen=True)
-class Table:
-    """Where an embedding lies in the flat trainable weights."""
-
-    place: int  # among the trainable variables
-    start: int
-    rows: int
-    width: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.rows * self.width
-
-    def within(self, weights: np.ndarray) -> np.ndarray:
-        return weights[self.start : self.stop].reshape(self.rows, self.width)
+BLOCK_BYTES = 2**23  # about the most that is held at once of a table that is read from end to end
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
 
 
 @dataclass(frozen=True, eq=False)
-class RowSet:
-    """Some rows of each table. Its *gathered weights* are the flat weights without the tables' other rows."""
+class Rows:
+    """What a table has for some ids, each of which is here once."""
 
-    size: int  # of the flat weights
-    tables: Sequence[Table] = ()
-    ids: Sequence[np.ndarray] = ()  # of each table: int64, ascending, each once
+    ids: np.ndarray
+    counts: np.ndarray  # int64: how often training has looked each up
+    made: np.ndarray  # whether each has a row. The values of one that has none are zeros
+    values: np.ndarray  # for each, its vector and then its state: see `RowFormat.shape`
 
-    def with_ids(self, ids: Sequence[np.ndarray]) -> RowSet:
-        """Another set of rows of the same tables. The ids may be in any order, and may repeat."""
-        return RowSet(self.size, self.tables, [_unique(each) for each in ids])
+    @classmethod
+    def unknown(cls, ids: np.ndarray, form: RowFormat) -> Rows:
+        count = len(ids)
+        return cls(ids, np.zeros(count, np.int64), np.zeros(count, bool), np.zeros((count, *form.shape), form.dtype))
 
-    def everything(self) -> RowSet:
-        return RowSet(self.size, self.tables, [np.arange(table.rows) for table in self.tables])
+    @classmethod
+    def empty(cls, form: RowFormat) -> Rows:
+        return cls.unknown(no_ids(form.has_texts), form)
 
-    def __or__(self, other: RowSet) -> RowSet:
-        return self.with_ids(list(map(np.concatenate, zip(self.ids, other.ids, strict=True))))
+    @classmethod
+    def end_to_end(cls, parts: Sequence[Rows]) -> Rows:
+        return cls(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
 
-    def __sub__(self, other: RowSet) -> RowSet:
-        ids = [np.setdiff1d(own, others, assume_unique=True) for own, others in zip(self.ids, other.ids, strict=True)]
-        return RowSet(self.size, self.tables, ids)
+    def __len__(self) -> int:
+        return len(self.ids)
 
-    @cached_property
-    def length(self) -> int:
-        """The length of the gathered weights."""
-        return self._at(self.size)
+    def __getitem__(self, chosen: Any) -> Rows:
+        return Rows(*(array[chosen] for array in self.arrays))
 
-    def span(self, start: int, stop: int) -> slice:
-        """Where that stretch of the flat weights lies in the gathered weights. It must not cut a row."""
-        return slice(self._at(start), self._at(stop))
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.ids, self.counts, self.made, self.values
 
-    def ids_in(self, start: int, stop: int) -> np.ndarray:
-        """The ids in a stretch of one table, counted from the stretch's first row."""
-        table, ids = next(pair for pair in zip(self.tables, self.ids, strict=True) if start < pair[0].stop)
-        first, last = (start - table.start) // table.width, (stop - table.start) // table.width
-        return ids[slice(*np.searchsorted(ids, [first, last]))] - first
-
-    def rows(self, gathered: np.ndarray) -> list[np.ndarray]:
-        """Each table's rows in the gathered weights, as views."""
-        return [gathered[span].reshape(-1, table.width) for table, span in zip(self.tables, self._spans, strict=True)]
-
-    def take(self, weights: np.ndarray) -> np.ndarray:
-        """Gather from the flat weights. Without tables, this returns `weights` itself."""
-        if not self.tables:
-            return weights
-        gathered = aligned_empty((self.length,), weights.dtype)
-        for whole, own in self._others():
-            gathered[own] = weights[whole]
-        for table, ids, rows in zip(self.tables, self.ids, self.rows(gathered), strict=True):
-            table.within(weights).take(ids, 0, rows, "clip")
-        return gathered
-
-    def put(self, weights: np.ndarray, gathered: np.ndarray) -> None:
-        for whole, own in self._others():
-            weights[whole] = gathered[own]
-        for table, ids, rows in zip(self.tables, self.ids, self.rows(gathered), strict=True):
-            table.within(weights)[ids] = rows
-
-    def adopt(self, gathered: np.ndarray, other: RowSet, values: np.ndarray) -> None:
-        """Copy what both sets have from the other's gathered weights, `values`, into this one's."""
-        for (_, own), (_, others) in zip(self._others(), other._others(), strict=True):
-            gathered[own] = values[others]
-        by_table = zip(self.ids, self.rows(gathered), other.ids, other.rows(values), strict=True)
-        for ids, rows, other_ids, given in by_table:
-            here, there = in_common(ids, other_ids)
-            rows[here] = given[there]
-
-    @cached_property
-    def _spans(self) -> list[slice]:
-        spans, left_out = [], 0
-        for table, ids in zip(self.tables, self.ids, strict=True):
-            spans.append(slice(table.start - left_out, table.start - left_out + len(ids) * table.width))
-            left_out += (table.rows - len(ids)) * table.width
-        return spans
-
-    def _at(self, offset: int) -> int:
-        for table, ids, span in zip(self.tables[::-1], self.ids[::-1], self._spans[::-1], strict=True):
-            if offset >= table.stop:
-                return span.stop + offset - table.stop
-            if offset >= table.start:
-                return span.start + int(np.searchsorted(ids, (offset - table.start) // table.width)) * table.width
-        return offset
-
-    def _others(self) -> Iterator[tuple[slice, slice]]:
-        """Where each stretch outside the tables lies in the flat weights, and in the gathered ones."""
-        for start, stop in between(self.size, self.tables):
-            first = self._at(start)
-            yield slice(start, stop), slice(first, first + stop - start)
+    @property
+    def vectors(self) -> np.ndarray:
+        return self.values[:, 0]
 
 
-def no_rows(layout: FlatLayout, places: Sequence[int]) -> RowSet:
-    """The set that has no row of the tables at those places among the layout's variables."""
-    tables = [Table(place, layout.spans[place].start, *layout.variables[place].shape) for place in places]
-    return RowSet(layout.size, tables, [np.zeros(0, np.int64)] * len(tables))
+class Table(Protocol):
+    """A table that can be read, in memory or in files."""
+
+    @property
+    def format(self) -> RowFormat: ...
+
+    def find(self, ids: np.ndarray, *, state: bool = True) -> Rows:
+        """The rows of those ids, in their order. Without `state`, the values have just the vectors."""
+
+    def blocks(self, hashes: range = HASHES, *, state: bool = True) -> Iterator[Rows]:
+        """Yield all that it has in that range of hashes, in their order, about `BLOCK_BYTES` at a time."""
 
 
-def between(size: int, tables: Sequence[Table]) -> list[tuple[int, int]]:
-    """The stretches of the flat weights that are in none of the `tables`."""
-    starts, stops = [0, *(table.stop for table in tables)], [*(table.start for table in tables), size]
-    return [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+def first_values(spec: TableSpec, ids: np.ndarray) -> np.ndarray:
+    """The values of new rows. They follow from the seed and the id, so whoever makes a row makes the same one."""
+    form, drawn = spec.format, spec.first_values
+    values = np.empty((len(ids), *form.shape), form.dtype)
+    values[:, 1:] = np.reshape(spec.first_state, (-1, 1))
+    starts = mixed(hashed(ids) ^ mixed(np.array([drawn.seed % 2**64], np.uint64) + _GOLDEN))
+    bits = mixed(starts[:, None] + np.arange(1, form.width + 1, dtype=np.uint64) * _GOLDEN)
+    uniform = ((bits >> np.uint64(32)).astype(np.uint32) + 0.5) / 2**32
+    if drawn.distribution == "normal":  # Box and Muller
+        standard = np.sqrt(-2 * np.log(uniform)) * np.cos(bits.astype(np.uint32) * (2 * np.pi / 2**32))
+    else:
+        standard = 2 * uniform - 1
+    values[:, 0] = drawn.centre + drawn.spread * standard
+    return values
 
 
-def in_common(ids: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the ids that both arrays have are in the first, and in the second."""
-    return np.intersect1d(ids, others, assume_unique=True, return_indices=True)[1:]
-
-
-def _unique(ids: np.ndarray) -> np.ndarray:
-    """`np.unique`, which from NumPy 2.3 hashes first, and is many times slower for that."""
-    ordered = np.sort(ids).astype(np.int64, copy=False)
-    return ordered[np.flatnonzero(np.diff(ordered, prepend=-1))]
+def conformed(rows: Rows, form: RowFormat, spec: TableSpec) -> Rows:
+    """Rows that were kept in another format, in the spec's. State that they lack starts afresh."""
+    if form == spec.format:
+        return rows
+    values = np.zeros((len(rows), *spec.format.shape), spec.format.dtype)
+    values[:, 0] = rows.vectors
+    for array, (name, first) in enumerate(zip(spec.format.state, spec.first_state, strict=True), 1):
+        if name in form.state:
+            values[:, array] = rows.values[:, 1 + form.state.index(name)]
+        else:
+            values[rows.made, array] = first
+    return Rows(rows.ids, rows.counts, rows.made, values)

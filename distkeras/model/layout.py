@@ -13,6 +13,7 @@ import numpy as np
 from distkeras.arrays import aligned_empty, release_spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
+from distkeras.model.keyed import KeyedLayer
 from distkeras.model.metrics.replay import Replayer
 from distkeras.model.metrics.saving import keeping
 from distkeras.model.metrics.tally import Tally
@@ -23,14 +24,22 @@ from distkeras.protocol.snapshots import ModelState
 
 
 class FlatLayout:
-    """Some variables, end to end in one vector."""
+    """Some variables, end to end in one vector. The `tables` keep their places among them, but take no room."""
 
-    def __init__(self, variables: Sequence[keras.Variable], dtype: str | None = None) -> None:
+    def __init__(
+        self, variables: Sequence[keras.Variable], dtype: str | None = None, tables: Sequence[keras.Variable] = ()
+    ) -> None:
         self.variables = list(variables)
+        self._tables = set(map(id, tables))
         self.dtype = dtype or ("float64" if any(v.dtype == "float64" for v in variables) else "float32")
-        ends = list(accumulate((math.prod(v.shape) for v in variables), initial=0))
+        self._shapes = [(0, *v.shape[1:]) if id(v) in self._tables else tuple(v.shape) for v in variables]
+        ends = list(accumulate(map(math.prod, self._shapes), initial=0))
         self.spans = [slice(start, stop) for start, stop in pairwise(ends)]
         self.size = ends[-1]
+
+    def without_tables(self) -> FlatLayout:
+        """The layout of the same vector that has only the variables in it."""
+        return FlatLayout([each for each in self.variables if id(each) not in self._tables], self.dtype)
 
     def join(self, arrays: Iterable[Any]) -> np.ndarray:
         flat = aligned_empty((self.size,), self.dtype)
@@ -39,15 +48,16 @@ class FlatLayout:
         return flat
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
-        return [flat[span].reshape(v.shape) for span, v in zip(self.spans, self.variables, strict=True)]
+        return [flat[span].reshape(shape) for span, shape in zip(self.spans, self._shapes, strict=True)]
 
     def read(self) -> np.ndarray:
-        return self.join(variable.numpy() for variable in self.variables)
+        return self.join(() if id(each) in self._tables else each.numpy() for each in self.variables)
 
     def write(self, flat: np.ndarray) -> None:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
-            variable.assign(value.astype(variable.dtype))
-            release_spilled()
+            if id(variable) not in self._tables:
+                variable.assign(value.astype(variable.dtype))
+                release_spilled()
 
 
 class ModelLayout:
@@ -56,14 +66,16 @@ class ModelLayout:
     def __init__(self, model: keras.Model, parts: StepParts | None = None) -> None:
         self.model, self.parts = model, parts or StepParts([(model.optimizer, model.trainable_weights)])
         self.optimizers = [optimizer for optimizer, _ in self.parts.optimizers]
+        layers = internals.all_layers(model)
+        self.table_layers = [layers[table.layer] for table in self.parts.tables]
         frozen = {
             id(weight)
-            for layer in internals.all_layers(model)
-            if not layer.trainable and is_from_keras(type(layer))
+            for layer in layers
+            if isinstance(layer, KeyedLayer) or (not layer.trainable and is_from_keras(type(layer)))
             for weight in internals.own_weights(layer)
         } - set(map(id, self.parts.thawed))
         others = [weight for weight in model.non_trainable_weights if id(weight) not in frozen]
-        self.trainable = FlatLayout(model.trainable_weights)
+        self.trainable = FlatLayout(model.trainable_weights, tables=[each.embeddings for each in self.table_layers])
         self.moving = FlatLayout([weight for weight in others if "float" in weight.dtype])
         self.counters = [weight for weight in others if "float" not in weight.dtype]
         self.frozen = [weight for weight in model.non_trainable_weights if id(weight) in frozen]
@@ -74,7 +86,19 @@ class ModelLayout:
         self.replayer = Replayer(self.tally, self.parts.metric_rules.replays)
 
     def optimizer_variables(self) -> dict[str, keras.Variable]:
-        """The optimizers' state by key. The keys of an optimizer other than the model's begin with its number."""
+        """The optimizers' state by key, but for that of tables. See `state_variables` for the keys.
+
+        Those of an optimizer other than the model's begin with its number.
+        """
+        of_tables = {id(each) for layer in self.table_layers for each in self.row_state(layer).values()}
+        return {key: each for key, each in self._all_state().items() if id(each) not in of_tables}
+
+    def row_state(self, layer: keras.Layer) -> dict[str, keras.Variable]:
+        """The optimizers' state for an embedding, under the names that `RowFormat.state` gives it."""
+        ends = tuple(f"/{place}" for place, each in enumerate(self.trainable.variables) if each is layer.embeddings)
+        return {key.rpartition("/")[0]: each for key, each in self._all_state().items() if key.endswith(ends)}
+
+    def _all_state(self) -> dict[str, keras.Variable]:
         return {
             key if optimizer is self.model.optimizer else f"{index}:{key}": variable
             for index, optimizer in enumerate(self.optimizers)
@@ -104,8 +128,7 @@ class ModelLayout:
         return distinct([*internals.all_metrics(self.model), *self.parts.logged])
 
     def optimizer_bytes(self) -> int:
-        variables = [variable for optimizer in self.optimizers for variable in optimizer.variables]
-        return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
+        return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.optimizer_variables().values())
 
     def read_counters(self) -> list[np.ndarray]:
         return [as_array(variable) for variable in (*self.counters, *self.parts.held)]

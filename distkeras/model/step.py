@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from distkeras.arrays import Merge
 from distkeras.data.binding import Batch
 from distkeras.model.metrics.tally import MetricRules
+from distkeras.protocol.tables import TableSpec
 
 if TYPE_CHECKING:
     import keras
@@ -26,7 +27,7 @@ class StepParts:
     logged: list[keras.metrics.Mean] = field(default_factory=list)  # of what a step returns, and no metric tracks
     metric_rules: MetricRules = field(default_factory=MetricRules)  # how the states of the metrics merge
     example: Batch = field(default_factory=list)  # a few real rows, to go through a step with. They count for nothing
-    tables: tuple[int, ...] = ()  # the embeddings that are taken a row at a time, by place among the trainable weights
+    tables: tuple[TableSpec, ...] = ()  # the embeddings whose rows are kept outside the flat weights
     scale: Callable[..., Any] | None = None  # see `Scaling.apply`
     has_idle: bool = (
         False  # whether the model has an optimizer that an eager step may apply, but not in its first steps

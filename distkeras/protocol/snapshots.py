@@ -7,6 +7,7 @@ import numpy as np
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
 from distkeras.protocol.schedules import WindowRange
+from distkeras.protocol.tables import StoredTable
 
 Arrays = dict[str, np.ndarray]
 
@@ -18,6 +19,7 @@ class ModelState(Record, frozen=True):
     moving: np.ndarray  # flat; BatchNormalization's statistics and the like, averaged over replicas
     counters: list[np.ndarray]  # state that is not floating point, then variables that are no weights
     optimizer: Arrays  # by the keys of `model.optimizers.traits.state_variables`; may be left empty
+    tables: list[StoredTable] = []  # for each of `Plan.tables`. Neither `trainable` nor `optimizer` has their rows
 
 
 class StepRecords(Record, frozen=True):

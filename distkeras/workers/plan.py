@@ -15,6 +15,7 @@ from distkeras.data.loading.builder import ShareBuilder
 from distkeras.data.loading.store import Space
 from distkeras.data.partitioning import RowAssignment
 from distkeras.model.step import Split
+from distkeras.protocol.tables import TableSpec
 from distkeras.transport.compression import Compression
 from distkeras.workers.base import Worker
 from distkeras.workers.context import WorkerContext
@@ -68,7 +69,7 @@ class Plan:
     validation_reader: Reader
     recipe: bytes
     split: Split | None = None  # see `StepParts`
-    tables: tuple[int, ...] = ()  # see `StepParts`
+    tables: tuple[TableSpec, ...] = ()  # see `StepParts`
     scaling: Scaling | None = None
     warms_up: bool = False  # whether the clock is to start only when every worker has tried its compiled steps
     expected: Expected | None = None  # what an executor must compute from a few rows, before it trains
