@@ -59,12 +59,12 @@ class Centre(ABC):
             self.queued_seconds += seconds / min(self.servers, len(self.shards))
 
     @abstractmethod
-    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        """Read a shard, or only these `rows` of a table's shard. They count from the shard's start."""
+    def read(self, index: int) -> Stored:
+        """Read a shard."""
 
     @abstractmethod
-    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
-        """Replace a shard's values, or its `rows`, by those that `change` makes of them, and return its other result.
+    def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
+        """Replace a shard's values by those that `change` makes of them, and return its other result.
 
         A window that the shard already had before this call changes nothing, and gives None. `change` must be
         pure: it is called again if its result could not be stored.

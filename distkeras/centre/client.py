@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.centre.base import Centre, Window
-from distkeras.embeddings.rows import RowSet, in_common
 from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness import Commit, Rule, Update, measures
@@ -38,25 +36,14 @@ class View:
     start: Weights  # where a window begins that follows on it
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
-    rows: RowSet | None = None  # if the centre has tables: the row set whose gathered weights `start` holds
-
-    def span(self, shard: Shard) -> slice:
-        """Where that shard is in `start`."""
-        return self.rows.span(shard.start, shard.stop) if self.rows and shard.part == "trainable" else shard.span
 
     def start_at(self, shard: Shard) -> np.ndarray:
-        return self.start[shard.part][self.span(shard)]
+        return self.start[shard.part][shard.span]
 
-    def ids(self, shard: Shard) -> np.ndarray | None:
-        return self.rows.ids_in(shard.start, shard.stop) if self.rows and shard.width else None
-
-    def over(self, rows: RowSet | None) -> View:
-        """The same view with a new, unfilled `start` that has room for those rows."""
-        lengths = {part: len(array) for part, array in self.start.items()}
-        if rows:
-            lengths["trainable"] = rows.length
-        start = {part: aligned_empty((lengths[part],), array.dtype) for part, array in self.start.items()}
-        return View(self.stored, start, self.state, self.own_starts, rows)
+    def blank(self) -> View:
+        """The same view with a new, unfilled `start`."""
+        start = {part: aligned_empty(array.shape, array.dtype) for part, array in self.start.items()}
+        return View(self.stored, start, self.state, self.own_starts)
 
 
 @dataclass(frozen=True)
@@ -91,7 +78,7 @@ class _Outcome:
 
 
 class Committer:
-    """Pulls and commits for one worker. `row_rule` takes the place of `rule` at the shards of tables."""
+    """Pulls and commits for one worker."""
 
     def __init__(
         self,
@@ -101,14 +88,13 @@ class Committer:
         workers: int,
         window: int,
         together: Together | None = None,
-        row_rule: Rule | None = None,
         state: State | None = None,
     ) -> None:
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
 
         def rule_at(shard: Shard) -> Rule:
             if shard.part == "trainable":
-                return (row_rule or rule) if shard.width else rule
+                return rule
             return RunningMean() if shard.part == "moving" else MergeState(state or State(), shard.span)
 
         self._rule, self._rules = rule, list(map(rule_at, centre.shards))
@@ -118,18 +104,19 @@ class Committer:
         servers = dict.fromkeys(index % centre.servers for index in order)
         self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
 
-    def first_view(self, like: Weights, state: Mapping[str, np.ndarray], rows: RowSet | None = None) -> View:
+    def first_view(self, like: Weights, state: Mapping[str, np.ndarray]) -> View:
         """Pull for the first time. `state` is the rule's `worker_state`, if a predecessor has left one."""
         zeros = {name: np.zeros_like(like["trainable"]) for name in self._rule.worker_state}
-        return self.pull(View([], like, zeros | dict(state)), rows)
+        return self.pull(View([], like, zeros | dict(state)))
 
-    def pull(self, view: View, rows: RowSet | None = None) -> View:
-        return self._read(view, rows, view.own_starts)
+    def pull(self, view: View) -> View:
+        def read(index: int) -> _Outcome:
+            if index in view.own_starts:
+                start = view.start_at(self._centre.shards[index])
+                return _Outcome(view.stored[index], update=Update(np.empty(0), start=start))
+            return _Outcome(self._centre.read(index))
 
-    def turn_to(self, view: View, rows: RowSet | None) -> View:
-        """Read the rows of the tables that the next window needs, and keep all else as it was."""
-        others = {index for index, shard in enumerate(self._centre.shards) if not shard.width}
-        return self._read(view, rows, others) if rows else view
+        return self._filled(view.blank(), self._at_each_shard(read))
 
     def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
         """Apply a window to every shard, which is also the next pull.
@@ -138,47 +125,29 @@ class Committer:
         """
 
         def commit(index: int) -> _Outcome:
-            ids, change = trained.began.ids(self._centre.shards[index]), partial(self._change, index, view, trained)
-            return self._centre.commit(index, trained.window, change, ids) or _Outcome(self._centre.read(index, ids))
+            change = partial(self._change, index, view, trained)
+            return self._centre.commit(index, trained.window, change) or _Outcome(self._centre.read(index))
 
         outcomes = self._at_each_shard(commit)
-        return self._filled(view.over(trained.began.rows), outcomes), self._receipt(trained, outcomes)
+        return self._filled(view.blank(), outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
-        """Estimate where a window is to begin while `trained` is being committed. `view` has that window's rows."""
-        ahead, shards, began = view.over(view.rows), list(view.stored), trained.began
+        """Estimate where a window is to begin while `trained` is being committed."""
+        ahead, shards = view.blank(), list(view.stored)
         for index, (shard, stored) in enumerate(zip(self._centre.shards, view.stored, strict=True)):
-            has_it = stored.windows.get(self._rank, 0) >= trained.window.number  # from an earlier attempt
-            if has_it or shard.width:
+            if stored.windows.get(self._rank, 0) >= trained.window.number:  # from an earlier attempt
                 ahead.start_at(shard)[:] = view.start_at(shard)
-            if has_it:
                 continue
             shards[index] = replace(stored, commits=stored.commits + 1)
-            rule, commit = self._rule_and_commit(index, view, trained, began.stored[index] if shard.width else stored)
+            rule, commit = self._rule_and_commit(index, view, trained, stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
-                if (ids := view.ids(shard)) is not None and (earlier := began.ids(shard)) is not None:
-                    here, there = in_common(ids, earlier)
-                    progress = rule.foresee(dataclasses.replace(commit, centre=commit.start)) - commit.start
-                    ahead.start_at(shard).reshape(-1, shard.width)[here] += progress.reshape(-1, shard.width)[there]
-                else:
-                    ahead.start_at(shard)[:] = rule.foresee(commit)
-        return View(shards, ahead.start, view.state, rows=view.rows)
+                ahead.start_at(shard)[:] = rule.foresee(commit)
+        return View(shards, ahead.start, view.state)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
-        """The centre of `view`, with the rule's state if `whole`. Tables are read now, so they may be newer."""
-        shards = self._centre.shards
-        stored = [self._centre.read(index) if shards[index].width else each for index, each in enumerate(view.stored)]
-        return CentreState(shards, [each if whole else replace(each, values=each.values[:1]) for each in stored])
-
-    def _read(self, view: View, rows: RowSet | None, kept: Container[int]) -> View:
-        def read(index: int) -> _Outcome:
-            shard = self._centre.shards[index]
-            if index in kept:
-                return _Outcome(view.stored[index], update=Update(np.empty(0), start=view.start_at(shard)))
-            return _Outcome(self._centre.read(index, blank.ids(shard)))
-
-        blank = view.over(rows)
-        return self._filled(blank, self._at_each_shard(read))
+        """The centre of `view`, with the rule's state if `whole`."""
+        stored = [each if whole else replace(each, values=each.values[:1]) for each in view.stored]
+        return CentreState(self._centre.shards, stored)
 
     def _at_each_shard(self, action: Callable[[int], T]) -> list[T]:
         """Run `action` on one server's shards one after another, and on all the servers at once."""
@@ -192,7 +161,7 @@ class Committer:
         return rule, Commit(
             centre=stored.values[0],
             start=_read_only(trained.began.start_at(shard)),
-            end=_read_only(trained.end[shard.part][trained.began.span(shard)]),
+            end=_read_only(trained.end[shard.part][shard.span]),
             staleness=measures.steps(stored.commits, trained.began.stored[index].commits),
             number=stored.commits,
             workers=self._workers,
@@ -218,7 +187,7 @@ class Committer:
         return after.values, _Outcome(after, stored, update, commit.staleness)
 
     def _filled(self, view: View, outcomes: Sequence[_Outcome]) -> View:
-        """Fill the `start` of a view that `over` has made."""
+        """Fill the `start` of a view that `blank` has made."""
         state = {name: values.copy() for name, values in view.state.items()}
         for shard, rule, outcome in zip(self._centre.shards, self._rules, outcomes, strict=True):
             values = outcome.after.values
@@ -228,7 +197,7 @@ class Committer:
             for name, own in outcome.update.worker_state.items():
                 state[name][shard.span] = own
         own_starts = frozenset(index for index, outcome in enumerate(outcomes) if outcome.update.start is not None)
-        return View([outcome.after for outcome in outcomes], view.start, state, own_starts, view.rows)
+        return View([outcome.after for outcome in outcomes], view.start, state, own_starts)
 
     def _receipt(self, trained: Trained, outcomes: Sequence[_Outcome]) -> Receipt | None:
         if (first := outcomes[0].before) is None:

@@ -7,9 +7,6 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import numpy as np
-from msgspec.structs import replace
-
 from distkeras.centre.base import Centre, Change, Standing, Window
 from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
@@ -19,8 +16,6 @@ T = TypeVar("T")
 
 @dataclass
 class _Contents:
-    """Shards of rows are changed in place. The others are read-only, and replaced."""
-
     stored: list[Stored] = field(default_factory=list)
     tokens: dict[int, int] = field(default_factory=dict)
     clocks: dict[int, int] = field(default_factory=dict)
@@ -36,9 +31,7 @@ class MemoryHost:
 
     def create_centre(self, state: CentreState) -> Centre:
         """Replace any earlier centre, and return the driver's connection."""
-        pairs = zip(state.shards, state.stored, strict=True)
-        stored = [replace(each, values=each.values.copy()) if shard.width else each for shard, each in pairs]
-        self.contents = _Contents(stored)
+        self.contents = _Contents(list(state.stored))
         return self.connect(state.shards)
 
     def connect(self, shards: Sequence[Shard]) -> Centre:
@@ -60,16 +53,12 @@ class MemoryCentre(Centre):
         super().__init__(shards)
         self._host = host
 
-    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        stored, shard = self._contents().stored[index], self.shards[index]
-        values = stored.values
-        if shard.width:
-            values = values.copy() if rows is None else _by_row(shard, values)[:, rows]
-            values = values.reshape(shard.arrays, values.size // shard.arrays)
-        values.flags.writeable = False
-        return replace(stored, values=values)
+    def read(self, index: int) -> Stored:
+        stored = self._contents().stored[index]
+        stored.values.flags.writeable = False
+        return stored
 
-    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
+    def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
         while True:
             self.check_token(window.worker)
             before = self._contents().stored[index]
@@ -77,13 +66,10 @@ class MemoryCentre(Centre):
                 return None
             if window.number > last + 1:
                 raise LostError(f"Shard {index} of the central variable has lost commits.")
-            values, result = change(self.read(index, rows))
+            values, result = change(self.read(index))
             self.check_token(window.worker)
             if self.is_unchanged(index, before):
                 break
-        if rows is not None:
-            _by_row(self.shards[index], before.values)[:, rows] = _by_row(self.shards[index], values)
-            values = before.values
         windows = before.windows | {window.worker: window.number}
         self._host.contents.stored[index] = Stored(values, before.commits + 1, before.rows + window.rows, windows)
         if index == 0:
@@ -127,7 +113,3 @@ class MemoryCentre(Centre):
         if not self._host.contents.stored:
             raise LostError("The central variable is gone.")
         return self._host.contents
-
-
-def _by_row(shard: Shard, values: np.ndarray) -> np.ndarray:
-    return values.reshape(shard.arrays, -1, shard.width)

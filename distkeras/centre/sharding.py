@@ -8,42 +8,35 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.embeddings.rows import Table, between
 from distkeras.protocol.centre import CentreState, Shard
 from distkeras.protocol.snapshots import ModelState
 from distkeras.staleness.rule import Rule
 
 _SMALL_SHARD_BYTES = 2**18
-_PAGES = 128  # in a shard of rows, which is read whole in one transaction
 
 
 def shards_for(
     model: ModelState,
     state: np.ndarray,
     variables: Sequence[slice],
-    tables: Sequence[Table],
     rule: Rule,
-    row_rule: Rule | None,
     overlap: bool,
     shard_bytes: int,
     workers: int,
     servers: int,
 ) -> list[Shard]:
-    """The first shard numbers the commits, and is never a table's: it is empty if there is nothing else to train."""
+    """The first shard numbers the commits. It is empty if there is nothing but tables to train."""
     arrays, dtype = 1 + len(rule.centre_state), model.trainable.dtype.name
     like = Shard("trainable", 0, 0, arrays, dtype, bool(rule.coarse_state) and arrays > 1 and dtype == "float32")
     if rule.whole_variables:
         shards = [replace(like, start=span.start, stop=span.stop) for span in variables if span.start < span.stop]
     else:
-        others = [replace(like, start=start, stop=stop) for start, stop in between(len(model.trainable), tables)]
+        whole = replace(like, stop=len(model.trainable))
         # With overlap, the workers commit all the time. They can do so at once only if each has a shard to be at.
-        each = max(sum(part.nbytes for part in others) // (2 * workers), _SMALL_SHARD_BYTES)
+        each = max(whole.nbytes // (2 * workers), _SMALL_SHARD_BYTES)
         limit = min(shard_bytes, each) if overlap else shard_bytes
-        shards = [shard for part in others for shard in cut(part, limit, servers)] or [replace(like, coarse=False)]
-    row_arrays = 1 + len((row_rule or rule).centre_state)
-    for table in tables:
-        whole = Shard("trainable", table.start, table.stop, row_arrays, dtype, width=table.width)
-        shards += cut(whole, shard_bytes, servers)
+        shards = cut(whole, limit, servers)
+    shards = shards or [replace(like, coarse=False)]
     shards += cut(Shard("moving", 0, len(model.moving), 1, model.moving.dtype.name), shard_bytes)
     return shards + cut(Shard("state", 0, len(state), 1, state.dtype.name), shard_bytes)
 
@@ -66,14 +59,10 @@ def first_values(
 
 
 def cut(whole: Shard, shard_bytes: int, servers: int = 1) -> list[Shard]:
-    """Nearly equal shards, as many for each server. Each, or each of its pages, has at most about `shard_bytes`."""
-    if whole.width:
-        whole = replace(whole, page=max(shard_bytes // whole.row_bytes, 1))
-        shard_bytes = _PAGES * whole.page * whole.row_bytes
-    grain = whole.width or 1
-    length = (whole.stop - whole.start) // grain
+    """Nearly equal shards, as many for each server. Each has at most about `shard_bytes`."""
+    length = whole.stop - whole.start
     count = min(length, servers * -(-whole.nbytes // (shard_bytes * servers)))
-    ends = [whole.start + length * i // max(count, 1) * grain for i in range(count + 1)]
+    ends = [whole.start + length * i // max(count, 1) for i in range(count + 1)]
     return [replace(whole, start=start, stop=stop) for start, stop in pairwise(ends)]
 
 
@@ -82,6 +71,6 @@ def cut_to_fit(state: CentreState, shard_bytes: int) -> CentreState:
     pieces = [
         (piece, replace(stored, values=stored.values[:, piece.start - shard.start : piece.stop - shard.start]))
         for shard, stored in zip(state.shards, state.stored, strict=True)
-        for piece in (cut(shard, shard_bytes) if shard.value_bytes > shard_bytes else [shard])
+        for piece in (cut(shard, shard_bytes) if shard.nbytes > shard_bytes else [shard])
     ]
     return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])

@@ -22,8 +22,8 @@ class Shard(Record, frozen=True):
     arrays: int
     dtype: str
     coarse: bool = False  # the state is float32 whose lower 16 bits are zero, and those are not stored
-    width: int = 0  # of a row, if it is a stretch of a table: workers then read and commit just some rows
-    page: int = 0  # how many rows of a table one stored value holds
+    width: int = 0  # this and `page` are in older checkpoints, where a shard could be a stretch of a table
+    page: int = 0
 
     @property
     def span(self) -> slice:
@@ -38,22 +38,8 @@ class Shard(Record, frozen=True):
         size = np.dtype(self.dtype).itemsize
         return (self.stop - self.start) * (size + (self.arrays - 1) * (2 if self.coarse else size))
 
-    @property
-    def row_bytes(self) -> int:
-        return self.width * self.arrays * np.dtype(self.dtype).itemsize
-
-    @property
-    def value_bytes(self) -> int:
-        """The size of the largest Redis value that the shard is stored in."""
-        return min(self.page * self.row_bytes, self.nbytes) if self.width else self.nbytes
-
-    def bytes_of(self, rows: np.ndarray | None) -> int:
-        return self.nbytes if rows is None else len(rows) * self.row_bytes
-
     def encoded(self, values: np.ndarray) -> memoryview:
-        """The bytes of an array of this `shape`, or of some rows. A row's state follows its weights."""
-        if self.width:
-            return raw(values.reshape(self.arrays, -1, self.width).swapaxes(0, 1))
+        """The bytes of an array of this `shape`."""
         if not self.coarse:
             return raw(values)
         halves, length = np.empty(self.nbytes // 2, np.uint16), self.stop - self.start
@@ -64,10 +50,7 @@ class Shard(Record, frozen=True):
 
     def decoded(self, data: bytes | memoryview) -> np.ndarray:
         """The read-only array that `encoded` was given."""
-        if self.width:
-            rows = np.frombuffer(data, self.dtype).reshape(-1, self.arrays, self.width)
-            values = rows.swapaxes(0, 1).reshape(self.arrays, len(rows) * self.width)
-        elif self.coarse:
+        if self.coarse:
             values, length = np.empty(self.shape, np.float32), self.stop - self.start
             values[0] = np.frombuffer(data, np.float32, length)
             halves = np.frombuffer(data, np.uint16, offset=4 * length)

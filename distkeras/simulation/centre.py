@@ -21,17 +21,17 @@ class SimulatedCentre(Centre):
         self._link_free_at = 0.0
         self._inner, self._fabric, self._rank, self._passing = inner, fabric, rank, passing
 
-    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        size = self.shards[index].bytes_of(rows)
+    def read(self, index: int) -> Stored:
+        size = self.shards[index].nbytes
         if self._rank is not None:
             self._travel(index, round_trips=1, size=size)
             if self._fabric.replay and index == 0:
                 self._fabric.replay.await_pull(self._rank)
         self.note_traffic(size)
-        return self._reached().read(index, rows)
+        return self._reached().read(index)
 
-    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
-        size = self.shards[index].bytes_of(rows)
+    def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
+        size = self.shards[index].nbytes
 
         def holding(stored: Stored) -> tuple[np.ndarray, T]:
             changed = change(stored)
@@ -43,12 +43,12 @@ class SimulatedCentre(Centre):
         if self._fabric.replay and index == 0:
             self._fabric.replay.await_commit(window.worker)
         self._inner.standing = None
-        result = self._reached().commit(index, window, holding, rows)
+        result = self._reached().commit(index, window, holding)
         standing = self._inner.standing if index == 0 else None
         try:
             self._passing(Moment.COMMITTED)
         except TimeoutError:  # the reply was lost, so the commit is sent again
-            result = self._inner.commit(index, window, holding, rows) or result
+            result = self._inner.commit(index, window, holding) or result
         else:
             self.standing = standing or self.standing
         return result

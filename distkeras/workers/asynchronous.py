@@ -16,7 +16,6 @@ from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Window
 from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View, Weights
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet
 from distkeras.protocol.centre import CommitRecord, summary
 from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start, Validate
 from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, WarmedUp
@@ -90,7 +89,6 @@ class AsynchronousWorker(Worker[LocalReplica]):
     )
     _committer: Committer
     _orders: Start
-    _by_rows: bool  # whether the centre has tables
 
     def __init__(self, context: WorkerContext, scheme: AsynchronousScheme) -> None:
         super().__init__(context, context.replicas.local())
@@ -164,8 +162,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._count_from(*orders.counts)
         scheme, at_once = self._scheme, partial(together, self.environment)
         sizes = self.assignment.workers, scheme.window
-        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.row_rule, scheme.state)
-        self._by_rows = any(shard.width for shard in orders.shards)
+        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.state)
         self._cursor = Cursor(self.rank, self.training, self._row_server, self._windows_of, orders.schedule)
         return centre, self._cursor
 
@@ -234,11 +231,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
         began = self.environment.now()
         chunks = cursor.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
         self.lap("data")
-        rows, ready = self.looked_up(chunks) if self._by_rows else (None, chunks)
         pulls = pulls or cursor.position in self._orders.pulls
-        view = self._pull(rows) if pulls else self._go_on(rows)
+        view = self._pull() if pulls else self._go_on()
         weights, rounding = self._load_state(view)
-        weights, metrics, loss = self._steps(task, view, weights, ready)
+        weights, metrics, loss = self._steps(task, weights, chunks)
         end = self._end_of_window(view, weights, rounding)
         self._settle()
         cursor.advance()
@@ -265,7 +261,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def _load_state(self, view: View) -> tuple[np.ndarray, np.ndarray]:
         """Give the replica the window's first state. Returns the weights, and what the state's types round off."""
-        if not (state := self._state_in(view)):
+        if not (state := self._scheme.state):
             return view.start["trainable"], view.start["state"]
         model = state.written(self._model_with(view.start["trainable"]), view.start["state"])
         self.replica.set_moving(model.moving)
@@ -274,48 +270,43 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def _end_of_window(self, view: View, weights: np.ndarray, rounding: np.ndarray) -> Weights:
         """The rule sees no change in the state that lies among the weights."""
-        if not (state := self._state_in(view)):
+        if not (state := self._scheme.state):
             return {"trainable": weights, "moving": self.replica.moving(), "state": rounding}
         model, among = self._model_with(weights), state.where(lambda each: each.part == "trainable")
         weights = among.written(model, among.read(replace(model, trainable=view.start["trainable"]))).trainable
         return {"trainable": weights, "moving": state.other_moving(model), "state": state.read(model) + rounding}
 
-    def _state_in(self, view: View) -> State:
-        return self._scheme.state.gathered(view.rows.span) if view.rows else self._scheme.state
-
     def _model_with(self, weights: np.ndarray) -> ModelState:
         return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
 
-    def _steps(
-        self, task: Task, view: View, weights: np.ndarray, chunks: Iterable[Chunk]
-    ) -> tuple[np.ndarray, Any, float]:
+    def _steps(self, task: Task, weights: np.ndarray, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Any, float]:
         """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
                 if self.replica.scaled_rate:
                     self.replica.place_rate(task.steps, task.epoch_steps)
-                return self.train_on(weights, chunks, view.rows or self.replica.no_rows.everything())
+                return self.train_on(weights, self.planned(chunks))
         except OutOfReach:
             self._count_from(*counts)
             raise
 
-    def _pull(self, rows: RowSet | None) -> View:
+    def _pull(self) -> View:
         self._settle()
         if self._view is None:
             model = self._model_with(self.weights)
             like = {"trainable": model.trainable, "moving": model.moving, "state": self._scheme.state.read(model)}
-            self._view = self._committer.first_view(like, self._rule_state, rows)
+            self._view = self._committer.first_view(like, self._rule_state)
             self.replica.set_moving(self._view.start["moving"])
         else:
-            self._view = self._committer.pull(self._view, rows)
+            self._view = self._committer.pull(self._view)
         self._book_communication()
         return self._view
 
-    def _go_on(self, rows: RowSet | None) -> View:
+    def _go_on(self) -> View:
         """Go on from the last commit. If that is still to be made, start it in the background and guess its result."""
         assert self._view is not None
-        view = self._committer.turn_to(self._view, rows)
+        view = self._view
         if outgoing := self._outgoing:
             outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
             view = self._committer.foresee(view, outgoing.trained)

@@ -9,13 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
-from itertools import chain, count
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.arrays import raw
 from distkeras.centre.base import Centre, Change, Standing, Window
 from distkeras.centre.redis import scripts
 from distkeras.centre.redis.address import RedisAddress
@@ -43,34 +42,30 @@ class RedisCentre(Centre):
         super().__init__(shards, len(address.servers))
         self._address, self._who, self._check, self._key = address, who, check, cache(address.key)
         self._keys = [[self._key(index, name) for name in scripts.KEYS] for index in range(len(shards))]
-        counts = [-(-shard.nbytes // shard.value_bytes) if shard.width else 0 for shard in shards]
-        self._pages = [[self._key(index, f"page:{page}") for page in range(n)] for index, n in enumerate(counts)]
         self._lease = address.lease
         self._stamps = [0] * len(shards)  # the last that this connection has given each shard
         self._clients = address.connect(who, check)
 
-    def read(self, index: int, rows: np.ndarray | None = None) -> Stored:
-        calls = _transaction(self._fetch_call(index, rows), ["HGETALL", self._key(index, "meta")])
+    def read(self, index: int) -> Stored:
+        calls = _transaction(["GET", self._key(index, "value")], ["HGETALL", self._key(index, "meta")])
         value, fields = self._client(index).run(*calls)[-1]
-        if isinstance(value, list):
-            value = None if any(page is None for page in value) else b"".join(value)
         meta = dict(zip(fields[::2], fields[1::2], strict=True))
-        stored = self._stored(index, rows, value, meta.get(b"commits"), meta.get(b"rows"))
+        stored = self._stored(index, value, meta.get(b"commits"), meta.get(b"rows"))
         if int(meta[b"stamp"]) < self._stamps[index]:
             raise self._lost(index, "has lost commits")
         return replace(stored, windows=_windows(fields))
 
-    def commit(self, index: int, window: Window, change: Change[T], rows: np.ndarray | None = None) -> T | None:
+    def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
         # If the reply to a write is lost, the next `_acquire` either finds the window applied or fences
         # that write off for good. So what was applied is always what `change` returned last.
         result = None
 
         def try_once() -> bool:
             nonlocal result
-            if (lease := self._acquire(index, window, rows)) is None:
+            if (lease := self._acquire(index, window)) is None:
                 return True
             values, result = change(lease[1])
-            return self._store(index, window, lease[0], values, rows)
+            return self._store(index, window, lease[0], values)
 
         while not self._client(index).attempt(try_once):
             self._lease *= 2  # too short for this link or this rule: do not send the shard in vain again
@@ -110,15 +105,11 @@ class RedisCentre(Centre):
         """Store a shard, in place of whatever is there."""
         meta, lifetime = self._key(index, "meta"), self._address.lifetime
         windows = [word for worker, last in stored.windows.items() for word in (f"window:{worker}", last)]
-        shard, value = self.shards[index], self.shards[index].encoded(stored.values)
+        value = self.shards[index].encoded(stored.values)
         self._stamps[index] = next(_stamps)
-        if pages := self._pages[index]:
-            self._client(index).run(["DEL", meta])
-            for key, page in zip(pages, _pieces(value, shard.value_bytes), strict=True):
-                self._client(index).run(["SET", key, page, "EX", lifetime])
         calls = _transaction(
             ["DEL", *self._keys[index]],
-            ["SET", self._key(index, "value"), b"" if pages else value, "EX", lifetime],
+            ["SET", self._key(index, "value"), value, "EX", lifetime],
             ["HSET", meta, "commits", stored.commits, "rows", stored.rows, "stamp", self._stamps[index], *windows],
             ["EXPIRE", meta, lifetime],
         )
@@ -127,12 +118,12 @@ class RedisCentre(Centre):
     def renew(self) -> None:
         """Put off the keys' expiry. The wake-up lists are left out: the loss of one costs a moment's wait."""
         lifetime = self._address.lifetime
-        self._on_each_server(lambda i: [["EXPIRE", key, lifetime] for key in self._keys[i] + self._pages[i]])
+        self._on_each_server(lambda i: [["EXPIRE", key, lifetime] for key in self._keys[i]])
 
     def remove(self) -> None:
         def deletion(index: int) -> list[Call]:
             wakes = [key for worker in range(self._address.workers) for key in self._wakes(index, worker)]
-            return [["DEL", *self._keys[index], *self._pages[index], *wakes]]
+            return [["DEL", *self._keys[index], *wakes]]
 
         self._on_each_server(deletion)
 
@@ -150,14 +141,14 @@ class RedisCentre(Centre):
         for client in self._clients:
             client.doubt_primary()
 
-    def _acquire(self, index: int, window: Window, rows: np.ndarray | None) -> tuple[int, Stored] | None:
+    def _acquire(self, index: int, window: Window) -> tuple[int, Stored] | None:
         """Wait for the lease: its number and the shard, or None if the shard already has this window."""
         client, (meta, _, value, staged, *_) = self._client(index), self._keys[index]
         deadline = time.monotonic() + self._address.timeout + self._address.workers * self._lease
         while (asked := time.monotonic()) < deadline:
             calls = _transaction(
                 self._call(scripts.ACQUIRE, index, window.worker, self.token, window.number),
-                self._fetch_call(index, rows, window.worker),
+                ["GET", value],
                 ["EVAL", scripts.UNHIDE, 2, value, staged],
                 *([["HGETALL", meta]] if self.gives_windows else []),
             )
@@ -166,7 +157,7 @@ class RedisCentre(Centre):
             if status == scripts.APPLIED:
                 return None
             if status == scripts.GRANTED:
-                stored = self._stored(index, rows, fetched, *lease[1:])
+                stored = self._stored(index, fetched, *lease[1:])
                 return lease[0], replace(stored, windows=_windows(*fields)) if fields else stored
             if not client.ask(["BLPOP", self._wakes(index, lease[0])[lease[1]], _WAKE_SECONDS])[0]:
                 self._check()
@@ -176,47 +167,26 @@ class RedisCentre(Centre):
             "Raise `communication_window`, or list more servers in `redis_url`."
         )
 
-    def _store(
-        self, index: int, window: Window, lease_number: int, values: np.ndarray, rows: np.ndarray | None
-    ) -> bool:
+    def _store(self, index: int, window: Window, lease_number: int, values: np.ndarray) -> bool:
         """Write the shard and give up the lease. Returns False if the lease had gone to another worker."""
         staged, shard = self._key(index, "staged"), self.shards[index]
         of_first = ("", "") if index else (window.summary, "" if window.clock is None else window.clock)
         arguments = window.number, lease_number, window.rows, *of_first
-        self.note_traffic(sent=shard.bytes_of(rows))
-        if rows is None:
-            calls = _transaction(
-                ["SET", staged, shard.encoded(values), "EX", self._address.lifetime],
-                self._call(scripts.STORE, index, window.worker, self.token, *arguments),
-                ["DEL", staged],
-            )
-            reply = self._client(index).ask(*calls)[-1][1]
-        else:
-            pages = _pieces(shard.encoded(values), shard.page * shard.row_bytes)
-            pairs = zip(self._ids(shard, rows), pages, strict=True)
-            more = shard.row_bytes, shard.page, *chain.from_iterable(pairs)
-            call = self._call(scripts.STORE_ROWS, index, window.worker, self.token, *arguments, *more)
-            (reply,) = self._client(index).ask(call)
+        self.note_traffic(sent=shard.nbytes)
+        calls = _transaction(
+            ["SET", staged, shard.encoded(values), "EX", self._address.lifetime],
+            self._call(scripts.STORE, index, window.worker, self.token, *arguments),
+            ["DEL", staged],
+        )
+        reply = self._client(index).ask(*calls)[-1][1]
         status, *standing = self._checked(index, reply)
         if standing:
             self.standing = Standing(*standing)
         return status == scripts.APPLIED
 
-    def _fetch_call(self, index: int, rows: np.ndarray | None, holder: int | str = "") -> Call:
-        shard, pages = self.shards[index], self._pages[index]
-        if rows is None:
-            return ["MGET", *pages] if pages else ["GET", self._key(index, "value")]
-        keys, sizes = [self._key(index, "meta"), *pages], (shard.row_bytes, shard.page)
-        return ["EVAL", scripts.READ_ROWS, len(keys), *keys, holder, *sizes, *self._ids(shard, rows)]
-
-    def _ids(self, shard: Shard, rows: np.ndarray) -> list[memoryview]:
-        """The ids of `rows` in pieces of a page's worth, a size that every server takes."""
-        self.note_traffic(sent=4 * len(rows))
-        return _pieces(raw(rows.astype("<u4")), 4 * shard.page)
-
     def _call(self, script: str, index: int, worker: int, token: int, *more: Any) -> Call:
         """The call of a script, with the keys and the arguments that all the scripts begin with."""
-        keys = self._keys[index] + self._wakes(index, worker) + self._pages[index]
+        keys = self._keys[index] + self._wakes(index, worker)
         return ["EVAL", script, len(keys), *keys, worker, token, int(self._lease * 1000), self._address.lifetime, *more]
 
     def _run(self, script: str, index: int, *arguments: Any) -> list[int]:
@@ -235,8 +205,8 @@ class RedisCentre(Centre):
             raise self._lost(index, "is gone" if reply[0] == scripts.GONE else "has lost commits")
         return reply
 
-    def _stored(self, index: int, ids: np.ndarray | None, value: Any, commits: Any, rows: Any) -> Stored:
-        shard, size = self.shards[index], self.shards[index].bytes_of(ids)
+    def _stored(self, index: int, value: Any, commits: Any, rows: Any) -> Stored:
+        shard, size = self.shards[index], self.shards[index].nbytes
         if value is None or commits is None:
             raise self._lost(index, "is gone")
         if len(value) != size:
@@ -261,10 +231,6 @@ class RedisCentre(Centre):
 def _transaction(*calls: Call) -> list[Call]:
     """The `calls` as a transaction. Its last reply lists all of theirs."""
     return [["MULTI"], *calls, ["EXEC"]]
-
-
-def _pieces(data: memoryview, size: int) -> list[memoryview]:
-    return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 def _windows(fields: Sequence[bytes]) -> dict[int, int]:

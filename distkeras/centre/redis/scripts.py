@@ -12,8 +12,6 @@ A shard has a value, a queue of waiting workers and a hash with these fields:
 The first shard also has the workers' clocks, the revision of each one's schedule, and a summary of each recent commit,
 sorted by its number.
 
-A shard of a table's rows has an empty value, and *pages* that scripts read and write a row at a time.
-
 A worker in the queue waits on a list of the worker before it, so that a script writes only to keys that its caller can
 name, as a cluster demands. Each worker has two such lists, for its even and its odd windows: it may be in the queue
 again before its successor has looked.
@@ -103,36 +101,6 @@ return ARGV[9] == '' and {{{APPLIED}}} or standing({APPLIED}, ARGV[9])
 """
 
 STORE = f"{_HAS_LEASE}redis.call('RENAME', staged, value){_RECORD}"  # in one MULTI after the SET of the staged value
-
-# More KEYS: the pages. More ARGV: the bytes of a row, the rows of a page, and then pairs of ids and their rows.
-STORE_ROWS = f"""{_HAS_LEASE}
-if redis.call('EXISTS', unpack(KEYS, 9)) < #KEYS - 8 then return {{{GONE}}} end
-local size, page, call, next_id, sub = tonumber(ARGV[10]), tonumber(ARGV[11]), redis.call, struct.unpack, string.sub
-for piece = 12, #ARGV, 2 do
-  local ids, rows = ARGV[piece], ARGV[piece + 1]
-  for i = 0, #ids / 4 - 1 do
-    local id = next_id('<I4', ids, 4 * i + 1)
-    local within = id % page
-    call('SETRANGE', KEYS[9 + (id - within) / page], within * size, sub(rows, i * size + 1, (i + 1) * size))
-  end
-end
-{_RECORD}"""
-
-# KEYS: the hash, and the pages. ARGV: a worker who must have the lease, or ""; then as above, without the rows.
-READ_ROWS = """
-if ARGV[1] ~= '' and redis.call('HGET', KEYS[1], 'holder') ~= ARGV[1] then return '' end
-local size, page, call, next_id, rows, count = tonumber(ARGV[2]), tonumber(ARGV[3]), redis.call, struct.unpack, {}, 0
-for piece = 4, #ARGV do
-  local ids = ARGV[piece]
-  for at = 1, #ids, 4 do
-    local id = next_id('<I4', ids, at)
-    local within = id % page
-    count = count + 1
-    rows[count] = call('GETRANGE', KEYS[2 + (id - within) / page], within * size, (within + 1) * size - 1)
-  end
-end
-return table.concat(rows)
-"""
 
 # More ARGV: the driver's last stamp, and its next.
 _STAMP = f"""

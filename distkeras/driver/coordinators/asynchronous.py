@@ -82,7 +82,7 @@ class AsynchronousCoordinator(Coordinator):
             snapshot = self._first_snapshot(scheme, earlier, position.epoch - owed)
             if owed:
                 recorder.event("catch_up", _CATCHING_UP.format(owed, "s" * (owed > 1)))
-        limit = self.launcher.value_limit(largest := max(shard.value_bytes for shard in snapshot.centre.shards))
+        limit = self.launcher.value_limit(largest := max(shard.nbytes for shard in snapshot.centre.shards))
         if scheme.rule.whole_variables and limit < largest:
             raise DistKerasError(
                 f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
@@ -305,11 +305,8 @@ class AsynchronousCoordinator(Coordinator):
         """Called between commits, when all that have been followed are counted."""
         supervisor = self._supervisor
         if self._unwritten is None and self.timer.due:
-            if not self.tables:
-                self._gather_states()  # no worker waits, so this has no cost to time
+            self._gather_states()  # no worker waits, so this has no cost to time
             with self.timer.timing():
-                if self.tables:  # whose state takes a worker as long to send as many windows do
-                    self._gather_states()
                 supervisor.take_snapshot()
                 self._unwritten = supervisor.snapshot.centre if self.spec.checkpoints else None
                 self._write_if_caught_up()
@@ -347,11 +344,9 @@ class AsynchronousCoordinator(Coordinator):
         """A snapshot whose centre has had no window of this run yet. The rule's state comes from `earlier`."""
         model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
         shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
-        tables = () if scheme.dense_because else self.tables
-        rules = scheme.rule, scheme.row_rule
         state, spans = scheme.state.read(model), self.layout.trainable.spans
         model = replace(model, moving=scheme.state.other_moving(model))
-        shards = shards_for(model, state, spans, tables, *rules, scheme.overlap, shard_bytes, *sizes)
+        shards = shards_for(model, state, spans, scheme.rule, scheme.overlap, shard_bytes, *sizes)
         values = first_values(shards, model, state, earlier.centre if earlier else None)
         contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(
