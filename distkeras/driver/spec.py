@@ -52,6 +52,7 @@ class RunSpec:
     verbose: int | str
 
     checkpoints: Folder | None
+    table_dir: str | None  # a local path, or a URI that may hold credentials
     max_failures: int
     snapshot_seconds: float | None
     stall_timeout: float | None

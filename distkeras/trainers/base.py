@@ -110,6 +110,8 @@ class BaseTrainer:
         checkpoint_dir: A local path or a `pyarrow.fs` URI. The driver writes a checkpoint there after each
             epoch, and with each snapshot in between.
         resume: Go on from the checkpoint in `checkpoint_dir`, if there is one. Without it, finding one is an error.
+        table_dir: A path or a `pyarrow.fs` URI that the executors reach too. A large `DynamicEmbedding` is left there,
+            in a new folder for each run, and the trained model reads its rows from that.
         max_failures: Faults to recover from before giving up.
         cluster: Addresses, time-outs and sizes.
         master_port: The port on which the driver listens for its workers. By default any of `cluster.ports`.
@@ -145,6 +147,7 @@ class BaseTrainer:
     seed: int | None = None
     checkpoint_dir: Location | None = None
     resume: bool = False
+    table_dir: Location | None = None
     max_failures: int = 3
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
     master_port: int | None = None
@@ -185,7 +188,8 @@ class BaseTrainer:
         for callback in self.callbacks or ():
             checks.instance("callbacks", callback, keras.callbacks.Callback, "a list of Keras callbacks")
         checks.integer("max_failures", self.max_failures, 0)
-        checks.instance("checkpoint_dir", self.checkpoint_dir, str | os.PathLike, "a path or a URI", optional=True)
+        for name in ("checkpoint_dir", "table_dir"):
+            checks.instance(name, getattr(self, name), str | os.PathLike, "a path or a URI", optional=True)
         for name in ("resume", "sparse_updates", "scale_learning_rate"):
             checks.choice(name, getattr(self, name), (True, False))
         if self.scale_learning_rate and self._growth is None:
@@ -195,6 +199,8 @@ class BaseTrainer:
             )
         if self.checkpoint_dir == "" or (self.resume and self.checkpoint_dir is None):
             raise ValueError("`checkpoint_dir` names no folder. Give a path or a URI, or leave it and `resume` out.")
+        if self.table_dir == "":
+            raise ValueError("`table_dir` names no folder. Give a path or a URI, or leave it out.")
         checks.instance("cluster", self.cluster, ClusterOptions, "a `ClusterOptions`")
 
     def __repr__(self) -> str:
@@ -345,6 +351,7 @@ class BaseTrainer:
             callbacks=tuple(self.callbacks or ()),
             callback_steps=self.callback_steps and int(self.callback_steps),
             verbose=self.verbose,
+            table_dir=None if self.table_dir is None else os.fspath(self.table_dir),
             max_failures=self.max_failures,
             snapshot_seconds=self.cluster.snapshot_seconds,
             stall_timeout=self.cluster.stall_timeout,
@@ -357,7 +364,8 @@ class BaseTrainer:
         given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
         plain = {name: value for name, value in given.items() if isinstance(value, str | Real)}
         combined = spec.global_batch_size
-        return {name: value for name, value in plain.items() if name not in ("redis_url", "checkpoint_dir")} | {
+        private = "redis_url", "checkpoint_dir", "table_dir"
+        return {name: value for name, value in plain.items() if name not in private} | {
             "trainer": type(self).__name__,
             "settings": ", ".join(spec.settings),
             "num_workers": launcher.workers,

@@ -19,7 +19,6 @@ from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
-from distkeras.embeddings.rows import no_rows
 from distkeras.errors import DivergedError
 from distkeras.protocol.commands import GiveSmallValues, Restore, SetHeld, SetRates
 from distkeras.protocol.progress import SyncPoints
@@ -91,7 +90,7 @@ class Coordinator(ABC):
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder
         self.assignment, self.layout, self.scheme = prepared.plan.assignment, prepared.layout, prepared.plan.scheme
-        self.tables = no_rows(self.layout.trainable, prepared.plan.tables).tables
+        self.tables = prepared.plan.tables
         self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
         self.mirror = Mirror(prepared, self._finite_model, self.small_values, has_callbacks=bool(spec.callbacks))
