@@ -1,0 +1,200 @@
+"""Layers for Keras models that distkeras trains."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import keras
+import ml_dtypes
+import numpy as np
+from keras import ops
+
+from distkeras import backends, checks
+from distkeras.embeddings.ids import as_ids
+from distkeras.embeddings.rows import Table
+from distkeras.embeddings.versions import VersionWeight
+from distkeras.errors import DataError, ModelError
+from distkeras.model.keyed import STAND_IN_ROWS, KeyedLayer, is_trial
+from distkeras.model.variables import dtype_of
+from distkeras.protocol.tables import FirstValues
+
+__all__ = ["DynamicEmbedding"]
+
+
+@keras.saving.register_keras_serializable("distkeras")
+class DynamicEmbedding(KeyedLayer):
+    """An embedding that is keyed by raw ids: any 64-bit integers, or any strings. It has no vocabulary and no size.
+
+    A trainer of distkeras makes an id's row when it has seen the id `min_count` times. An id that has no row gives
+    zeros. The rows are in `table`, and not among the weights. Keras's own `fit` cannot train them.
+
+    Args:
+        output_dim: The length of a vector.
+        min_count: How often training must look an id up before it gets a row.
+        mask_zero: Whether the id 0, or the empty string, is padding. It is then masked, and never gets a row.
+        embeddings_initializer: `RandomUniform`, `RandomNormal` or a constant, as an object or by its name.
+        seed: With an id, it decides the first value of that id's row. By default it is the initializer's, or else
+            it follows from the trainer's.
+    """
+
+    def __init__(
+        self,
+        output_dim: int,
+        min_count: int = 1,
+        *,
+        mask_zero: bool = False,
+        embeddings_initializer: Any = "uniform",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        checks.integer("output_dim", output_dim)
+        checks.integer("min_count", min_count)
+        checks.instance("mask_zero", mask_zero, bool, "True or False")
+        checks.integer("seed", seed, 0, optional=True)
+        if "input_dim" in kwargs:  # which Keras would take for the input's shape
+            raise TypeError("A DynamicEmbedding has no size, so it takes no `input_dim`. Leave that argument out.")
+        super().__init__(**kwargs)
+        self.output_dim, self.min_count, self.mask_zero = int(output_dim), int(min_count), mask_zero
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.seed = None if seed is None else int(seed)
+        self.has_texts = False  # until it is called on strings, or is given a table of them
+        self.supports_masking, self.autocast = mask_zero, False
+        self.supports_jit = keras.config.backend() != "tensorflow"  # where XLA cannot call Python for the rows
+        self.first_values(0)
+
+    @property
+    def compute_dtype(self) -> str:
+        """A `Sequential` without an `Input` casts its inputs to this before it builds the layer. Floats lose ids."""
+        return super().compute_dtype if self.built else "int64"
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            shape = STAND_IN_ROWS, self.output_dim
+            self.embeddings = self.add_weight(shape=shape, initializer=self.embeddings_initializer, name="embeddings")
+            self.version = VersionWeight()
+
+    @property
+    def table(self) -> Table | None:
+        """The rows, with their counts and the optimizer's state. None before the layer has been trained."""
+        return self.version.table_named(self.version.numpy()) if self.built else None
+
+    def set_table(self, table: Table | None) -> None:
+        """Use that table from now on. It must not change afterwards, because copies of the weights share it."""
+        if table is not None and table.format.width != self.output_dim:
+            raise ValueError(
+                f"Layer {self.name!r} has `output_dim={self.output_dim}`, but the table's vectors have "
+                f"{table.format.width} values."
+            )
+        if not self.built:
+            self.build(None)
+        self.version.point_at(table)
+        if table is not None:
+            self.has_texts = table.format.has_texts
+
+    def first_values(self, run_seed: int) -> FirstValues:
+        """How new rows are drawn. `run_seed` counts if neither the layer nor its initializer has a seed."""
+        kinds, initializer = keras.initializers, self.embeddings_initializer
+        kind = type(initializer)
+        config = initializer.get_config() if isinstance(initializer, keras.Initializer) else {}
+        seed = next(each for each in (self.seed, config.get("seed"), int(run_seed)) if isinstance(each, int))
+        if kind is kinds.RandomUniform:
+            low, high = float(initializer.minval), float(initializer.maxval)
+            return FirstValues("uniform", (low + high) / 2, (high - low) / 2, seed)
+        if kind is kinds.RandomNormal:
+            return FirstValues("normal", float(initializer.mean), float(initializer.stddev), seed)
+        if kind in (kinds.Zeros, kinds.Ones):
+            return FirstValues("uniform", float(kind is kinds.Ones), 0.0, seed)
+        if kind is kinds.Constant and np.ndim(initializer.value) == 0:
+            return FirstValues("uniform", float(initializer.value), 0.0, seed)
+        raise ValueError(
+            "`embeddings_initializer` must be RandomUniform, RandomNormal, Zeros, Ones or a Constant of one number, "
+            f"because each row is drawn by itself, in a table that has no size. Received: {kind.__name__}."
+        )
+
+    def call(self, inputs: Any) -> Any:
+        self._note_type(inputs)
+        if hasattr(inputs, "flat_values"):  # a ragged tensor
+            return inputs.with_flat_values(self.call(inputs.flat_values))
+        vectors = self._stand_in(inputs) if is_trial.get() else self._from_table(inputs)
+        return ops.cast(vectors, self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if not self.mask_zero:
+            return None
+        return IsNotEmpty()(inputs) if dtype_of(inputs) == "string" else ops.not_equal(inputs, 0)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        return *input_shape, self.output_dim
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        self._note_type(inputs)
+        shape = self.compute_output_shape(inputs.shape)
+        return keras.KerasTensor(shape, self.dtype_policy.compute_dtype, ragged=getattr(inputs, "ragged", False))
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "output_dim": self.output_dim,
+            "min_count": self.min_count,
+            "mask_zero": self.mask_zero,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "seed": self.seed,
+        }
+
+    def _note_type(self, inputs: Any) -> None:
+        """Integers prove nothing: on a backend without strings, a replica gives the layer codes for them."""
+        if dtype_of(inputs) == "string":
+            self.has_texts = True
+
+    def _stand_in(self, inputs: Any) -> Any:
+        if dtype_of(inputs) == "string":
+            inputs = keras.layers.Hashing(STAND_IN_ROWS, name="fold").call(inputs)
+        elif dtype_of(inputs) not in ("int32", "int64"):
+            inputs = ops.cast(inputs, "int32")
+        return ops.take(self.embeddings, ops.mod(inputs, STAND_IN_ROWS), axis=0)
+
+    def _from_table(self, inputs: Any) -> Any:
+        """Outside a run, Python looks the rows up. It is told the version each time, so a trace never goes stale."""
+        engine, dtype = backends.load().engine, dtype_of(inputs)
+        result = (*inputs.shape, self.output_dim), self.variable_dtype
+        arguments = [inputs, ops.convert_to_tensor(self.version)]
+        (vectors,) = engine.on_host(lambda ids, version: [self._vectors(ids, dtype, version)], arguments, [result])
+        if not self.embeddings.trainable:
+            return vectors
+        return engine.with_gradient(ops.convert_to_tensor(self.embeddings), vectors, self._refuse_gradient)
+
+    def _vectors(self, given: Any, dtype: str, version: np.ndarray) -> np.ndarray:
+        values, table = np.asarray(given, object if dtype == "string" else None), self.version.table_named(version)
+        shape = *values.shape, self.output_dim
+        if table is None:
+            return np.zeros(shape, self.variable_dtype)
+        if "float" in dtype:
+            self._check_floats(values.astype(np.float64), dtype)
+        distinct, places = np.unique(as_ids(values), return_inverse=True)
+        vectors = table.find(distinct, state=False).vectors
+        return vectors[places].reshape(shape).astype(self.variable_dtype, copy=False)
+
+    def _check_floats(self, values: np.ndarray, dtype: str) -> None:
+        limit = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        if len(wrong := values[~(np.abs(values) < limit) | (values != np.floor(values))]):
+            raise DataError(
+                f"Layer {self.name!r} was given the id {wrong[0]} as {dtype}, which is exact only for whole numbers "
+                f'below {limit:,}. Give it integers, as with `keras.Input(shape, dtype="int64")`.'
+            )
+
+    def _refuse_gradient(self, _: Any) -> NoReturn:
+        raise ModelError(
+            f"Keras cannot train the DynamicEmbedding {self.name!r}, because its rows are not among the weights. Train "
+            "the model with a trainer of distkeras, or set the layer's `trainable = False` and compile again, or fit "
+            "`distkeras.export(model)`."
+        )
+
+
+@keras.saving.register_keras_serializable("distkeras")
+class IsNotEmpty(keras.Operation):
+    """The mask of padded strings. A backend without strings has codes in their place, with 0 for the empty one."""
+
+    def call(self, ids: Any) -> Any:
+        return ids != "" if dtype_of(ids) == "string" else ops.not_equal(ids, 0)
+
+    def compute_output_spec(self, ids: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(ids.shape, "bool")
