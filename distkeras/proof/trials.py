@@ -18,7 +18,6 @@ from distkeras.backends.common.factory import ModelReplicas
 from distkeras.backends.protocols import Team
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet
 from distkeras.embeddings.sharding import OwnedRows
 from distkeras.errors import ModelError
 from distkeras.model.inspection import overrides
@@ -40,7 +39,7 @@ class Start:
     """What a step begins with. Each way takes it from the combined batch's run, so that rounding cannot add up."""
 
     batch: Batch
-    weights: np.ndarray  # gathered, for the rows of tables that the batches look up
+    weights: np.ndarray
     moving: np.ndarray
     counters: list[np.ndarray]
     number: int
@@ -52,7 +51,7 @@ class Taken:
 
     notes: Notes
     metrics: np.ndarray
-    changes: dict[int, np.ndarray]  # a sketch of the change of each trainable weight, tables apart
+    changes: dict[int, np.ndarray]  # a sketch of the change of each trainable weight
     before: dict[int, np.ndarray]  # the other variables in `ModelLayout.writable`, and the watched weights
     after: dict[int, np.ndarray]
 
@@ -68,11 +67,10 @@ class Trials:
         layout: ModelLayout,
         binding: Binding,
         batches: Batches,
-        tables: tuple[int, ...],
         probe: Callable[[Findings], Probe],
         noise: float,
     ) -> None:
-        self._probe, self._layout, self._tables = probe, layout, tables
+        self._probe, self._layout = probe, layout
         self._binding, self.findings = replace(binding, by_shape=False), Findings()
         self.owners, self.rows = batches.owners, np.bincount(batches.owners).tolist()
         self.watched: set[int] = set()  # the trainable weights of which `Taken` has whole values
@@ -91,13 +89,13 @@ class Trials:
             replica = ReplicaViews(shared, occupant, 1).split(Team(len(self.rows)))
             peers = StepCollectives(exchange, OwnedRows(exchange, replica.no_rows.tables if replica.owns_rows else ()))
             for start in self._starts:
-                replica.set_weights(rank, start.weights, self._row_set)
+                replica.set_weights(rank, start.weights)
                 occupant.begin(replica, start)
                 # The workers change parts at each step, which shows a step that keeps gradients for a later one.
                 part, owners = (rank + start.number) % 2, (self.owners + start.number) % 2
                 peers.begin(np.bincount(owners).tolist(), owners.copy)
                 metrics, _ = replica.step([[array[owners == rank] for array in start.batch]], peers)
-                weights = replica.weights(self._row_set)
+                weights = replica.weights()
                 taken[start.number][part] = self._taken(occupant.notes, metrics, start, weights, replica)
 
         _in_turns([partial(work, rank) for rank in range(len(self.rows))], mail)
@@ -105,7 +103,7 @@ class Trials:
 
     def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
         probe = self._probe(self.findings)
-        parts = replace(probe.parts, tables=self._tables, split=split)
+        parts = replace(probe.parts, split=split)
         if split is None:
             self._first = ModelLayout(probe.model, parts).read(optimizer=False)
         return ModelReplicas(backends.load().engine, probe.model, parts, binding)
@@ -119,8 +117,7 @@ class Trials:
             shared = SharedReplicas(new)
         twin = ReplicaViews(shared, occupants[1], 1).local()
         varied, repeated = batches.varied, batches.repeated
-        self._row_set: RowSet = replica.select([varied, repeated])
-        weights, moving, counters = self._row_set.take(self._first.trainable), self._first.moving, self._first.counters
+        weights, moving, counters = self._first.trainable, self._first.moving, self._first.counters
         del self._first
         self.rounding = 1e-4 * float(
             np.sqrt(np.square(weights).sum())
@@ -131,9 +128,7 @@ class Trials:
             runs = (twin, replace(start, weights=off), self.noisy), (replica, start, self.whole)
             for occupant, (view, own, taken) in zip(occupants[::-1], runs, strict=True):
                 occupant.begin(view, own)
-                steps = view.train(
-                    own.weights.copy(), Chunk(batch, np.array([0, len(batch[0])], np.int32)), self._row_set
-                )
+                steps = view.train(own.weights.copy(), Chunk(batch, np.array([0, len(batch[0])], np.int32)))
                 backends.load().engine.await_told()
                 self.watched |= self.findings.assigned
                 taken.append(self._taken(occupant.notes, steps.metrics, own, steps.weights, view))
@@ -155,10 +150,7 @@ class Trials:
                     yield varied, gain
 
     def _taken(self, notes: Notes, metrics: np.ndarray, start: Start, weights: np.ndarray, replica: Any) -> Taken:
-        layout, spans = self._layout, {}
-        for place, span in enumerate(layout.trainable.spans):
-            if place not in self._tables:
-                spans[place] = self._row_set.span(span.start, span.stop)
+        layout, spans = self._layout, dict(enumerate(self._layout.trainable.spans))
         with np.errstate(all="ignore"):
             changes = {place: sketch(weights[span] - start.weights[span]) for place, span in spans.items()}
 

@@ -60,15 +60,6 @@ class Gate(Protocol):
         """Give the next call a gate of its own. Yields what opens that gate once."""
 
 
-class RowWise(Protocol):
-    """A replica's tables. `read` and `write` are for use inside a compiled function."""
-
-    ids_of: Callable[[Batch], list[np.ndarray]]  # the ids that a training step on a batch looks up in each table
-
-    def read(self, variable: keras.Variable, ids: Any) -> Any: ...
-    def write(self, variable: keras.Variable, ids: Any, rows: Any) -> None: ...
-
-
 class Engine(ABC):
     wide = "float32"  # the widest float that every device has
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
@@ -219,13 +210,9 @@ class Engine(ABC):
             self.assign(variable, value)
 
     def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        """For each of those embeddings, what in the model's step keeps it from being `row_wise`."""
+        """For each of those embeddings, what in the model's step keeps it from being a table."""
         obstacle = f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"
         return [obstacle] * len(layers)
-
-    def row_wise(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> RowWise:
-        """From now on, a step reads and writes only the rows that those layers look up."""
-        raise NotImplementedError
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         """The ids and the rows of a sparse gradient. None for a dense one."""

@@ -6,8 +6,8 @@ variable, TensorFlow copies it for each such read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,8 +21,7 @@ from distkeras.backends.tensorflow.internals import flat_caller
 from distkeras.data.binding import Batch, Binding
 from distkeras.model.inspection import patched
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers.internals import decay_exclusions, fixed_index, spare_from_decay
-from distkeras.model.optimizers.traits import intercepted, state_variables
+from distkeras.model.optimizers.traits import intercepted
 
 Embedding: TypeAlias = keras.layers.Embedding
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
@@ -81,71 +80,10 @@ class IdTrace:
         return True
 
 
-class RowWise:
-    """Implements `engine.RowWise`. It changes a replica's own layers and optimizer for good."""
-
-    def __init__(self, layout: ModelLayout, layers: Sequence[Embedding], binding: Binding) -> None:
-        self.ids_of, model = IdTrace(layout, layers, binding).function(), layout.model
-        self._optimizer = optimizer = model.optimizer
-        self._weights, tables = model.trainable_weights, [layer.embeddings for layer in layers]
-        known = set(map(id, tables))
-        self._places = {id(each.value): place for place, each in enumerate(self._weights) if id(each) in known}
-        for layer in layers:
-            vars(layer)["call"] = partial(_look_up, layer, layer.embeddings.value)
-        self._whole_step, optimizer.update_step = optimizer.update_step, self._update_step
-        spare_from_decay(optimizer, tables)
-        model.jit_compile = False  # XLA would copy a table to change a row
-
-    def read(self, variable: keras.Variable, ids: Any) -> Any:
-        return variable.value.sparse_read(ids)
-
-    def write(self, variable: keras.Variable, ids: Any, rows: Any) -> None:
-        tf.raw_ops.ResourceScatterUpdate(resource=variable.value.handle, indices=ids, updates=rows)
-
-    def _update_step(self, gradient: Any, variable: Any, rate: Any) -> None:
-        """Run Keras's update on just the rows that were looked up. Repeated ids stay apart, as it may square each."""
-        if (place := self._places.get(id(variable))) is None:
-            return self._whole_step(gradient, variable, rate)
-        optimizer, table, (ids, places) = self._optimizer, self._weights[place], tf.unique(gradient.indices)
-        state = state_variables(optimizer, self._weights)
-        variables = [table, *(each for key, each in state.items() if key.endswith(f"/{place}"))]
-        rows = [self.read(each, ids) for each in variables]
-        if optimizer.weight_decay and not decay_exclusions(optimizer, [table]):
-            decay, own_rate = (tf.cast(each, table.dtype) for each in (optimizer.weight_decay, optimizer.learning_rate))
-            rows[0] -= rows[0] * decay * own_rate
-        small = tf.IndexedSlices(gradient.values, places, tf.shape(rows[0]))
-        with _standing_in(optimizer, variables, rows) as scope:
-            type(optimizer).update_step(optimizer, small, table, rate)
-        for each in variables:
-            self.write(each, ids, scope.get_current_value(each))
-
-
-@contextmanager
-def _standing_in(optimizer: keras.Optimizer, variables: Sequence[Any], rows: Sequence[Any]) -> Iterator[Any]:
-    """The optimizer reads and writes `rows` in place of the `variables`."""
-
-    def assign(change: Callable[[Any, Any], Any], variable: Any, value: Any) -> None:
-        scope.add_update((variable, change(variable.value, tf.convert_to_tensor(tf.cast(value, variable.dtype)))))
-
-    with ExitStack() as stack:
-        stack.enter_context(fixed_index(optimizer, variables[0]))
-        scope = stack.enter_context(keras.StatelessScope(initialize_variables=False))
-        for pair in zip(variables, rows, strict=True):
-            scope.add_update(pair)
-        for name, change in (("assign", lambda _, new: new), ("assign_add", tf.add), ("assign_sub", tf.subtract)):
-            stack.enter_context(patched(optimizer, name, partial(assign, change)))
-        yield scope
-
-
 def _ids(layer: Embedding, inputs: Any) -> Any:
     """The ids as Keras reads them: integers, with negative ones counted from the end."""
     ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
     return tf.where(ids < 0, ids + layer.input_dim, ids)
-
-
-def _look_up(layer: Embedding, table: tf.Variable, inputs: Any) -> Any:
-    """`table` is the variable itself. Under mixed precision, the layer would get a cast copy of all of it."""
-    return tf.cast(table.sparse_read(_ids(layer, tf.convert_to_tensor(inputs))), layer.compute_dtype)
 
 
 def _note(layer: Embedding, noted: list[Any], inputs: Any) -> Any:

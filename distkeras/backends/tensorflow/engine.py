@@ -19,7 +19,6 @@ from distkeras.backends.common.engine import (
     Gate,
     HostFunction,
     Piece,
-    RowWise,
     Spec,
     Step,
     Touched,
@@ -156,9 +155,6 @@ class GraphEngine(Engine):
 
     def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
         return list(map(embeddings.IdTrace(layout, layers, binding).obstacle, range(len(layers))))
-
-    def row_wise(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> RowWise:
-        return embeddings.RowWise(layout, layers, binding)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
