@@ -134,7 +134,7 @@ class Collectives(Protocol):
         """Combine sparse gradients for all workers. See `embeddings.gradients.combined`."""
 
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
-        """Give those tables' gradients to the workers that step the rows, and get those of the rows that this one does.
+        """Give the gradients of those tables to the rows' owners, and get those of this worker's rows.
 
         Indices are into the step's `rows`. A dense gradient has every index once, also those that this worker did not
         look up. What arrives is not added up, and comes in the order of the workers.
@@ -148,6 +148,7 @@ class SplitReplica(Replica, Protocol):
     """
 
     owns_rows: bool  # whether a row is stepped by its owner alone. If not, all workers step the same `rows`, alike
+    aligns: bool  # whether a step pads its batch to the longest row of the combined batch
     can_be_shared: bool  # whether several workers' steps can be under way on it at once, each with its own variables
 
     def weights(self) -> np.ndarray: ...

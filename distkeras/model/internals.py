@@ -396,3 +396,15 @@ def own_default_seeds(seed: int) -> Iterator[None]:
             yield
     finally:
         seed_generator.python_random = shared
+
+
+def replace_storage(variable: keras.Variable, storage: Any) -> None:
+    """Put another of the backend's own variables behind one of Keras's."""
+    variable._value = storage
+
+
+@contextmanager
+def resized(variable: keras.Variable, storage: Any, shape: Sequence[int | None]) -> Iterator[None]:
+    """Like `replace_storage`, for a while, and with another shape."""
+    with patched(variable, "_value", storage), patched(variable, "_shape", tuple(shape)):
+        yield

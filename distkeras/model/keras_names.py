@@ -29,7 +29,7 @@ PRIVATE_NAMES = {
     "_get_variable_index _iterations _learning_rate _tracker _trainable_variables _trainable_variables_indices "
     "_var_key _variables",
     "keras:Sequential": "_functional",
-    "keras:Variable": "_direct_assign _path _value",
+    "keras:Variable": "_direct_assign _path _shape _value",
     "keras.initializers:RandomNormal": "_init_seed",
     "keras.layers:BatchNormalization": "_moments _reduction_axes",
     "keras.layers:Normalization": "_build_input_shape",

@@ -6,14 +6,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.loading.dataset import Chunk, Share
-from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings import rows as table_rows
+from distkeras.embeddings.ids import LookUp
+from distkeras.embeddings.store import Store
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
@@ -23,6 +25,13 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.stats import Pace, StepLog
 
 R = TypeVar("R", bound=Replica, covariant=True)
+
+
+class Planned(NamedTuple):
+    """Steps that are ready to be taken. With tables that is a single one, and `look_ups` has an entry for each."""
+
+    chunk: Chunk
+    look_ups: Sequence[LookUp] = ()
 
 
 class _Finished(Exception):
@@ -148,24 +157,33 @@ class Worker(ABC, Generic[R]):
         """The worker's own rows for its next steps."""
         return self.training.chunks(batches, self.rank, self.steps_taken)
 
-    def looked_up(self, chunks: Iterable[Chunk]) -> tuple[RowSet, Iterable[Chunk]]:
-        """The row set that training on `chunks` will touch, and the chunks again, since finding it reads them."""
-        if not self.replica.no_rows.tables:
-            return self.replica.no_rows, chunks
-        chunks = list(chunks)
-        rows = self.replica.select(batch for chunk in chunks for batch in chunk.batches())
-        self.lap("data")
-        return rows, chunks
+    def planned(self, chunks: Iterable[Chunk]) -> Iterator[Planned]:
+        """Find the ids that each step will look up."""
+        for chunk in chunks:
+            if not self.replica.tables:
+                yield Planned(chunk)
+                continue
+            for batch in chunk.batches():
+                step = Chunk(batch, np.array([0, len(batch[0])], np.int32), chunk.groups)
+                yield Planned(step, self.replica.look_ups(chunk.groups or [batch], "train_step"))
+
+    def fetch_vectors(self, ids: Sequence[np.ndarray]) -> list[table_rows.Rows]:
+        """The rows of those ids in each table, to validate on. They need no state."""
+        raise NotImplementedError
 
     def train_on(
-        self: Worker[LocalReplica], weights: np.ndarray, chunks: Iterable[Chunk], rows: RowSet
+        self: Worker[LocalReplica], weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[Store] = ()
     ) -> tuple[np.ndarray, np.ndarray, float]:
-        """Step from the gathered weights of `rows`. Returns the new ones, the metrics' state and the mean loss."""
+        """Step from `weights`, and in the tables' `stores`. Returns the new weights, the metrics and the mean loss."""
         states = []
         loss_sum, count = 0.0, 0
-        for chunk in chunks:
+        for chunk, look_ups in planned:
             self.lap("data")
+            places = list(map(Store.see, stores, look_ups))
+            rows = [store.read(each.ids, at) for store, each, at in zip(stores, look_ups, places, strict=True)]
             steps = self.replica.train(weights, chunk, rows)
+            for store, at, stepped in zip(stores, places, rows, strict=True):
+                store.write(at, stepped.values)
             self.lap("compute")
             size = int(chunk.bounds[-1])
             self.count_steps(steps.count, size, steps.loss, steps.metrics)
@@ -193,8 +211,14 @@ class Worker(ABC, Generic[R]):
 
         weights = self.weights if question.trainable is None else question.trainable
         moving = self.replica.moving() if question.moving is None else question.moving
-        metrics = self.replica.evaluate(weights, moving, chunks())
-        return Validated(metrics, self.lap("validation"))
+        if not self.replica.tables:
+            return Validated(self.replica.evaluate(weights, moving, chunks()), self.lap("validation"))
+        states = []
+        for chunk in chunks():
+            look_ups = self.replica.look_ups(list(chunk.batches()), "test_step")
+            rows = self.fetch_vectors([each.ids for each in look_ups])
+            states.append(self.replica.evaluate(weights, moving, [chunk], rows))
+        return Validated(self.replica.tally.merged(states), self.lap("validation"))
 
     def _last_report(self) -> Finished:
         bytes_in, bytes_out = self.traffic()

@@ -17,7 +17,7 @@ from distkeras import backends
 from distkeras.backends.protocols import Collectives, Replica, Replicas, Steps, Team
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings.rows import Rows
 
 
 class Occupant(Protocol):
@@ -97,21 +97,21 @@ class _View:
 
         return call
 
-    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
+    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()) -> np.ndarray:
         self._occupant.validates()
         with self._uncached():
-            return self._shared.given_to(self._occupant).evaluate(weights, moving, chunks)
+            return self._shared.given_to(self._occupant).evaluate(weights, moving, chunks, rows)
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         with self._uncached():
             steps = self._shared.given_to(self._occupant).train(weights, chunk, rows)
         self._occupant.spend(steps.count)
         return steps
 
-    def step(self, groups: Sequence[Batch], peers: Collectives) -> tuple[np.ndarray, float]:
+    def step(self, groups: Sequence[Batch], peers: Collectives, rows: Sequence[Rows] = ()) -> tuple[np.ndarray, float]:
         if groups:
             self._occupant.spend(sum(len(group[0]) for group in groups) / self._batch_size)
-        return self._shared.given_to(self._occupant).step(groups, peers, self._waiting)
+        return self._shared.given_to(self._occupant).step(groups, peers, rows, self._waiting)
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

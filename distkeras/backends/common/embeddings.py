@@ -1,75 +1,144 @@
-"""How the weights go into a compiled call, and come out: gathered, with the ids of the tables' rows."""
+"""Gives a model's tables the rows of one compiled call, so that Keras's own step and optimizer run on just those."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.engine import Engine, Spec, as_rows, shaped
+from distkeras.arrays import aligned_zeros
+from distkeras.backends.common.engine import Engine, Spec
+from distkeras.backends.common.look_ups import LookUps, ids_as_read
 from distkeras.data.binding import Batch, Binding
-from distkeras.embeddings.eligibility import embedding_layers
-from distkeras.embeddings.rows import RowSet, no_rows
-from distkeras.errors import DataError
-from distkeras.model.layout import ModelLayout
+from distkeras.embeddings.rows import Rows
+from distkeras.model import internals
+from distkeras.protocol.tables import TableSpec
+
+_USUAL_ROWS = 4  # times the rows of a batch: with one id a row, what a worker looks up and what it owns fit in that
 
 
-class GatheredWeights:
-    """A table's variable holds whatever was last loaded into each row. A step reads only rows that its call loads."""
+@dataclass
+class BoundTable:
+    """A table's layer, and the tensors that find its rows while a call is traced or runs.
 
-    def __init__(self, engine: Engine, layout: ModelLayout, binding: Binding) -> None:
-        self._engine, self._layout = engine, layout.trainable
-        self.nothing = no_rows(layout.trainable, layout.parts.tables)
-        self.tables = [layout.trainable.variables[place] for place in layout.parts.tables]
-        self.specs: list[Spec] = [((None if self.tables else self._layout.size,), self._layout.dtype)]
-        self.specs += [((None,), "int64")] * len(self.tables)
-        if self.tables:
-            layers = embedding_layers(layout)
-            self._layers = [layers[place] for place in layout.parts.tables]
-            self._rows = engine.row_wise(layout, self._layers, binding)
+    The variables have a *slot* for each of the call's rows, and after those a spare one, for the ids that have no row.
+    """
 
-    def select(self, batches: Iterable[Batch]) -> RowSet:
-        if not self.tables or not (found := list(map(self._rows.ids_of, batches))):
-            return self.nothing
-        ids = list(map(np.concatenate, zip(*found, strict=True)))
-        for layer, own in zip(self._layers, ids, strict=True):
-            if len(outside := own[(own < 0) | (own >= layer.input_dim)]):
-                given = outside[0] - layer.input_dim if outside[0] < 0 else outside[0]  # undo counting from the end
-                raise DataError(
-                    f"Layer {layer.name!r} is given the id {given}, but has {layer.input_dim} rows. "
-                    "Raise its `input_dim`, or map the ids into that range."
-                )
-        return self.nothing.with_ids(ids)
+    spec: TableSpec
+    layer: keras.Layer
+    variables: Sequence[keras.Variable]  # its weight, and then the optimizer's state as `RowFormat.state` orders it
+    key_dtype: str
+    keys: Any = None  # the ids as the layer is given them, ascending, and then at least one that stands for no id
+    slots: Any = None  # of each key
 
-    def load(self, weights: Any, *ids: Any) -> None:
+    @property
+    def spare(self) -> Any:
+        return self.slots[-1]
+
+
+class BoundTables:
+    """Changes the layers of those tables for good. `states` has each one's optimizer state, if it is to be trained."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        model: keras.Model,
+        specs: Sequence[TableSpec],
+        binding: Binding,
+        states: Sequence[Sequence[keras.Variable]] | None = None,
+    ) -> None:
+        self._resizer, self.tables = engine.resizer, list[BoundTable]()
+        if not specs:
+            return
+        self.look_ups, layers = LookUps(engine, model, specs, binding), internals.all_layers(model)
+        keys = self.look_ups.coded([], [Rows.empty(spec.format).ids for spec in specs])[1]
+        for spec, own, state in zip(specs, keys, states or [()] * len(specs), strict=True):
+            layer, key_dtype = layers[spec.layer], "string" if own.dtype == object else self._resizer.key_dtype()
+            self.tables.append(table := BoundTable(spec, layer, [layer.embeddings, *state], key_dtype))
+            for variable in table.variables:
+                self._resizer.prepare(model, variable)
+            look_up = partial(self._look_up, table)
+            vars(layer)["call"] = engine.uncompiled(look_up) if model.jit_compile else look_up
+
+    @property
+    def specs(self) -> list[Spec]:
+        """Those of the `arguments` of a call that only reads the rows."""
+        return self._specs(trains=False)
+
+    @property
+    def training_specs(self) -> list[Spec]:
+        return self._specs(trains=True)
+
+    def no_rows(self) -> list[Rows]:
+        return [Rows.empty(table.spec.format) for table in self.tables]
+
+    def arguments(
+        self, batches: Sequence[Batch], rows: Sequence[Rows], *, trains: bool = False, batch_rows: int = 0
+    ) -> tuple[Sequence[Batch], list[np.ndarray]]:
+        """The batches as the backend takes them, and the arguments for `holding`.
+
+        `batch_rows` helps to keep the shapes of the arguments the same from call to call.
+        """
         if not self.tables:
-            return self._engine.load(self._layout, weights)
-        start, rows = 0, self._rows_of(ids)
-        for variable, span in zip(self._layout.variables, self._layout.spans, strict=True):
-            if (own := rows.get(id(variable))) is None:
-                stop = start + span.stop - span.start
-                self._engine.assign(variable, shaped(weights[start:stop], variable))
-            else:
-                stop = start + ops.size(own) * variable.shape[1]
-                self._rows.write(variable, own, as_rows(weights[start:stop], variable))
-            start = stop
+            return batches, []
+        usual = _USUAL_ROWS * (batch_rows or sum(len(batch[0]) for batch in batches))
+        (batches, ids), arguments = self.look_ups.coded(batches, [each.ids for each in rows]), []
+        for table, own, given in zip(self.tables, ids, rows, strict=True):
+            count, order = len(own), np.argsort(own, kind="stable")
+            room, arrays = self._resizer.room(count + 1, usual), len(table.variables) if trains else 1
+            is_text = table.key_dtype == "string"
+            keys = np.full(room, b"", object) if is_text else np.full(room, np.iinfo(table.key_dtype).max, table.key_dtype)
+            slots = np.full(room, count, np.int32)
+            keys[:count], slots[:count] = own[order], np.where(given.made[order], order, count)
+            values = aligned_zeros(room * arrays * table.spec.format.width, np.dtype(table.spec.format.dtype))
+            values = values.reshape(room, arrays, -1)
+            values[:count] = given.values[:, :arrays]
+            arguments += [keys, slots, values]
+        return batches, arguments
 
-    def read_rows(self, ids: Sequence[Any]) -> list[Any]:
-        """Inside a compiled function: those rows of each table."""
-        return [self._rows.read(table, own) for table, own in zip(self.tables, ids, strict=True)]
+    @contextmanager
+    def holding(self, arguments: Sequence[Any]) -> Iterator[None]:
+        """Inside a compiled function: the layers, and their optimizer's state if that is given, hold those rows."""
+        with ExitStack() as stack:
+            for number, table in enumerate(self.tables):
+                table.keys, table.slots, values = arguments[3 * number : 3 * number + 3]
+                for array, variable in enumerate(table.variables[: values.shape[1]]):
+                    rows = ops.cast(values[:, array], variable.dtype)
+                    storage = self._resizer.storage(table.layer, variable, rows)
+                    stack.enter_context(internals.resized(variable, storage, rows.shape))
+            yield
 
-    def write_rows(self, ids: Sequence[Any], rows: Sequence[Any]) -> None:
-        for table, own, values in zip(self.tables, ids, rows, strict=True):
-            self._rows.write(table, own, values)
+    def stepped(self) -> list[Any]:
+        """Inside `holding`: the values of each table as they are now. See `keep`."""
+        return [ops.stack([each.value for each in table.variables], 1) for table in self.tables]
 
-    def dump(self, ids: Sequence[Any]) -> Any:
-        if not self.tables:
-            return self._engine.join(self._layout)
-        rows, variables = self._rows_of(ids), self._layout.variables
-        parts = [self._rows.read(each, rows[id(each)]) if id(each) in rows else each.value for each in variables]
-        return self._engine.join(self._layout, parts)
+    def keep(self, rows: Sequence[Rows], stepped: Sequence[np.ndarray]) -> None:
+        """Write what a call has returned of `stepped` into the rows that it was given."""
+        for given, values in zip(rows, stepped, strict=True):
+            given.values[:, : values.shape[1]] = values[: len(given)]
 
-    def _rows_of(self, ids: Sequence[Any]) -> dict[int, Any]:
-        return dict(zip(map(id, self.tables), ids, strict=True))
+    def _specs(self, *, trains: bool) -> list[Spec]:
+        specs: list[Spec] = []
+        for table in self.tables:
+            form, arrays = table.spec.format, len(table.variables) if trains else 1
+            specs += [((None,), table.key_dtype), ((None,), "int32"), ((None, arrays, form.width), form.dtype)]
+        return specs
+
+    def _look_up(self, table: BoundTable, inputs: Any) -> Any:
+        if hasattr(inputs, "flat_values"):  # one of TensorFlow's ragged tensors
+            return inputs.with_flat_values(self._look_up(table, inputs.flat_values))
+        ids = ids_as_read(table.layer, inputs)
+        flat = ops.reshape(ids if table.key_dtype == "string" else ops.cast(ids, table.key_dtype), [-1])
+        places = self._resizer.search(table.keys, flat)
+        slots = ops.where(self._resizer.take(table.keys, places) == flat, self._resizer.take(table.slots, places), table.spare)
+        slots = ops.reshape(slots, ops.shape(ids))
+        rows = self._resizer.take(table.layer.embeddings.value, slots)
+        if table.spec.size is None:  # the spare slot must get no gradient, which would count in a norm
+            rows = ops.where(ops.expand_dims(slots != table.spare, -1), rows, ops.zeros((), rows.dtype))
+        return ops.cast(rows, table.layer.compute_dtype)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distkeras.backends.common.engine import Engine, Spec
-from distkeras.backends.common.replica import BaseReplica
+from distkeras.backends.common.engine import Engine
+from distkeras.backends.common.replica import BaseReplica, FlatWeights
 from distkeras.data.binding import Binding
 from distkeras.data.loading.dataset import Chunk
 from distkeras.model.step import StepParts
@@ -20,12 +20,11 @@ class EvaluatingReplica(BaseReplica):
 
     def __init__(self, engine: Engine, model: Any, parts: StepParts, binding: Binding) -> None:
         super().__init__(engine, model, parts, binding)
-        self._weights: Any = _InPlace()
+        self._weights = FlatWeights(engine)
 
     def metrics_of(self, chunks: Iterable[Chunk]) -> np.ndarray:
         """The state of the metrics on these rows."""
-        pieces = (piece for chunk in chunks for _, piece in self.engine.pieces(self.model, chunk))
-        return self.tally.merged([self._metric_state(self._evaluate(*piece)[0]) for piece in pieces])
+        return self.tally.merged([state for chunk in chunks for state in self._evaluated([], chunk, ())])
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -35,12 +34,3 @@ class EvaluatingReplica(BaseReplica):
             yield
         finally:
             self.layout.write(before)
-
-
-class _InPlace:
-    """Stands for `GatheredWeights` where there are none to load."""
-
-    specs: tuple[Spec, ...] = ()
-
-    def load(self) -> None:
-        pass

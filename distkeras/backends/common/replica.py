@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,15 +13,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.embeddings import GatheredWeights
-from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
+from distkeras.backends.common.embeddings import BoundTables
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
 from distkeras.backends.common.metric_updates import UpdateRecorder
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
 from distkeras.data.partitioning import derive_seed
 from distkeras.embeddings.eligibility import embedding_layers
-from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings.ids import LookUp
+from distkeras.embeddings.rows import Rows
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
@@ -29,6 +31,28 @@ from distkeras.model.optimizers import traits
 from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct, is_seed
+
+
+@dataclass(frozen=True)
+class FlatWeights:
+    """How the weights go into a compiled call and come out. With no `layout`, they stay in the model instead."""
+
+    engine: Engine
+    layout: FlatLayout | None = None
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [((self.layout.size,), self.layout.dtype)] if self.layout else []
+
+    def loaded(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Inside a compiled function: load the weights from the first of its arguments. Returns the others."""
+        if self.layout:
+            self.engine.load(self.layout, arguments[0])
+        return arguments[len(self.specs) :]
+
+    def dump(self) -> Any:
+        assert self.layout is not None
+        return self.engine.join(self.layout)
 
 
 class BaseReplica:
@@ -53,16 +77,16 @@ class BaseReplica:
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
-        self._weights = GatheredWeights(engine, self.layout, binding)
-        self.no_rows = self._weights.nothing
+        self._weights = FlatWeights(engine, self.layout.trainable.without_tables())
+        self.tables, self._bound = parts.tables, BoundTables(engine, model, parts.tables, binding, self._row_states())
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
     def variables(self) -> list[Any]:
         return distinct([*self._own, *self._optimizer_variables()])
 
-    def select(self, batches: Iterable[Batch]) -> RowSet:
-        return self._weights.select(batches)
+    def look_ups(self, batches: Sequence[Batch], method: str) -> list[LookUp]:
+        return self._bound.look_ups.of(batches, method) if self.tables else []
 
     def own_values(self) -> list[np.ndarray]:
         return list(map(as_array, self._own))
@@ -109,14 +133,12 @@ class BaseReplica:
             if key.rpartition(":")[2].startswith("iteration#"):
                 variable.assign(max(int(variable.numpy()) + steps, 0))
 
-    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk]) -> np.ndarray:
-        own, states = self.moving(), []
+    def evaluate(
+        self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()
+    ) -> np.ndarray:
+        own = self.moving()
         self.set_moving(moving)
-        loaded, others = [weights, *self.no_rows.everything().ids], [self.no_rows.take(weights), *self.no_rows.ids]
-        for chunk in chunks:
-            for _, piece in self.engine.pieces(self.model, chunk):
-                states.append(self._metric_state(self._evaluate(*loaded, *piece)[0]))
-                loaded = others  # the tables stay
+        states = [state for chunk in chunks for state in self._evaluated([weights], chunk, rows)]
         self.set_moving(own)
         return self.tally.merged(states)
 
@@ -126,13 +148,31 @@ class BaseReplica:
         batch = [array.take(range(rows), 0, mode="wrap") for array in self.layout.parts.example]
         chunk = Chunk(batch, np.array([0, rows], np.int32))
         if validates:
-            self.evaluate(weights, self.moving(), [chunk])
+            self.evaluate(weights, self.moving(), [chunk], self._bound.no_rows())
         self._try_step(weights, chunk)
         self.set_own_values(own)
         self.set_optimizer_state(state)
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
         """Take a training step to warm up, if that can be done without the other workers."""
+
+    def _row_states(self) -> list[list[keras.Variable]]:
+        """Build the optimizers that step a table, and return each table's variables in them."""
+        tables = {id(layer.embeddings) for layer in self.layout.table_layers}
+        for optimizer, variables in self.layout.parts.optimizers:
+            if not optimizer.built and tables & set(map(id, variables)):
+                optimizer.build(variables)
+        states = map(self.layout.row_state, self.layout.table_layers)
+        return [
+            [state[name] for name in spec.format.state] if state else []
+            for spec, state in zip(self.layout.parts.tables, states, strict=True)
+        ]
+
+    def _evaluated(self, weights: Sequence[np.ndarray], chunk: Chunk, rows: Sequence[Rows]) -> Iterator[np.ndarray]:
+        """Yield the state of the metrics after each compiled call on a part of the chunk."""
+        [arrays], tables = self._bound.arguments([chunk.arrays], rows)
+        for _, piece in self.engine.pieces(self.model, replace(chunk, arrays=arrays)):
+            yield self._metric_state(self._evaluate(*weights, *tables, *piece)[0])
 
     @cached_property
     def _evaluate(self) -> Compiled:
@@ -154,12 +194,13 @@ class BaseReplica:
         step = self.engine.jitted(plain) if self.model.jit_compile else plain
 
         def loop(*arguments: Any) -> list[Any]:
-            ids, piece = self._begin(arguments)
-            count, loss = self.engine.loop(step, piece, touched, stops=training)
+            self._reset_metrics()
+            with self._holding(self._weights.loaded(arguments)) as piece:
+                count, loss = self.engine.loop(step, piece, touched, stops=training)
             metrics = self.engine.join(self._metrics)
-            return [self._weights.dump(ids), metrics, loss, count] if training else [metrics]
+            return [self._weights.dump(), metrics, loss, count] if training else [metrics]
 
-        specs = [*self._weights.specs, ((None,), "int32"), *self._batch_specs]
+        specs = [*self._weights.specs, *self._bound.specs, ((None,), "int32"), *self._batch_specs]
         return self.engine.compiled(loop, specs, touched, xla=False, eager=self.is_eager)
 
     def _step(self, method: str, *batch: Any) -> Any:
@@ -197,10 +238,12 @@ class BaseReplica:
             return nullcontext()
         return patched(model, "get_metrics_result", lambda: {"loss": tracker.result()})
 
-    def _begin(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """Begin a compiled call: reset the metrics, and `_load` the weights."""
-        self._reset_metrics()
-        return self._load(arguments)
+    @contextmanager
+    def _holding(self, arguments: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Inside a compiled function: the tables hold the rows of the first arguments. Yields the others."""
+        count = len(self._bound.specs)
+        with self._bound.holding(arguments[:count]):
+            yield arguments[count:]
 
     def _reset_metrics(self) -> None:
         """Inside a compiled function: put the metrics in the state of no rows."""
@@ -218,15 +261,6 @@ class BaseReplica:
         values = values.astype(np.float64, copy=False)
         return self._updates.appended_to(values) if counts_records else values
 
-    def _load(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """Load the first arguments, which are gathered weights and their ids. Returns the ids, and the others."""
-        count = len(self._weights.specs)
-        self._weights.load(*arguments[:count])
-        return arguments[1:count], arguments[count:]
-
-    def _first_weights(self) -> list[np.ndarray]:
-        return [self.no_rows.take(self.layout.trainable.read()), *self.no_rows.ids]
-
     def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
         """Convert what a compiled call has returned."""
         weights = weights.astype(self.layout.trainable.dtype, copy=False)
@@ -239,13 +273,21 @@ class LoopingReplica(BaseReplica):
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         super().__init__(engine, model, parts, binding)
         parts.build_optimizers()
-        self._train = self._loop("train_step", training=True)
-        engine.warm_up(self._train, self._first_weights(), binding)  # before the clock starts
+        if self.tables:
+            self._train = self._step_on_rows()
+        else:
+            self._train = self._loop("train_step", training=True)
+            engine.warm_up(self._train, [self.layout.trainable.read()], binding)  # before the clock starts
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+        if self.tables:
+            [batch], tables = self._bound.arguments([chunk.arrays], rows, trains=True)
+            weights, metrics, loss, *stepped = self._train(weights, *tables, *batch)
+            self._bound.keep(rows, stepped)
+            return self._steps(weights, metrics, loss, 1)
         done: list[tuple[Steps, float]] = []
         for count, piece in self.engine.pieces(self.model, chunk):
-            steps = self._steps(*self._train(weights, *rows.ids, *piece))
+            steps = self._steps(*self._train(weights, *piece))
             done.append((steps, count / int(chunk.bounds[-1])))
             weights = steps.weights
             if not math.isfinite(steps.loss):
@@ -255,8 +297,19 @@ class LoopingReplica(BaseReplica):
         return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
-        rows = self.select([chunk.arrays])
-        self.train(rows.take(weights), chunk, rows)
+        self.train(weights, chunk, self._bound.no_rows())
+
+    def _step_on_rows(self) -> Compiled:
+        """Compile a single step. In a loop, an optimizer would also move the rows of the other steps."""
+
+        def step(*arguments: Any) -> list[Any]:
+            self._reset_metrics()
+            with self._holding(self._weights.loaded(arguments)) as batch:
+                loss = self._step("train_step", *batch)
+                return [self._weights.dump(), self.engine.join(self._metrics), loss, *self._bound.stepped()]
+
+        specs = [*self._weights.specs, *self._bound.training_specs, *self._batch_specs]
+        return self.engine.compiled(step, specs, self._touched(applies=True), xla=False, eager=self.is_eager)
 
 
 def refuse_write(weight: keras.Variable) -> None:

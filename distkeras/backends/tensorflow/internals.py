@@ -148,3 +148,8 @@ def track_again(thing: Any) -> None:
     for name in vars(thing).pop(_TRACKED, ()):
         if name in vars(thing):
             vars(thing)[name] = data_structures.sticky_attribute_assignment(thing, name, vars(thing)[name])
+
+
+def give_identity(old: tf.Variable, new: tf.Variable) -> None:
+    """Have Keras's optimizers, which know a variable by this name, take the new one for the old."""
+    new._unique_id = old._unique_id

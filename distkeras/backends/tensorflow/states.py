@@ -30,7 +30,7 @@ class Swap:
         handles = []
         for variable in self._variables:
             with tf.device(variable.device):
-                handles.append(tf.Variable(variable.read_value(), trainable=False).handle)
+                handles.append(tf.Variable(variable.read_value(), trainable=False, shape=variable.shape).handle)
             set_owner(handles[-1], variable)
         return handles
 

@@ -13,14 +13,14 @@ import numpy as np
 from keras import ops
 
 from distkeras.backends.common.engine import Compiled, Engine, Spec, as_rows
-from distkeras.backends.common.replica import BaseReplica, LoopingReplica
+from distkeras.backends.common.replica import BaseReplica, FlatWeights, LoopingReplica
 from distkeras.backends.common.split.losses import LossTerms
 from distkeras.backends.common.split.optimizers import in_pieces
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.gradients import folded
-from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings.rows import Rows
 from distkeras.model import internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.layout import FlatLayout
@@ -41,6 +41,7 @@ class PartialStep(BaseReplica):
         super().__init__(engine, model, parts, binding)
         self.split = parts.split or Split()
         self._terms, self._scales_first = LossTerms(model, self.split, self._wide), not overrides(model, "train_step")
+        self._own_weights = FlatWeights(engine)  # how they go into a training step
         self._kinds: Kinds = ()  # of the last gradient that was traced
         self._appliers: dict[Kinds, Compiled] = {}
         powers, spans = self.split.metric_powers, self.layout.metrics.spans
@@ -87,14 +88,14 @@ class PartialStep(BaseReplica):
         with internals.as_global_generator(self._generator):
             return self._terms.divisors(self.engine.nested(self.binding, batch))
 
-    # A subclass whose weights go into each call and come out again overrides these three.
     def _weight_specs(self) -> list[Spec]:
-        return []
+        """Those of the first arguments of each call: the weights, unless they stay in the model, and the tables."""
+        return [*self._own_weights.specs, *self._bound.training_specs]
 
-    def _take_weights(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        return (), arguments
+    def _take_weights(self, arguments: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
+        return self._holding(self._own_weights.loaded(arguments))
 
-    def _apply(self, ids: Sequence[Any], gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> list[Any]:
         """Inside a compiled function: apply the sum of the groups' gradients."""
         raise NotImplementedError
 
@@ -105,9 +106,9 @@ class PartialStep(BaseReplica):
         combined: int,
         total: Callable[[np.ndarray], np.ndarray],
     ) -> tuple[list[np.ndarray], np.ndarray, float]:
-        """Step on groups that are part of `combined` rows. Returns what `_apply` does, the metrics' state and the loss.
+        """Step on groups that are part of `combined` rows. `total` adds the losses' divisors up over all who have some.
 
-        `total` adds the losses' divisors up over all who have some of those rows.
+        Returns what `_apply` does followed by the tables' values, the metrics' state, and the loss.
         """
         totals = np.zeros(0)
         if self.split.measures:
@@ -129,7 +130,8 @@ class PartialStep(BaseReplica):
     @cached_property
     def _measure(self) -> Compiled:
         def measure(*arguments: Any) -> list[Any]:
-            return [self._divisors_of(*self._take_weights(arguments)[1])]
+            with self._take_weights(arguments) as batch:
+                return [self._divisors_of(*batch)]
 
         specs = [*self._weight_specs(), *self._batch_specs]
         return self.engine.compiled(measure, specs, self._touched(applies=False), xla=False, eager=self.is_eager)
@@ -137,9 +139,9 @@ class PartialStep(BaseReplica):
     @cached_property
     def _gradient(self) -> Compiled:
         def gradient(*arguments: Any) -> list[Any]:
-            scales, *batch = self._take_weights(arguments)[1]
-            self._reset_metrics()
-            loss, gradients = self._gradients(scales[0], scales[1:], *batch)
+            with self._take_weights(arguments) as (scales, *batch):
+                self._reset_metrics()
+                loss, gradients = self._gradients(scales[0], scales[1:], *batch)
             factor, flat = self._factor(0, scales[0]), []
             self._kinds = _kinds_of(gradients)
             for found, variable in zip(gradients, self.layout.parts.optimizers[0][1], strict=True):
@@ -181,11 +183,12 @@ class PartialStep(BaseReplica):
         def shaped(gradient: Any, variable: Any) -> Any:
             if isinstance(gradient, list):
                 return [(ids, as_rows(rows, variable)) for ids, rows in gradient]
-            return gradient if gradient is None else ops.cast(ops.reshape(gradient, variable.shape), variable.dtype)
+            shape = [-1 if length is None else length for length in variable.shape]
+            return gradient if gradient is None else ops.cast(ops.reshape(gradient, shape), variable.dtype)
 
         def apply(*arguments: Any) -> list[Any]:
-            ids, flat = self._take_weights(arguments)
-            return self._apply(ids, list(map(shaped, self._unpacked(flat, kinds), known)))
+            with self._take_weights(arguments) as flat:
+                return [*self._apply(list(map(shaped, self._unpacked(flat, kinds), known))), *self._bound.stepped()]
 
         if kinds not in self._appliers:
             specs = self._weight_specs()
@@ -199,23 +202,22 @@ class PartialStep(BaseReplica):
 class GroupingReplica(PartialStep, LoopingReplica):
     """Implements `protocols.LocalReplica` for a model whose rows run by shape."""
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: RowSet) -> Steps:
+    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
+        super().__init__(engine, model, parts, binding)
+        self._own_weights = self._weights
+
+    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         if not chunk.groups:
             return super().train(weights, chunk, rows)
-        combined = int(chunk.bounds[-1])
-        [stepped], metrics, loss = self._step_by_shape([weights, *rows.ids], chunk.groups, combined, lambda own: own)
-        return Steps(stepped.astype(weights.dtype, copy=False), metrics, loss, 1)
+        combined, (groups, tables) = int(chunk.bounds[-1]), self._bound.arguments(chunk.groups, rows, trains=True)
+        [new, *stepped], metrics, loss = self._step_by_shape([weights, *tables], groups, combined, lambda own: own)
+        self._bound.keep(rows, stepped)
+        return Steps(new.astype(weights.dtype, copy=False), metrics, loss, 1)
 
-    def _weight_specs(self) -> list[Spec]:
-        return list(self._weights.specs)
-
-    def _take_weights(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self._load(arguments)
-
-    def _apply(self, ids: Sequence[Any], gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> list[Any]:
         [(optimizer, known)] = self.layout.parts.optimizers
         for number, (gradient, variable) in enumerate(zip(gradients, known, strict=True)):
             if isinstance(gradient, list):
                 gradients[number] = self.engine.sparse(variable, *map(ops.concatenate, zip(*gradient, strict=True)))
         self.engine.apply(optimizer, gradients, known)
-        return [self._weights.dump(ids)]
+        return [self._weights.dump()]

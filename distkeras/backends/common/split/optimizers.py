@@ -14,10 +14,11 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import aligned_zeros, slices
+from distkeras.backends.common.embeddings import BoundTable
 from distkeras.backends.common.engine import Engine, Spec, as_rows, unflattened
 from distkeras.backends.common.split.host import Host
-from distkeras.backends.protocols import Collectives, Team
-from distkeras.embeddings.rows import SparseGradient
+from distkeras.backends.protocols import Collectives, SparseGradient, Team
+from distkeras.embeddings.gradients import folded
 from distkeras.errors import ModelError
 from distkeras.model.inspection import patched
 from distkeras.model.layout import FlatLayout, ModelLayout, read_variables, write_variables
@@ -39,7 +40,8 @@ class Context:
     split: Split
     team: Team
     may_differ: bool  # whether a weight may have a gradient on one worker, and none on another
-    owned: Sequence[Any]  # the tables whose rows have owners
+    tables: Sequence[BoundTable]
+    owns_rows: bool  # see `SplitReplica`
 
     def kinds(self, site: str, gradients: Sequence[Any]) -> tuple[str | None, list[int]]:
         """The kind of each combined gradient, and the site at which the workers have yet to meet."""
@@ -59,6 +61,7 @@ class WholeExchange:
         self._context, self._index = context, index
         self._optimizer, self._variables = context.layout.parts.optimizers[index]
         self._places = {id(variable): place for place, variable in enumerate(context.layout.writable)}
+        self._tables = {id(table.layer.embeddings): number for number, table in enumerate(context.tables)}
         if not self._optimizer.built:
             self._optimizer.build(self._variables)
 
@@ -70,9 +73,9 @@ class WholeExchange:
         engine, places = self._context.engine, [self._places.get(id(variable), -1) for variable in variables]
         gradients = in_pieces(engine, gradients)
         site, kinds = self._context.kinds(f"optimizer {self._index} {places}", gradients)
-        dense = [i for i, kind in enumerate(kinds) if kind == _DENSE]
+        dense = [i for i, kind in enumerate(kinds) if kind == _DENSE and id(variables[i]) not in self._tables]
         scales = [i for i in dense if getattr(variables[i], "overwrite_with_gradient", False)]  # of float8 layers
-        summed, sparse = [i for i in dense if i not in scales], [i for i, kind in enumerate(kinds) if kind == _SPARSE]
+        summed, sparse = [i for i in dense if i not in scales], [i for i, kind in enumerate(kinds) if kind and i not in dense]
         layouts = [FlatLayout([variables[i] for i in chosen]) for chosen in (summed, scales)]
         flat = [
             engine.join(layout, [_dense(engine, gradients[i], variables[i]) for i in chosen])
@@ -81,28 +84,28 @@ class WholeExchange:
         tensors, specs = [_times(flat[0], factor), flat[1]], [((each.size,), each.dtype) for each in layouts]
         embeddings: list[_Embedding] = []
         for i in sparse:
-            pieces, dtype = (
-                gradients[i] or [(ops.zeros([0], "int64"), ops.zeros([0]))],
-                FlatLayout([variables[i]]).dtype,
-            )
-            for ids, rows in pieces:
-                tensors += [ops.cast(ids, "int64"), _times(ops.cast(ops.reshape(rows, [-1]), dtype), factor)]
-            embeddings.append(self._embedding(variables[i], places[i], len(pieces)))
-            specs += [((None,), "int64"), ((None,), dtype)]
+            variable, table, is_dense = variables[i], self._tables.get(id(variables[i])), kinds[i] == _DENSE
+            dtype = "float64" if variable.dtype == "float64" else "float32"
+            if table is not None:
+                tensors.append(self._context.tables[table].spare)
+            pieces = [(None, _dense(engine, gradients[i], variable))] if is_dense else gradients[i]
+            for ids, rows in pieces or [(ops.zeros([0], "int64"), ops.zeros([0]))]:
+                values = _times(ops.cast(ops.reshape(rows, [-1]), dtype), factor)
+                tensors += [values] if is_dense else [ops.cast(ids, "int64"), values]
+            shared = [(places[i], piece) in self._context.split.shared_look_ups for piece in range(len(pieces or [0]))]
+            embeddings.append(_Embedding(variable.shape[0], math.prod(variable.shape[1:]), shared, table, is_dense))
+            specs += [(tuple(variable.shape), dtype)] if is_dense else [((None,), "int64"), ((None,), dtype)]
         is_only_one = len(variables) == len(self._context.layout.trainable.variables) and not self._index
         exchange = partial(self._exchange, "" if is_only_one else f"{self._index}.{places[0]}:", embeddings)
         arrived, combined = self._context.host.ask(site, exchange, tensors, specs), [None] * len(variables)
         for layout, chosen, values in zip(layouts, (summed, scales), arrived, strict=False):
             for i, part in zip(chosen, unflattened(layout, values), strict=True):
                 combined[i] = part
-        for i, ids, rows in zip(sparse, arrived[2::2], arrived[3::2], strict=True):
-            combined[i] = engine.sparse(variables[i], ids, as_rows(rows, variables[i]))
+        rest = iter(arrived[2:])
+        for i, embedding in zip(sparse, embeddings, strict=True):
+            ids, rows = None if embedding.is_dense else next(rest), as_rows(next(rest), variables[i])
+            combined[i] = rows if ids is None else engine.sparse(variables[i], ids, rows)
         return combined
-
-    def _embedding(self, variable: Any, place: int, pieces: int) -> _Embedding:
-        shared = [(place, piece) in self._context.split.shared_look_ups for piece in range(pieces)]
-        table = next((n for n, each in enumerate(self._context.owned) if each is variable), None)
-        return _Embedding(variable.shape[0], math.prod(variable.shape[1:]), shared, table)
 
     def _exchange(
         self, name: str, embeddings: Sequence[_Embedding], peers: Collectives, *arrays: np.ndarray
@@ -112,33 +115,46 @@ class WholeExchange:
         results.append(peers.merge("max", scales) if len(scales) else scales)
         if not embeddings:
             return results
-        own = [embedding.joined(peers, rest) for embedding in embeddings]
-        small = [i for i, each in enumerate(embeddings) if each.table is None]
+        own, lengths, rooms = zip(*(embedding.joined(peers, rest) for embedding in embeddings), strict=True)
         tables = {i: each.table for i, each in enumerate(embeddings) if each.table is not None}
-        lengths = [embeddings[i].length for i in small]
-        found = peers.embeddings([own[i] for i in small], lengths, moment_of(self._optimizer))
-        found += peers.hand_in(list(tables.values()), [own[i] for i in tables])
-        combined = dict(zip([*small, *tables], found, strict=True))
-        return [*results, *(array.reshape(-1) for i in range(len(own)) for array in combined[i])]
+        owned = tables if self._context.owns_rows else {}
+        others = [i for i in range(len(own)) if i not in owned]
+        found = peers.embeddings([own[i] for i in others], [lengths[i] for i in others], moment_of(self._optimizer))
+        if owned:
+            found += peers.hand_in(list(owned.values()), [own[i] for i in owned])
+        combined = dict(zip([*others, *owned], found, strict=True))
+        for i, embedding in enumerate(embeddings):
+            ids, rows = combined[i]
+            results += [_summed(ids, rows, rooms[i])] if embedding.is_dense else [ids, rows.reshape(-1)]
+        return results
 
 
 @dataclass(frozen=True)
 class _Embedding:
-    """A variable whose gradient is sparse."""
+    """A variable whose gradient travels as indices and rows: a table, or one whose gradient is sparse."""
 
-    length: int
+    length: int  # unless it is a table
     width: int
     shared: Sequence[bool]  # for each piece, whether it is of a look-up that belongs to the batch and not to a row
     table: int | None
+    is_dense: bool  # whether the step has a dense gradient for it, and wants one back
 
-    def joined(self, peers: Collectives, arrays: Iterator[np.ndarray]) -> SparseGradient:
-        """Take the ids and the rows of each piece from `arrays`. Shared ones are added up before any squaring."""
-        pieces = []
+    def joined(self, peers: Collectives, arrays: Iterator[np.ndarray]) -> tuple[SparseGradient, int, int]:
+        """Take its gradient from `arrays`. Shared pieces are added up before any squaring.
+
+        Also returns how many rows it has, and for how many a dense gradient has room.
+        """
+        length, pieces = self.length if self.table is None else int(next(arrays)), []
+        if self.is_dense:
+            rows, count = next(arrays).reshape(-1, self.width), length if peers.rows[peers.rank] else 0
+            return (np.arange(count), rows[:count]), length, len(rows)
         for is_shared in self.shared:
             piece = next(arrays), next(arrays).reshape(-1, self.width)
             pieces.append(peers.shared_look_up(piece) if is_shared else piece)
         ids, rows = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
-        return (ids, rows) if peers.rows[peers.rank] else (ids[:0], rows[:0])
+        if self.table is not None and (is_spare := ids == length).any():
+            ids, rows = ids[~is_spare], rows[~is_spare]
+        return (ids, rows) if peers.rows[peers.rank] else (ids[:0], rows[:0]), length, length
 
 
 class SlicedExchange:
@@ -268,6 +284,13 @@ class SlicedExchange:
         yield lambda _: self.slice.value
         for variable, old in zip(variables, before, strict=True):
             variable.assign(np.where(as_array(mask) > 0, old, as_array(variable)))
+
+
+def _summed(ids: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
+    """The dense form of a sparse gradient."""
+    dense, (ids, sums) = np.zeros((length, rows.shape[1]), rows.dtype), folded(ids, rows, "sum")
+    dense[ids] = sums
+    return dense
 
 
 def _dense(engine: Engine, gradient: Any, variable: Any) -> Any:

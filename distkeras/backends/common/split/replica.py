@@ -11,7 +11,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.arrays import aligned_copy
 from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
 from distkeras.backends.common.replica import refuse_write
 from distkeras.backends.common.split.gathering import Gatherer, fraction_of, host_spec
@@ -21,11 +20,12 @@ from distkeras.backends.common.split.optimizers import Context, SlicedExchange, 
 from distkeras.backends.protocols import Collectives, Team, Waiting
 from distkeras.data.binding import Batch, Binding, Feed
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.rows import RowSet
+from distkeras.embeddings.rows import Rows
 from distkeras.model import internals
 from distkeras.model.gathering import gathering_with
 from distkeras.model.inspection import patched
 from distkeras.model.layout import read_variables, write_variables
+from distkeras.model.optimizers.traits import sees_whole_gradient
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct, dtype_of, name_of
 
@@ -42,37 +42,32 @@ class CollectiveReplica(PartialStep):
         self._host = Host(engine, is_shared=team.is_shared, is_eager=self.is_eager, may_branch=may_branch)
         self._gatherer = Gatherer(engine, self._host, self._factor(0, 1.0) is not None, len(parts.example[0]))
         self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
-        self.owns_rows = bool(parts.tables) and not split.gathers  # or its step would look up rows of other workers
-        context = Context(engine, self._host, layout, split, team, may_differ, self._owned_tables())
+        self.owns_rows = bool(self.tables) and not self._needs_all_rows()
+        context = Context(engine, self._host, layout, split, team, may_differ, self._bound.tables, self.owns_rows)
         reloads = not self._scales_first or any(place < len(layout.trainable.variables) for place in split.merges)
-        sliced = [] if self._rates_differ else sorted(split.sliced)
+        sliced = [] if self._rates_differ else [i for i in sorted(split.sliced) if not layout.optimizers[i].built]
         self._sliced = {index: SlicedExchange(context, index, reloads=reloads, fused=self.fused) for index in sliced}
         self._exchanges = [self._sliced.get(i) or WholeExchange(context, i) for i in range(len(parts.optimizers))]
         self._is_jitted = self.jit_compile and engine.trace is not None and self._scales_first
         self._is_jitted = self._is_jitted and not (self.is_eager or split.waits_for_peers)
         self._written = [(layout.writable[place], how) for place, how in sorted(split.merges.items())]
         needs_one_shape = split.way != "split" or any(feed.pads for feed in binding.feeds)
-        self._aligns = needs_one_shape and not binding.by_shape and any(None in feed.shape for feed in binding.feeds)
+        self.aligns = needs_one_shape and not binding.by_shape and any(None in feed.shape for feed in binding.feeds)
         self.can_be_shared = not (self.is_eager or may_differ)
         if self.can_be_shared and not binding.by_shape:
-            self._host.run(partial(self._run.rehearse, *self._arguments(1.0, 1, None), *parts.example), None)
+            arguments = self._arguments(1.0, 1, parts.example, self._bound.no_rows())
+            self._host.run(partial(self._run.rehearse, *arguments), None)
             self.can_be_shared = self._run.waits_freely
 
     def variables(self) -> list[Any]:
         touched = self._touched(applies=True)
         return distinct([*touched.kept, *self.layout.metrics.variables, *self._loss_variables(), self._fraction])
 
-    def weights(self, rows: RowSet | None = None) -> np.ndarray:
-        if not self.no_rows.tables:
-            return self.layout.trainable.read()
-        rows = rows or self.no_rows.everything()
-        return self._dump(*rows.ids)[0].astype(self.layout.trainable.dtype, copy=False)
+    def weights(self) -> np.ndarray:
+        return self.layout.trainable.read()
 
-    def set_weights(self, rank: int, weights: np.ndarray, rows: RowSet | None = None) -> None:
-        if self.no_rows.tables:  # a backend may take the array for a variable's storage, and step it in place
-            self._fill(aligned_copy(weights), *(rows or self.no_rows.everything()).ids)
-        else:
-            self.layout.trainable.write(weights)
+    def set_weights(self, rank: int, weights: np.ndarray) -> None:
+        self.layout.trainable.write(weights)
         for exchange in self._sliced.values():
             exchange.set_weights(rank, weights)
 
@@ -96,7 +91,7 @@ class CollectiveReplica(PartialStep):
             exchange.set_state(rank, state)
 
     def step(
-        self, groups: Sequence[Batch], peers: Collectives, waiting: Waiting = nullcontext
+        self, groups: Sequence[Batch], peers: Collectives, rows: Sequence[Rows] = (), waiting: Waiting = nullcontext
     ) -> tuple[np.ndarray, float]:
         @contextmanager
         def resuming() -> Iterator[None]:
@@ -109,21 +104,18 @@ class CollectiveReplica(PartialStep):
         # Metrics that the driver replays get the combined batch on every worker, so one records them.
         self.records_metrics = records = bool(groups) if self.binding.by_shape else not peers.rank
         fraction, groups = fraction_of(peers), groups or [self.layout.parts.example]
-        asked = None
-        if self._aligns:
+        combined = sum(peers.rows)
+        if self.aligns:
             with resuming():
                 groups = [self._aligned(groups[0], peers)]
-        if self.owns_rows:
-            wanted = self.select(groups)
-            with resuming():
-                asked = peers.ask_for(wanted)
-        arguments = self._arguments(fraction, sum(peers.rows), asked)
         if self.binding.by_shape:
-            state, loss = self._host.run(partial(self._by_shape, groups, sum(peers.rows), arguments), peers, resuming)
+            stepped, state, loss = self._host.run(partial(self._by_shape, groups, combined, rows), peers, resuming)
         else:
-            values, scalar = self._host.run(partial(self._call, *arguments, *groups[0]), peers, resuming)
+            arguments = self._arguments(fraction, combined, groups[0], rows)
+            values, scalar, *stepped = self._host.run(partial(self._call, *arguments), peers, resuming)
             state, loss = self._metric_state(values, counts_records=records), float(scalar)
             state = self._part_of_metrics(state, fraction) if fraction else state
+        self._bound.keep(rows, stepped)
         self.records_metrics = True  # for validation
         if not fraction:
             return np.concatenate([self.tally.empty(), state[len(self.tally.empty()) :] if records else []]), 0.0
@@ -138,9 +130,10 @@ class CollectiveReplica(PartialStep):
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
         if not self.binding.by_shape:
-            arguments = self._arguments(1 / self._team.workers, int(chunk.bounds[-1]) * self._team.workers, None)
+            workers = self._team.workers
+            arguments = self._arguments(1 / workers, len(chunk.arrays[0]) * workers, chunk.arrays, self._bound.no_rows())
             with suppress(Exception):  # a step that gathers may fail on the empty rows that it gets without peers
-                self._host.run(partial(self._call, *arguments, *chunk.arrays), None)
+                self._host.run(partial(self._call, *arguments), None)
 
     def _aligned(self, batch: Batch, peers: Collectives) -> Batch:
         """Pad the batch to the longest row of the combined batch. Stand-in rows are cut to that."""
@@ -149,13 +142,25 @@ class CollectiveReplica(PartialStep):
         cut = [array[(slice(None), *map(slice, shape))] for array, shape in zip(batch, shapes, strict=True)]
         return list(map(Feed.padded, self.binding.feeds, cut, shapes))
 
-    def _arguments(self, fraction: float, combined: int, asked: Sequence[np.ndarray] | None) -> list[np.ndarray]:
-        """What a step takes before its batch. The second has the length of the combined batch, which JAX must know."""
-        ids = asked or self.no_rows.ids if self.owns_rows else []
-        return [np.array(fraction, self._wide), np.zeros(combined, np.int32), *ids]
+    def _needs_all_rows(self) -> bool:
+        """Whether every worker must hold and step all the rows that the combined batch looks up."""
+        tables = {id(layer.embeddings) for layer in self.layout.table_layers}
+        return (
+            self.split.gathers  # its step may look up other workers' ids
+            or any(id(self.layout.writable[place]) in tables for place, _ in self.split.shared_look_ups)
+            or any(map(sees_whole_gradient, self.layout.optimizers))
+        )
 
-    def _argument_specs(self) -> list[Spec]:
-        return [((), self._wide), ((None,), "int32"), *[((None,), "int64")] * len(self._owned_tables())]
+    def _arguments(self, fraction: float, combined: int, batch: Batch, rows: Sequence[Rows]) -> list[np.ndarray]:
+        """Those of `_run`. The second has the length of the combined batch, which JAX must know."""
+        [batch], tables = self._with_rows([batch], combined, rows)
+        return [np.array(fraction, self._wide), np.zeros(combined, np.int32), *tables, *batch]
+
+    def _with_rows(
+        self, groups: Sequence[Batch], combined: int, rows: Sequence[Rows]
+    ) -> tuple[Sequence[Batch], list[np.ndarray]]:
+        batch_rows = -(-combined // self._team.workers) if self.owns_rows else combined
+        return self._bound.arguments(groups, rows, trains=True, batch_rows=batch_rows)
 
     def _call(self, *arguments: np.ndarray) -> list[np.ndarray]:
         with ExitStack() as stack:
@@ -168,20 +173,19 @@ class CollectiveReplica(PartialStep):
     @cached_property
     def _run(self) -> Compiled:
         def run(fraction: Any, combined: Any, *rest: Any) -> list[Any]:
-            asked, batch = rest[: len(self._owned_tables())], rest[len(self._owned_tables()) :]
             self.engine.assign(self._fraction, fraction)
             self._gatherer.combined = combined.shape[0] or (
                 self.binding.rows and self.binding.rows * self._team.workers
             )
             self._reset_metrics()
-            self._fetch(asked)
-            with self._merging_writes():
+            with self._holding(rest) as batch, self._merging_writes():
                 loss = self._jitted_step(batch) if self._is_jitted else self._open_step(batch)
+                stepped = self._bound.stepped()
             if not self._scales_first:
                 self._host.ask("end", lambda _: [], [], [])
-            return [self.engine.join(self._metrics), loss]
+            return [self.engine.join(self._metrics), loss, *stepped]
 
-        specs = [*self._argument_specs(), *self._batch_specs]
+        specs: list[Spec] = [((), self._wide), ((None,), "int32"), *self._bound.training_specs, *self._batch_specs]
         return self.engine.pausing(run, specs, self._touched(self._fraction, applies=True), eager=self.is_eager)
 
     def _open_step(self, batch: Sequence[Any]) -> Any:
@@ -208,25 +212,21 @@ class CollectiveReplica(PartialStep):
         totals = self._total(self._divisors_of(*batch)) if self.split.measures else ops.zeros([0])
         with self._refusing_late_writes():
             loss, gradients = self.engine.jitted(self._gradients)(self._fraction + 0, totals, *batch)
-        self._apply((), gradients)
+        self._apply(gradients)
         return loss
 
     def _by_shape(
-        self, groups: Sequence[Batch], combined: int, arguments: list[np.ndarray]
-    ) -> tuple[np.ndarray, float]:
-        before = self._begin_groups(*arguments)
-        _, state, loss = self._step_by_shape([], groups, combined, lambda own: self._sum_on_host(own)[0])
+        self, groups: Sequence[Batch], combined: int, rows: Sequence[Rows]
+    ) -> tuple[list[np.ndarray], np.ndarray, float]:
+        before, (groups, tables) = self._begin_groups(), self._with_rows(groups, combined, rows)
+        results = self._step_by_shape(tables, groups, combined, lambda own: self._sum_on_host(own)[0])
         if self._written:
             self._end_groups(*before)
-        return state, loss
+        return results
 
     @cached_property
     def _begin_groups(self) -> Compiled:
-        def begin(_: Any, __: Any, *asked: Any) -> list[Any]:
-            self._fetch(asked)
-            return self._sums_so_far()
-
-        return self.engine.pausing(begin, self._argument_specs(), self._touched(applies=True), eager=self.is_eager)
+        return self.engine.pausing(self._sums_so_far, [], self._touched(applies=True), eager=self.is_eager)
 
     @cached_property
     def _sum_on_host(self) -> Compiled:
@@ -243,7 +243,7 @@ class CollectiveReplica(PartialStep):
         specs = [host_spec(variable) for variable, how in self._written if how == "sum"]
         return self.engine.pausing(end, specs, self._touched(applies=True), eager=self.is_eager)
 
-    def _apply(self, ids: Sequence[Any], gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> list[Any]:
         [(optimizer, known)] = self.layout.parts.optimizers
         with self._exchanges[0].exchanging(None):
             self.engine.apply(optimizer, gradients, known)
@@ -254,15 +254,6 @@ class CollectiveReplica(PartialStep):
             return [peers.merge("sum", array.reshape(-1)).reshape(array.shape)]
 
         return self._host.ask("divisor", total, [own], [(tuple(own.shape), self._wide)])[0]
-
-    def _fetch(self, asked: Sequence[Any]) -> None:
-        """Give other workers the rows that they have asked for, and bring those that this one needs up to date."""
-        if tables := self._owned_tables():
-            specs = [spec for each in tables for spec in (((None,), "int64"), ((None, each.shape[1]), each.dtype))]
-            arrived = self._host.ask(
-                None, lambda peers, *rows: keras.tree.flatten(peers.answer(rows)), self._weights.read_rows(asked), specs
-            )
-            self._weights.write_rows(arrived[::2], arrived[1::2])
 
     @contextmanager
     def _merging_writes(self) -> Iterator[None]:
@@ -304,9 +295,6 @@ class CollectiveReplica(PartialStep):
         with internals.noticing_assignments(watched, refuse_write):
             yield
 
-    def _owned_tables(self) -> list[keras.Variable]:
-        return self._weights.tables if self.owns_rows else []
-
     def _loss_variables(self) -> list[keras.Variable]:
         return internals.loss_tracker(self.model).variables
 
@@ -318,22 +306,6 @@ class CollectiveReplica(PartialStep):
         """The weights last too, if the function `applies` the optimizers."""
         touched, own = super()._touched(*more, applies=applies), [each.slice for each in self._sliced.values()]
         return Touched([*touched.kept, *self.layout.trainable.variables, *own], touched.others) if applies else touched
-
-    @cached_property
-    def _dump(self) -> Compiled:
-        touched = Touched([], self.layout.trainable.variables)
-        return self.engine.compiled(
-            lambda *ids: [self._weights.dump(ids)], self._weights.specs[1:], touched, xla=False, eager=False
-        )
-
-    @cached_property
-    def _fill(self) -> Compiled:
-        def fill(*arguments: Any) -> list[Any]:
-            self._load(arguments)
-            return []
-
-        touched = Touched(self.layout.trainable.variables, [])
-        return self.engine.compiled(fill, self._weights.specs, touched, xla=False, eager=False)
 
 
 def _with_all_rows(update: Callable[..., Any], gatherer: Gatherer, /, *args: Any, **kwargs: Any) -> Any:
