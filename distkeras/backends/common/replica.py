@@ -64,6 +64,7 @@ class BaseReplica:
         self.scaled_rate: ScaledRate | None = None
         if parts.scale:
             embeddings = [self.layout.trainable.variables[place] for place in embedding_layers(self.layout)]
+            embeddings += [layer.embeddings for layer in self.layout.table_layers]
             self.scaled_rate = parts.scale(model, self.layout.optimizers, embeddings)
         self._rates_differ = bool(self.scaled_rate and self.scaled_rate.embeddings_apart)
         self.tally = self.layout.tally

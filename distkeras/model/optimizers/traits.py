@@ -101,6 +101,12 @@ def is_stock_element_wise(optimizer: keras.Optimizer) -> bool:
     return stock_name(optimizer) in _ELEMENT_WISE
 
 
+def sees_whole_gradient(optimizer: keras.Optimizer) -> bool:
+    """Whether one weight's step depends on the others' gradients, through a norm or a check that all are finite."""
+    clips = any(leaf.clipnorm or leaf.global_clipnorm for leaf in leaf_optimizers(optimizer))
+    return clips or hasattr(optimizer, "inner_optimizer")
+
+
 def moment_of(optimizer: keras.Optimizer) -> Moment | None:
     """What it takes of an id's rows in a sparse gradient, beside their sum. None if that is not known."""
     leaf, *others = leaf_optimizers(optimizer)
