@@ -59,6 +59,7 @@ class Segment(Record, frozen=True):
     ids: int
     rows: int  # ids that have a row
     nbytes: int
+    is_finite: bool = True  # whether all its vectors are
 
 
 class StoredTable(Record, frozen=True):
@@ -66,3 +67,4 @@ class StoredTable(Record, frozen=True):
 
     format: RowFormat
     segments: tuple[Segment, ...] = ()
+    first_state: tuple[float, ...] = ()  # see `TableSpec`. It is for the rows of segments that lack that state

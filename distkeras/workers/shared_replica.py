@@ -97,7 +97,9 @@ class _View:
 
         return call
 
-    def evaluate(self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()) -> np.ndarray:
+    def evaluate(
+        self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()
+    ) -> np.ndarray:
         self._occupant.validates()
         with self._uncached():
             return self._shared.given_to(self._occupant).evaluate(weights, moving, chunks, rows)

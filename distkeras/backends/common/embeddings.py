@@ -93,7 +93,9 @@ class BoundTables:
             count, order = len(own), np.argsort(own, kind="stable")
             room, arrays = self._resizer.room(count + 1, usual), len(table.variables) if trains else 1
             is_text = table.key_dtype == "string"
-            keys = np.full(room, b"", object) if is_text else np.full(room, np.iinfo(table.key_dtype).max, table.key_dtype)
+            keys = (
+                np.full(room, b"", object) if is_text else np.full(room, np.iinfo(table.key_dtype).max, table.key_dtype)
+            )
             slots = np.full(room, count, np.int32)
             keys[:count], slots[:count] = own[order], np.where(given.made[order], order, count)
             values = aligned_zeros(room * arrays * table.spec.format.width, np.dtype(table.spec.format.dtype))
@@ -136,7 +138,9 @@ class BoundTables:
         ids = ids_as_read(table.layer, inputs)
         flat = ops.reshape(ids if table.key_dtype == "string" else ops.cast(ids, table.key_dtype), [-1])
         places = self._resizer.search(table.keys, flat)
-        slots = ops.where(self._resizer.take(table.keys, places) == flat, self._resizer.take(table.slots, places), table.spare)
+        slots = ops.where(
+            self._resizer.take(table.keys, places) == flat, self._resizer.take(table.slots, places), table.spare
+        )
         slots = ops.reshape(slots, ops.shape(ids))
         rows = self._resizer.take(table.layer.embeddings.value, slots)
         if table.spec.size is None:  # the spare slot must get no gradient, which would count in a norm

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from distkeras.backends.common.resizing import Resizer
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
@@ -61,6 +62,7 @@ class Gate(Protocol):
 
 
 class Engine(ABC):
+    resizer: Resizer
     wide = "float32"  # the widest float that every device has
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
     # Traces a step without running it, which makes the variables that it needs. None if the backend cannot.

@@ -19,6 +19,7 @@ from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spe
 from distkeras.backends.jax import compiled, internals, pausing
 from distkeras.backends.jax.compiled import holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
+from distkeras.backends.jax.rows import RoundingResizer
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
@@ -45,6 +46,8 @@ _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng
 
 
 class JaxEngine(Engine):
+    resizer = RoundingResizer()
+
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
     ) -> Compiled:

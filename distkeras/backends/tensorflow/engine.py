@@ -28,6 +28,7 @@ from distkeras.backends.protocols import Swap
 from distkeras.backends.tensorflow import compiled, embeddings, states
 from distkeras.backends.tensorflow.fused_adam import fuse
 from distkeras.backends.tensorflow.internals import RANDOM_MODULES, is_inside_xla, seeding_operations
+from distkeras.backends.tensorflow.rows import OpenResizer
 from distkeras.data.binding import Binding
 from distkeras.model import internals
 from distkeras.model.layout import ModelLayout
@@ -37,6 +38,7 @@ _DRAWS = re.compile("uniform|normal|gamma(?!_grad)|multinomial|binomial|poisson"
 
 
 class GraphEngine(Engine):
+    resizer = OpenResizer()
     wide = "float64"
     trace = staticmethod(compiled.trace)
     as_ragged = staticmethod(compiled.as_ragged)

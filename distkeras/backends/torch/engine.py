@@ -20,6 +20,7 @@ from distkeras.backends.common.draws import are_fixed, fixed_like, replacing
 from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.fused_adam import fuse
+from distkeras.backends.torch.rows import ParameterResizer
 from distkeras.data.binding import Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
@@ -37,6 +38,7 @@ _outside: ContextVar[tuple[torch.Tensor, ...]] = ContextVar("outside", default=(
 
 
 class TorchEngine(Engine):
+    resizer = ParameterResizer()
     branches_freely = True
 
     def compiled(

@@ -75,7 +75,10 @@ class WholeExchange:
         site, kinds = self._context.kinds(f"optimizer {self._index} {places}", gradients)
         dense = [i for i, kind in enumerate(kinds) if kind == _DENSE and id(variables[i]) not in self._tables]
         scales = [i for i in dense if getattr(variables[i], "overwrite_with_gradient", False)]  # of float8 layers
-        summed, sparse = [i for i in dense if i not in scales], [i for i, kind in enumerate(kinds) if kind and i not in dense]
+        summed, sparse = (
+            [i for i in dense if i not in scales],
+            [i for i, kind in enumerate(kinds) if kind and i not in dense],
+        )
         layouts = [FlatLayout([variables[i] for i in chosen]) for chosen in (summed, scales)]
         flat = [
             engine.join(layout, [_dense(engine, gradients[i], variables[i]) for i in chosen])

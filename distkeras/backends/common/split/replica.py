@@ -131,7 +131,9 @@ class CollectiveReplica(PartialStep):
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
         if not self.binding.by_shape:
             workers = self._team.workers
-            arguments = self._arguments(1 / workers, len(chunk.arrays[0]) * workers, chunk.arrays, self._bound.no_rows())
+            arguments = self._arguments(
+                1 / workers, len(chunk.arrays[0]) * workers, chunk.arrays, self._bound.no_rows()
+            )
             with suppress(Exception):  # a step that gathers may fail on the empty rows that it gets without peers
                 self._host.run(partial(self._call, *arguments), None)
 
