@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from distkeras.protocol.reports import Answer, FromWorker, Report
 from distkeras.protocol.schedules import FetchedRows, RowFetch
 from distkeras.simulation.scheduler import Scheduler
 from distkeras.simulation.state import Fabric, Moment, Passing, Round
-from distkeras.transport.collectives import Exchange
+from distkeras.transport.collectives import Arrival, Exchange
 from distkeras.transport.queues import Inbox, Interrupted
 from distkeras.work_stealing.row_server import Serve
 
@@ -84,23 +85,34 @@ class SimulatedExchange(Exchange):
         self._generation = self._round = 0
 
     def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        super().connect(endpoints, generation)
         self._generation, self._round = generation, 0
 
     def disconnect(self) -> None:
         pass
 
     def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._begin(parts)()
+
+    def _begin(self, parts: Sequence[np.ndarray]) -> Arrival:
         self._round += 1
         fabric, key = self._fabric, (self._generation, self._round)
         this = fabric.rounds.setdefault(key, Round())
         this.parts[self.rank] = parts
         if len(this.parts) < self.workers:
             this.wakers.append(self._link.wake)
-        else:
-            del fabric.rounds[key]
+            return partial(self._received, this, None)
+        del fabric.rounds[key]
+        return partial(self._received, this, fabric.scheduler.now)
+
+    def _received(self, this: Round, began: float | None) -> list[np.ndarray]:
+        """The last worker to arrive knows when the parts `began` to travel, and ends the round."""
+        fabric = self._fabric
+        if began is not None:
             if self.workers > 1:
-                sent = this.parts[0][0].nbytes * (self.workers - 1)
-                fabric.scheduler.sleep(fabric.cluster.latency + sent / fabric.cluster.bandwidth)
+                sent = max(part.nbytes for parts in this.parts.values() for part in parts) * (self.workers - 1)
+                seconds = fabric.cluster.latency + sent / fabric.cluster.bandwidth
+                fabric.scheduler.sleep(max(seconds - (fabric.scheduler.now - began), 0))
             this.ended = fabric.scheduler.now
             for wake in this.wakers:
                 wake()

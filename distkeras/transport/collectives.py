@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ _EVERYONE = -1  # as the receiver
 _ROUND = 2**19  # values of a slice that travel at once, so that buffers stay small however large the model is
 
 Merge = Callable[[list[np.ndarray]], np.ndarray]  # element by element, from each worker's values to one
+Arrival = Callable[[], list[np.ndarray]]  # waits for a round's end, and returns what each worker gave to this one
 
 
 def rounds(length: int) -> list[slice]:
@@ -40,16 +41,21 @@ class Exchange(ABC):
     def __init__(self, rank: int, workers: int) -> None:
         self.rank, self.workers = rank, workers
         self.bytes_in = self.bytes_out = 0
+        self._posted: Arrival | None = None
 
-    @abstractmethod
     def connect(self, endpoints: Sequence[str], generation: int) -> None:
         """Begin anew. What was sent in an earlier generation is ignored."""
+        self._posted = None
 
     @abstractmethod
     def disconnect(self) -> None: ...
 
     @abstractmethod
     def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+    def _begin(self, parts: Sequence[np.ndarray]) -> Arrival:
+        """Begin a round. An exchange that can send in the background does so here."""
+        return partial(self._all_to_all, parts)
 
     def reduce_scatter(self, vector: np.ndarray, merge: Merge | None = None) -> np.ndarray:
         """Send each slice to its owner. Returns this worker's, merged, and padded with zeros to the longest.
@@ -82,7 +88,25 @@ class Exchange(ABC):
 
     def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Give `parts[i]` to worker `i`, and return what each worker gave to this one, until the next call."""
-        received = self._all_to_all(parts)
+        self._end_posted()
+        return self._counted(parts, self._all_to_all(parts))
+
+    def post(self, parts: Sequence[np.ndarray]) -> Arrival:
+        """Like `all_to_all`, but the parts travel while the caller works. What arrives is the caller's to keep.
+
+        No two rounds are ever under way: the next one first waits for the end of this one.
+        """
+        self._end_posted()
+        arrival = self._begin(parts)
+        self._posted = posted = cache(lambda: [part.copy() for part in self._counted(parts, arrival())])
+        return posted
+
+    def _end_posted(self) -> None:
+        if posted := self._posted:
+            self._posted = None
+            posted()
+
+    def _counted(self, parts: Sequence[np.ndarray], received: list[np.ndarray]) -> list[np.ndarray]:
         own = parts[self.rank].nbytes
         self.bytes_out += sum(part.nbytes for part in parts) - own
         self.bytes_in += sum(part.nbytes for part in received) - own
@@ -119,6 +143,7 @@ class SocketExchange(Exchange):
         self.endpoint = f"tcp://{advertised}:{port} {self._sealer.name.hex()} {self._neighbourhood.address}"
 
     def connect(self, endpoints: Sequence[str], generation: int) -> None:
+        super().connect(endpoints, generation)
         self._generation, self._round = generation, 0
         self._arrived = {key: frames for key, frames in self._arrived.items() if key[0] >= generation}
         urls, names, addresses = zip(*(endpoint.split(" ") for endpoint in endpoints), strict=True)
@@ -165,6 +190,9 @@ class SocketExchange(Exchange):
         self._neighbours = {rank: neighbour for rank, neighbour in found.items() if answers[rank][0]}
 
     def _all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._begin(parts)()
+
+    def _begin(self, parts: Sequence[np.ndarray]) -> Arrival:
         if len(self._peers) < self.workers - 1:
             raise LostError(f"Worker {self.rank} lost its connection to a peer.")
         self._round += 1
@@ -177,7 +205,9 @@ class SocketExchange(Exchange):
         if self._neighbours:
             near = {neighbour: parts[rank] for rank, neighbour in self._neighbours.items()}
             self._neighbourhood.send((self._generation, self._round, self.rank), near)
-        own = parts[self.rank]
+        return partial(self._received, parts[self.rank])
+
+    def _received(self, own: np.ndarray) -> list[np.ndarray]:
         return [own if rank == self.rank else joined(self._receive(rank), own.dtype) for rank in range(self.workers)]
 
     def _message(self, receiver: int, part: np.ndarray) -> list[Any]:

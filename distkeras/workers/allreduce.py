@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from distkeras.arrays import raw
 from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
+from distkeras.data.binding import Batch, Feed
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.sharding import OwnedRows
+from distkeras.embeddings.ids import LookUp, counted, no_ids
+from distkeras.embeddings.rows import Rows
+from distkeras.embeddings.sharding.prefetching import Prefetcher
+from distkeras.embeddings.sharding.window import WindowRows
 from distkeras.errors import ModelError
 from distkeras.protocol.commands import GiveModel, GiveState, Question, Validate
 from distkeras.protocol.reports import Reply
 from distkeras.protocol.snapshots import Arrays
 from distkeras.transport.compression import Compression
+from distkeras.workers.base import Planned
 from distkeras.workers.collectives import StepCollectives, decoded, encoded, in_order
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.synchronous import SingleWorker, SynchronousWorker
+from distkeras.workers.synchronous import STEPS_AT_ONCE, SingleWorker, SynchronousWorker
+
+_AHEAD_BYTES = 2**24  # of batches whose ids are sent to their owners at once
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,11 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
 
     def __init__(self, context: WorkerContext, replica: SplitReplica, compression: Compression | None) -> None:
         super().__init__(context, replica, compression)
-        self.owned = OwnedRows(self.exchange, replica.no_rows.tables if replica.owns_rows else ())
-        self._of_tables = tuple(f"/{table.place}" for table in self.owned.tables)  # how the keys of their state end
-        self._peers = StepCollectives(self.exchange, self.owned, self.compressed, self.lap, self.book_halves)
+        self._prefetcher = Prefetcher(self.owned, owns_rows=replica.owns_rows)
+        self._peers = StepCollectives(self.exchange, self._prefetcher, self.compressed, self.lap, self.book_halves)
 
     def answer(self, question: Question) -> Reply:
-        gives = isinstance(question, GiveModel | GiveState) and (not self.rank or self.owned.tables)
-        if gives or isinstance(question, Validate):
+        if (isinstance(question, GiveModel | GiveState) and not self.rank) or isinstance(question, Validate):
             self.weights = self.replica.weights()
         try:
             return super().answer(question)
@@ -75,19 +81,14 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
                     "only with its own value, or compute it from `distkeras.all_gather` of the rows."
                 )
 
-    def publish(self) -> None:
-        if self.owned.tables:
-            self.weights = np.require(self.weights, requirements="W")
-            super().publish()
-            self.replica.set_weights(self.rank, self.weights)
-
     def restore_weights(self, weights: np.ndarray) -> None:
         self.replica.set_weights(self.rank, weights)
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        for step, step_rows, groups in zip(steps, rows.T.tolist(), self.fetch(batches, len(steps)), strict=True):
+        taken = self._with_rows(_groups(self, batches, len(steps)), len(steps))
+        for step, step_rows, (groups, table_rows) in zip(steps, rows.T.tolist(), taken, strict=True):
             self._peers.begin(step_rows, cache(partial(self.assignment.owners, step, step_rows)))
-            metrics, loss = self.replica.step(groups, self._peers)
+            metrics, loss = self.replica.step(groups, self._peers, table_rows)
             self.lap("compute")
             self.exchanges += 1
             self.count_steps(1, step_rows[self.rank], loss, metrics)
@@ -97,17 +98,53 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
     def optimizer_slice(self) -> Arrays:
         return self.replica.slice_state(self.rank)
 
-    def optimizer_state(self) -> Arrays:
-        return {key: value for key, value in super().optimizer_state().items() if not key.endswith(self._of_tables)}
-
-    def owned_rows(self) -> Arrays:
-        state = self.replica.optimizer_state() if self._of_tables else {}
-        own = {key: self.owned.of(value) for key, value in state.items() if key.endswith(self._of_tables)}
-        return super().owned_rows() | own
-
     def restore_optimizer(self, state: Arrays) -> None:
         super().restore_optimizer(state)
         self.replica.set_slice_state(self.rank, state)
+
+    def _with_rows(self, steps: Iterator[list[Batch]], count: int) -> Iterator[tuple[list[Batch], list[Rows]]]:
+        """Yield the groups of each step with its rows of the tables."""
+        if not self.owned.specs:
+            yield from ((groups, []) for groups in steps)
+            return
+        for step in self._prefetcher.steps(self._blocks(steps, count)):
+            self.lap("communication")
+            yield step
+        self.lap("compute")
+
+    def _blocks(self, steps: Iterator[list[Batch]], count: int) -> Iterator[list[tuple[list[Batch], list[LookUp]]]]:
+        """Yield as many steps at a time as every worker has room for, each with what it looks up."""
+        nothing = [counted(no_ids(spec.format.has_texts)) for spec in self.owned.specs]
+        ahead: list[list[Batch]] = []
+        while count:
+            self.lap("communication")
+            size = sum(map(_size, ahead))
+            while len(ahead) < min(count, STEPS_AT_ONCE) and size < _AHEAD_BYTES:
+                ahead.append(next(steps))
+                size += _size(ahead[-1])
+            self.lap("data")
+            length = int(self.exchange.all_gather(np.array([len(ahead)])).min())
+            block, ahead, count = ahead[:length], ahead[length:], count - length
+            if self.replica.aligns:
+                block = self._aligned(block)
+            self.lap("waiting")
+            look_ups = [self.replica.look_ups(groups, "train_step") if groups else nothing for groups in block]
+            self.lap("data")
+            yield list(zip(block, look_ups, strict=True))
+
+    def _aligned(self, block: list[list[Batch]]) -> list[list[Batch]]:
+        """Pad each batch to the longest row of its combined batch, as the step would. The padding is looked up too."""
+        feeds = self.training.binding.feeds
+        own = np.zeros((len(block), sum(len(feed.shape) for feed in feeds)), np.int64)
+        for lengths, groups in zip(own, block, strict=True):
+            if groups:
+                lengths[:] = [length for array in groups[0] for length in array.shape[1:]]
+        longest = self.exchange.all_gather(own.reshape(-1)).reshape(-1, *own.shape).max(axis=0)
+        aligned = []
+        for groups, row in zip(block, map(iter, longest.tolist()), strict=True):
+            shapes = [tuple(next(row) for _ in feed.shape) for feed in feeds]
+            aligned.append([list(map(Feed.padded, feeds, batch, shapes)) for batch in groups])
+        return aligned
 
 
 class WholeWorker(SynchronousWorker[LocalReplica]):
@@ -118,19 +155,29 @@ class WholeWorker(SynchronousWorker[LocalReplica]):
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         nothing = np.zeros(0, np.uint8)
-        for step, step_rows, groups in zip(steps, rows.T.tolist(), self.fetch(batches, len(steps)), strict=True):
+        for step, step_rows, groups in zip(steps, rows.T.tolist(), _groups(self, batches, len(steps)), strict=True):
             arrived = self.exchange.all_to_all([encoded(groups[0] if groups else []), *[nothing] * (len(rows) - 1)])
             self.lap("waiting" if self.rank else "communication")
             self.exchanges += 1
-            if self.rank:
-                self.count_steps(1, 0, 0.0, metrics := self.replica.tally.empty())
-            else:
+            planned = []
+            if not self.rank:
                 joined = self.training.binding.concatenated(list(filter(None, map(decoded, arrived))))
                 batch = [in_order(array, self.assignment.owners(step, step_rows)) for array in joined]
-                touched, chunks = self.looked_up([Chunk(batch, np.array([0, len(batch[0])], np.int32))])
-                weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
-                touched.put(self.weights, weights)
-            self.add_progress(metrics)
+                planned = list(self.planned([Chunk(batch, np.array([0, len(batch[0])], np.int32))]))
+            self.add_progress(self._step(planned))
+
+    def _step(self, planned: Sequence[Planned]) -> np.ndarray:
+        """Returns the metrics' state. The other workers have no step, and only lend their rows of the tables."""
+        window = WindowRows(self.owned)
+        window.fetch([each.look_ups for each in planned])
+        self.lap("communication")
+        if planned:
+            self.weights[:], metrics, _ = self.train_on(self.weights, planned, window.stores)
+        else:
+            self.count_steps(1, 0, 0.0, metrics := self.replica.tally.empty())
+        window.hand_in([1, *[0] * (self.exchange.workers - 1)])
+        self.lap("waiting" if self.rank else "communication")
+        return metrics
 
     def reach_sync_point(self) -> None:
         self.replica.set_moving(self._of_first(self.replica.moving()))
@@ -152,3 +199,24 @@ class _LoneWorker(SingleWorker):
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         super().train(steps, batches, rows)
         self.exchanges = self.steps_taken
+
+
+def _groups(worker: SynchronousWorker[Any], batches: Sequence[range], steps: int) -> Iterator[list[Batch]]:
+    """Yield the groups of each step: none if it is empty, and several if its rows run by shape.
+
+    It counts the steps itself, as they seed `augment`, and may be asked for before those ahead of them are taken.
+    """
+    step = worker.steps_taken
+    for has_rows, group in groupby([*batches, *[range(0)] * (steps - len(batches))], bool):
+        alike = list(group)
+        if has_rows:
+            for chunk in worker.training.chunks(alike, worker.rank, step):
+                worker.lap("data")
+                yield from (list(chunk.groups or [batch]) for batch in chunk.batches())
+        else:
+            yield from ([] for _ in alike)
+        step += len(alike)
+
+
+def _size(groups: Sequence[Batch]) -> int:
+    return sum(array.nbytes for batch in groups for array in batch)

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 
 from distkeras.arrays import Merge, Moment, aligned_empty, raw
-from distkeras.embeddings.gradients import combined
-from distkeras.embeddings.rows import RowSet, SparseGradient
-from distkeras.embeddings.sharding import OwnedRows
+from distkeras.embeddings.ids import hashed
+from distkeras.embeddings.sharding.gradients import combined
+from distkeras.embeddings.sharding.messages import SparseGradient
+from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.errors import ModelError
 from distkeras.staleness.averaging import merged
 from distkeras.transport.collectives import Exchange
@@ -31,12 +32,12 @@ class StepCollectives:
     def __init__(
         self,
         exchange: Exchange,
-        owned: OwnedRows,
+        prefetcher: Prefetcher | None = None,
         compressed: CompressedExchange | None = None,
         lap: Callable[[str | None], float] = lambda _: 0.0,
         book: Callable[[float, float], None] = lambda *_: None,
     ) -> None:
-        self._exchange, self._owned, self._compressed = exchange, owned, compressed
+        self._exchange, self._prefetcher, self._compressed = exchange, prefetcher, compressed
         self._lap, self._book, self._scattering = lap, book, 0.0
         self.rank, self.rows = exchange.rank, list[int]()
 
@@ -105,11 +106,14 @@ class StepCollectives:
     def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
         return self.all_gather(name, self.reduce_scatter(name, gradient), len(gradient))
 
-    def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
+    def shared_look_up(self, gradient: SparseGradient, table: int | None = None) -> SparseGradient:
         """A worker with shorter rows has looked up only the first of the positions."""
         ids, rows = gradient
+        names = ids
+        if self._prefetcher and table is not None and self.rows[self.rank]:  # the indices differ between workers
+            names = hashed(self._prefetcher.ids(table)[ids])
         with self._timing("waiting"):
-            own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(ids))])
+            own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(names))])
             lengths, digests = self._exchange.all_gather(own).reshape(-1, 2).T
         if len(set(digests[lengths == lengths.max()])) > 1:
             return gradient  # each has drawn its own ids, such as negative samples
@@ -125,17 +129,10 @@ class StepCollectives:
             return combined(self._exchange, gradients, lengths, moment, self._in_halves)
 
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
+        if not (self._prefetcher and tables):
+            return list(gradients)
         with self._timing("communication"):
-            return self._owned.hand_in(gradients, tables)
-
-    def ask_for(self, wanted: RowSet) -> list[np.ndarray]:
-        self._lap("data")
-        with self._timing("communication"):
-            return self._owned.ask_for(wanted)
-
-    def answer(self, rows: Sequence[np.ndarray]) -> list[SparseGradient]:
-        with self._timing("communication"):
-            return self._owned.answer(rows)
+            return self._prefetcher.hand_in(tables, gradients)
 
     def _counted(self, values: np.ndarray) -> np.ndarray:
         return values if self.rows[self.rank] else np.zeros_like(values)

@@ -12,15 +12,14 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica
-from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.gradients import folded
-from distkeras.embeddings.rows import RowSet
-from distkeras.embeddings.sharding import OwnedRows
+from distkeras.embeddings.ids import LookUp
+from distkeras.embeddings.sharding.window import WindowRows, as_arrays
 from distkeras.protocol.commands import Restore
 from distkeras.protocol.snapshots import Arrays, ModelState, OpenWindow, WorkerState
 from distkeras.staleness.averaging import OuterNesterov, weighted_mean
 from distkeras.staleness.state import Average, State, merged_state
 from distkeras.transport.compression import Compression
+from distkeras.workers.base import Planned
 from distkeras.workers.context import Pending, WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SynchronousWorker
 
@@ -47,20 +46,20 @@ class AveragingScheme:
 
     def worker(self, context: WorkerContext) -> AveragingWorker:
         replica = context.replicas.local()
-        if replica.no_rows.tables and not self.dense_because:
-            return RowWorker(context, replica, self)
         is_plain = context.assignment.workers == 1 or not (self.overlap or self.compression)
         return (AveragingWorker if is_plain else ProgressWorker)(context, replica, self)
 
 
 class AveragingWorker(SynchronousWorker[LocalReplica]):
+    """The rows of a table always get the plain mean, whatever the scheme does with the other weights."""
+
     def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
         super().__init__(context, replica, scheme.compression)
         self._scheme = scheme
         self._velocity: np.ndarray | None = None  # of this worker's slice
         self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
         self._window_rows = np.zeros(self.assignment.workers, int)
-        self._touched = replica.no_rows.everything()  # the row set whose gathered weights `_local` holds
+        self._tables = WindowRows(self.owned)
         self._float8 = scheme.state.where(lambda each: each.kind == "float8")
         self._state = {  # by when it is merged
             "window": scheme.state.where(lambda each: each.is_shared and each.kind != "float8"),
@@ -74,10 +73,15 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             window_end, last = self._end_of_window(first), min(self.end_of_part(first), steps.stop)
             part, first = slice(first - steps.start, last - steps.start), last
             own = [batch for batch in batches[part] if len(batch)]
-            weights, chunks, touched = self._prepared(self.chunks(own))
+            planned: Iterable[Planned] = self.planned(self.chunks(own))
+            if self.owned.specs:
+                planned = list(planned)
+                self.lap("data")
+                self._fetch([each.look_ups for each in planned])
+            weights = self._start() if self._local is None else self._local
             self._note_sums()
             if own:
-                weights, metrics, _ = self.train_on(weights, chunks, touched)
+                weights, metrics, _ = self.train_on(weights, planned, self._tables.stores)
                 self.add_progress(metrics)
             self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
@@ -93,8 +97,17 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
             self.exchanges += 1
             rows = self._window_rows.tolist()
             self._merge_state("window", rows)
+            self._merge_tables(rows)
             self._end_window(self._with_largest_scales(self._local, rows), rows)
             self._local, self._window_rows = None, np.zeros_like(self._window_rows)
+
+    def _merge_tables(self, rows: list[int]) -> None:
+        """A long window's rows go home in as many rounds as they came in."""
+        if self.owned.specs:
+            self._await()
+            self._tables.hand_in(rows, -(-max(rows) // (STEPS_AT_ONCE * self.assignment.batch_size)))
+            self._tables = WindowRows(self.owned)
+            self.lap("communication")
 
     def end_of_part(self, first: int) -> int:
         """The steps from `first` up to this one are taken in one go."""
@@ -111,21 +124,26 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
 
     def own_state(self) -> WorkerState:
         window = OpenWindow(self._local, self._window_rows, self._velocity, dict(self._sums))
-        return replace(super().own_state(), optimizer=self.optimizer_state(), window=window)
+        own = super().own_state()
+        carried = own.carried if self._local is None else own.carried | as_arrays(self._tables.rows())
+        return replace(own, optimizer=self.optimizer_state(), window=window, carried=carried)
 
     def restore(self, command: Restore) -> None:
         self._sums = {}
         super().restore(command)
 
     def restore_own(self, own: WorkerState) -> None:
-        super().restore_own(own)
+        self._tables = WindowRows(self.owned, own.carried)
+        others = {key: value for key, value in own.carried.items() if not key.startswith("rows/")}
+        super().restore_own(replace(own, carried=others))
         assert own.window is not None
         self._sums = dict(own.window.sums)
         self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
 
-    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], RowSet]:
-        """The arguments of `train_on`."""
-        return self._start() if self._local is None else self._local, chunks, self._touched
+    def _fetch(self, steps: Sequence[Sequence[LookUp]]) -> None:
+        """Get the rows of the tables that those steps look up."""
+        self._tables.fetch(steps)
+        self.lap("communication")
 
     def _start(self) -> np.ndarray:
         """The weights from which the current window began."""
@@ -164,11 +182,11 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         if not self._float8:
             return weights
         self._await()
-        gathered, ended = self._float8.gathered(self._touched.span), self._model_with(weights)
-        largest = self.combine(gathered.read(ended), partial(merged_state, "float8", rows=rows))
+        ended = self._model_with(weights)
+        largest = self.combine(self._float8.read(ended), partial(merged_state, "float8", rows=rows))
         if self._scheme.dense_because:
             self._move_start(lambda start: self._float8.written(replace(ended, trainable=start), largest).trainable)
-        return gathered.written(ended, largest).trainable
+        return self._float8.written(ended, largest).trainable
 
     def _move_start(self, move: Callable[[np.ndarray], np.ndarray]) -> None:
         """Change the weights from which the window began, so that a change is not taken for progress."""
@@ -200,48 +218,6 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         return centre
 
 
-class RowWorker(AveragingWorker):
-    """For a model with tables. In a window it holds the gathered weights of the rows that it has touched so far."""
-
-    def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
-        super().__init__(context, replica, scheme)
-        self.owned, self._touched = OwnedRows(self.exchange, replica.no_rows.tables), replica.no_rows
-
-    def own_state(self) -> WorkerState:
-        return replace(super().own_state(), carried={f"ids/{i}": ids for i, ids in enumerate(self._touched.ids)})
-
-    def restore_own(self, own: WorkerState) -> None:
-        """A worker that averaged whole tables has no ids."""
-        super().restore_own(own)
-        no_rows = self.replica.no_rows
-        unnamed = no_rows if self._local is None else no_rows.everything()
-        self._touched = no_rows.with_ids(list(own.carried.values())) if own.carried else unnamed
-
-    def _prepared(self, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk], RowSet]:
-        (wanted, chunks), before = self.looked_up(chunks), self._touched
-        self.owned.fetch(self.weights, wanted - before)
-        self._touched = before | wanted
-        weights = self._touched.take(self.weights)
-        if self._local is not None:
-            self._touched.adopt(weights, before, self._local)
-        self.lap("communication")
-        return weights, chunks, self._touched
-
-    def _end_window(self, weights: np.ndarray, rows: list[int]) -> None:
-        touched, no_rows, fraction = self._touched, self.replica.no_rows, rows[self.rank] / sum(rows)
-        tables = [table.within(self.weights) for table in touched.tables]
-        parts = zip(tables, touched.ids, touched.rows(weights), strict=True)
-        progress = [(ids, (end - table[ids]) * fraction) for table, ids, end in parts]
-        for table, arrived in zip(tables, self.owned.hand_in(progress), strict=True):
-            ids, total = folded(*arrived, "sum")
-            table[ids] += total
-        others = no_rows.take(self.weights)
-        no_rows.adopt(others, touched, weights)
-        self.lap("communication")
-        no_rows.put(self.weights, self.combine(others, partial(weighted_mean, rows=rows)))
-        self._touched = no_rows
-
-
 class ProgressWorker(AveragingWorker):
     """Exchanges each window's change of the weights, which unlike the weights can be rounded or arrive late.
 
@@ -252,6 +228,7 @@ class ProgressWorker(AveragingWorker):
     def __init__(self, context: WorkerContext, replica: LocalReplica, scheme: AveragingScheme) -> None:
         super().__init__(context, replica, scheme)
         self._ahead: np.ndarray | None = None  # where the window under way began, if not at the centre
+        self._unsent: Callable[[], np.ndarray] | None = None  # an exchange that waits for the next window's rows
         self._pending: Pending[np.ndarray] | None = None
         self._arrived: np.ndarray | None = None
 
@@ -263,7 +240,7 @@ class ProgressWorker(AveragingWorker):
     def drop_work(self) -> None:
         if self._pending:
             self._pending.cancel()
-        self._pending = None
+        self._pending = self._unsent = None
 
     def own_state(self) -> WorkerState:
         self._await()
@@ -289,12 +266,25 @@ class ProgressWorker(AveragingWorker):
         self._take_in()
         mean = partial(self._sum, progress * (rows[self.rank] / sum(rows)))
         if self._scheme.overlap:
-            self._pending = self.environment.start(mean)
+            self._unsent = mean
+            if not self.owned.specs:
+                self._send()
             self._ahead = aligned_copy(self._foreseen(progress, start - self.weights))
         else:
             self._arrived = mean()
             self._take_in()
         self.lap("communication")
+
+    def _fetch(self, steps: Sequence[Sequence[LookUp]]) -> None:
+        """Exchanges cannot run at the same time, so a window's first rows go before the last window's mean."""
+        if self._pending:
+            self._await()
+        super()._fetch(steps)
+        self._send()
+
+    def _send(self) -> None:
+        if self._unsent:
+            self._pending, self._unsent = self.environment.start(self._unsent), None
 
     def _foreseen(self, progress: np.ndarray, miss: np.ndarray) -> np.ndarray:
         """Guess the next centre, as if every worker had made this one's progress, plus a part of the last guess's miss.
@@ -312,6 +302,7 @@ class ProgressWorker(AveragingWorker):
         return total
 
     def _await(self) -> None:
+        self._send()
         if self._pending:
             self._arrived, self._pending = self._pending.result(), None
             self.lap("communication")

@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from distkeras.arrays import Moment
-from distkeras.embeddings.rows import SparseGradient
-from distkeras.embeddings.sharding import ID, all_gather_rows
+from distkeras.embeddings.sharding.messages import INDEX, SparseGradient, all_gather_rows
 from distkeras.transport.collectives import Exchange
 
 
@@ -35,7 +34,7 @@ def combined(
     results: dict[int, SparseGradient] = {}
     for index, ((ids, rows), length) in enumerate(zip(gradients, lengths, strict=True)):
         row_bytes, sums_a_row = rows.shape[1] * rows.itemsize, 1 if moment == "sum" else 2
-        as_rows = counts[:, index].max() * (row_bytes + ID.itemsize) * exchange.workers
+        as_rows = counts[:, index].max() * (row_bytes + INDEX.itemsize) * exchange.workers
         if moment and as_rows > 2 * length * row_bytes * sums_a_row:
             ids, own = folded(ids, rows, moment)
             sums = np.zeros((length, own.shape[1]), rows.dtype)
