@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 
 from distkeras.arrays import Merge, Moment, aligned_empty, raw
+from distkeras.embeddings.gradients import combined
 from distkeras.embeddings.ids import hashed
-from distkeras.embeddings.sharding.gradients import combined
 from distkeras.embeddings.sharding.messages import SparseGradient
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.errors import ModelError
