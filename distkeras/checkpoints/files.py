@@ -89,6 +89,10 @@ class Files:
         with suppress(*FAILURES):
             self.delete(name)
 
+    def remove_folder(self) -> None:
+        """Delete the folder with all that is in it."""
+        self._system.delete_dir(self.path)
+
     def _file(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
 

@@ -1,4 +1,4 @@
-"""The checkpoints of one run, in a folder on any of Arrow's file systems. Only the driver touches it."""
+"""The checkpoints of one run, in a folder on any of Arrow's file systems. The driver alone needs to reach it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from distkeras.checkpoints import format
 from distkeras.checkpoints.claim import Claim
 from distkeras.checkpoints.files import DRAFT, FAILURES, Files, Stamp
 from distkeras.checkpoints.format import Checkpoint, HistoryPart
-from distkeras.checkpoints.locations import Location, within, without_secrets
+from distkeras.checkpoints.locations import Location, absolute, within, without_secrets
 from distkeras.errors import CheckpointError
 from distkeras.protocol.codec import M, Message
 
@@ -21,13 +21,15 @@ __all__ = ["Folder", "Location", "within", "without_secrets"]
 
 _NAME = re.compile(r"checkpoint-(\d+)\.distkeras")
 _PART = re.compile(r"(history|part)-[0-9a-f]{16}\.distkeras")
+_SEGMENTS = "table-rows"  # the subfolder
 _READS = 5  # a live run may delete a checkpoint between its being listed and read
 
 
 class Folder:
     """Holds the newest checkpoint, the one before it, and the parts they name. Other files are left alone.
 
-    A run enters it as a context manager, which keeps other runs out. A reader need not.
+    A run enters it as a context manager, which keeps other runs out. A reader need not. The segments of tables are
+    in `segment_folder`, where the run's `RunFolder` writes and removes them.
     """
 
     def __init__(self, location: Location, *, resume: bool) -> None:
@@ -39,6 +41,8 @@ class Folder:
         self._known: dict[str, Stamp] = {}  # the checkpoints that this run has found or written
         self._newest = 0
         self._last_good: set[str] = set()  # the newest whole checkpoint's files
+        self.segment_folder = absolute(within(location, _SEGMENTS) or "")
+        self._segments: dict[str, set[str] | None] = {}  # by the checkpoint that names them; None if it was not read
         self.found: Checkpoint | None = None
         with self._naming("read"):
             self._files = Files(location)
@@ -70,26 +74,29 @@ class Folder:
     def write(self, checkpoint: Checkpoint) -> str:
         """Write a checkpoint, delete what is no longer needed, and return the file's name."""
         with self._naming("write"):
-            self._confirm()
-            if not self.has(*checkpoint.files):
+            self.confirm()
+            if not self.has(*checkpoint.files) or self._lacking(checkpoint):
                 raise OSError("files that belong to this one have just vanished, and the next will bring them back")
             self._failed.add(name := _name(self._newest + 1))
-            self._files.put(name, format.encode(checkpoint))
+            named = {segment.name for segment in checkpoint.segments}
+            self._segments[name] = named | (self._segments.get(name) or set())
+            self._files.put(name, format.encode(checkpoint.with_segments_in("")))
             self._newest += 1
             before, self._last_good = self._last_good, {name, *checkpoint.files}
             listing = self._files.listing()  # before the claim is confirmed, so it has no file of a later run
-            self._confirm()
+            self.confirm()
             self._known, self._failed = self._checkpoints(listing), set()
             for other in set(listing) - before - self._last_good:
                 if any(ours.fullmatch(other) for ours in (_NAME, _PART, DRAFT)):
                     self._files.discard(other)
+            self._segments = {kept: own for kept, own in self._segments.items() if kept in before | self._last_good}
         return name
 
     def write_part(self, part: Message) -> str:
         """Write a message to a file of its own, and return its name. It stays for as long as a checkpoint names it."""
         name = f"{'history' if isinstance(part, HistoryPart) else 'part'}-{secrets.token_hex(8)}.distkeras"
         with self._naming("write"):
-            self._confirm()
+            self.confirm()
             self._files.put(name, format.encode(part))
         return name
 
@@ -109,7 +116,15 @@ class Folder:
         with self._naming("read"):
             return not names or self._files.listing().keys() >= set(names)
 
-    def _confirm(self) -> None:
+    def without_needed(self, segments: set[str]) -> set[str]:
+        """Those of the segments that no checkpoint may name. Raises CheckpointError if another run has the folder."""
+        for named in self._segments.values():
+            segments = set() if named is None else segments - named
+        if segments:
+            self.confirm()
+        return segments
+
+    def confirm(self) -> None:
         """Raise if another run has the folder, or has left checkpoints in it during a gap in this run's claim."""
         if self._claim is None:
             return
@@ -137,6 +152,15 @@ class Folder:
                     raise
         self._newest = max(numbers, default=0)
         self._last_good = {_name(good), *(self.found.files if self.found else ())}
+        self._segments = dict.fromkeys(self._known)
+        if self.found:
+            self._segments[_name(good)] = {segment.name for segment in self.found.segments}
+
+    def _lacking(self, checkpoint: Checkpoint) -> list[str]:
+        """The names of its segments that are missing, or have another size."""
+        listing = Files(self.segment_folder).listing() if checkpoint.segments else {}
+        sizes = {name: stamp.size for name, stamp in listing.items()}
+        return [segment.name for segment in checkpoint.segments if sizes.get(segment.name) != segment.nbytes]
 
     def _checkpoints(self, listing: dict[str, Stamp]) -> dict[str, Stamp]:
         """An object store may show a file that was begun, and never finished, as an empty one."""
@@ -148,7 +172,11 @@ class Folder:
             name = _name(number)
             data = self._files.read(name)
             try:
-                return number, format.decode(data, Checkpoint)
+                found = format.decode(data, Checkpoint).with_segments_in(self.segment_folder)
+                if lacking := self._lacking(found):
+                    self._files.read(name)  # which raises if a live run has removed the checkpoint too
+                    raise ValueError(f"Its file {_SEGMENTS}/{lacking[0]} is missing or cut short.")
+                return number, found
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot go on from {name} in {self.name}. {error}") from None
             except ValueError as error:

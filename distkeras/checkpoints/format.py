@@ -8,11 +8,12 @@ In versions 1 to 5, what lies between is the frames of one message (see `protoco
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
@@ -21,6 +22,7 @@ from distkeras.protocol import codec
 from distkeras.protocol.codec import Message, Record
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.snapshots import Arrays, ModelState, Snapshot
+from distkeras.protocol.tables import Segment, StoredTable
 
 MAGIC, VERSION = b"distkeras checkpoint\n", 5
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -71,6 +73,7 @@ class StoredCallbacks(Record, frozen=True):
     in_epoch: bool  # whether an epoch and a batch have begun for them
     epochs: int  # that the run was to have
     logs: np.ndarray  # of the last `on_epoch_end`, packed
+    tables: dict[str, StoredTable] = {}  # those that their state names
 
 
 class Checkpoint(Message, frozen=True, tag="checkpoint"):
@@ -90,12 +93,30 @@ class Checkpoint(Message, frozen=True, tag="checkpoint"):
     makeup: Makeup | None = None
     callbacks: StoredCallbacks | None = None
     validation: int | None = None  # a digest of the validation rows in any order
+    table_layers: list[int] = []  # for each of `model.tables`, the place of its layer in `identity`
 
     @property
     def files(self) -> list[str]:
         """The other files in the folder that this checkpoint needs."""
         fixed = self.makeup.fixed_file if self.makeup else None
         return [*self.history.files, fixed] if fixed else self.history.files
+
+    @property
+    def segments(self) -> list[Segment]:
+        """The files of its tables. They are all in one subfolder, which a stored checkpoint does not name."""
+        tables = [*self.model.tables, *(self.callbacks.tables.values() if self.callbacks else ())]
+        return [segment for table in tables for segment in table.segments]
+
+    def with_tables(self, change: Callable[[StoredTable], StoredTable]) -> Checkpoint:
+        callbacks = self.callbacks
+        if callbacks:
+            callbacks = replace(callbacks, tables={name: change(each) for name, each in callbacks.tables.items()})
+        return replace(self, model=replace(self.model, tables=[*map(change, self.model.tables)]), callbacks=callbacks)
+
+    def with_segments_in(self, folder: str) -> Checkpoint:
+        return self.with_tables(
+            lambda table: replace(table, segments=tuple(replace(each, folder=folder) for each in table.segments))
+        )
 
 
 def encode(message: Message) -> Iterator[Any]:

@@ -60,6 +60,12 @@ def _mounted(parts: list[str]) -> str:
     return "/".join(["", *parts] if parts[0] == "Volumes" else [mount, *parts])
 
 
+def absolute(location: Location) -> str:
+    """The same place for a process with another working folder, or another home."""
+    text = os.fspath(location)
+    return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
+
+
 def is_uri(location: str) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+:/", location))
 

@@ -8,7 +8,8 @@ from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.schedules import Schedule
-from distkeras.protocol.snapshots import ModelState, WorkerState
+from distkeras.protocol.snapshots import ModelState, RowBlock, WorkerState
+from distkeras.protocol.tables import RowFormat, StoredTable
 
 
 class Connect(Message, frozen=True):
@@ -37,6 +38,7 @@ class Validate(Message, frozen=True):
     counters: list[np.ndarray] | None = None  # for asynchronous workers
     first: int = 0  # of the worker's batches
     stop: int | None = None
+    shards: list[Shard] = []  # of an asynchronous centre, which has the rows of the tables
 
 
 class GiveModel(Message, frozen=True):
@@ -58,11 +60,41 @@ class GiveState(Message, frozen=True):
     """Send the worker's own state and, if it is synchronous, its part of the model."""
 
 
+class LoadRows(Message, frozen=True):
+    """To a synchronous worker: replace its part of these tables. Here and below, a table is its place in the plan."""
+
+    tables: dict[int, StoredTable]
+    same: list[int]  # those that it has already, unless rows have changed since it last loaded or saved them
+
+
+class CountRows(Message, frozen=True):
+    """To a synchronous worker: say how many ids it owns."""
+
+
+class SaveRows(Message, frozen=True):
+    """To a synchronous worker: write a segment of each of these tables, if the folder that it sees has the marker."""
+
+    folder: str  # which may hold credentials
+    marker: str
+    is_lasting: bool
+    tables: dict[int, bool]  # whether all its rows are wanted, and not just those that have changed
+
+
+class GiveRows(Message, frozen=True):
+    """To the synchronous worker of that rank: send the next block of a segment that it could not write."""
+
+    rank: int
+    table: int
+    is_whole: bool
+    is_first: bool
+
+
 class Finish(Message, frozen=True):
     """Answer with the last report, and take no more commands."""
 
 
-Question = Connect | Train | Validate | GiveModel | GiveSmallValues | Settle | GiveState | Finish
+_AboutRows = LoadRows | CountRows | SaveRows | GiveRows
+Question = Connect | Train | Validate | GiveModel | GiveSmallValues | Settle | GiveState | _AboutRows | Finish
 
 
 class Ask(Message, frozen=True):
@@ -79,9 +111,17 @@ class Regroup(Message, frozen=True):
 
 
 class Restore(Message, frozen=True):
-    model: ModelState
+    model: ModelState  # a worker ignores its `tables`: see `LoadRows`
     own: WorkerState | None = None
     counts: tuple[int, int] | None = None  # the steps and rows of a predecessor that had done all its training
+
+
+class PutRows(Message, frozen=True):
+    """To a synchronous worker: these rows are a part of what it could not load."""
+
+    table: int
+    format: RowFormat
+    block: RowBlock
 
 
 class SetRates(Message, frozen=True):
@@ -147,7 +187,20 @@ class Abort(Message, frozen=True):
 
 
 Command = (
-    Ask | Regroup | Restore | SetRates | SetHeld | Start | Reschedule | Allow | Welcome | Model | Ping | Dismiss | Abort
+    Ask
+    | Regroup
+    | Restore
+    | PutRows
+    | SetRates
+    | SetHeld
+    | Start
+    | Reschedule
+    | Allow
+    | Welcome
+    | Model
+    | Ping
+    | Dismiss
+    | Abort
 )
 
 

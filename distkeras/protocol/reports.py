@@ -8,7 +8,8 @@ import numpy as np
 
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
-from distkeras.protocol.snapshots import Arrays, ModelState, StepRecords, WorkerState
+from distkeras.protocol.snapshots import Arrays, ModelState, RowBlock, StepRecords, WorkerState
+from distkeras.protocol.tables import Segment
 
 REPORT_SECONDS = 0.2  # between a worker's reports of progress
 
@@ -38,7 +39,23 @@ class Given(Message, frozen=True):
     model: ModelState | None = None  # the first synchronous worker speaks for all
     optimizer_slice: Arrays = {}  # if each holds one; see `GradientReplica.slice_state`
     own: WorkerState | None = None
-    rows: Arrays = {}  # those that it owns of tables ("/3") and of their optimizer state; see `embeddings.sharding`
+
+
+class RowsLoaded(Message, frozen=True):
+    lacking: list[int]  # the tables whose files it cannot read
+
+
+class RowsCounted(Message, frozen=True):
+    ids: list[int]  # of each table
+    changed: list[int]
+
+
+class RowsSaved(Message, frozen=True):
+    segments: dict[int, Segment]  # of the tables that it could write
+
+
+class RowsGiven(Message, frozen=True):
+    block: RowBlock | None = None  # None after the last
 
 
 class SmallValues(Message, frozen=True):
@@ -53,7 +70,8 @@ class Finished(Message, frozen=True):
     step_log: StepRecords
 
 
-Reply = Connected | Trained | Validated | Given | SmallValues | Finished
+_AboutRows = RowsLoaded | RowsCounted | RowsSaved | RowsGiven
+Reply = Connected | Trained | Validated | Given | SmallValues | _AboutRows | Finished
 
 
 class Answer(Message, frozen=True):

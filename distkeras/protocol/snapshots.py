@@ -22,6 +22,15 @@ class ModelState(Record, frozen=True):
     tables: list[StoredTable] = []  # for each of `Plan.tables`. Neither `trainable` nor `optimizer` has their rows
 
 
+class RowBlock(Record, frozen=True):
+    """Some `embeddings.rows.Rows` on their way between a worker and the driver."""
+
+    ids: np.ndarray  # see `embeddings.ids.to_bytes`
+    counts: np.ndarray
+    made: np.ndarray
+    values: np.ndarray
+
+
 class StepRecords(Record, frozen=True):
     """A worker's log of its steps. See `workers.stats`."""
 

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import slices
 from distkeras.backends.protocols import LocalReplica
-from distkeras.data.binding import Batch
+from distkeras.embeddings.ids import hashes_of
+from distkeras.embeddings.room import Room
+from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding import OwnedRows
+from distkeras.embeddings.sharding.saving import RowSaver
 from distkeras.protocol.commands import (
+    Command,
     Connect,
+    CountRows,
     GiveModel,
+    GiveRows,
     GiveSmallValues,
     GiveState,
+    LoadRows,
+    PutRows,
     Question,
+    SaveRows,
     Settle,
     Train,
     Validate,
 )
-from distkeras.protocol.reports import Connected, Given, Progress, Reply, SmallValues, Trained
+from distkeras.protocol.reports import Connected, Given, Progress, Reply, RowsGiven, SmallValues, Trained
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness.averaging import moving_mean
 from distkeras.transport.collectives import Merge
@@ -33,6 +41,11 @@ from distkeras.workers.base import R, Worker
 from distkeras.workers.context import WorkerContext
 
 STEPS_AT_ONCE = 128  # a longer window is taken in parts, between which a worker can report and be stopped
+_LESS_MEMORY = (
+    "Use more workers on more machines, give the executors more memory (`spark.executor.memoryOverhead`), raise a "
+    "DynamicEmbedding's `min_count`, or take an optimizer with less state, such as Adagrad. With `checkpoint_dir` and "
+    "`resume=True` the run goes on from its last checkpoint, on any number of workers."
+)
 
 
 class SynchronousWorker(Worker[R]):
@@ -43,7 +56,9 @@ class SynchronousWorker(Worker[R]):
         self.exchange = self.environment.open_exchange(self.assignment.workers)
         has_peers = self.assignment.workers > 1
         self.compressed = CompressedExchange(self.exchange, compression) if compression and has_peers else None
-        self.owned = OwnedRows(self.exchange, ())  # a subclass may name tables
+        room = Room(f"worker {self.rank} on {self.environment.host}", _LESS_MEMORY)
+        self.owned = OwnedRows(self.exchange, replica.tables, room.take)
+        self._saver = RowSaver(self.owned.stores, hashes_of(self.rank, self.assignment.workers), room.take, self._go_on)
         self.epoch_steps = 0
         self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
@@ -61,6 +76,12 @@ class SynchronousWorker(Worker[R]):
         super().regroup(generation)
         self.exchange.disconnect()
 
+    def obey(self, command: Command) -> None:
+        if isinstance(command, PutRows):
+            self._saver.put(command)
+        else:
+            super().obey(command)
+
     def answer(self, question: Question) -> Reply:
         match question:
             case Connect():
@@ -71,16 +92,28 @@ class SynchronousWorker(Worker[R]):
             case Train():
                 return self._train_stretch(question)
             case GiveModel():
-                return Given(self._model(), self.optimizer_slice(), rows=self.owned_rows())
+                return Given(self._model(), self.optimizer_slice())
             case GiveSmallValues():
                 return SmallValues([] if self.rank else self._small_values(question))
             case Settle():
                 self._settle()
                 return Given()
             case GiveState():
-                return Given(self._model(), self.optimizer_slice(), self.own_state(), self.owned_rows())
+                return Given(self._model(), self.optimizer_slice(), self.own_state())
+            case LoadRows():
+                return self._saver.load(question)
+            case CountRows():
+                return self._saver.count()
+            case SaveRows():
+                return self._saver.save(question)
+            case GiveRows():
+                return self._saver.give(question) if question.rank == self.rank else RowsGiven()
             case Validate():
                 self.publish()
+                reply = super().answer(question)
+                self.owned.serve()  # other workers may have more chunks
+                self.lap("waiting")
+                return reply
         return super().answer(question)
 
     @abstractmethod
@@ -96,7 +129,9 @@ class SynchronousWorker(Worker[R]):
 
     def publish(self) -> None:
         """Bring every worker's `weights` up to date, to validate on."""
-        self.owned.publish(self.weights)
+
+    def fetch_vectors(self, ids: Sequence[np.ndarray]) -> list[Rows]:
+        return self.owned.fetch(ids, state=False)
 
     def thinned(self, rows: np.ndarray, steps: range, paces: np.ndarray) -> np.ndarray:
         """Cut each worker's `rows` down to about the fraction `paces` of them. By default, batches get smaller."""
@@ -112,10 +147,6 @@ class SynchronousWorker(Worker[R]):
 
     def optimizer_slice(self) -> Arrays:
         return {}
-
-    def owned_rows(self) -> Arrays:
-        """See `Given.rows`."""
-        return {f"/{table.place}": self.owned.of(table.within(self.weights)) for table in self.owned.tables}
 
     def own_state(self) -> WorkerState:
         carried = self.compressed.left_out if self.compressed else {}
@@ -151,16 +182,6 @@ class SynchronousWorker(Worker[R]):
         """Both halves of an all-reduce move as many bytes. What one takes longer is spent waiting for a slower peer."""
         self.seconds["communication"] += 2 * min(scattering, gathering)
         self.seconds["waiting"] += abs(scattering - gathering)
-
-    def fetch(self, batches: Sequence[range], steps: int) -> Iterator[list[Batch]]:
-        """Yield the groups of each step: none if it is empty, and several if its rows run by shape."""
-        for has_rows, group in groupby([*batches, *[range(0)] * (steps - len(batches))], bool):
-            if not has_rows:
-                yield from ([] for _ in group)
-                continue
-            for chunk in self.chunks(list(group)):
-                self.lap("data")
-                yield from (list(chunk.groups or [batch]) for batch in chunk.batches())
 
     def add_progress(self, metrics: np.ndarray) -> None:
         self._metrics = metrics if self._metrics is None else self.replica.tally.merged([self._metrics, metrics])
@@ -220,6 +241,10 @@ class SynchronousWorker(Worker[R]):
         self._metrics, self._rows_reported = None, self.rows_trained
         self.link.check()
 
+    def _go_on(self) -> None:
+        self.link.progressed()
+        self.link.check()
+
 
 @dataclass(frozen=True)
 class SingleScheme:
@@ -239,9 +264,8 @@ class SingleWorker(SynchronousWorker[LocalReplica]):
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
-            touched, chunks = self.looked_up(self.chunks(batches[first : first + STEPS_AT_ONCE]))
-            weights, metrics, _ = self.train_on(touched.take(self.weights), chunks, touched)
-            touched.put(self.weights, weights)
+            planned = self.planned(self.chunks(batches[first : first + STEPS_AT_ONCE]))
+            self.weights, metrics, _ = self.train_on(self.weights, planned, self.owned.stores)
             self.add_progress(metrics)
         if steps.stop == self.epoch_steps:
             self.exchanges += 1

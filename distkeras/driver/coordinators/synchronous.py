@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import concatenated
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
+from distkeras.driver.coordinators.owners import Owners
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
@@ -51,6 +53,8 @@ from distkeras.workers.local_sgd import AveragingScheme
 from distkeras.workers.synchronous import STEPS_AT_ONCE
 
 R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
+_Entry = Train | Validate | Settle | Restore | SetRates | SetHeld  # of the journal
 _STRETCHES_A_SNAPSHOT = 4
 _STRETCH_SECONDS = 3.0  # at most, as an interrupt waits for the end of one
 _PACED_STRETCH_SECONDS = 0.5
@@ -97,19 +101,21 @@ class SynchronousCoordinator(Coordinator):
         self._step = self._synced_step = 0  # of the epoch
         self._stretch = 1.0  # steps in the next `Train`
         self._pacer = Pacer(spec.min_share)
-        self._journal: list[Train | Validate | Settle | Restore | SetRates | SetHeld] = []
+        self._journal: list[_Entry] = []
         self._is_settled = True  # whether the workers have one model
         self._goes_back = False  # whether they have settled only to show it, and the snapshot is from just before
         self._own: Sequence[WorkerState | None] = [None] * launcher.workers  # of the snapshot
         self._in_turn = InTurn(self.layout.tally, launcher.workers)
         self._kept: tuple[ModelState, int] | None = None  # the last finite model of a snapshot, and its rows
         self._is_asking = False  # which stays true if an error cuts a question short
+        self._owners = Owners(prepared.plan.tables, self.group, recorder.folder)
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         self._shares = [report.training.usable for report in self.group.await_everyone()]
         self._steps = self.assignment.steps_for(self._shares)
         self.sync_points, self._window = sync_points, self.spec.scheme.window or self._steps
         self._model, self._snapshot_position = model, self.recorder.position
+        self.recorder.folder.hold("snapshot", model.tables)
         snapshot = resumed.snapshot if resumed and resumed.same_steps else None
         if isinstance(snapshot, SynchronousSnapshot):
             self._step, self._synced_step = snapshot.step, snapshot.synced_step
@@ -151,7 +157,7 @@ class SynchronousCoordinator(Coordinator):
 
     def current_model(self) -> ModelState:
         self._settle()
-        return self._merged(self._perform(GiveModel(), Given))
+        return self._fetch(GiveModel())[0]
 
     def kept_model(self) -> tuple[ModelState, int] | None:
         return self._kept
@@ -193,7 +199,7 @@ class SynchronousCoordinator(Coordinator):
 
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
         if self.phase is Phase.TRAINING:
-            self.group.broadcast(change)
+            self._despite_faults(partial(self._repeat, change))
         if self.phase is not Phase.TRAINING or self.launcher.can_fail or self._goes_back:
             self._journal.append(change)
             if isinstance(change, Restore):
@@ -201,17 +207,20 @@ class SynchronousCoordinator(Coordinator):
 
     def take_snapshot(self) -> SynchronousSnapshot:
         """Take the snapshot that a fault goes back to, and begin a new journal."""
-        answers = self._perform(GiveState(), Given)
+        model, answers = self._fetch(GiveState())
         self._own = own = [answer.own for answer in answers if answer.own]
-        self._model, self._snapshot_position = self._merged(answers), self.recorder.position
+        self._model, self._snapshot_position = model, self.recorder.position
         self._journal = [*[entry for entry in self._journal if isinstance(entry, SetRates)][-1:]]
         self._goes_back = False
-        self._keep(self._model)
+        self.recorder.folder.hold("snapshot", model.tables)
+        self._keep(model)
         return SynchronousSnapshot(own, self._step, self._synced_step)
 
     def _keep(self, model: ModelState) -> None:
         if self.recorder.is_finite(model):
             self._kept = model, self.recorder.position.rows
+            self.recorder.folder.hold("kept model", model.tables)
+        self.recorder.folder.clean()
 
     def _next_hook(self) -> int:
         """The step before which batch hooks are next due. `callback_steps` is rounded up to the end of a window."""
@@ -234,9 +243,9 @@ class SynchronousCoordinator(Coordinator):
         """Undo `_settle`. Rates and held variables that callbacks have set since are set again."""
         if self._goes_back:
             self._journal = [entry for entry in self._journal if not isinstance(entry, Settle)]
-            self._goes_back, self._is_asking = False, True
-            self._replay()
-            self._is_settled = self._is_asking = False
+            self._goes_back = False
+            self._despite_faults(self._replay)
+            self._is_settled = False
 
     def _end_of_stretch(self, last: int) -> int:
         """A stretch ends where a compiled call would end anyway, so that timing cannot change a bit of the result."""
@@ -258,28 +267,40 @@ class SynchronousCoordinator(Coordinator):
         self._stretch, self._step = (until - self._step) * seconds / taken if taken else math.inf, until
 
     def _perform(self, question: Question, kind: type[R]) -> list[R]:
-        """Ask every worker. After a fault, recover and ask again."""
+        """Ask every worker."""
+        replies = self._despite_faults(partial(self.group.ask, question, kind))
+        if isinstance(question, Train | Validate | Settle) and self.launcher.can_fail:  # each changes state
+            self._journal.append(question)
+        return list(replies.values())
+
+    def _fetch(self, question: GiveModel | GiveState) -> tuple[ModelState, list[Given]]:
+        """The model, whose tables stay in files, and the workers' answers."""
+        answers = self._perform(question, Given)
+        self.recorder.folder.clean()
+        return replace(self._merged(answers), tables=self._despite_faults(self._owners.save)), answers
+
+    def _despite_faults(self, talk: Callable[[], T]) -> T:
+        """Talk to the workers. After a fault, recover and begin again."""
         position, self._is_asking = self.recorder.position, True
         while True:
             try:
                 if self.phase is not Phase.TRAINING:
                     self._assemble()
-                replies = self.group.ask(question, kind)
+                result = talk()
             except _Setback:
                 self.phase, self.recorder.position = Phase.RECOVERING, position
                 self._in_turn.rest()  # those batches will come again
                 self.group.regroup()
             else:
-                if isinstance(question, Train | Validate | Settle) and self.launcher.can_fail:  # each changes state
-                    self._journal.append(question)
                 self._is_asking = False
-                return list(replies.values())
+                return result
 
     def _assemble(self) -> None:
         """Bring all the workers, old and new, to where the run is."""
         ready = self.group.await_everyone()
         skipped = np.concatenate([report.skipped for report in ready])
         self.group.ask(Connect(self._shares, [report.endpoint for report in ready], skipped), Connected)
+        self._owners.forget()
         self._replay()
         self.phase = Phase.TRAINING
         self.group.recovered(f"All workers went back to the snapshot taken {self._snapshot_position}, and caught up.")
@@ -287,19 +308,26 @@ class SynchronousCoordinator(Coordinator):
     def _replay(self) -> None:
         for rank, own in enumerate(self._own):
             self.launcher.send(rank, Restore(self._model, own))
+        self._owners.load(self._model.tables)
         for entry in self._journal:
-            match entry:
-                case Train():
-                    self.group.ask(entry, Trained)
-                case Validate():
-                    self.group.ask(entry, Validated)
-                case Settle():
-                    self.group.ask(entry, Given)
-                case _:
-                    self.group.broadcast(entry)
+            self._repeat(entry)
+
+    def _repeat(self, entry: _Entry) -> None:
+        match entry:
+            case Train():
+                self.group.ask(entry, Trained)
+            case Validate():
+                self.group.ask(entry, Validated)
+            case Settle():
+                self.group.ask(entry, Given)
+            case Restore():
+                self.group.broadcast(entry)
+                self._owners.load(entry.model.tables)
+            case _:
+                self.group.broadcast(entry)
 
     def _merged(self, answers: list[Given]) -> ModelState:
-        """The whole model: the first worker's, with the slices and the rows that each worker owns."""
+        """The whole model: the first worker's, with the slices that each worker owns."""
         model = answers[0].model
         assert model is not None
         optimizer = dict(model.optimizer)
@@ -311,12 +339,4 @@ class SynchronousCoordinator(Coordinator):
                 optimizer |= {f"{key}{place}": array for place, array in zip(places, arrays, strict=True)}
             else:
                 optimizer[key] = value
-        trainable = model.trainable.copy() if answers[0].rows else model.trainable
-        tables = {f"/{place}": table for place, table in enumerate(self.layout.trainable.split(trainable))}
-        for key, first in answers[0].rows.items():
-            whole = tables[key[key.index("/") :]]
-            if key not in tables:
-                whole = optimizer[key] = np.empty_like(whole, first.dtype)
-            for rank, answer in enumerate(answers):
-                whole[rank :: len(answers)] = answer.rows[key]
-        return replace(model, trainable=trainable, optimizer=optimizer)
+        return replace(model, optimizer=optimizer)

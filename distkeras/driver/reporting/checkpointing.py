@@ -13,7 +13,9 @@ from distkeras.checkpoints.history import HistoryStore
 from distkeras.driver.planning import Prepared
 from distkeras.driver.resuming import identity
 from distkeras.driver.resuming.makeup import MakeupStore
+from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.spec import RunSpec
+from distkeras.embeddings.files import TableFileError
 from distkeras.errors import CheckpointError
 from distkeras.history.history import History
 from distkeras.model.optimizers import traits
@@ -35,12 +37,14 @@ class Resumed:
 
 
 class Checkpointing:
-    def __init__(self, folder: Folder, spec: RunSpec, prepared: Prepared) -> None:
+    def __init__(self, folder: Folder, spec: RunSpec, prepared: Prepared, run_folder: RunFolder) -> None:
         """Refuses another run's checkpoint, as far as that shows before the workers have their rows.
 
         The model gets the checkpoint's fixed state. If that has `replaced` any, it must be sent again.
         """
         self._folder, self._layout, self._history = folder, prepared.layout, HistoryStore(folder)
+        self._run_folder, self._table_layers = run_folder, identity.table_layers(prepared.layout)
+        run_folder.take_over()
         assignment, model = prepared.plan.assignment, prepared.layout.model
         self._identity = {
             "trainer": list(spec.identity),
@@ -60,7 +64,6 @@ class Checkpointing:
         if spec.global_batch_size:
             self._geometry["global_batch_size"] = spec.global_batch_size
         self._fills_batches = assignment.global_batch_size is not None
-        self._by_rows = list(prepared.plan.tables) if not spec.scheme.dense_because else []
         self._shares_rows, self._holdout = spec.scheme.share_rows, spec.holdout
         self._first_rates, self._content = traits.learning_rates(*self._layout.optimizers), 0
         self._details, self._validation = identity.details(prepared.layout, prepared.plan.binding.class_weight), 0
@@ -82,6 +85,7 @@ class Checkpointing:
             if how := identity.difference(found, prepared.layout, self._details) or self._makeup.difference(found):
                 raise self._foreign(how)
             self.replaced = self._makeup.restore(found)
+            run_folder.hold("resumed", found.model.tables)
         self.is_resuming, self.was_in_epoch = bool(found), bool(found and found.position.into_epoch)
         self.has_other_validation = False
 
@@ -89,8 +93,8 @@ class Checkpointing:
     def stored_callbacks(self) -> StoredCallbacks | None:
         return self._found.callbacks if self._found else None
 
-    def load_model(self, *, for_the_last_time: bool = False) -> None:
-        """Give the driver's copy the checkpoint's weights, optimizers and learning rates."""
+    def load_model(self, *, for_the_last_time: bool = False) -> ModelState:
+        """Give the driver's copy the checkpoint's weights, optimizers and learning rates. Returns them, with tables."""
         found = self._found
         assert found is not None
         self._layout.write(found.model)
@@ -98,6 +102,7 @@ class Checkpointing:
             traits.set_learning_rates(self._layout.optimizers, found.rates)
         if for_the_last_time:
             self._found = None
+        return found.model
 
     def resume(self, ready: list[Ready], history: History) -> Resumed | None:
         """Take in the digests of the workers' rows. If there is a checkpoint, load it into `history`."""
@@ -115,8 +120,8 @@ class Checkpointing:
         self._history.load(found.history, history)
         geometry = dict(found.geometry)
         geometry.pop("scaling", None)  # which older checkpoints have
-        fits_tables = geometry.pop("tables", []) in ([], self._by_rows)  # workers can always go on with whole ones
-        position, exact = found.position, fits_tables and geometry == self._geometry
+        geometry.pop("tables", None)
+        position, exact = found.position, geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_stolen_windows(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
         same_steps = exact or _have_same_batches(geometry, self._geometry)
@@ -137,7 +142,7 @@ class Checkpointing:
             checkpoint = Checkpoint(
                 identity=self._identity | {"holdout": self._holdout},
                 content=self._content,
-                geometry=self._geometry | {"tables": self._by_rows},
+                geometry=self._geometry,
                 first_rates=self._first_rates,
                 rates=traits.learning_rates(*self._layout.optimizers),
                 model=model,
@@ -149,9 +154,10 @@ class Checkpointing:
                 makeup=self._makeup.store(),
                 callbacks=self.callbacks(),
                 validation=self._validation,
-            )
+                table_layers=self._table_layers,
+            ).with_tables(self._run_folder.for_checkpoint)
             return "checkpoint", f"Wrote {self._folder.write(checkpoint)}, {position}."
-        except CheckpointError as error:
+        except (CheckpointError, TableFileError) as error:
             warnings.warn(f"{error} Training goes on.", stacklevel=2)
             return "checkpoint_failed", str(error)
 

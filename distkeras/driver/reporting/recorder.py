@@ -14,6 +14,7 @@ from distkeras.arrays import all_finite
 from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Checkpointing, Resumed
 from distkeras.driver.reporting.progress import Progress
+from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.spec import RunSpec
 from distkeras.errors import DivergedError
 from distkeras.history.history import History
@@ -33,12 +34,14 @@ class Recorder:
         now: Callable[[], float],
         history: History,
         checkpoints: Checkpointing | None,
+        folder: RunFolder,
     ) -> None:
         rows = prepared.plan.assignment.training_rows + prepared.plan.assignment.validation_rows
         self.history, self.progress = history, Progress(spec.verbose, spec.epochs, rows)
         self.position = RunPosition(prepared.layout.tally.empty())
         history.settings, self._began = _settings(spec, prepared), spec.began
         self._now, self._layout, self.checkpoints = now, prepared.layout, checkpoints
+        self.folder = folder
         self._step_rows = prepared.plan.assignment.step_rows
         self._began_finite = np.isfinite(prepared.layout.moving.read())  # a maximum may begin at minus infinity
         self._origin: float | None = None
@@ -100,9 +103,11 @@ class Recorder:
         if self.checkpoints:
             self.check_finite(model)
             self.event(*self.checkpoints.write(model, snapshot, self.position, self.history, self.elapsed()))
+            self.folder.clean()
 
     def is_finite(self, model: ModelState) -> bool:
-        return all_finite(model.trainable) and all_finite(model.moving[self._began_finite])
+        are_rows_finite = all(segment.is_finite for table in model.tables for segment in table.segments)
+        return are_rows_finite and all_finite(model.trainable) and all_finite(model.moving[self._began_finite])
 
     def check_finite(self, model: ModelState) -> None:
         if not self.is_finite(model):

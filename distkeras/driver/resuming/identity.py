@@ -30,12 +30,23 @@ _KEYS = {
 
 def architecture(layout: ModelLayout) -> dict[str, Any]:
     """Identifies a model. Its configuration would not do: names differ between processes, and keys between releases."""
-    layers = [layer for layer in internals.all_layers(layout.model) if not isinstance(layer, _WITHOUT_EFFECT)]
+    layers = named_layers(layout.model)
     weights = layout.trainable.variables, layout.moving.variables, layout.counters
     return {
         "layers": [[type(layer).__name__, _name(getattr(layer, "activation", None))] for layer in layers],
         "shapes": [[list(weight.shape) for weight in part] for part in weights],
     }
+
+
+def named_layers(model: keras.Model) -> list[keras.Layer]:
+    """The layers that `architecture` lists."""
+    return [layer for layer in internals.all_layers(model) if not isinstance(layer, _WITHOUT_EFFECT)]
+
+
+def table_layers(layout: ModelLayout) -> list[int]:
+    """The place among those of each table's layer."""
+    places = {id(layer): place for place, layer in enumerate(named_layers(layout.model))}
+    return [places[id(layer)] for layer in layout.table_layers]
 
 
 def frozen_weights(layout: ModelLayout) -> list[list[Any]]:
