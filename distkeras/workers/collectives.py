@@ -111,7 +111,9 @@ class StepCollectives:
         ids, rows = gradient
         names = ids
         if self._prefetcher and table is not None and self.rows[self.rank]:  # the indices differ between workers
-            names = hashed(self._prefetcher.ids(table)[ids])
+            names = np.append(hashed(self._prefetcher.ids(table)), np.uint64(0))[
+                ids
+            ]  # the last is for ids without a row
         with self._timing("waiting"):
             own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(names))])
             lengths, digests = self._exchange.all_gather(own).reshape(-1, 2).T
@@ -129,8 +131,7 @@ class StepCollectives:
             return combined(self._exchange, gradients, lengths, moment, self._in_halves)
 
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
-        if not (self._prefetcher and tables):
-            return list(gradients)
+        assert self._prefetcher is not None
         with self._timing("communication"):
             return self._prefetcher.hand_in(tables, gradients)
 

@@ -18,7 +18,6 @@ from distkeras.embeddings.sharding.messages import (
     INDEX,
     Parcel,
     SparseGradient,
-    all_gather_rows,
     exchanged,
     messages_of,
     parcels_of,
@@ -57,9 +56,7 @@ class Prefetcher:
         return self._tables[table].ids
 
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
-        """See `Collectives.hand_in`."""
-        if not self._owns_rows:
-            return all_gather_rows(self._exchange, gradients)
+        """See `Collectives.hand_in`. It is only for steps that own their rows."""
         steps = [self._tables[table] for table in tables]
         arrived = exchanged(self._exchange, list(map(_TableStep.for_owners, steps, gradients)))
         return list(map(_TableStep.from_workers, steps, arrived, [rows for _, rows in gradients]))
