@@ -85,6 +85,8 @@ class EpochLoop:
             if optimizer is model.optimizer:  # `fit` knows of no others
                 optimizer.finalize_variable_values(variables)
         self._hooks.call("on_train_end", logs=logs)
+        for table in self._coordinator.mirror.tables:
+            table.check()
         model.reset_metrics()
         return RunResult(model, steps)
 
@@ -102,7 +104,7 @@ class EpochLoop:
         spec, coordinator = self._spec, self._coordinator
         has_state = resumed or any(as_array(step_counter(leaf)) for leaf in leaf_optimizers(*self._layout.optimizers))
         model = self._layout.read(optimizer=bool(has_state))
-        model = replace(model, trainable=concatenated([model.trainable]))
+        model = replace(model, trainable=concatenated([model.trainable]), tables=coordinator.mirror.first_tables())
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows, steps = self._assignment.training_rows, self._assignment.epoch_steps

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
+from distkeras.checkpoints.locations import without_secrets
 from distkeras.driver.callbacks.access import as_driver
 from distkeras.driver.callbacks.original import lock_of
 from distkeras.driver.coordinators.asynchronous import AsynchronousCoordinator
+from distkeras.driver.coordinators.base import Coordinator
 from distkeras.driver.coordinators.synchronous import SynchronousCoordinator
 from distkeras.driver.epochs import EpochLoop
 from distkeras.driver.launcher import Launcher
 from distkeras.driver.planning import prepare, sent_again
 from distkeras.driver.reporting.checkpointing import Checkpointing
 from distkeras.driver.reporting.recorder import Recorder
+from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.spec import RunResult, RunSpec
 from distkeras.history.history import History
 from distkeras.workers.asynchronous import AsynchronousScheme
@@ -23,11 +27,35 @@ def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
     """`history` is the caller's, so that it can be read during the run and after an error."""
     with lock_of(spec.model):
         prepared = prepare(spec, launcher.tables, launcher.workers, simulated=launcher.simulated)
-    checkpoints = Checkpointing(spec.checkpoints, spec, prepared) if spec.checkpoints else None
-    if checkpoints and checkpoints.replaced:
-        prepared = sent_again(prepared)
-    launcher.launch(prepared.plan, prepared.archive)
-    recorder = Recorder(spec, prepared, launcher.now, history, checkpoints)
-    family = AsynchronousCoordinator if isinstance(spec.scheme, AsynchronousScheme) else SynchronousCoordinator
-    with closing(family(spec, prepared, launcher, recorder)) as coordinator:
-        return EpochLoop(spec, prepared, coordinator, recorder).run()
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(spec.table_dir, spec.checkpoints)))
+        checkpoints = Checkpointing(spec.checkpoints, spec, prepared, folder) if spec.checkpoints else None
+        if checkpoints and checkpoints.replaced:
+            prepared = sent_again(prepared)
+        launcher.launch(prepared.plan, prepared.archive)
+        recorder = Recorder(spec, prepared, launcher.now, history, checkpoints, folder)
+        family = AsynchronousCoordinator if isinstance(spec.scheme, AsynchronousScheme) else SynchronousCoordinator
+        with closing(family(spec, prepared, launcher, recorder)) as coordinator, _keeping_tables(coordinator, stack):
+            return EpochLoop(spec, prepared, coordinator, recorder).run()
+
+
+@contextmanager
+def _keeping_tables(coordinator: Coordinator, removal: ExitStack) -> Iterator[None]:
+    """However the run ends, move the copy's tables out of the run's segments before the `removal` of those."""
+    try:
+        try:
+            yield
+        finally:
+            try:
+                for table in coordinator.mirror.tables:
+                    table.close()
+            except BaseException as error:
+                removal.pop_all()
+                place = without_secrets(coordinator.recorder.folder.location)
+                error.add_note(f"The run's files of rows were left in {place}, as `trainer.model` may need them.")
+                raise
+        coordinator.keeper.check_kept()
+    except BaseException as error:
+        for line in coordinator.keeper.stranded:
+            error.add_note(line)
+        raise

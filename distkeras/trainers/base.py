@@ -27,6 +27,7 @@ from distkeras.data.options import (
     listed,
 )
 from distkeras.driver.spec import DEFAULT_BATCH, RunResult, RunSpec
+from distkeras.driver.table_keeper import check_table_dir
 from distkeras.errors import ModelError
 from distkeras.history.history import History
 from distkeras.history.steps import RecordedSteps
@@ -289,6 +290,8 @@ class BaseTrainer:
     ) -> keras.Model:
         checks.choice("shuffle", shuffle, (True, False))
         self.__post_init__()  # options can be assigned to
+        if self.table_dir is not None:
+            check_table_dir(self.table_dir)
         began, self._steps, self._seconds = time.perf_counter(), RecordedSteps(), 0.0
         trained = self._train_models(partial(self._train_one, launcher, data, bool(shuffle)), shuffle)
         self._seconds = time.perf_counter() - began

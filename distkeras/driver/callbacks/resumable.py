@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import cast
 
 import keras
 import numpy as np
@@ -17,15 +19,19 @@ import numpy as np
 from distkeras.checkpoints.format import StoredCallback, StoredCallbacks
 from distkeras.driver.callbacks.hooks import Callbacks, Hooks, Logs
 from distkeras.driver.callbacks.mirror import Mirror
+from distkeras.driver.callbacks.table_mirror import DynamicMirror
 from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.resuming.callback_state import CallbackState
 from distkeras.driver.spec import RunSpec
+from distkeras.embeddings.files import TableFiles
+from distkeras.embeddings.versions import Version
 from distkeras.errors import CheckpointError
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.metrics.plain_data import packed, unpacked
 from distkeras.protocol.snapshots import Arrays
+from distkeras.protocol.tables import StoredTable
 
 _OF_ONE_CALL = ("distkeras", "mlflow")  # packages whose callbacks log each call of `train` apart
 _STOPPED = np.True_  # in `stop_training`, so that it shows when a second callback sets it to True
@@ -48,6 +54,8 @@ class ResumableHooks(Hooks):
         self._not_in_epoch: Callbacks | None = None  # if the others have begun the epoch that comes next
         self._not_in_batch: Callbacks | None = None  # the same for a batch
         self._undo = ExitStack()
+        self._tables, self._dynamic = mirror.tables, [each for each in mirror.tables if isinstance(each, DynamicMirror)]
+        self._versions: list[Version] = []  # of tables, which arrays that came from the checkpoint name
         self._checkpoints.callbacks = self._stored
 
     def begin_training(self) -> Logs:
@@ -58,11 +66,12 @@ class ResumableHooks(Hooks):
         if (stored := self._checkpoints.stored_callbacks) is None:
             stored = self._without_state()
         known = self._matched(stored)
+        self._restore_versions(stored)
         old = [state.callback for state in known]
         new = [each for each in self.callbacks if not any(each is one for one in old)]
         self._keep_logs({id(state.callback): each for state, each in known.items()})
         self._begin(old)
-        self._checkpoints.load_model()
+        self._load_model()
         self._fill_history()
         self._logs = unpacked(stored.logs.tobytes())
         write = partial(CallbackState.write, has_other_length=stored.epochs != self._epochs)
@@ -76,7 +85,7 @@ class ResumableHooks(Hooks):
         if lost:
             text = f"{', '.join(lost)} held more than plain data, and is as `on_train_begin` has left it."
             self._recorder.event("callback_state", text)
-        self._checkpoints.load_model(for_the_last_time=True)
+        self._load_model(for_the_last_time=True)
         self._begin(new)
         return self._logs
 
@@ -91,6 +100,7 @@ class ResumableHooks(Hooks):
 
     def close(self) -> None:
         self._undo.close()
+        self._versions.clear()
         super().close()
 
     def _end_epoch(self, epoch: int, logs: Logs) -> None:
@@ -113,7 +123,30 @@ class ResumableHooks(Hooks):
             since = {path: data for path, data in now.items() if self._in_epoch and data is not before.get(path)}
             each.append(StoredCallback(state.identity, before, since, has_stopped, _log_of(state.callback)))
         logs = {name: value for name, value in self._logs.items() if isinstance(value, float | int | str | np.ndarray)}
-        return StoredCallbacks(each, self._in_epoch, self._epochs, np.frombuffer(packed(logs), np.uint8))
+        tables = self._named_tables([data for one in each for data in (*one.before.values(), *one.since.values())])
+        return StoredCallbacks(each, self._in_epoch, self._epochs, np.frombuffer(packed(logs), np.uint8), tables)
+
+    def _named_tables(self, state: Sequence[np.ndarray]) -> dict[str, StoredTable]:
+        """The earlier tables whose names are in that state, as in the `best_weights` of an EarlyStopping."""
+        named = {
+            f"{table.spec.layer}/{version.name.hex()}": version
+            for table in self._dynamic
+            for version in table.versions
+            if any(version.name in data.tobytes() for data in state)
+        }
+        self._versions = [version for version in self._versions if version in named.values()]
+        return {key: cast(TableFiles, version.table).stored for key, version in named.items()}
+
+    def _restore_versions(self, stored: StoredCallbacks) -> None:
+        tables = {table.spec.layer: table for table in self._dynamic}
+        for key, rows in stored.tables.items():
+            layer, _, name = key.partition("/")
+            self._versions.append(tables[int(layer)].version_of(bytes.fromhex(name), rows))
+
+    def _load_model(self, *, for_the_last_time: bool = False) -> None:
+        model = self._checkpoints.load_model(for_the_last_time=for_the_last_time)
+        for table, stored in zip(self._tables, model.tables, strict=True):
+            table.follow(stored)
 
     def _begin(self, callbacks: Callbacks) -> None:
         self.call("on_train_begin", of=callbacks)
@@ -123,7 +156,7 @@ class ResumableHooks(Hooks):
 
     def _without_state(self) -> StoredCallbacks:
         """Checkpoints before version 5 have no callbacks. Those then begin anew, with the checkpoint's model."""
-        self._checkpoints.load_model()
+        self._load_model()
         each = [StoredCallback(state.identity, {}) for state in self._states]
         return StoredCallbacks(each, self._checkpoints.was_in_epoch, self._epochs, np.frombuffer(packed({}), np.uint8))
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from distkeras.driver.planning import Prepared
+from distkeras.embeddings.versions import VersionWeight
 from distkeras.model import internals
 from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.variables import as_array, is_seed, name_of
@@ -67,12 +68,12 @@ class Watch:
         of_optimizers = [each for one in copy.copies if isinstance(one, keras.Optimizer) for each in one.variables]
         of_functions = variables_among(pickling.dump(prepared.plan.binding, values=False).contents)
         watched = [
-            *((variable, _COMPILED) for variable in layout.frozen),
+            *((variable, _COMPILED) for variable in layout.frozen if not isinstance(variable, VersionWeight)),
             *((variable, _UNUSED) for variable in of_optimizers if id(variable) not in used),
             *((variable, _FUNCTIONS) for variable in of_functions if not is_seed(variable)),
         ]
         self.variables = [variable for variable, _ in watched]
-        self._digests = {id(variable): (variable, _digest(variable), why) for variable, why in watched}
+        self._digests = {id(variable): (variable, digest(variable), why) for variable, why in watched}
         self._suspects: set[int] = set()
         self._settings = Settings(copy.model, copy.copies)
 
@@ -86,12 +87,12 @@ class Watch:
 
     def _changes(self) -> Iterator[str]:
         while self._suspects:
-            variable, digest, why = self._digests[self._suspects.pop()]
-            if _digest(variable) != digest:
+            variable, before, why = self._digests[self._suspects.pop()]
+            if digest(variable) != before:
                 yield f"the variable {name_of(variable)!r} {why}"
         for thing, name, _ in self._settings.changed():
             yield f"`{name.lstrip('_')}` of {thing.name!r} {_COMPILED}"
 
 
-def _digest(variable: Any) -> int:
+def digest(variable: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(as_array(variable)).reshape(-1).view(np.uint8).data)

@@ -12,6 +12,7 @@ from enum import Enum, auto
 import numpy as np
 
 from distkeras.driver.callbacks.mirror import Mirror
+from distkeras.driver.callbacks.table_mirror import mirrors_of
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.interrupts import Interrupts
 from distkeras.driver.launcher import Launcher
@@ -19,11 +20,13 @@ from distkeras.driver.planning import Prepared
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.driver.spec import RunSpec
+from distkeras.driver.table_keeper import TableKeeper
 from distkeras.errors import DivergedError
 from distkeras.protocol.commands import GiveSmallValues, Restore, SetHeld, SetRates
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import Event, FromWorker, Loading, Ready, Tick, Validated
 from distkeras.protocol.snapshots import ModelState
+from distkeras.protocol.tables import StoredTable
 
 _SNAPSHOT_SECONDS = 20.0
 _SNAPSHOT_COST = 0.02  # the part of the time that snapshots may take
@@ -93,7 +96,10 @@ class Coordinator(ABC):
         self.tables = prepared.plan.tables
         self.phase, self.warms_up = Phase.STARTING, prepared.plan.warms_up
         self.group = WorkerGroup(launcher, spec.max_failures, spec.stall_timeout, self._take, recorder.event)
-        self.mirror = Mirror(prepared, self._finite_model, self.small_values, has_callbacks=bool(spec.callbacks))
+        self.keeper = TableKeeper(spec.table_dir)
+        tables = mirrors_of(prepared, recorder.folder, self.keeper)
+        fetches = self._finite_model, self._finite_tables, self.small_values
+        self.mirror = Mirror(prepared, tables, *fetches, has_callbacks=bool(spec.callbacks))
         needed = launcher.can_fail or spec.checkpoints
         size = 4 * self.layout.trainable.size + self.layout.optimizer_bytes()
         self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf, size)
@@ -118,7 +124,7 @@ class Coordinator(ABC):
 
     @abstractmethod
     def current_model(self) -> ModelState:
-        """Fetch the model. That does not change how training goes on."""
+        """Fetch the model. That does not change how training goes on. It may leave the tables to `current_tables`."""
 
     @abstractmethod
     def kept_model(self) -> tuple[ModelState, int] | None:
@@ -148,6 +154,9 @@ class Coordinator(ABC):
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
         """Have every worker follow a change that a callback has made."""
 
+    def current_tables(self) -> list[StoredTable]:
+        return self.current_model().tables
+
     def needs_everyone(self) -> bool:
         """Whether the run can only begin when every worker has its rows."""
         return True
@@ -172,12 +181,12 @@ class Coordinator(ABC):
         if self.can_fetch() and not (self.interrupts.is_forced or isinstance(error, DivergedError)):
             with suppress(Exception, KeyboardInterrupt):
                 self.mirror.load()
-        if self.mirror.is_current:
+        if self.mirror.is_whole:
             return self.recorder.position.rows
         model, rows = self.kept_model() or (None, -1)
         if model is None or rows < self._loaded_rows or not self.recorder.is_finite(model):
             return self._loaded_rows
-        self.layout.write(model)
+        self.mirror.write(model)
         return rows
 
     def end_start_up(self, resumed: Resumed | None) -> None:
@@ -193,8 +202,15 @@ class Coordinator(ABC):
     def _finite_model(self) -> ModelState:
         model = self.current_model()
         self.recorder.check_finite(model)
-        self._loaded_rows = self.recorder.position.rows
+        if len(model.tables) == len(self.tables):
+            self._loaded_rows = self.recorder.position.rows
         return model
+
+    def _finite_tables(self) -> list[StoredTable]:
+        tables = self.current_tables()
+        self.recorder.check_finite(ModelState(np.zeros(0), np.zeros(self.layout.moving.size), [], {}, tables))
+        self._loaded_rows = self.recorder.position.rows
+        return tables
 
     def _take(self, event: Event) -> None:
         match None if self.recorder.is_timing else event:
