@@ -83,14 +83,15 @@ class KerasEstimator(
         self.setParams(**params)
 
     def write(self) -> StageWriter:
-        """`redis_url` is not stored, because it may hold a password; nor are credentials in `checkpoint_dir`."""
+        """`redis_url` is not stored, because it may hold a password; nor are credentials in a folder's URI."""
         trainer, kind = self.trainer, type(self.trainer)
         options = {
             f.name: getattr(trainer, f.name)
             for f in fields(trainer)
             if f.init and f.name not in ("keras_model", "redis_url")
         }
-        options["checkpoint_dir"] = trainer.checkpoint_dir and without_secrets(trainer.checkpoint_dir)
+        for name in ("checkpoint_dir", "table_dir"):
+            options[name] = options[name] and without_secrets(options[name])
         settings = {
             "trainer": kind.__name__ if getattr(trainers, kind.__name__, None) is kind else kind,
             "options": options | {"cluster": asdict(trainer.cluster)},

@@ -17,7 +17,7 @@ from typing import IO
 import numpy as np
 from pyarrow import fs
 
-from distkeras.arrays import raw
+from distkeras.arrays import all_finite, raw
 from distkeras.checkpoints.files import Files
 from distkeras.embeddings.files.pages import PagedFile, covered, naming, paged, ranges
 from distkeras.embeddings.ids import HASHES, hashed
@@ -55,7 +55,8 @@ def write_segment(
         except BaseException:
             files.discard(name)
             raise
-    return Segment(folder, name, form, hashes.start, hashes.stop, writer.ids, writer.rows, writer.nbytes)
+    sizes = writer.ids, writer.rows, writer.nbytes
+    return Segment(folder, name, form, hashes.start, hashes.stop, *sizes, writer.is_finite)
 
 
 class _Writer:
@@ -66,6 +67,7 @@ class _Writer:
         self._lowest, self._stop = hashes.start, hashes.stop  # of the hashes that are still to come
         self._firsts: list[bytes] = []
         self.ids = self.rows = self.nbytes = 0
+        self.is_finite = True
 
     def pages(self, blocks: Iterable[Rows]) -> Iterator[bytes]:
         for pages in paged(self._pieces(blocks)):
@@ -84,11 +86,8 @@ class _Writer:
 
     def _add(self, block: Rows) -> memoryview:
         form = self._form
-        if (block.values.shape[1:], block.values.dtype, block.ids.dtype == object) != (
-            form.shape,
-            form.dtype,
-            form.has_texts,
-        ):
+        has_texts = block.ids.dtype == object
+        if block.values.shape[1:] != form.shape or block.values.dtype != form.dtype or has_texts != form.has_texts:
             raise ValueError(f"Values of shape {block.values.shape} and type {block.values.dtype} are not of {form}.")
         hashes = hashed(block.ids)
         if int(hashes[0]) < self._lowest or int(hashes[-1]) >= self._stop or (hashes[1:] < hashes[:-1]).any():
@@ -106,6 +105,7 @@ class _Writer:
         self._firsts.append(hashes[-self.ids % GROUP :: GROUP].tobytes())
         values = block.values if block.made.all() else block.values[block.made]
         self._lowest, self.ids, self.rows = int(hashes[-1]), self.ids + len(block), self.rows + len(values)
+        self.is_finite &= all_finite(values[:, 0].reshape(-1))
         return raw(values)
 
 

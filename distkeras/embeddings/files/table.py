@@ -56,13 +56,11 @@ class TableFiles:
         rows, hashes = self._unknown(ids, state), hashed(ids)
         pending = np.argsort(hashes)
         hashes = hashes[pending]
-        for file in reversed(self.files):
-            if not len(pending):
-                break
-            if not file.segment.ids:
-                continue
+        for file in reversed(_overlapping(self.files, HASHES)):
             first = np.searchsorted(hashes, np.uint64(file.segment.start))
             last = np.searchsorted(hashes, np.uint64(file.segment.stop - 1), "right")
+            if first == last:
+                continue
             places, keys = file.search(ids[pending[first:last]], hashes[first:last])
             self._fill(rows, pending[first + places], file, keys["count"], keys["row"])
             pending, hashes = np.delete(pending, first + places), np.delete(hashes, first + places)
@@ -90,15 +88,10 @@ class TableFiles:
             order = order[np.argsort(keys["hash"][order], kind="stable")]
         for first in range(0, len(order), length):
             chosen = order[first : first + length]
-            rows, source, counts, at = (
-                self._unknown(ids[chosen], state),
-                sources[chosen],
-                keys["count"][chosen],
-                keys["row"][chosen],
-            )
-            for number, file in enumerate(files):
+            rows, source, own = self._unknown(ids[chosen], state), sources[chosen], keys[chosen]
+            for number in np.unique(source):
                 places = np.flatnonzero(source == number)
-                self._fill(rows, places, file, counts[places], at[places])
+                self._fill(rows, places, files[number], own["count"][places], own["row"][places])
             yield rows
 
     def _unknown(self, ids: np.ndarray, state: bool) -> Rows:
@@ -115,9 +108,10 @@ class TableFiles:
         rows.values[places] = values
 
     def _spec(self, kept: RowFormat) -> TableSpec:
-        if not set(self.format.state) <= set(kept.state):
-            raise ValueError(f"A segment has the state {kept.state}, and nothing says how {self.format.state} starts.")
-        return TableSpec("", 0, self.format, (0.0,) * len(self.format.state))
+        state, first = self.format.state, self.stored.first_state
+        if not first and not set(state) <= set(kept.state):
+            raise ValueError(f"A segment has the state {kept.state}, so the table needs a `first_state` for {state}.")
+        return TableSpec("", 0, self.format, first or (0.0,) * len(state))
 
 
 def compacted(stored: StoredTable, folder: str, *, is_lasting: bool = True) -> StoredTable:
