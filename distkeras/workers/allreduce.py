@@ -15,7 +15,7 @@ from distkeras.arrays import raw
 from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
 from distkeras.data.binding import Batch, Feed
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.ids import LookUp, counted, no_ids
+from distkeras.embeddings.ids import counted, no_ids
 from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.embeddings.sharding.window import WindowRows
@@ -107,17 +107,19 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         if not self.owned.specs:
             yield from ((groups, []) for groups in steps)
             return
-        for step in self._prefetcher.steps(self._blocks(steps, count)):
-            self.lap("communication")
-            yield step
-        self.lap("compute")
-
-    def _blocks(self, steps: Iterator[list[Batch]], count: int) -> Iterator[list[tuple[list[Batch], list[LookUp]]]]:
-        """Yield as many steps at a time as every worker has room for, each with what it looks up."""
         nothing = [counted(no_ids(spec.format.has_texts)) for spec in self.owned.specs]
+        for block in self._blocks(steps, count):
+            look_ups = [self.replica.look_ups(groups, "train_step") if groups else nothing for groups in block]
+            self.lap("data")
+            for step in zip(block, self._prefetcher.steps(look_ups), strict=True):
+                self.lap("communication")
+                yield step
+            self.lap("communication")
+
+    def _blocks(self, steps: Iterator[list[Batch]], count: int) -> Iterator[list[list[Batch]]]:
+        """Yield as many steps at a time as every worker has room for."""
         ahead: list[list[Batch]] = []
         while count:
-            self.lap("communication")
             size = sum(map(_size, ahead))
             while len(ahead) < min(count, STEPS_AT_ONCE) and size < _AHEAD_BYTES:
                 ahead.append(next(steps))
@@ -128,9 +130,7 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
             if self.replica.aligns:
                 block = self._aligned(block)
             self.lap("waiting")
-            look_ups = [self.replica.look_ups(groups, "train_step") if groups else nothing for groups in block]
-            self.lap("data")
-            yield list(zip(block, look_ups, strict=True))
+            yield block
 
     def _aligned(self, block: list[list[Batch]]) -> list[list[Batch]]:
         """Pad each batch to the longest row of its combined batch, as the step would. The padding is looked up too."""

@@ -10,7 +10,7 @@ import pytest
 
 from distkeras.embeddings.ids import as_ids, counted, hashed, joined, parts_of
 from distkeras.embeddings.rows import Rows, first_values
-from distkeras.embeddings.sharding import OwnedRows
+from distkeras.embeddings.sharding import OwnedRows, prefetching
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.embeddings.sharding.window import WindowRows, as_arrays
 from distkeras.embeddings.store import Store
@@ -112,7 +112,8 @@ def assert_divided(parts, stores):
 
 @pytest.mark.parametrize("owns_rows", [True, False])
 @pytest.mark.parametrize(("workers", "hosts"), [(2, 1), (3, 3), (5, 2)])
-def test_prefetched_rows_are_never_stale(workers, hosts, owns_rows):
+def test_prefetched_rows_are_never_stale(workers, hosts, owns_rows, monkeypatch):
+    monkeypatch.setattr(prefetching, "_IDS_AT_ONCE", 200)
     steps, stores, seen = drawn(30, workers), whole(), []
     for step in steps:
         combined = [joined(each)[0] for each in zip(*step, strict=True)]
@@ -121,9 +122,8 @@ def test_prefetched_rows_are_never_stale(workers, hosts, owns_rows):
 
     def work(owned):
         prefetcher, rank = Prefetcher(owned, owns_rows=owns_rows), owned.exchange.rank
-        numbered = [(number, step[rank]) for number, step in enumerate(steps)]
-        for stretch in ([0, 1], [1, 9, 10, 22], [22, 30]):
-            for number, tables in prefetcher.steps(numbered[start:stop] for start, stop in pairwise(stretch)):
+        for start, stop in pairwise([0, 1, 3, 4, 9, 22, 30]):
+            for number, tables in enumerate(prefetcher.steps([step[rank] for step in steps[start:stop]]), start):
                 look_ups = steps[number][rank] if owns_rows else seen[number]
                 found = [gradient(rows.ids, each, rows) for rows, each in zip(tables, look_ups, strict=True)]
                 assert_same_vectors(tables[2], look_ups[2].ids)
@@ -147,10 +147,10 @@ def test_a_row_travels_once_for_each_step_and_only_a_changed_one_is_waited_for(r
         exchange.all_to_all = lambda parts: blocking.append(1) or all_to_all(parts)
         ids = [np.arange(count) + (0 if repeats else step * count) for step in range(steps)]
         before = exchange.bytes_in
-        list(Prefetcher(owned, owns_rows=True).steps([[(None, [counted(each)]) for each in ids]]))
+        list(Prefetcher(owned, owns_rows=True).steps([[counted(each)] for each in ids]))
         needed = np.count_nonzero(owned.owners(np.concatenate(ids)) != exchange.rank) * 256 * 4
         assert needed < exchange.bytes_in - before < 1.05 * needed
-        assert len(blocking) == (steps if repeats else 1)
+        assert len(blocking) == 3 + (steps if repeats else 1), "three rounds plan the steps"
 
     together(2, work, [spec])
 

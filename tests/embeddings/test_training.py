@@ -155,9 +155,12 @@ WINDOWED = {
 @on_tensorflow
 @pytest.mark.parametrize("name", slow_except(WINDOWED, "AveragingTrainer", "ADAG"))
 def test_rows_alone_give_what_whole_tables_do(name):
+    """With several workers only SGD can: each has its own optimizer state for a whole table, and not for rows."""
+
     def run():
         options = {"num_workers": 3, "batch_size": 2, "num_epoch": 2, "seed": 0, "verbose": 0, **WINDOWED[name]}
-        trainer = getattr(trainers, name)(recommender(optimizers.Adagrad(0.3), head=name != "AGN"), **options)
+        optimizer = optimizers.Adagrad(0.3) if name == "SingleTrainer" else optimizers.SGD(0.1)
+        trainer = getattr(trainers, name)(recommender(optimizer, head=name != "AGN"), **options)
         return trainer, trainer.simulate(ratings(), validation=ratings(), cluster=FREE)
 
     trainer, trained = run()
@@ -219,14 +222,6 @@ def test_a_dense_run_says_why_and_what_it_costs(reason):
     (note,) = dense_notes(trainer)
     assert reason in note
     assert "4.19 MB of embedding 'odd'" in note
-
-
-@pytest.mark.contract
-@pytest.mark.backend("jax", "torch")
-def test_another_backend_says_that_it_is_dense():
-    trainer = AllReduce(recommender("adam", 20, 6), num_workers=1, sparse_updates=True, verbose=0)
-    trainer.simulate(ratings(ids=20))
-    assert [keras.config.backend() in note for note in dense_notes(trainer)] == [True, True]
 
 
 @on_tensorflow

@@ -69,8 +69,16 @@ def all_gather_rows(exchange: Exchange, own: Sequence[SparseGradient]) -> list[S
     """Send some gradients to all workers. Returns every worker's, in the workers' order, so that a seed repeats."""
     message = packed(array for indices, rows in own for array in (indices.astype(INDEX), rows))
     arrived = parcels_of(exchange.all_to_all([message] * exchange.workers), len(own))
-    gradients = []
-    for parcels, (_, like) in zip(arrived, own, strict=True):
-        indices, rows = map(np.concatenate, zip(*parcels, strict=True))
-        gradients.append((indices.view(INDEX).astype(np.int64), rows.view(like.dtype).reshape(-1, like.shape[1])))
-    return gradients
+    return list(map(gradient_from, arrived, own))
+
+
+def gradient_from(parcels: Sequence[Parcel], like: SparseGradient) -> SparseGradient:
+    """Join each worker's indices and rows."""
+    indices, rows = map(np.concatenate, zip(*parcels, strict=True))
+    return indices.view(INDEX).astype(np.int64), rows.view(like[1].dtype).reshape(-1, like[1].shape[1])
+
+
+def grouped(keys: np.ndarray, groups: int) -> tuple[np.ndarray, list[int]]:
+    """The stable order of keys that are below `groups`, and the bounds of each group in that order."""
+    order = np.argsort(keys.astype(np.min_scalar_type(groups)), kind="stable")  # NumPy sorts up to 16 bits by radix
+    return order, [0, *np.bincount(keys, minlength=groups).cumsum().tolist()]

@@ -11,6 +11,7 @@ from distkeras.embeddings.ids import from_bytes, hashed, no_ids, parts_of, to_by
 from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding.messages import (
     exchanged,
+    grouped,
     messages_of,
     packed,
     parcels_of,
@@ -37,11 +38,16 @@ class OwnedRows:
     def owners(self, ids: np.ndarray) -> np.ndarray:
         return parts_of(hashed(ids), self.exchange.workers)
 
+    def by_owner(self, ids: np.ndarray) -> list[np.ndarray]:
+        """For each worker, the indices of the ids that it owns."""
+        order, bounds = grouped(self.owners(ids), self.exchange.workers)
+        return [order[start:stop] for start, stop in pairwise(bounds)]
+
     def fetch(self, ids: Sequence[np.ndarray], *, state: bool = True) -> list[Rows]:
         """Get a copy of what the owners have for those ids of each table, in the order of the ids."""
         if not self.specs or self.exchange.workers == 1:
             return [store.find(each, state=state) for store, each in zip(self.stores, ids, strict=True)]
-        routes = list(map(self._by_owner, ids))
+        routes = list(map(self.by_owner, ids))
         asking = [[[to_bytes(each[part])] for part in route] for each, route in zip(ids, routes, strict=True)]
         asked = self.exchange.all_to_all(messages_of(asking, self.exchange.workers))
         found = []
@@ -65,7 +71,7 @@ class OwnedRows:
 
     def send_home(self, rows: Sequence[Rows]) -> list[list[Rows]]:
         """Send those rows to their owners. Returns `arrived[table][sender]`, which lasts until the next exchange."""
-        parcels = [[rows_parcel(each[part]) for part in self._by_owner(each.ids)] for each in rows]
+        parcels = [[rows_parcel(each[part]) for part in self.by_owner(each.ids)] for each in rows]
         arrived = zip(self.specs, exchanged(self.exchange, parcels), strict=True)
         return [[rows_from(parcel, spec.format) for parcel in each] for spec, each in arrived]
 
@@ -78,10 +84,3 @@ class OwnedRows:
             rows, ends = store.find(np.concatenate(ids), state=state), np.cumsum([0, *map(len, ids)])
             answers.append([rows[start:stop].arrays[1:] for start, stop in pairwise(ends.tolist())])
         return exchanged(self.exchange, answers)
-
-    def _by_owner(self, ids: np.ndarray) -> list[np.ndarray]:
-        """For each worker, the indices of the ids that it owns."""
-        owners = self.owners(ids)
-        order = np.argsort(owners.astype(np.uint16), kind="stable")  # NumPy sorts 16 bits by radix
-        ends = np.searchsorted(owners[order], np.arange(self.exchange.workers + 1))
-        return [order[start:stop] for start, stop in pairwise(ends.tolist())]
