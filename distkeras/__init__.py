@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from distkeras.driver.resuming.loading import load_checkpoint
     from distkeras.errors import DistKerasError
     from distkeras.history.history import History
+    from distkeras.layers.export import export
     from distkeras.model.gathering import all_gather
     from distkeras.recommending.top_k import top_k
     from distkeras.simulation.cluster import SimulatedCluster
@@ -41,6 +42,7 @@ __all__ = [
     "advise",
     "all_gather",
     "compare",
+    "export",
     "load_checkpoint",
     "sweep",
     "top_k",
@@ -56,6 +58,7 @@ _HOMES = {
     "advise": "analysis.advice:advise",
     "all_gather": "model.gathering:all_gather",
     "compare": "analysis.compare:compare",
+    "export": "layers.export:export",
     "load_checkpoint": "driver.resuming.loading:load_checkpoint",
     "sweep": "analysis.sweep:sweep",
     "top_k": "recommending.top_k:top_k",

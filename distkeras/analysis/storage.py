@@ -26,6 +26,7 @@ COMPARISON = Format("comparison", 1)
 _UNTOLD = {
     *("keras_model", "worker_optimizer", "num_workers", "batch_size", "num_epoch", "communication_window", "seed"),
     *("verbose", "cluster", "master_port", "redis_url", "checkpoint_dir", "resume", "max_failures", "custom_objects"),
+    "table_dir",
 }
 
 

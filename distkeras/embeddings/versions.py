@@ -6,9 +6,9 @@ A table lives for as long as such a weight names it, or an array that was read f
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -16,9 +16,9 @@ import keras
 import msgspec
 import numpy as np
 
+from distkeras.embeddings.files import TableFiles
 from distkeras.embeddings.ids import to_bytes
 from distkeras.embeddings.rows import Table
-from distkeras.embeddings.store import Store
 from distkeras.errors import ModelError
 
 _BYTES = 16  # of a name
@@ -36,6 +36,14 @@ class Version:
         with _lock:
             _alive.add(self)
 
+    @cached_property
+    def wide_id(self) -> int | None:
+        """One of its integer ids that 32 bits cannot hold, if it has any."""
+        for block in self.table.blocks(state=False):
+            if len(wide := block.ids[block.ids != block.ids.astype(np.int32)]):
+                return int(wide[0])
+        return None
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A replica is sent no rows. A copy in this process shares them."""
         return _find, (self.name,)
@@ -52,6 +60,9 @@ class _Name(np.ndarray):
 
     def __array_finalize__(self, source: Any) -> None:
         self.version = getattr(source, "version", None)
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
 
 
 class VersionWeight(keras.Variable):
@@ -77,18 +88,18 @@ class VersionWeight(keras.Variable):
         self._held = self._look_up(value)
         return result
 
-    def point_at(self, table: Table | None, name: bytes | None = None) -> None:
-        """Name that table from now on. One that was stored keeps the `name` that it had."""
+    def point_at(self, table: Table | None, former: np.ndarray | None = None) -> None:
+        """Name that table from now on. One that was stored keeps its name, which was this weight's `former` value."""
         value = np.zeros(self.shape, np.int32).view(_Name)
         if table is not None:
-            value.version = Version(name or _name_of(table), table)
+            value.version = Version(_name_of(table) if former is None else _as_name(former), table)
             value[:] = np.frombuffer(value.version.name, "<i4")
         self.assign(value)
 
-    def table_named(self, value: np.ndarray) -> Table | None:
-        """The table that a value of this weight names."""
+    def named(self, value: np.ndarray) -> Version | None:
+        """What a value of this weight names."""
         if version := self._look_up(value):
-            return version.table
+            return version
         if _as_name(value) != _NO_TABLE:
             raise ModelError(
                 f"The weight {self.path!r} names a table that this process does not have. The arrays of `get_weights` "
@@ -113,10 +124,11 @@ def _find(name: bytes) -> Version | None:
 
 def _name_of(table: Table) -> bytes:
     """A table in memory is named by what it holds, so two runs that agree to the bit give equal weights."""
-    if not isinstance(table, Store):
-        return os.urandom(_BYTES)
     digest = hashlib.sha256(msgspec.msgpack.encode(table.format))
-    for block in table.blocks():
-        for array in (to_bytes(block.ids), block.counts, block.made, block.values):
-            digest.update(array.tobytes())
+    if isinstance(table, TableFiles):  # no two segments have one name
+        digest.update(msgspec.msgpack.encode([segment.name for segment in table.stored.segments]))
+    else:
+        for block in table.blocks():
+            for array in (to_bytes(block.ids), block.counts, block.made, block.values):
+                digest.update(array.tobytes())
     return digest.digest()[:_BYTES]

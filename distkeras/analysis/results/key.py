@@ -31,7 +31,7 @@ from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.settings import setting
 from distkeras.trainers.base import BaseTrainer, signature_of
 
-_WITHOUT_EFFECT = {"keras_model", "seed", "verbose", "resume", "master_port"}
+_WITHOUT_EFFECT = {"keras_model", "seed", "verbose", "resume", "master_port", "table_dir"}
 _OF_THE_CLUSTER = {"cluster", "redis_url", "checkpoint_dir"}  # see `_cluster`
 _SPARK_SETTINGS = ("spark.executor.cores", "spark.executor.instances", "spark.task.cpus")
 _LARGEST_READ = 2**28  # a larger file counts by its size and its time of change

@@ -1,8 +1,9 @@
-"""Layers for Keras models that distkeras trains."""
+"""An embedding that is keyed by raw ids, as Keras sees it. In a run, a replica takes over its `call`."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import os
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import keras
 import ml_dtypes
@@ -10,15 +11,19 @@ import numpy as np
 from keras import ops
 
 from distkeras import backends, checks
+from distkeras.checkpoints.locations import Location
+from distkeras.embeddings.files import open_folder
 from distkeras.embeddings.ids import as_ids
 from distkeras.embeddings.rows import Table
-from distkeras.embeddings.versions import VersionWeight
+from distkeras.embeddings.versions import Version, VersionWeight
 from distkeras.errors import DataError, ModelError
+from distkeras.layers.storing import read_table, write_table
 from distkeras.model.keyed import STAND_IN_ROWS, KeyedLayer, is_trial
 from distkeras.model.variables import dtype_of
 from distkeras.protocol.tables import FirstValues
 
-__all__ = ["DynamicEmbedding"]
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
 
 
 @keras.saving.register_keras_serializable("distkeras")
@@ -76,10 +81,44 @@ class DynamicEmbedding(KeyedLayer):
     @property
     def table(self) -> Table | None:
         """The rows, with their counts and the optimizer's state. None before the layer has been trained."""
-        return self.version.table_named(self.version.numpy()) if self.built else None
+        version = self.version.named(self.version.numpy()) if self.built else None
+        return version.table if version else None
 
-    def set_table(self, table: Table | None) -> None:
-        """Use that table from now on. It must not change afterwards, because copies of the weights share it."""
+    def set_table(self, table: Table | Location | None) -> None:
+        """Use that table from now on, or the table folder at that path or URI, as after the folder has been moved.
+
+        A table must not change afterwards, because copies of the weights share it.
+        """
+        self._take(open_folder(table) if isinstance(table, str | os.PathLike) else table)
+
+    def to_dataframe(self, spark: SparkSession) -> DataFrame:
+        """A DataFrame with the `id` and the `vector` of each row. Spark's tasks read a table that is in `table_dir`."""
+        from distkeras.recommending.vectors import vectors_of
+
+        if (table := self.table) is None:
+            raise ModelError(
+                f"Layer {self.name!r} has not been trained, so it has no rows. Take the layer from the model that a "
+                f"trainer's `train` returns, as with `trained.get_layer({self.name!r})`."
+            )
+        return vectors_of(spark, table)
+
+    def save_own_variables(self, store: Any) -> None:
+        if self.built:
+            store["0"], store["1"] = self.embeddings, self.version
+        if (table := self.table) is not None:
+            write_table(table, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if not self.built and not len(store.keys()):
+            return
+        if not {"0", "1"} <= set(store.keys()):
+            raise ValueError(f"The file has no weights of a DynamicEmbedding for layer {self.name!r}.")
+        if not self.built:
+            self.build(None)
+        self.embeddings.assign(store["0"])
+        self._take(read_table(store), np.asarray(store["1"]))
+
+    def _take(self, table: Table | None, former: np.ndarray | None = None) -> None:
         if table is not None and table.format.width != self.output_dim:
             raise ValueError(
                 f"Layer {self.name!r} has `output_dim={self.output_dim}`, but the table's vectors have "
@@ -87,7 +126,7 @@ class DynamicEmbedding(KeyedLayer):
             )
         if not self.built:
             self.build(None)
-        self.version.point_at(table)
+        self.version.point_at(table, former)
         if table is not None:
             self.has_texts = table.format.has_texts
 
@@ -157,28 +196,46 @@ class DynamicEmbedding(KeyedLayer):
         engine, dtype = backends.load().engine, dtype_of(inputs)
         result = (*inputs.shape, self.output_dim), self.variable_dtype
         arguments = [inputs, ops.convert_to_tensor(self.version)]
-        (vectors,) = engine.on_host(lambda ids, version: [self._vectors(ids, dtype, version)], arguments, [result])
+        is_narrowed = dtype_of(ops.convert_to_tensor(np.zeros(1, np.int64))) != "int64"
+
+        def look_up(given: Any, name: np.ndarray) -> list[np.ndarray]:
+            values = np.asarray(given, object if dtype == "string" else None)
+            if (version := self.version.named(name)) is None:
+                return [np.zeros((*values.shape, self.output_dim), self.variable_dtype)]
+            self._check_ids(values, dtype, version, is_narrowed)
+            return [self._vectors(values, version.table)]
+
+        (vectors,) = engine.on_host(look_up, arguments, [result])
         if not self.embeddings.trainable:
             return vectors
         return engine.with_gradient(ops.convert_to_tensor(self.embeddings), vectors, self._refuse_gradient)
 
-    def _vectors(self, given: Any, dtype: str, version: np.ndarray) -> np.ndarray:
-        values, table = np.asarray(given, object if dtype == "string" else None), self.version.table_named(version)
-        shape = *values.shape, self.output_dim
-        if table is None:
-            return np.zeros(shape, self.variable_dtype)
-        if "float" in dtype:
-            self._check_floats(values.astype(np.float64), dtype)
+    def _vectors(self, values: np.ndarray, table: Table) -> np.ndarray:
         distinct, places = np.unique(as_ids(values), return_inverse=True)
-        vectors = table.find(distinct, state=False).vectors
-        return vectors[places].reshape(shape).astype(self.variable_dtype, copy=False)
+        vectors = table.find(distinct, state=False).vectors.astype(self.variable_dtype)
+        if self.mask_zero:
+            vectors[distinct == (b"" if table.format.has_texts else 0)] = 0
+        return vectors[places].reshape(*values.shape, self.output_dim)
 
-    def _check_floats(self, values: np.ndarray, dtype: str) -> None:
-        limit = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
-        if len(wrong := values[~(np.abs(values) < limit) | (values != np.floor(values))]):
+    def _check_ids(self, values: np.ndarray, dtype: str, version: Version, is_narrowed: bool) -> None:
+        """Raise if they are not of the table's kind, or may have been changed on their way here."""
+        if (has_texts := version.table.format.has_texts) != (dtype == "string"):
             raise DataError(
-                f"Layer {self.name!r} was given the id {wrong[0]} as {dtype}, which is exact only for whole numbers "
-                f'below {limit:,}. Give it integers, as with `keras.Input(shape, dtype="int64")`.'
+                f"Layer {self.name!r} was trained on {'strings' if has_texts else 'integers'}, but is given {dtype}. "
+                "Give it ids of that kind. Only TensorFlow has string tensors, but `ModelPredictor` takes strings on "
+                "every backend."
+            )
+        if "float" in dtype:
+            limit, numbers = 2 ** (ml_dtypes.finfo(dtype).nmant + 1), values.astype(np.float64)
+            if len(wrong := numbers[~(np.abs(numbers) < limit) | (numbers != np.floor(numbers))]):
+                raise DataError(
+                    f"Layer {self.name!r} is given the id {wrong[0]} as {dtype}, which is exact only for whole numbers "
+                    f'below {limit:,}. Give it integers, as with `keras.Input(shape, dtype="int64")`.'
+                )
+        elif is_narrowed and not has_texts and version.wide_id is not None:
+            raise DataError(
+                f"Layer {self.name!r} has 64-bit ids, such as {version.wide_id}, but JAX has cut its inputs to 32 "
+                "bits. Use `ModelPredictor`, which keeps every id, or set JAX_ENABLE_X64=1."
             )
 
     def _refuse_gradient(self, _: Any) -> NoReturn:
