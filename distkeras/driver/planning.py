@@ -17,11 +17,12 @@ from distkeras.data.holdout import HeldOut
 from distkeras.data.partitioning import RowAssignment
 from distkeras.driver.separate_steps import with_state
 from distkeras.driver.spec import DEFAULT_BATCH, RunSpec
-from distkeras.driver.tables import row_wise_tables
+from distkeras.driver.tables import planned_tables
 from distkeras.embeddings.eligibility import embedding_layers
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_stateless
+from distkeras.model.inputs.codes import trying
 from distkeras.model.inputs.matching import Match, Table, Tables
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.lr_scaling import Scaling, check_scalable
@@ -29,7 +30,7 @@ from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.proof.search import Proof, prove
 from distkeras.replication import pickling
 from distkeras.replication.build import Built, build, continue_optimizers
-from distkeras.replication.clone import Copy, SentModel, receive, send
+from distkeras.replication.clone import Copy, SentModel, receive, send_for_run
 from distkeras.replication.verify import check
 from distkeras.seeding import seeded
 from distkeras.workers.allreduce import AllReduceScheme
@@ -59,6 +60,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
     combines = spec.scheme.combines and workers > 1
     with (
         pickling.lock,
+        trying(),
         seeded(spec.seed),
         internals.own_default_seeds(spec.seed),
         keras.saving.custom_object_scope(dict(spec.custom_objects or {})),
@@ -66,14 +68,15 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         built = _built(spec, tables, named, assignment)
         if not built.layout.trainable.variables:
             raise ModelError("The model has no trainable weights. Set `trainable = True` on at least one layer.")
+        specs, dense_notes = planned_tables(spec, built, validates=bool(assignment.validation_rows))
+        built = replace(built, layout=ModelLayout(built.layout.model, replace(built.layout.parts, tables=specs)))
         checked = check(spec.model, spec.given, built, built.match.binding.rows or spec.batch_size)
         if len(checked.sent.archive) >= SPILL_FROM:
             gc.collect()  # the replica that was checked
         continue_optimizers(built, spec.given)
-        row_wise, dense_notes = row_wise_tables(spec, checked, built.match.binding)
         scheme, binding, proof = spec.scheme, built.match.binding, None
         if combines or binding.by_shape:
-            proof = prove(checked, built.match, row_wise, assignment if combines else None)
+            proof = prove(checked, built.match, assignment if combines else None)
         scheme, state_notes = with_state(scheme, checked.layout, checked.sent, built.match, workers)
         expected = None if simulated else Expected.of(checked.sent, built.match)
     if combines and proof:
@@ -87,7 +90,7 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         *readers,
         recipe=sent.recipe,
         split=proof.split if proof else None,
-        tables=row_wise,
+        tables=specs,
         scaling=scaled,
         warms_up=spec.is_compared and not simulated,
         expected=expected,
@@ -101,7 +104,7 @@ def sent_again(prepared: Prepared) -> Prepared:
     plan, layout = prepared.plan, prepared.layout
     with pickling.lock, seeded(plan.assignment.seed), internals.own_default_seeds(plan.assignment.seed):
         example = receive(SentModel(prepared.archive, plan.recipe))[1].example
-        sent = send(layout.model, replace(layout.parts, example=example))
+        sent = send_for_run(layout, example)
         expected = plan.expected and Expected.of(sent, prepared.match)
     return replace(prepared, plan=replace(plan, recipe=sent.recipe, expected=expected), archive=spilled([sent.archive]))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import keras
+import numpy as np
 
 from distkeras.model import internals
+from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.internals import decay_exclusions
-from distkeras.model.optimizers.traits import is_stock_element_wise, stock_name
+from distkeras.model.optimizers.traits import is_stock_element_wise, leaf_optimizers, stock_name
 
 _WHOLE_TABLE_OPTIONS = (
     "clipnorm",
@@ -19,15 +21,17 @@ _WHOLE_TABLE_OPTIONS = (
 )
 
 
-def embedding_layers(layout: ModelLayout) -> dict[int, keras.layers.Embedding]:
+def embedding_layers(layout: ModelLayout) -> dict[int, keras.layers.Embedding | KeyedLayer]:
     """The model's embedding layers, keyed by the place of their weights among the trainable ones."""
     places = {id(variable): place for place, variable in enumerate(layout.trainable.variables)}
-    layers = (layer for layer in internals.all_layers(layout.model) if isinstance(layer, keras.layers.Embedding))
+    layers = internals.all_layers(layout.model)
     found = {
         places[id(weight)]: layer
         for layer in layers
+        if isinstance(layer, keras.layers.Embedding | KeyedLayer)
         for weight in internals.own_weights(layer)
-        if id(weight) in places and tuple(weight.shape) == (layer.input_dim, layer.output_dim)
+        if id(weight) in places
+        and (isinstance(layer, KeyedLayer) or tuple(weight.shape) == (layer.input_dim, layer.output_dim))
     }
     return dict(sorted(found.items()))
 
@@ -55,3 +59,28 @@ def optimizer_obstacle(optimizer: keras.Optimizer, table: keras.Variable, *, laz
         return None
     mover = "weight decay" if is_still else "momentum" if stock_name(optimizer) == "SGD" else stock_name(optimizer)
     return f"{mover} also moves the rows that were not looked up (`sparse_updates=True` leaves those alone)"
+
+
+def row_form_obstacle(optimizer: keras.Optimizer) -> str | None:
+    """Why the optimizer cannot step just the rows that a step looks up, if it cannot."""
+    for leaf in leaf_optimizers(optimizer):
+        for option in ("use_ema", "gradient_accumulation_steps"):
+            if getattr(leaf, option):
+                return f"the optimizer's `{option}` takes the whole table"
+        if not (is_stock_element_wise(leaf) or _steps_rows_apart(leaf)):
+            return f"{type(leaf).__name__} has no form for single rows"
+    return None
+
+
+def _steps_rows_apart(optimizer: keras.Optimizer) -> bool:
+    """Try whether some rows end up the same by themselves as among others, and whether all state is by row."""
+    values, results = np.random.default_rng(0).normal(size=(3, 7, 4)).astype(np.float32), []
+    config = optimizer.get_config() | {"learning_rate": 0.1} | dict.fromkeys(["clipnorm", "global_clipnorm"])
+    for rows in (3, 7):
+        own, weight = type(optimizer).from_config(config), keras.Variable(values[0, :rows], name="embeddings")
+        for gradient in values[1:, :rows]:
+            own.apply([keras.ops.convert_to_tensor(gradient)], [weight])
+        if any(tuple(each.shape) not in ((), (rows, 4)) for each in own.variables):
+            return False
+        results.append(weight.numpy()[:3])
+    return np.allclose(*results, rtol=1e-5, atol=1e-6)

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from distkeras.arrays import Merge
-from distkeras.embeddings.rows import SparseGradient
+from distkeras.backends.protocols import SparseGradient
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.model.layout import ModelLayout

@@ -21,6 +21,7 @@ from distkeras.backends.common.split.losses import Divisor, divisor_of, unreduce
 from distkeras.backends.common.split.optimizers import in_pieces
 from distkeras.model import gathering, internals
 from distkeras.model.inspection import overrides, patched
+from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.variables import as_array, assign, dtype_of
 from distkeras.replication.clone import SentModel, receive
@@ -129,7 +130,7 @@ class Probe:
             kwargs["training"] = False
         has_weights = bool(internals.own_weights(layer))
         findings.has_layers_in_loss |= (
-            self._is_in_loss and has_weights and not isinstance(layer, keras.layers.Embedding)
+            self._is_in_loss and has_weights and not isinstance(layer, keras.layers.Embedding | KeyedLayer)
         )
         if has_weights and overrides(self.model, "train_step") and internals.all_layers(layer) == [layer]:
             gain = ops.convert_to_tensor(self._gain)

@@ -17,9 +17,11 @@ from distkeras import backends
 from distkeras.data.partitioning import RowAssignment
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
+from distkeras.model.inputs.codes import for_trial
 from distkeras.model.inputs.matching import Match
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import is_from_keras, overrides
+from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.traits import is_element_wise
 from distkeras.model.step import Split
 from distkeras.proof.batches import Batches
@@ -45,9 +47,9 @@ class Proof:
     batch_matters: bool = True  # whether the size of its batches changes what a validation gives
 
 
-def prove(checked: Checked, match: Match, tables: tuple[int, ...], assignment: RowAssignment | None) -> Proof:
+def prove(checked: Checked, match: Match, assignment: RowAssignment | None) -> Proof:
     """Find how to split the step over the `assignment`'s workers, and over groups of rows if those run by shape."""
-    search, engine = _Search(checked, match, tables, assignment), backends.load().engine
+    search, engine = _Search(checked, match, assignment), backends.load().engine
     with warnings.catch_warnings(action="ignore"), engine.hastily(), engine.fixed_draws():
         found = search.run()
     if match.binding.by_shape and (obstacle := search.obstacle_to_groups(found)):
@@ -66,11 +68,12 @@ def prove(checked: Checked, match: Match, tables: tuple[int, ...], assignment: R
 
 
 class _Search:
-    def __init__(
-        self, checked: Checked, match: Match, tables: tuple[int, ...], assignment: RowAssignment | None
-    ) -> None:
-        self._checked, self._match, self._tables, self._layout = checked, match, tables, checked.layout
-        self._model, self._layers = checked.layout.model, internals.all_layers(checked.layout.model)
+    def __init__(self, checked: Checked, match: Match, assignment: RowAssignment | None) -> None:
+        self._checked, self._match, self._layout = checked, match, checked.layout
+        self._tables = {table.layer for table in checked.layout.parts.tables}
+        if self._tables:  # the trials have small embeddings in their place, among the flat weights
+            self._layout = ModelLayout(*receive(checked.sent))
+        self._model, self._layers = self._layout.model, internals.all_layers(self._layout.model)
         self._assignment, self._may_gather = assignment, not match.binding.by_shape
         self._own_rows = assignment.step_rows // assignment.workers if assignment and self._may_gather else 1
         outputs = checked.row_values.get(0, 0) * (assignment.step_rows if assignment else 1)
@@ -112,7 +115,7 @@ class _Search:
                 rows = self._match.varied(binding)
         affordable = min(_TRIAL_VALUES // max(int(sum(checked.row_values.values())), 1), _MOST_ROWS)
         self._batches = Batches.of(
-            rows, binding, min(self._assignment.step_rows, affordable) if self._assignment else 0
+            for_trial(binding, rows), binding, min(self._assignment.step_rows, affordable) if self._assignment else 0
         )
 
         def begin(widens: bool, bounds: tuple[float, float]) -> None:
@@ -208,6 +211,8 @@ class _Search:
 
     def _can_be_sliced(self, index: int) -> bool:
         optimizer, variables = self._layout.parts.optimizers[index]
+        if any(variable is self._layers[place].embeddings for place in self._tables for variable in variables):
+            return False
         places = {id(variable): place for place, variable in enumerate(self._layout.trainable.variables)}
         own = {places.get(id(variable)) for variable in variables}
         given = [each for taken in self._trials.whole for each in taken.notes.gradients.get(index, [])]

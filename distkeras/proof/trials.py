@@ -18,8 +18,8 @@ from distkeras.backends.common.factory import ModelReplicas
 from distkeras.backends.protocols import Team
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
-from distkeras.embeddings.sharding import OwnedRows
 from distkeras.errors import ModelError
+from distkeras.model.inputs.codes import for_trial
 from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
 from distkeras.model.step import Split
@@ -87,7 +87,7 @@ class Trials:
         def work(rank: int) -> None:
             occupant, exchange = _Occupant(self.findings), _Pair(rank, mail)
             replica = ReplicaViews(shared, occupant, 1).split(Team(len(self.rows)))
-            peers = StepCollectives(exchange, OwnedRows(exchange, replica.no_rows.tables if replica.owns_rows else ()))
+            peers = StepCollectives(exchange)
             for start in self._starts:
                 replica.set_weights(rank, start.weights)
                 occupant.begin(replica, start)
@@ -103,7 +103,7 @@ class Trials:
 
     def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
         probe = self._probe(self.findings)
-        parts = replace(probe.parts, split=split)
+        parts = replace(probe.parts, split=split, example=for_trial(binding, probe.parts.example))
         if split is None:
             self._first = ModelLayout(probe.model, parts).read(optimizer=False)
         return ModelReplicas(backends.load().engine, probe.model, parts, binding)

@@ -12,9 +12,11 @@ import keras
 
 from distkeras import backends
 from distkeras.data.binding import Batch, Binding
+from distkeras.embeddings.steps import keeping_counts
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.checks import check_adapted
+from distkeras.model.inputs.codes import check_text, trying
 from distkeras.model.inputs.matching import Match, Table, match
 from distkeras.model.inputs.nesting import as_symbols, as_tensors
 from distkeras.model.inputs.padding import with_own_padding
@@ -29,7 +31,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct, is_seed
 from distkeras.replication.clone import Copy, copy_of, variables_among
 from distkeras.replication.pickling import dump, lock
-from distkeras.replication.trial_step import keeping_counts, undoing
+from distkeras.replication.trial_step import undoing
 from distkeras.replication.trials.metric_rules import with_metric_rules
 from distkeras.replication.trials.padding_check import with_padding_checked
 from distkeras.seeding import seeded
@@ -48,6 +50,7 @@ class Built:
     layout: ModelLayout  # of the copy
 
 
+@trying()
 def build(
     signature: Signature,
     given: Mapping[str, Any],
@@ -107,9 +110,11 @@ def _built(
         except Exception as error:  # the user's code may raise anything
             failures.append(error)
         else:
+            check_text(binding, model)
             parts = with_metric_rules(model, with_other_variables(model, parts), methods, matched)
             layout = ModelLayout(model, parts)
             return Built(copy, with_padding_checked(matched, opened, layout, methods, batch_rows), layout)
+    check_text(opened, model)
     remedy = _OPEN_BATCH if "None" in str(failures[0]) and not batch_rows else ""
     raise ModelError(
         f"The model, its loss or its metrics do not take the data ({matched.binding}): {failures[0]}{remedy}"

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import msgspec
 
 from distkeras import backends
+from distkeras.data.binding import Batch
 from distkeras.model import internals
 from distkeras.model.checks import recompile
+from distkeras.model.keyed import KeyedLayer
+from distkeras.model.layout import ModelLayout
 from distkeras.model.step import StepParts
 from distkeras.model.variables import is_seed
 from distkeras.replication.closures import parts_of
 from distkeras.replication.internals import storage_of
 from distkeras.replication.pickling import OwnCode, Pickled, dump, load
+from distkeras.replication.stand_ins import changes_for
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,21 @@ class SentModel:
     own_code: OwnCode | None = None  # only the sender knows it
 
 
-def send(model: keras.Model, parts: StepParts | None = None) -> SentModel:
+def send(model: keras.Model, parts: StepParts | None = None, shrunk: Sequence[keras.Layer] = ()) -> SentModel:
+    """The `shrunk` layers are plain Embeddings that are tables. They go without their rows."""
     settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
-    pickled = dump((model, parts or StepParts()), with_modules=True)
+    pickled = dump((model, parts or StepParts()), with_modules=True, changes=changes_for(shrunk))
     recipe = msgspec.msgpack.encode([pickled.stream, settings, backends.load().engine.settings()])
     return SentModel(msgspec.msgpack.encode(pickled.buffers), recipe, pickled.own_code)
+
+
+def send_for_run(layout: ModelLayout, example: Batch) -> SentModel:
+    """The model as workers get it. The plan names its tables, so a copy that is not told of them has stand-ins."""
+    return send(layout.model, replace(layout.parts, example=example, tables=()), plain_tables(layout))
+
+
+def plain_tables(layout: ModelLayout) -> list[keras.layers.Embedding]:
+    return [layer for layer in layout.table_layers if not isinstance(layer, KeyedLayer)]
 
 
 def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:

@@ -137,6 +137,16 @@ def storage_of(variable: keras.Variable) -> Any:
     return variable._value
 
 
+def value_attributes(variable: keras.Variable) -> dict[str, Any]:
+    """The attributes in which a variable differs from one that has another number of rows."""
+    return {"_value": variable._value, "_shape": variable._shape}
+
+
+def storage_in(attributes: Mapping[str, Any]) -> Any:
+    """Like `storage_of`, for a variable's attributes. None for those of any other object."""
+    return attributes.get("_value")
+
+
 def reduce_function(pickler: Pickler, function: types.FunctionType) -> tuple[Any, ...]:
     """Pickle a function by value, even if it could be imported."""
     return pickler._dynamic_function_reduce(function)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import operator
 import pickle
 import sys
 import threading
@@ -37,6 +38,7 @@ lock = threading.RLock()  # a check changes the caller's model for a moment, and
 _LONG_LIST = 1000
 _CACHED: Any = type(cache(int))  # of a function under `functools.cache`
 _LIVE = "live"  # in place of an owner: the entry has values of modules that hold a variable or a layer
+Changes = Sequence[tuple[Any, dict[str, Any]]]
 Views = dict[str, dict[str, Any]]  # by module: the attributes that hold a variable or a layer
 
 
@@ -67,7 +69,12 @@ class _NeedsViews(Exception):
 
 
 def dump(
-    thing: Any, shares: Callable[[Any], bool] | None = None, *, values: bool = True, with_modules: bool = False
+    thing: Any,
+    shares: Callable[[Any], bool] | None = None,
+    *,
+    values: bool = True,
+    with_modules: bool = False,
+    changes: Changes = (),
 ) -> Pickled:
     """Code that reaches a variable or a layer goes by value, so that the copy's code reaches the copy's.
 
@@ -76,12 +83,13 @@ def dump(
             It then also has in common all code that reaches no others.
         values: False if only the `contents` are wanted.
         with_modules: For an executor: add the values that the code reads from the user's modules.
+        changes: Keras objects, each with attributes that its copy is to have in place of its own.
     """
     remade: dict[int, list[str]] = defaultdict(list)
     views: Views = {}
     with lock:
         while True:
-            pickler = _Pickler(shares, values, remade, views)
+            pickler = _Pickler(shares, values, remade, views, changes)
             try:
                 return pickler.dump_all(thing, with_modules)
             except _NeedsViews as need:
@@ -152,12 +160,23 @@ def _overrides_state(thing: Any) -> bool:
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(
-        self, shares: Callable[[Any], bool] | None, values: bool, remade: dict[int, list[str]], views: Views
+        self,
+        shares: Callable[[Any], bool] | None,
+        values: bool,
+        remade: dict[int, list[str]],
+        views: Views,
+        changes: Changes = (),
     ) -> None:
         self._stream = io.BytesIO()
         self._buffers: list[memoryview] = []
         super().__init__(self._stream, 5, lambda buffer: self._buffers.append(buffer.raw()))
         self._shares, self._values, self._remade, self._objects = shares, values, remade, backends.load().objects
+        self._changes = {id(owner): attributes for owner, attributes in changes}
+        self._swapped = {  # a layer may also hold the backend's own variable
+            id(internals.storage_of(owner)): new
+            for owner, attributes in changes
+            if self._objects.is_variable(new := internals.storage_in(attributes))
+        }
         self._shared: list[Any] = []
         self._hollow: list[Any] = []
         self._others: list[Any] = []
@@ -229,6 +248,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         self._note_code(thing)
+        if id(thing) in self._swapped:
+            return operator.getitem, ([self._swapped[id(thing)]], 0)
         if isinstance(thing, types.ModuleType) and thing.__name__ in self._views:
             return closures.ModuleView, (thing.__name__,), self._views[thing.__name__]
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType and _is_imported(thing):
@@ -265,6 +286,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         attributes = dict(owner.__getstate__() if _overrides_state(owner) else vars(owner))
+        attributes |= self._changes.get(id(owner), {})
         return internals.attributes_to_send(owner, self._objects.attributes_to_send(owner, attributes))
 
     def _is_shared(self, thing: Any) -> bool:

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from distkeras import backends
+from distkeras.embeddings.steps import keeping_counts
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.optimizers.traits import intercepted
@@ -44,14 +45,19 @@ class Subject:
     model: keras.Model
     optimizers: Sequence[tuple[keras.Optimizer, list[Any]]]  # with their variables
     variables: Sequence[Any]  # all that the step could write
+    tables: Sequence[Any] = ()  # the weights whose gradients are left out
 
     def observe(self, data: Any) -> Observation:
         """Take the step. The optimizers are given the gradients, but do not apply them."""
-        seen, engine = Observation(), backends.load().engine
+        seen, engine, tables = Observation(), backends.load().engine, set(map(id, self.tables))
 
         def apply(gradients: list[Any], variables: list[Any]) -> None:
             pairs = zip(gradients, variables, strict=True)
-            seen.gradients += [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+            seen.gradients += [
+                (gradient, variable)
+                for gradient, variable in pairs
+                if gradient is not None and id(variable) not in tables
+            ]
 
         with ExitStack() as stack:
             stack.enter_context(seeded(0))
@@ -86,18 +92,6 @@ def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
             if not is_identical(now := as_array(variable), value) or id(variable) in assigned:
                 written[place] = now
                 assign(variable, value)
-
-
-@contextmanager
-def keeping_counts(model: keras.Model) -> Iterator[None]:
-    """Undo what eager code counts in attributes of the model and of its built layers, such as its steps."""
-    layers = [layer for layer in internals.all_layers(model) if layer.built or layer is model]
-    before = [{name: value for name, value in vars(layer).items() if type(value) in (int, float)} for layer in layers]
-    try:
-        yield
-    finally:
-        for layer, numbers in zip(layers, before, strict=True):
-            vars(layer).update(numbers)
 
 
 def is_identical(this: Any, that: Any) -> bool:

@@ -22,7 +22,8 @@ from distkeras.model.optimizers.internals import rate_schedule
 from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.variables import as_array, distinct, is_seed, name_of
 from distkeras.replication.build import Built
-from distkeras.replication.clone import SentModel, receive, send, variables_among
+from distkeras.replication.clone import SentModel, plain_tables, receive, send_for_run, variables_among
+from distkeras.replication.stand_ins import folding
 from distkeras.replication.trial_step import Observation, Subject
 
 _ROWS = 5
@@ -34,7 +35,6 @@ class Checked:
     sent: SentModel
     row_values: Mapping[int, float]  # for a layer's place, how many values it puts out for each row
     written: frozenset[int]  # what the step writes beside applying optimizers, by place in `layout.writable`
-    sparse: frozenset[int]  # the same for the weights that the model's optimizer gets a sparse gradient for
 
 
 def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int) -> Checked:
@@ -45,29 +45,33 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     batch = [array.take(range(rows), 0, mode="wrap") for array in example]
     data = as_tensors(binding, batch)
     callers = _callers(original, given, built)
-    expected = _attempt(callers, data)
+    shrunk = plain_tables(built.layout)
+    whole = shrunk if callers.model is built.copy.model else built.copy.source_of(shrunk)
+    callers = _without(callers, whole)
+    with folding(whole):
+        expected = _attempt(callers, data)
     layout = _with_thawed(built, callers, expected)
     few_rows = [array[: rows if is_fixed else 2].copy() for array in batch]
-    sent = send(layout.model, replace(layout.parts, example=few_rows))
+    sent = send_for_run(layout, few_rows)
     sent = replace(sent, archive=spilled([sent.archive]))
 
     own = ModelLayout(*receive(sent))
     release_spilled()
     replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
+    layers = internals.all_layers(own.model)
+    replica = replace(replica, tables=[layers[each.layer].embeddings for each in layout.parts.tables if each.size])
     found = _attempt(replica, data)
     if isinstance(expected, Observation):
         if isinstance(found, Exception):
             raise _refusal(f"it raises {type(found).__name__}, and the model does not: {found}") from found
         difference = next(_differences(callers, expected, replica, found), None)
-        if difference and _repeats(callers, expected, data):
-            raise _refusal(difference)
+        with folding(whole if difference else ()):
+            if difference and _repeats(callers, expected, data):
+                raise _refusal(difference)
 
     seen = found if isinstance(found, Observation) else Observation()
     sizes = {place: sum(math.prod(filter(None, t.shape)) for t in each) / rows for place, each in seen.outputs.items()}
-    sparse = {id(variable) for gradient, variable in seen.gradients if backends.load().engine.sparse_parts(gradient)}
-    sparse &= {id(each) for one, applied in own.parts.optimizers if one is own.model.optimizer for each in applied}
-    places = frozenset(place for place, variable in enumerate(own.writable) if id(variable) in sparse)
-    return Checked(layout, sent, sizes, frozenset(seen.written) & frozenset(range(len(own.writable))), places)
+    return Checked(layout, sent, sizes, frozenset(seen.written) & frozenset(range(len(own.writable))))
 
 
 def _differ(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -102,6 +106,13 @@ def _callers(original: keras.Model, given: Mapping[str, Any], built: Built) -> S
     known = [*copy.source_of(variables), *layout.metrics.variables, *variables_among(copy.originals)]
     optimizers = [(copy.source_of([each])[0], copy.source_of(applied)) for each, applied in layout.parts.optimizers]
     return Subject(view, optimizers, distinct(known))
+
+
+def _without(subject: Subject, layers: Sequence[keras.layers.Embedding]) -> Subject:
+    """Leave out the weights of those tables, which a trial would copy."""
+    tables = [layer.embeddings for layer in layers]
+    known = set(map(id, tables))
+    return replace(subject, variables=[each for each in subject.variables if id(each) not in known], tables=tables)
 
 
 def _with_thawed(built: Built, callers: Subject, seen: Observation | Exception) -> ModelLayout:

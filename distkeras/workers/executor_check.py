@@ -21,6 +21,7 @@ from distkeras.data.binding import Binding, row_count, taken
 from distkeras.data.columns.ragged import Values
 from distkeras.errors import ModelError
 from distkeras.model import internals
+from distkeras.model.inputs.codes import trying
 from distkeras.model.inputs.matching import Match
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.layout import ModelLayout
@@ -125,6 +126,7 @@ class _Trial:
         self._layers = internals.all_layers(self._layout.model) if self._layout else []
         self.is_coarse = any("16" in layer.compute_dtype or layer.quantization_mode for layer in self._layers)
 
+    @trying()
     def results(self, seed: int) -> Results:
         """What raises has no result. The run will meet that error itself, and report it in its own way."""
         results: Results = {}

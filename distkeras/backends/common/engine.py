@@ -18,9 +18,11 @@ from distkeras.backends.common.resizing import Resizer
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
+from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.model import internals
+from distkeras.model.inputs.codes import tensor_dtype
 from distkeras.model.inputs.nesting import nest
-from distkeras.model.layout import FlatLayout, ModelLayout
+from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
 Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
@@ -211,10 +213,17 @@ class Engine(ABC):
         for variable, value in zip(layout.variables, unflattened(layout, values), strict=True):
             self.assign(variable, value)
 
-    def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        """For each of those embeddings, what in the model's step keeps it from being a table."""
-        obstacle = f"its gradient is dense on the {keras.config.backend()} backend (on TensorFlow it is not)"
-        return [obstacle] * len(layers)
+    def id_trace(self, step: TableStep) -> IdFinder | None:
+        """What says from a trace which ids the step gives its tables. None if the model runs eagerly."""
+        return None
+
+    def rehearsing(self, model: keras.Model, seed: int, *, gradients: bool) -> AbstractContextManager[None]:
+        """Inside, the model runs eagerly, and nothing lasts of what it does beside writing Keras's variables."""
+        return self.eagerly()
+
+    def tensors(self, batch: Batch) -> list[Any]:
+        """A batch for an eager call."""
+        return [ops.convert_to_tensor(array) for array in batch]
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         """The ids and the rows of a sparse gradient. None for a dense one."""
@@ -253,7 +262,7 @@ class Engine(ABC):
 
 
 def batch_specs(binding: Binding) -> list[Spec]:
-    return [((None, *feed.shape), feed.dtype) for feed in binding.feeds]
+    return [((None, *feed.shape), tensor_dtype(feed)) for feed in binding.feeds]
 
 
 def unflattened(layout: FlatLayout, flat: Any) -> list[Any]:

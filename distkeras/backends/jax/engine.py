@@ -16,13 +16,14 @@ from jax.experimental import io_callback
 from distkeras.arrays import aligned_empty
 from distkeras.backends.common.draws import fixed_like, replacing
 from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched, is_hasty
-from distkeras.backends.jax import compiled, internals, pausing
+from distkeras.backends.jax import compiled, embeddings, internals, pausing
 from distkeras.backends.jax.compiled import holding, narrowed
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.jax.rows import RoundingResizer
 from distkeras.backends.protocols import Swap
 from distkeras.data.binding import Batch
 from distkeras.data.loading.dataset import Chunk
+from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.model.inspection import overrides
 from distkeras.model.internals import is_stateless
 from distkeras.model.variables import distinct
@@ -178,6 +179,12 @@ class JaxEngine(Engine):
 
     def is_eager(self, model: keras.Model) -> bool:
         return model.run_eagerly or not model.jit_compile
+
+    def id_trace(self, step: TableStep) -> IdFinder | None:
+        return None if self.is_eager(step.model) else embeddings.IdTrace(self, step)
+
+    def tensors(self, batch: Batch) -> list[Any]:
+        return [jnp.asarray(narrowed(array)) for array in batch]
 
     def detached(self, tensor: Any) -> Any:
         return internals.outside(tensor)

@@ -30,8 +30,8 @@ from distkeras.backends.tensorflow.fused_adam import fuse
 from distkeras.backends.tensorflow.internals import RANDOM_MODULES, is_inside_xla, seeding_operations
 from distkeras.backends.tensorflow.rows import OpenResizer
 from distkeras.data.binding import Binding
+from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.model import internals
-from distkeras.model.layout import ModelLayout
 from distkeras.model.step import StepParts
 
 _DRAWS = re.compile("uniform|normal|gamma(?!_grad)|multinomial|binomial|poisson")
@@ -155,8 +155,8 @@ class GraphEngine(Engine):
     def assign(self, variable: keras.Variable, value: Any) -> None:
         (variable if isinstance(variable, tf.Variable) else variable.value).assign(value, read_value=False)
 
-    def row_obstacles(self, layout: ModelLayout, layers: Sequence[Any], binding: Binding) -> list[str | None]:
-        return list(map(embeddings.IdTrace(layout, layers, binding).obstacle, range(len(layers))))
+    def id_trace(self, step: TableStep) -> IdFinder | None:
+        return None if self.is_eager(step.model) else embeddings.IdTrace(step)
 
     def sparse_parts(self, gradient: Any) -> tuple[Any, Any] | None:
         return (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None

@@ -21,7 +21,7 @@ from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spe
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.fused_adam import fuse
 from distkeras.backends.torch.rows import ParameterResizer
-from distkeras.data.binding import Binding
+from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import patched
@@ -110,6 +110,23 @@ class TorchEngine(Engine):
         finally:
             for tensor, gradient in zip(tensors, gradients, strict=True):
                 tensor.grad = gradient
+
+    @contextmanager
+    def rehearsing(self, model: keras.Model, seed: int, *, gradients: bool) -> Iterator[None]:
+        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]  # such as a module's running statistics
+        with ExitStack() as stack:
+            for generator in stack.enter_context(_restoring_generators()):
+                generator.manual_seed(seed)
+            stack.enter_context(self.eagerly(model.trainable_weights if gradients else ()))
+            stack.enter_context(torch.set_grad_enabled(gradients))
+            if model.jit_compile:
+                stack.enter_context(patched(model, "call", partial(type(model).call, model)))
+            for buffer, value in buffers:
+                stack.callback(buffer.data.copy_, value)
+            yield
+
+    def tensors(self, batch: Batch) -> list[Any]:
+        return super().tensors([array.copy() for array in batch])  # a model may write to its input
 
     def swap(self, variables: Sequence[Any]) -> Swap:
         return _Swap(variables)

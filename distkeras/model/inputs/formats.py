@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -60,6 +61,12 @@ def format_of(name: str, column: pa.Array, port: Port, table: str, *, indirect: 
     if pa.types.is_struct(column.type) and pc.mean(pc.list_value_length(column.flatten()[3])).as_py() < shape[0] / 3:
         return Format(shape, Kind.SPARSE)  # an entry takes as much room as three floats
     return Format(shape, Kind.DENSE, whole)
+
+
+def with_ids_as_text(port: Port, column: pa.Array) -> Port:
+    """For a model with a DynamicEmbedding: text stays text where no type is declared. "007" is another id than "7"."""
+    is_open = port.is_input and port.dtype is None
+    return replace(port, dtype="string") if is_open and is_text(shapes.leaves(column).type) else port
 
 
 def axes_of(form: Format) -> OpenShape:

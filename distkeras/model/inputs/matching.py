@@ -26,9 +26,10 @@ from distkeras.data.columns.shapes import OpenShape, Ranges, extent, is_list, le
 from distkeras.data.holdout import HeldOut
 from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.data.options import listed
-from distkeras.errors import DataError, ModelError
+from distkeras.errors import DataError
 from distkeras.model import internals
-from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes
+from distkeras.model.inputs.codes import check_text, has_keyed_layers, trying
+from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes, with_ids_as_text
 from distkeras.model.inputs.labels import check_indices
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.padding import Axis, FirstRows, UnequalAxes, with_named_pad_values, with_ragged_inputs
@@ -77,6 +78,7 @@ def fraction(validation: Any) -> float | None:
     return None if validation is None else float(validation)
 
 
+@trying()
 def match(
     signature: Signature,
     copy: keras.Model,
@@ -97,7 +99,8 @@ def match(
         if as_ragged:
             binding = with_ragged_inputs(replace(binding, as_ragged=as_ragged), copy, partial(samples[0].bound, first))
         binding = _with_open_axes(signature, binding, copy, samples, first)
-        _check_text(binding)
+        if copy.built:  # else it may yet make a DynamicEmbedding
+            check_text(binding, copy)
         readers = {sample.name: sample.reader(binding) for sample in samples}
         example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]  # each one is checked
         first_rows = {each.name: each.first_rows(readers[each.name]) for each in samples}
@@ -107,15 +110,6 @@ def match(
         return attempt(_SAMPLE_ROWS)
     except NoUsableRow:
         return attempt(search)
-
-
-def _check_text(binding: Binding) -> None:
-    for feed in binding.feeds:
-        if feed.dtype == "string" and keras.config.backend() != "tensorflow":
-            raise ModelError(
-                f"Column {', '.join(map(repr, feed.columns))} gives text to {feed.role}, but {keras.config.backend()} "
-                "has no text tensors. Turn it into numbers with `preprocess`, or use the TensorFlow backend."
-            )
 
 
 def _with_open_axes(
@@ -209,8 +203,10 @@ class _Sample:
         self.lists = [name for name, array in self._arrays.items() if is_list(array.type) and not signature.is_raw]
         if not signature.is_raw:
             ports = {column: port for port in reversed(signature.ports()) for column in port.columns}
+            takes_ids = has_keyed_layers(signature.model)
             for column, array in self._arrays.items():
-                self._formats[column] = format_of(column, array, ports[column], name, indirect=signature.is_indirect)
+                port = with_ids_as_text(ports[column], array) if takes_ids else ports[column]
+                self._formats[column] = format_of(column, array, port, name, indirect=signature.is_indirect)
 
     @cached_property
     def _ranges(self) -> dict[str, Ranges]:

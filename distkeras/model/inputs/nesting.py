@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from distkeras.data.binding import Batch, Binding
+from distkeras.model.inputs.codes import for_trial, tensor_dtype
 
 
 def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
@@ -25,13 +26,13 @@ def nest(binding: Binding, tensors: Sequence[Any]) -> Any:
 
 
 def as_tensors(binding: Binding, batch: Batch) -> Any:
-    """Nest a batch for a call outside any compiled function."""
-    return nest(binding, [keras.ops.convert_to_tensor(array) for array in batch])
+    """Nest a batch for a trial outside any compiled function."""
+    return nest(binding, [keras.ops.convert_to_tensor(array) for array in for_trial(binding, batch)])
 
 
 def as_symbols(binding: Binding) -> Any:
     """Nest symbolic tensors that have the feeds' shapes and types."""
-    return nest(binding, [keras.KerasTensor((binding.rows, *feed.shape), feed.dtype) for feed in binding.feeds])
+    return nest(binding, [keras.KerasTensor((binding.rows, *feed.shape), tensor_dtype(feed)) for feed in binding.feeds])
 
 
 def _replace_leaves(structure: Any, leaves: Sequence[Any]) -> Any:

@@ -20,6 +20,7 @@ from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.data.options import ColumnNames, WeightNames, listed
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
+from distkeras.model.inputs.codes import has_keyed_layers
 from distkeras.model.inputs.labels import Labels, LossTraits, dropped_class, traits_by_output
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.scalars import Spare, Spares, alternatives, best_of
@@ -147,7 +148,7 @@ class Signature:
         """List the bindings of the inputs that neither the model's inputs nor the shapes it was built for rule out."""
         is_declared = internals.input_structure(self.model) is not None
         built_for = {} if is_declared else internals.built_shapes(self.model)
-        ways = []
+        ways, takes_ids = [], has_keyed_layers(self.model)
         for ports, x in self._nestings(columns, built_for):
             keys = [None] if isinstance(x, int) else list(x) if isinstance(x, Mapping) else range(len(ports))
             key_of = {} if is_declared else dict(enumerate(keys))
@@ -157,7 +158,7 @@ class Signature:
                 feeds.append(_input_feed(port, columns, floats, shape))
                 if port.shape is None and shape is None and feeds[-1].shape == ():
                     scalars.append(index)
-            exact = feeds if is_declared else [_with_exact_ids(feed, columns) for feed in feeds]
+            exact = feeds if is_declared else [_with_exact_ids(feed, columns, takes_ids) for feed in feeds]
             for each in dict.fromkeys([tuple(exact), tuple(feeds)]):
                 ways += alternatives(Binding(each, _ordered(x)), scalars)
         return ways
@@ -372,14 +373,17 @@ def _input_feed(port: Port, columns: Columns, floats: str, built_for: OpenShape 
     return replace(feed, shape=() if built_for == () else (1,))
 
 
-def _with_exact_ids(feed: Feed, columns: Columns) -> Feed:
-    """Stacked columns are floats, unless they are integers that a float would round, and that the backend can hold."""
+def _with_exact_ids(feed: Feed, columns: Columns, takes_ids: bool) -> Feed:
+    """Stacked columns are floats, unless they are integers that a float would round, and that the backend can hold.
+
+    A model that `takes_ids` has a DynamicEmbedding, so any later row may have such an integer.
+    """
     parts = [np.asarray(columns[name]) for name in feed.columns]
     if len(parts) == 1 or any(part.dtype.kind not in "iu" for part in parts):
         return feed
     largest = max(np.abs(part).max() for part in parts)
     fits = largest < 2**31 or keras.config.backend() != "jax"
-    return replace(feed, dtype="int64") if largest > 2**24 and fits else feed
+    return replace(feed, dtype="int64") if takes_ids or (largest > 2**24 and fits) else feed
 
 
 def _label_feed(port: Port, columns: Columns, floats: str, loss: LossTraits) -> Feed:

@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from distkeras import backends
+from distkeras.embeddings.steps import keeping_counts
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.matching import Match
@@ -27,7 +28,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, distinct
 from distkeras.replication.clone import variables_among
 from distkeras.replication.pickling import dump
-from distkeras.replication.trial_step import keeping_counts, undoing
+from distkeras.replication.trial_step import undoing
 from distkeras.seeding import seeded
 
 _PARTS_OF_A_STEP = "train_step", "test_step", "compute_loss", "compute_metrics"

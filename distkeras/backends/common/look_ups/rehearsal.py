@@ -1,0 +1,136 @@
+"""Finds a step's ids where the backend does not trace, by going through the step eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from distkeras.backends.common.engine import Engine
+from distkeras.backends.common.look_ups.structure import has_own_code
+from distkeras.data.binding import Batch
+from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, IdFinder, TableStep
+from distkeras.model import internals
+from distkeras.model.inputs.nesting import nest
+from distkeras.model.inspection import overrides, patched
+from distkeras.model.variables import as_array, assign, dtype_of, is_seed
+from distkeras.seeding import seeded
+
+_TRIES = 4  # with other weights and other draws
+
+
+def id_finder(engine: Engine, step: TableStep) -> IdFinder:
+    return engine.id_trace(step) or Rehearsal(engine, step)
+
+
+class Rehearsal:
+    """Implements `IdFinder` for a model that runs eagerly. Of Keras's own step it runs only the forward pass."""
+
+    def __init__(self, engine: Engine, step: TableStep) -> None:
+        self._engine, self._step = engine, step
+        self._is_fixed = not has_own_code(step.model)  # Keras's layers do not branch on values
+        self._calls: int | None = None  # of the layers in each step, if that is certain
+
+    def __call__(self, batch: Batch) -> Given:
+        calls = 0
+
+        def rows(layer: keras.Layer, ids: Any) -> Any:
+            nonlocal calls
+            if (calls := calls + 1) == self._calls:
+                raise _AllSeen
+            return ops.ones((*ids.shape, layer.output_dim), layer.compute_dtype)
+
+        with self._step.noting(rows) as given, suppress(_AllSeen):
+            self._run(batch, 0)
+        self._calls = calls if self._is_fixed else None
+        return [list(map(_values, each)) for each in given]
+
+    def watched(self, batch: Batch, seed: int = 0) -> tuple[Given, list[np.ndarray], list[np.ndarray]]:
+        """Also returns the step's results, and what each layer has put out. The rows do not depend on the ids."""
+        random, outputs = np.random.default_rng(seed), list[Any]()
+
+        def rows(layer: keras.Layer, ids: Any) -> Any:
+            values = random.normal(0, 0.3, (*ids.shape, layer.output_dim)).astype(np.float32)
+            return ops.cast(ops.convert_to_tensor(values), layer.compute_dtype)
+
+        def call(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            outputs.append(own(*args, **kwargs))
+            return outputs[-1]
+
+        with ExitStack() as stack:
+            given = stack.enter_context(self._step.noting(rows))
+            stack.enter_context(seeded(seed))
+            for layer in internals.all_layers(self._step.model)[1:]:
+                stack.enter_context(patched(layer, "call", partial(call, layer.call)))
+            results = self._run(batch, seed)
+        return [list(map(_values, each)) for each in given], self._numbers(results), self._numbers(outputs)
+
+    def obstacles(self, batch: Batch) -> list[str | None]:
+        step, (first, results, outputs) = self._step, self.watched(batch)
+        found: list[str | None] = [None] * len(step.layers)
+        for number in step.cut:
+            weight = step.layers[number].embeddings
+            before = as_array(weight).copy()
+            weight.assign(np.full_like(before, np.nan))
+            _, other_results, other_outputs = self.watched(batch)
+            weight.assign(before)
+            if _nans([*other_results, *other_outputs]) > _nans([*results, *outputs]):
+                found[number] = AS_A_WHOLE
+        for seed in range(1, 1 + _TRIES):
+            for variable in (*step.model.variables, *step.variables):
+                _scramble(variable, np.random.default_rng(seed))
+            for number, (these, those) in enumerate(zip(first, self.watched(batch, seed)[0], strict=True)):
+                if len(these) != len(those) or not all(map(np.array_equal, these, those)):
+                    found[number] = found[number] or NOT_KNOWN
+        return found
+
+    def _run(self, batch: Batch, seed: int) -> Any:
+        model, method = self._step.model, self._step.method
+        is_own = overrides(model, method)
+        with (
+            self._engine.rehearsing(model, seed, gradients=is_own and method == "train_step"),
+            internals.as_global_generator(keras.random.SeedGenerator(seed)),
+            keras.StatelessScope(initialize_variables=False),
+        ):
+            data = nest(self._step.binding, self._engine.tensors(batch))
+            if is_own:
+                return self._engine.step(model, method, data)
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+            outputs = internals.forward(model, x, method == "train_step")
+            if method == "predict_step" or self._is_fixed:
+                return outputs
+            loss = internals.total_loss(model, x, y, outputs, weight, method == "train_step")
+            return outputs, loss, model.compute_metrics(x, y, outputs, sample_weight=weight)
+
+    def _numbers(self, nested: Any) -> list[np.ndarray]:
+        tensors = [each for each in keras.tree.flatten(nested) if ops.is_tensor(each) and dtype_of(each) != "string"]
+        detached = [self._engine.detached(getattr(each, "flat_values", each)) for each in tensors]
+        return [as_array(each) for each in detached if each is not None]
+
+
+class _AllSeen(BaseException):
+    """Ends a rehearsal after the last look-up. Keras would rewrite an `Exception`."""
+
+
+def _values(ids: Any) -> np.ndarray:
+    return np.asarray(ids.numpy(), object) if dtype_of(ids) == "string" else as_array(ops.stop_gradient(ids))
+
+
+def _nans(arrays: Sequence[np.ndarray]) -> int:
+    return sum(int((array != array).sum()) for array in arrays)
+
+
+def _scramble(variable: Any, random: np.random.Generator) -> None:
+    values = as_array(variable)
+    if is_seed(variable):
+        assign(variable, np.array([random.integers(2**30), 0], values.dtype))
+    elif "float" in values.dtype.name:  # the signs stay, since a variance has to be positive
+        noise = np.resize(random.uniform(0.1, 2, 4099), values.shape)
+        assign(variable, (np.where(values == 0, 0.1, values) * noise).astype(values.dtype))
+    elif values.dtype.kind in "iu":
+        assign(variable, np.where(values > 0, values - 1, 1).astype(values.dtype))
