@@ -171,7 +171,9 @@ class GraphEngine(Engine):
         return pieces
 
     def sparse(self, variable: Any, indices: Any, rows: Any) -> Any:
-        return tf.IndexedSlices(rows, indices, tf.constant(list(variable.shape), tf.int64))
+        is_open = None in tuple(variable.shape)  # a table's number of rows is that of the call
+        shape = tf.shape(variable.value, tf.int64) if is_open else tf.constant(list(variable.shape), tf.int64)
+        return tf.IndexedSlices(rows, indices, shape)
 
     def seed_process(self, seed: int) -> None:
         keras.utils.set_random_seed(seed)
