@@ -6,7 +6,7 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 from distkeras.checkpoints.files import Files
@@ -37,9 +37,10 @@ class TableKeeper:
         self._room = free_memory()  # before workers on this machine take theirs, which they will give back
         self.stranded: list[str] = []  # a sentence on each table that had to be left in a temporary folder
 
-    def check_room(self, tables: Sequence[StoredTable]) -> None:
+    def check_room(self, tables: Iterable[tuple[TableSpec, StoredTable]]) -> None:
         """Raise if those tables must come back in memory, and are sure not to fit."""
-        if self._table_dir is None and (least := sum(map(_least_bytes, tables))) > self._room:
+        growing = (stored for spec, stored in tables if spec.size is None and spec.trains)
+        if self._table_dir is None and (least := sum(map(_least_bytes, growing))) > self._room:
             raise RunError(
                 f"The tables have outgrown the driver: they take at least {least / 2**20:,.0f} MB, and it has "
                 f"{self._room / 2**20:,.0f} MB free. {_REMEDY}"

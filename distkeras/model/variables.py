@@ -10,10 +10,10 @@ import numpy as np
 
 
 def as_array(value: Any) -> np.ndarray:
-    """The current value of a tensor or a variable."""
+    """The current value of a tensor or a variable. One that names a table keeps its class, and so that table."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
-    return np.asarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))
+    return np.asanyarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))
 
 
 def assign(variable: Any, value: np.ndarray) -> None:

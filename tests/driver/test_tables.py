@@ -212,7 +212,7 @@ def test_arithmetic_on_a_tables_weights_is_an_error_that_loses_no_row(change, ho
     model, oracle = twins(INTEGERS)
     callback = type("Halves", (keras.callbacks.Callback,), {hook: halve})()
     trainer = AllReduce(model, num_workers=1, batch_size=BATCH, callbacks=[callback], verbose=0)
-    with pytest.raises(DistKerasError if change == "stand-in" else ModelError, match="set_weights|get_weights"):
+    with pytest.raises(DistKerasError if change == "stand-in" else ModelError, match=r"[gs]et_weights"):
         trainer.simulate((IDS, Y), shuffle=False)
     fit(oracle, PLACES, Y)
     assert_equal(trainer.model, oracle, INTEGERS, PLACES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import keras
@@ -18,7 +18,7 @@ from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.table_keeper import TableKeeper
 from distkeras.embeddings.files import TableFiles
 from distkeras.embeddings.ids import hashed
-from distkeras.embeddings.rows import BLOCK_BYTES, Rows, conformed
+from distkeras.embeddings.rows import BLOCK_BYTES, Rows, Table, conformed
 from distkeras.embeddings.versions import Version
 from distkeras.errors import DistKerasError, ModelError
 from distkeras.model.layout import ModelLayout
@@ -178,12 +178,13 @@ class DynamicMirror(TableMirror):
 
     def close(self) -> None:
         self.load()
-        own = self._layer.version.numpy().version
-        for version in sorted(self.versions, key=lambda each: each is not own):
-            assert isinstance(version.table, TableFiles)
-            version.table = self._keeper.kept(self.spec, version.table)
-            if version is own:  # a table in memory is named by its rows, so equal runs give equal weights
-                self._layer.set_table(version.table)
+        own, kept = self._layer.version.numpy().tobytes(), dict[bytes, Table]()
+        for version in sorted(self.versions, key=lambda each: each.name != own):
+            if version.name not in kept:
+                kept[version.name] = self._keeper.kept(self.spec, cast(TableFiles, version.table))
+            version.table = kept[version.name]
+        if own in kept:  # a table in memory is named by its rows, so equal runs give equal weights
+            self._layer.set_table(kept[own])
 
     def _fingerprint(self) -> object:
         return self._layer.version.numpy().tobytes()
@@ -209,7 +210,7 @@ class DynamicMirror(TableMirror):
         kept = tuple(name for name in table.format.state if name in state)
         if isinstance(table, TableFiles):
             table.check()
-            self._keeper.check_room([table.stored] if spec.trains else [])
+            self._keeper.check_room([(spec, table.stored)])
             segments = table.stored.segments
             if not spec.trains or all(set(each.format.state) <= set(kept) for each in segments):
                 return StoredTable(spec.format, segments, spec.first_state)

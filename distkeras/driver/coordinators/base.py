@@ -154,6 +154,11 @@ class Coordinator(ABC):
     def tell(self, change: Restore | SetRates | SetHeld) -> None:
         """Have every worker follow a change that a callback has made."""
 
+    def check_can_go_on(self, tables: Sequence[StoredTable]) -> None:
+        """`advance` calls this wherever the run could end and lose nothing, with the last snapshot's tables."""
+        self.interrupts.check()
+        self.keeper.check_room(zip(self.tables, tables, strict=True))
+
     def current_tables(self) -> list[StoredTable]:
         return self.current_model().tables
 
