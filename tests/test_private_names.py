@@ -41,6 +41,7 @@ OF_BACKENDS = {
         "jax._src.core": "eval_jaxpr jaxprs_in_params join_effects trace_ctx",
         "jax._src.core:Tracer": "_trace",
         "jax._src.xla_bridge": "backends_are_initialized",
+        "keras:Model": "_get_jax_state _purge_model_variables",
     },
     "torch": {},
 }

@@ -83,7 +83,7 @@ class VersionWeight(keras.Variable):
             value = value.numpy()
         if not isinstance(value, np.ndarray):
             return super().assign(value)
-        result = super().assign(np.asarray(value))
+        result = super().assign(np.array(value))  # JAX would keep the array itself, and so its table
         self._held = getattr(value, "version", None)
         self._held = self._look_up(value)
         return result

@@ -17,6 +17,7 @@ from distkeras.embeddings.ids import as_ids
 from distkeras.embeddings.rows import Table
 from distkeras.embeddings.versions import Version, VersionWeight
 from distkeras.errors import DataError, ModelError
+from distkeras.layers.internals import keep_weights_after_errors
 from distkeras.layers.storing import read_table, write_table
 from distkeras.model.keyed import STAND_IN_ROWS, KeyedLayer, is_trial
 from distkeras.model.variables import dtype_of
@@ -24,6 +25,8 @@ from distkeras.protocol.tables import FirstValues
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+keep_weights_after_errors()
 
 
 @keras.saving.register_keras_serializable("distkeras")
@@ -158,9 +161,7 @@ class DynamicEmbedding(KeyedLayer):
         return ops.cast(vectors, self.compute_dtype)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if not self.mask_zero:
-            return None
-        return IsNotEmpty()(inputs) if dtype_of(inputs) == "string" else ops.not_equal(inputs, 0)
+        return IsNotEmpty()(inputs) if self.mask_zero else None
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return *input_shape, self.output_dim
@@ -196,13 +197,13 @@ class DynamicEmbedding(KeyedLayer):
         engine, dtype = backends.load().engine, dtype_of(inputs)
         result = (*inputs.shape, self.output_dim), self.variable_dtype
         arguments = [inputs, ops.convert_to_tensor(self.version)]
-        is_narrowed = dtype_of(ops.convert_to_tensor(np.zeros(1, np.int64))) != "int64"
+        narrows = dtype_of(ops.convert_to_tensor(np.zeros(1, np.int64))) != "int64"
 
         def look_up(given: Any, name: np.ndarray) -> list[np.ndarray]:
             values = np.asarray(given, object if dtype == "string" else None)
             if (version := self.version.named(name)) is None:
                 return [np.zeros((*values.shape, self.output_dim), self.variable_dtype)]
-            self._check_ids(values, dtype, version, is_narrowed)
+            self._check_ids(values, dtype, version, narrows)
             return [self._vectors(values, version.table)]
 
         (vectors,) = engine.on_host(look_up, arguments, [result])
@@ -217,7 +218,7 @@ class DynamicEmbedding(KeyedLayer):
             vectors[distinct == (b"" if table.format.has_texts else 0)] = 0
         return vectors[places].reshape(*values.shape, self.output_dim)
 
-    def _check_ids(self, values: np.ndarray, dtype: str, version: Version, is_narrowed: bool) -> None:
+    def _check_ids(self, values: np.ndarray, dtype: str, version: Version, narrows: bool) -> None:
         """Raise if they are not of the table's kind, or may have been changed on their way here."""
         if (has_texts := version.table.format.has_texts) != (dtype == "string"):
             raise DataError(
@@ -232,10 +233,11 @@ class DynamicEmbedding(KeyedLayer):
                     f"Layer {self.name!r} is given the id {wrong[0]} as {dtype}, which is exact only for whole numbers "
                     f'below {limit:,}. Give it integers, as with `keras.Input(shape, dtype="int64")`.'
                 )
-        elif is_narrowed and not has_texts and version.wide_id is not None:
+        elif narrows and not has_texts and (values == values.astype(np.int32)).all() and version.wide_id is not None:
             raise DataError(
-                f"Layer {self.name!r} has 64-bit ids, such as {version.wide_id}, but JAX has cut its inputs to 32 "
-                "bits. Use `ModelPredictor`, which keeps every id, or set JAX_ENABLE_X64=1."
+                f"Layer {self.name!r} has 64-bit ids, such as {version.wide_id}, but Keras on this backend may have "
+                "cut its inputs to 32 bits. Use `ModelPredictor`, which keeps every id. Or set JAX_ENABLE_X64=1 for "
+                "JAX, or KERAS_X64_MODE=explicit_x64 for PyTorch."
             )
 
     def _refuse_gradient(self, _: Any) -> NoReturn:
@@ -248,10 +250,10 @@ class DynamicEmbedding(KeyedLayer):
 
 @keras.saving.register_keras_serializable("distkeras")
 class IsNotEmpty(keras.Operation):
-    """The mask of padded strings. A backend without strings has codes in their place, with 0 for the empty one."""
+    """The mask of padded ids. Keras's own `not_equal` takes no strings, and may cut integers to 32 bits."""
 
     def call(self, ids: Any) -> Any:
-        return ids != "" if dtype_of(ids) == "string" else ops.not_equal(ids, 0)
+        return ids != ("" if dtype_of(ids) == "string" else 0)
 
     def compute_output_spec(self, ids: Any) -> keras.KerasTensor:
         return keras.KerasTensor(ids.shape, "bool")

@@ -161,6 +161,11 @@ def _rebuilt(model: keras.Model) -> keras.Model:
 def _call(operation: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(operation, LookupAndEmbedding):
         return operation.embedding(operation.lookup(*args, **kwargs))
-    if isinstance(operation, IsNotEmpty):  # no operation of Keras compares strings
-        return keras.ops.not_equal(keras.layers.StringLookup(vocabulary=["any"], mask_token="")(*args), 0)
+    if isinstance(operation, IsNotEmpty):
+        (ids,) = args
+        if ids.dtype == "string":
+            lookup = keras.layers.StringLookup(vocabulary=["any"], mask_token="")
+        else:
+            lookup = keras.layers.IntegerLookup(vocabulary=[1], mask_token=0)
+        return keras.ops.not_equal(lookup(ids), 0)
     return operation(*args, **kwargs)

@@ -25,13 +25,12 @@ from tests.layers.tables import SMALL, TEXTS, WIDE, WIDTH, contents, model_of, p
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "dynamic-embedding-v1.keras"
 ON_TENSORFLOW = pytest.mark.backend("tensorflow")
-WITH_64_BITS = pytest.mark.backend("tensorflow", "torch")
 
 
 @pytest.mark.contract
 @pytest.mark.parametrize(
     ("ids", "unknown"),
-    [(SMALL, 8), pytest.param(WIDE, 2**53, marks=WITH_64_BITS), pytest.param(TEXTS, "7", marks=ON_TENSORFLOW)],
+    [(SMALL, 8), pytest.param(WIDE, 2**53, marks=ON_TENSORFLOW), pytest.param(TEXTS, "7", marks=ON_TENSORFLOW)],
 )
 def test_keras_predicts_with_the_rows_that_the_layer_has_now(ids, unknown):
     first, second = table_of(ids), table_of(ids, seed=1)
@@ -46,9 +45,12 @@ def test_keras_predicts_with_the_rows_that_the_layer_has_now(ids, unknown):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("row", [[7, 0, -1], pytest.param(["ann", "", "[UNK]"], marks=ON_TENSORFLOW)])
+@pytest.mark.parametrize(
+    "row",
+    [[7, 0, -1], pytest.param([7, 0, 2**32], marks=ON_TENSORFLOW), pytest.param(["ann", "", "é"], marks=ON_TENSORFLOW)],
+)
 def test_padding_is_masked(row):
-    table = table_of(SMALL if row[0] == 7 else TEXTS)
+    table = table_of([*row, row[0] * 2])
     inner = model_of(table, (None,), mask_zero=True)
     model = keras.Model(inner.input, [inner.output, keras.layers.GlobalAveragePooling1D()(inner.output)])
     each, mean = predicted(pickle.loads(pickle.dumps(model)), [row])
@@ -56,7 +58,7 @@ def test_padding_is_masked(row):
     assert not each[0, 1].any()
 
 
-@WITH_64_BITS
+@ON_TENSORFLOW
 def test_a_sequential_model_without_an_input_keeps_all_64_bits():
     model, table = keras.Sequential([DynamicEmbedding(WIDTH, name="table")]), table_of(WIDE)
     assert not as_array(model(np.array(WIDE))).any()
@@ -79,11 +81,18 @@ def test_ids_that_may_have_changed_on_their_way_are_refused():
 
 
 @pytest.mark.contract
-@pytest.mark.backend("jax")
-def test_jax_does_not_cut_the_ids_of_a_table_to_32_bits():
-    with pytest.raises(Exception, match="JAX_ENABLE_X64"):
-        predicted(model_of(table_of(WIDE)), [2**32 + 7])
-    assert predicted(model_of(table_of(SMALL)), [7]).any()
+def test_an_id_that_keras_cuts_to_32_bits_does_not_become_another():
+    model = keras.Sequential([keras.Input((), dtype="int64"), DynamicEmbedding(WIDTH)])
+    model.layers[0].set_table(table := table_of(WIDE))
+    for call in model, lambda ids: predicted(model, ids):
+        try:
+            found = as_array(call(np.array([2**32 + 7])))
+        except Exception as error:
+            assert "cut its inputs to 32 bits" in str(error)
+            assert keras.config.backend() != "tensorflow"
+        else:
+            np.testing.assert_array_equal(found, vectors(table, [2**32 + 7]))
+    assert model.layers[0].table is table
 
 
 @pytest.mark.contract
@@ -107,8 +116,10 @@ def test_fit_trains_around_a_frozen_table_and_refuses_any_other():
     model.ids.trainable = True
     model.compile("sgd", "mse")
     assert as_array(model(x, training=True)).any()
+    trained = model.head.kernel.numpy()
     with pytest.raises(ModelError, match="trainer of distkeras"):
         model.fit(x, y, verbose=0)
+    np.testing.assert_array_equal(model.head.kernel.numpy(), trained)
 
 
 @pytest.mark.contract

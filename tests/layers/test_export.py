@@ -49,6 +49,7 @@ def test_shared_and_nested_tables_become_layers_of_keras(tmp_path, ids, mask_zer
 
 @pytest.mark.contract
 @pytest.mark.beyond_core
+@pytest.mark.backend("tensorflow", "torch")  # JAX cannot trace a lookup
 def test_the_copy_is_compiled_and_trains_by_itself():
     layer = DynamicEmbedding(WIDTH)
     model = keras.Sequential([keras.Input((), dtype="int32"), layer, keras.layers.Dense(1)])
@@ -63,6 +64,8 @@ def test_the_copy_is_compiled_and_trains_by_itself():
     assert model.evaluate(x, y, verbose=0) == before
 
 
+@pytest.mark.contract
+@pytest.mark.beyond_core
 def test_max_rows_keeps_the_commonest_ids(tmp_path, monkeypatch):
     monkeypatch.setattr("distkeras.embeddings.files.segments.BLOCK_BYTES", 5000)
     ids = np.random.default_rng(0).permutation(1000).tolist()
