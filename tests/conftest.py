@@ -91,15 +91,16 @@ def proven_once(request, monkeypatch):
     from distkeras.driver import planning
     from distkeras.model.optimizers.traits import is_element_wise
 
-    def prove(checked, match, tables, assignment):
+    def prove(checked, match, assignment):
         model = checked.layout.model
         if checked.sent.own_code is not None or assignment is None:
-            return prove_anew(checked, match, tables, assignment)
+            return prove_anew(checked, match, assignment)
         settings = re.sub(r"_\d+|\d{9,}", "", repr((model.get_config(), model.get_compile_config())))
+        tables = tuple(table.layer for table in checked.layout.parts.tables)
         sizes = assignment.step_rows, assignment.workers, match.binding.rows, match.binding.by_shape, tables
         key = settings, str(match.binding), sizes, is_element_wise(model.optimizer, model.trainable_weights)
         if key not in _proofs:
-            _proofs[key] = prove_anew(checked, match, tables, assignment)
+            _proofs[key] = prove_anew(checked, match, assignment)
         return _proofs[key]
 
     prove_anew = planning.prove

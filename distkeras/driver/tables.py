@@ -33,7 +33,7 @@ from distkeras.replication.build import Built
 from distkeras.replication.clone import new_optimizer, receive, send
 from distkeras.replication.trial_step import Subject
 
-_TABLE_FROM = 2**16  # weights; a smaller Embedding is quicker to take whole
+_ROW_WISE_FROM = 2**16  # weights; a smaller Embedding is quicker to take whole
 _WORTH_SAYING_FROM = 2**20
 _ROWS = 64  # of a trial that looks for obstacles
 
@@ -41,7 +41,7 @@ _ROWS = 64  # of a trial that looks for obstacles
 def planned_tables(spec: RunSpec, built: Built, *, validates: bool) -> tuple[tuple[TableSpec, ...], list[str]]:
     """The run's tables, in the order of their layers, and a note on what each large other embedding costs."""
     planner, lazy = _Planner(spec, built, validates), spec.sparse_updates
-    large = {id(each) for each in embedding_layers(built.layout).values() if lazy or _size(each) >= _TABLE_FROM}
+    large = {id(each) for each in embedding_layers(built.layout).values() if lazy or _size(each) >= _ROW_WISE_FROM}
     plain = [place for place, layer in enumerate(planner.layers) if id(layer) in large and place not in planner.keyed]
     obstacles = {place: found for place in plain if (found := planner.obstacle_of_plain(place))}
     dense_because = spec.scheme.dense_because

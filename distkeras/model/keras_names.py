@@ -17,6 +17,7 @@ KNOWN_TO_WORK = "3.9", "3.16"  # the oldest and the newest release
 
 # Each module or class, and the names in it. For a class they may also be attributes that its instances are given.
 PRIVATE_NAMES = {
+    "keras:KerasTensor": "_dtype",
     "keras:Layer": "_build_shapes_dict _call_has_training_arg _flatten_layers _layers _loss_ids _losses "
     "_losses_override _non_trainable_variables _post_build _tracker _trainable _trainable_variables",
     "keras.metrics:Accuracy": "_direction",
@@ -24,7 +25,7 @@ PRIVATE_NAMES = {
     "keras:Model": "_compile_config _compile_loss _compile_metrics _compute_loss _eval_epoch_iterator _initial_epoch "
     "_loss_tracker _resolve_auto_jit_compile _symbolic_build",
     "keras:Operation": "_inbound_nodes _outbound_nodes",
-    "keras:Optimizer": "_apply_weight_decay _backend_update_step _exclude_from_weight_decay "
+    "keras:Optimizer": "_backend_update_step _exclude_from_weight_decay "
     "_exclude_from_weight_decay_pattern _get_current_learning_rate "
     "_get_variable_index _iterations _learning_rate _tracker _trainable_variables _trainable_variables_indices "
     "_var_key _variables",
@@ -43,10 +44,13 @@ PRIVATE_NAMES = {
     "keras.src.layers.preprocessing.index_lookup:IndexLookup": "_frozen_vocab_size _has_input_vocabulary "
     "_inverse_document_frequency _token_start_index finalize_state idf_weights idf_weights_const input_idf_weights "
     "input_vocabulary lookup_table num_documents reset_state token_counts token_document_counts vocabulary_dtype",
+    "keras.src.models.functional": "Functional",
+    "keras.src.models.functional:Functional": "_convert_inputs_to_tensors",
     "keras.src.models.model": "inject_functional_model_class",
     "keras.src.ops.function": "make_node_key",
     "keras.src.ops.function:Function": "_inputs_struct _nodes _nodes_by_depth _outputs_struct",
     "keras.src.ops.node": "Node",
+    "keras.src.ops.node:Node": "_keras_history",
     "keras.src.random.seed_generator": "global_seed_generator make_default_seed python_random",
     "keras.src.saving.keras_saveable": "KerasSaveable",
     "keras.src.trainers.compile_utils": "CompileMetrics",

@@ -19,11 +19,11 @@ from distkeras.driver import run
 from distkeras.embeddings.ids import as_ids
 from distkeras.errors import DataError, ModelError
 from distkeras.layers import DynamicEmbedding
-from distkeras.model.inputs.codes import FIRST_CODE
+from distkeras.model.inputs.codes import FIRST_CODE, needs_codes
 from distkeras.model.internals import all_layers
 from distkeras.protocol.tables import RowFormat, TableSpec
 from distkeras.trainers import AllReduce, SingleTrainer
-from tests.support import BACKEND, assert_same_weights, on_tensorflow, slow_except, tf
+from tests.support import assert_same_weights, on_tensorflow, slow_except, tf
 
 pytestmark = pytest.mark.contract
 FREE = SimulatedCluster(latency=0, bandwidth=math.inf)
@@ -152,7 +152,7 @@ def test_codes_are_exact_and_follow_from_the_known_ids(has_texts):
         known, others = chance.permutation(names)[: chance.integers(9)], chance.choice(names, chance.integers(12))
         codes = Codes([known], [others], has_texts=has_texts)
         ids, found = np.append(known, others), np.append(*codes.known, *codes.others)
-        assert found.dtype == np.int32
+        assert np.array_equal(found, found.astype(np.int32))
         assert codes.ids_of(found).tolist() == ids.tolist()
         assert np.array_equal(ids[:, None] == ids, found[:, None] == found)
         assert np.array_equal(found == 0, ids == names[0])
@@ -201,18 +201,16 @@ def test_no_id_is_rounded():
                 look_ups.of([[np.array([1, wrong], np.float32)]], "predict_step")
 
 
-@pytest.mark.parametrize("function", [lambda x: ops.cast(x, "int32"), lambda x: x + 1, lambda x: x % 1000])
-def test_no_id_is_cut_short(function):
-    """Either the model computes with all 64 bits, or the run is refused."""
-    ids, look_ups = np.array([5, 2**32 + 5]), look_ups_of(through(function), ((), "int64"))
-    is_cast = function(keras.KerasTensor((), "int64")).dtype == "int32" and BACKEND != "jax"
-    if BACKEND == "jax" and function(np.int32(2000)) == 2000:
-        assert look_ups.of([[ids]], "predict_step")[0].ids.tolist() == ids.tolist()
-    elif BACKEND == "jax" or is_cast:
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_no_id_is_cut_short(is_cast):
+    """A cast to 32 bits spoils only real ids, and a sum only codes."""
+    model = through(lambda x: ops.cast(x, "int32") if is_cast else x + 1)
+    ids, look_ups = np.array([5, 2**32 + 5]), look_ups_of(model, ((), "int64"))
+    if is_cast == needs_codes("int64"):
+        assert look_ups.of([[ids]], "predict_step")[0].ids.tolist() == (ids if is_cast else ids + 1).tolist()
+    else:
         with pytest.raises(DataError, match=r"4294967301.*(32 bits|share a row)"):
             look_ups.of([[ids]], "predict_step")
-    else:
-        assert look_ups.of([[ids]], "predict_step")[0].ids.tolist() == function(ids).tolist()
 
 
 class Computing(OnlyTables):
@@ -265,7 +263,7 @@ def test_one_table_takes_one_kind_of_id():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="It has strings, and so no codes")
+@pytest.mark.backend("jax", "torch")
 def test_nothing_is_computed_on_the_codes_of_texts():
     for function in (
         lambda self, x: self.table(x["item"] + 1),

@@ -126,7 +126,7 @@ class TorchEngine(Engine):
             yield
 
     def tensors(self, batch: Batch) -> list[Any]:
-        return super().tensors([array.copy() for array in batch])  # a model may write to its input
+        return [_to_tensor(array, self._device) for array in batch]
 
     def swap(self, variables: Sequence[Any]) -> Swap:
         return _Swap(variables)
@@ -208,12 +208,7 @@ class _Function:
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         with torch.no_grad():
-            return list(map(_to_numpy, self.function(*map(self._tensor, arrays))))
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        if array.dtype in (np.float32, np.int32, np.int64):  # a copy, as a model may write to its input
-            return torch.from_numpy(array.copy()).to(self.device)
-        return keras.ops.convert_to_tensor(array.copy())
+            return list(map(_to_numpy, self.function(*(_to_tensor(array, self.device) for array in arrays))))
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         self(*arrays)
@@ -240,6 +235,12 @@ class _WithGradient(torch.autograd.Function):
 
 def _shared(array: np.ndarray, dtype: str) -> torch.Tensor:
     return torch.from_numpy(np.require(array, dtype, "W"))
+
+
+def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    if array.dtype in (np.float32, np.int32, np.int64):  # a copy, as a model may write to its input
+        return torch.from_numpy(array.copy()).to(device)
+    return keras.ops.convert_to_tensor(array.copy())
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

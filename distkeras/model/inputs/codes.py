@@ -1,8 +1,9 @@
 """Feeds that the backend cannot hold, and what trials give the model in their place.
 
-Only TensorFlow has strings, and JAX's integers have 32 bits. A `DynamicEmbedding` takes both all the same: the model is
-given int32 *codes*. A text's code is positive, or 0 if it is empty. An integer of less than `FIRST_CODE` in size is its
-own code, and a larger one has a code beyond that, of its own sign.
+Only TensorFlow has strings. JAX's integers have 32 bits, and from Keras 3.16 on so do those of Keras's operations on
+PyTorch. A `DynamicEmbedding` takes such ids all the same: the model is given *codes*, which fit 32 bits. A text's code
+is positive, or 0 if it is empty. An integer of less than `FIRST_CODE` in size is its own code, and a larger one has a
+code beyond that, of its own sign.
 """
 
 from __future__ import annotations
@@ -33,8 +34,9 @@ def needs_codes(dtype: str) -> bool:
     """Whether the backend's tensors cannot hold all values of that type."""
     if dtype == "string":
         return keras.config.backend() != "tensorflow"
-    is_on_jax = dtype in ("int64", "uint64") and keras.config.backend() == "jax"
-    return is_on_jax and dtype_of(keras.ops.convert_to_tensor(np.zeros(0, dtype))) != dtype
+    if dtype not in ("int64", "uint64") or keras.config.backend() == "tensorflow":
+        return False
+    return dtype_of(keras.ops.convert_to_tensor(np.zeros(0, np.int64))) != "int64"
 
 
 def tensor_dtype(feed: Feed) -> str:
@@ -79,7 +81,7 @@ def _hashed(values: np.ndarray) -> np.ndarray:
     if values.dtype == object:
         return np.vectorize(_text_code, [np.int32])(values)
     ids = values.astype(np.int64)
-    return np.where(are_large(ids), np.sign(ids) * (FIRST_CODE + ids % (CODES - 3)), ids).astype(np.int32)
+    return np.where(are_large(ids), np.sign(ids) * (FIRST_CODE + ids % (CODES - 3)), ids)
 
 
 def _text_code(text: str | bytes) -> int:

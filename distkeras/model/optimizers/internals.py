@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
-
-from distkeras.model.inspection import patched
 
 
 def built_for(optimizer: keras.Optimizer) -> list[Any]:
@@ -64,18 +61,6 @@ def adam_moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[keras.Vari
 def wrap_update(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
     """Have the optimizer call `update(its usual update, gradients, variables, rate)` after clipping and decay."""
     vars(optimizer)["_backend_update_step"] = partial(update, partial(type(optimizer)._backend_update_step, optimizer))
-
-
-def spare_from_decay(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
-    """Unlike `exclude_from_weight_decay`, this adds to what is excluded, and works on a built optimizer."""
-    decay, spared = optimizer._apply_weight_decay, set(map(id, weights))
-    vars(optimizer)["_apply_weight_decay"] = lambda each: decay([one for one in each if id(one) not in spared])
-
-
-def fixed_index(optimizer: keras.Optimizer, variable: keras.Variable) -> AbstractContextManager[None]:
-    """Inside, the optimizer takes any variable for that one, as it cannot look one up in a stateless scope."""
-    index = optimizer._get_variable_index(variable)
-    return patched(optimizer, "_get_variable_index", lambda _: index)
 
 
 def rate_schedule(optimizer: keras.Optimizer) -> Any:

@@ -39,7 +39,9 @@ class Codes:
             codes[large] = places[len(ordered) :] + np.where(ids[large] > 0, FIRST_CODE, 1 - FIRST_CODE - CODES)
         if len(self._ids) > CODES:
             raise DataError(f"One step looks up more than {CODES:,} different ids. Use a smaller batch.")
-        parts = np.split(codes[1:].astype(np.int32), np.cumsum([len(each) for each in (*known, *others)]))
+        parts = np.split(
+            codes[1:].astype(np.int32 if has_texts else np.int64), np.cumsum([len(each) for each in (*known, *others)])
+        )
         self.known, self.others = parts[: len(known)], parts[len(known) : -1]
 
     def ids_of(self, codes: np.ndarray) -> np.ndarray:
@@ -57,6 +59,7 @@ class Coded:
 
     feeds: list[int]
     tables: list[int]
+    computed: Sequence[int] = ()  # the other feeds that reach a DynamicEmbedding
 
 
 def settled(engine: Engine, step: TableStep, batch: Batch, *, texts: bool) -> Coded:
@@ -78,7 +81,9 @@ def settled(engine: Engine, step: TableStep, batch: Batch, *, texts: bool) -> Co
         plain = {table for feed in computed for table in reached[feed]}
         computed |= {feed for feed in feeds if reached[feed] & plain}
     chosen = [feed for feed in feeds if feed not in computed and (texts or reached[feed])]
-    return Coded(chosen, sorted({table for feed in chosen for table in reached[feed]}))
+    keyed = {table for table, layer in enumerate(step.layers) if isinstance(layer, KeyedLayer)}
+    tables = sorted({table for feed in chosen for table in reached[feed]})
+    return Coded(chosen, tables, [feed for feed in sorted(computed) if reached[feed] & keyed])
 
 
 def tables_of_texts(engine: Engine, step: TableStep, batch: Batch) -> set[int]:
@@ -118,7 +123,7 @@ def _tried(engine: Engine, step: TableStep, batch: Batch, feed: int) -> tuple[se
     rows = step.binding.rows or _ROWS
     batch = for_trial(step.binding, [array.take(range(rows), 0, mode="wrap") for array in batch])
     low = CODES + 1 if step.binding.feeds[feed].dtype == "string" else FIRST_CODE
-    first = (low + np.arange(batch[feed].size).reshape(batch[feed].shape) * _STRIDE % CODES).astype(np.int32)
+    first = (low + np.arange(batch[feed].size).reshape(batch[feed].shape) * _STRIDE % CODES).astype(batch[feed].dtype)
     mirror = 2 * low + CODES - 1
 
     def mirrored(values: np.ndarray) -> np.ndarray:
@@ -129,7 +134,7 @@ def _tried(engine: Engine, step: TableStep, batch: Batch, feed: int) -> tuple[se
     for rehearsal in _rehearsals(engine, step, batch):
         try:
             (given, results, outputs), (other_given, other_results, other_outputs) = (
-                rehearsal.watched([*batch[:feed], codes.astype(np.int32), *batch[feed + 1 :]])
+                rehearsal.watched([*batch[:feed], codes.astype(first.dtype), *batch[feed + 1 :]])
                 for codes in (first, mirrored(first))
             )
         except Exception:  # the user's code may raise anything

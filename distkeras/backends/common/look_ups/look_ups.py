@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import keras
 import ml_dtypes
@@ -13,7 +14,7 @@ from distkeras.backends.common.engine import Engine
 from distkeras.backends.common.look_ups.coding import Coded, Codes, settled
 from distkeras.backends.common.look_ups.rehearsal import id_finder
 from distkeras.backends.common.look_ups.structure import has_own_code, routes
-from distkeras.data.binding import Batch, Binding
+from distkeras.data.binding import Batch, Binding, Feed
 from distkeras.embeddings.ids import LookUp, as_ids, counted, no_ids
 from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.errors import DataError, ModelError
@@ -79,6 +80,8 @@ class LookUps:
         for has_texts in self._candidates:
             if (coded := self._to_code(has_texts, batches, ids)) is None:
                 continue
+            for batch, feed in product(batches, coded.computed):
+                _check_short(self._step.binding.feeds[feed], batch[feed])
             places = [(batch, feed) for batch in own_batches for feed in coded.feeds]
             given = [as_ids(batch[feed]) for batch, feed in places]
             codes = Codes([ids[table] for table in coded.tables], given, has_texts=has_texts)
@@ -171,6 +174,15 @@ def _check_floats(layer: keras.Layer, values: np.ndarray, dtype: np.dtype) -> No
         raise DataError(
             f"Layer {layer.name!r} is given the id {wrong[0]} as {dtype}, which is exact only for whole numbers below "
             f"{_limit(dtype):,}. {_DECLARE}"
+        )
+
+
+def _check_short(feed: Feed, ids: np.ndarray) -> None:
+    if len(long := ids[ids != ids.astype(np.int32)]):
+        raise DataError(
+            f"Column {', '.join(map(repr, feed.columns))} holds {long[0]}, but on {keras.config.backend()} the model's "
+            "integers have 32 bits. It may look longer ids up in a DynamicEmbedding, move and compare them, but it "
+            "does more with these. Compute what it needs of them in `preprocess`, or in the DataFrame."
         )
 
 
