@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from distkeras.embeddings.rows import Rows
+from distkeras.errors import DistKerasError
 from distkeras.protocol.centre import Shard, Stored
+from distkeras.staleness import Commit, Rule, Update
 
 T = TypeVar("T")
 Change = Callable[[Stored], tuple[np.ndarray, T]]
+RowChange = Callable[[Stored, Sequence[Rows]], tuple[Sequence[Rows], T]]
+Ids = Sequence[np.ndarray]  # for each table
+
+
+class NotFinite(Exception):
+    """A commit was held back because it would have put NaN or infinity in the centre."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,33 @@ class Centre(ABC):
         """
 
     @abstractmethod
+    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
+        """Read a shard of rows, and what it has for those ids at that moment. The arrays may be read-only."""
+
+    @abstractmethod
+    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
+        """Like `commit`, for those ids of a shard of rows."""
+
+    @abstractmethod
+    def load_rows(self, index: int, table: int, rows: Rows) -> None:
+        """Put rows in a new centre. They do not count as changed."""
+
+    @abstractmethod
+    def freeze(self, index: int, *, whole: bool = False) -> Stored:
+        """Set aside the rows that have changed since the last freeze, or the `whole` of them, as they are now.
+
+        Returns the shard at that moment. Commits go on. Until `thaw`, another call sets nothing more aside.
+        """
+
+    @abstractmethod
+    def frozen_rows(self, index: int) -> Iterator[tuple[int, Iterator[Rows]]]:
+        """Yield the rows that were set aside, in runs. Each has a table's number, and blocks in the order of hashes."""
+
+    @abstractmethod
+    def thaw(self, index: int) -> None:
+        """Let go of the rows that were set aside."""
+
+    @abstractmethod
     def tick(self, worker: int, clock: int | None) -> Standing:
         """Set a worker's clock. With None, join at the slowest running worker's."""
 
@@ -99,3 +135,27 @@ class Centre(ABC):
     @abstractmethod
     def forget(self, first: int) -> None:
         """Drop the summaries of the commits before number `first`."""
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def checked_update(rule: Rule, commit: Commit) -> Update:
+    """Apply a rule, which may be the user's, and say what is wrong with its result."""
+    name, update = type(rule).__name__, rule.apply(commit)
+    if not isinstance(update, Update):
+        raise DistKerasError(f"`{name}.apply` must return an `Update`. It returned {type(update).__name__}.")
+    for kind in ("centre_state", "worker_state"):
+        if unknown := set(getattr(update, kind)) - set(getattr(rule, kind)):
+            raise DistKerasError(f"`{name}` returned {sorted(unknown)}: list that in `{name}.{kind}` first.")
+    arrays = [update.centre, *update.centre_state.values(), *update.worker_state.values()]
+    for array in arrays if update.start is None else [*arrays, update.start]:
+        if np.shape(array) != commit.centre.shape:
+            raise DistKerasError(
+                f"`{name}` must return arrays of the shape it is given, {commit.centre.shape}. "
+                f"It returned {np.shape(array)}."
+            )
+    return update

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -12,20 +14,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
-from distkeras.centre.base import Centre, Window
-from distkeras.errors import DistKerasError
-from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.centre.base import Centre, Ids, NotFinite, Window, checked_update, read_only
+from distkeras.centre.rows import Merged, RowMerger
+from distkeras.embeddings.ids import hashed, parts_of
+from distkeras.embeddings.rows import Rows
+from distkeras.protocol.centre import CentreState, Shard, Stored, row_shards
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
 from distkeras.staleness.state import MergeState, State
 
 T = TypeVar("T")
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights, and the other "state"
+ShardRows = Mapping[int, Sequence[Rows]]  # by the index of a shard of rows, and then for each table
 Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
-
-
-class NotFinite(Exception):
-    """A commit was held back because it would have put NaN or infinity in the centre."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,10 @@ class View:
     start: Weights  # where a window begins that follows on it
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
+    rows: ShardRows = field(default_factory=dict)  # where a window begins in the tables; see `Committer.fetch`
 
     def start_at(self, shard: Shard) -> np.ndarray:
-        return self.start[shard.part][shard.span]
+        return _stretch(self.start, shard)
 
     def blank(self) -> View:
         """The same view with a new, unfilled `start`."""
@@ -54,6 +56,7 @@ class Trained:
     began: View
     end: Weights
     alone: bool = False  # it replaces the centre, whatever the rule
+    rows: ShardRows = field(default_factory=dict)  # those of `began`, as they were at the end
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class _Outcome:
     before: Stored | None = None  # None if the shard was only read
     update: Update = field(default_factory=lambda: Update(np.empty(0)))
     staleness: int = 0
+    merged: Sequence[Merged] = ()  # at a shard of rows
 
 
 class Committer:
@@ -89,15 +93,19 @@ class Committer:
         window: int,
         together: Together | None = None,
         state: State | None = None,
+        mergers: Sequence[RowMerger] = (),
     ) -> None:
         self._centre, self._rank, self._workers, self._window = centre, rank, workers, window
 
         def rule_at(shard: Shard) -> Rule:
             if shard.part == "trainable":
                 return rule
+            if shard.part == "rows":  # it has no values of its own
+                return Overwrite()
             return RunningMean() if shard.part == "moving" else MergeState(state or State(), shard.span)
 
         self._rule, self._rules = rule, list(map(rule_at, centre.shards))
+        self._mergers, self._row_shards = mergers, row_shards(centre.shards)
         self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
         order = [(rank * count // workers + i) % count for i in range(count)]
@@ -116,7 +124,22 @@ class Committer:
                 return _Outcome(view.stored[index], update=Update(np.empty(0), start=start))
             return _Outcome(self._centre.read(index))
 
-        return self._filled(view.blank(), self._at_each_shard(read))
+        return self._filled(view.blank(), list(self._at_each(range(len(self._rules)), read).values()))
+
+    def fetch(self, view: View, ids: Ids, outgoing: Trained | None = None) -> View:
+        """Add the rows that the next window looks up. They get the work of an `outgoing` one in advance."""
+        stored, rows = list(view.stored), {}
+        for index, (now, found) in self._read_rows(ids).items():
+            stored[index] = now
+            if outgoing and now.windows.get(self._rank, 0) < outgoing.window.number:
+                found = self._foreseen_rows(index, outgoing, now, found)
+            rows[index] = list(map(RowMerger.pulled, self._mergers, found))
+        return dataclasses.replace(view, stored=stored, rows=rows)
+
+    def vectors(self, ids: Ids) -> list[Rows]:
+        """The centre's rows for those ids, which must be ascending, without their state."""
+        tables = map(Rows.end_to_end, zip(*(found for _, found in self._read_rows(ids).values()), strict=True))
+        return [dataclasses.replace(rows, values=rows.values[:, :1])[np.argsort(rows.ids)] for rows in tables]
 
     def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
         """Apply a window to every shard, which is also the next pull.
@@ -125,10 +148,15 @@ class Committer:
         """
 
         def commit(index: int) -> _Outcome:
-            change = partial(self._change, index, view, trained)
-            return self._centre.commit(index, trained.window, change) or _Outcome(self._centre.read(index))
+            if index in trained.rows:
+                pairs = zip(self._mergers, trained.rows[index], strict=True)
+                ids = [rows.ids if merger.spec.trains else rows.ids[:0] for merger, rows in pairs]
+                done = self._centre.commit_rows(index, trained.window, ids, partial(self._change_rows, index, trained))
+            else:
+                done = self._centre.commit(index, trained.window, partial(self._change, index, view, trained))
+            return done or _Outcome(self._centre.read(index))
 
-        outcomes = self._at_each_shard(commit)
+        outcomes = list(self._at_each(range(len(view.stored)), commit).values())
         return self._filled(view.blank(), outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
@@ -142,32 +170,73 @@ class Committer:
             rule, commit = self._rule_and_commit(index, view, trained, stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
                 ahead.start_at(shard)[:] = rule.foresee(commit)
-        return View(shards, ahead.start, view.state)
+        return View(shards, ahead.start, view.state, rows=view.rows)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
         """The centre of `view`, with the rule's state if `whole`."""
         stored = [each if whole else replace(each, values=each.values[:1]) for each in view.stored]
         return CentreState(self._centre.shards, stored)
 
-    def _at_each_shard(self, action: Callable[[int], T]) -> list[T]:
+    def _at_each(self, indices: Container[int], action: Callable[[int], T]) -> dict[int, T]:
         """Run `action` on one server's shards one after another, and on all the servers at once."""
-        calls = [partial(lambda lane: [(index, action(index)) for index in lane], lane) for lane in self._lanes]
+        lanes = filter(None, ([index for index in lane if index in indices] for lane in self._lanes))
+        calls = [partial(lambda lane: [(index, action(index)) for index in lane], lane) for lane in lanes]
         results = dict(pair for pairs in self._together(calls) for pair in pairs)
-        return [results[index] for index in range(len(results))]
+        return {index: results[index] for index in sorted(results)}
+
+    def _read_rows(self, ids: Ids) -> dict[int, tuple[Stored, list[Rows]]]:
+        parts = [parts_of(hashed(each), len(self._row_shards)) for each in ids]
+        wanted = {
+            index: [each[own == part] for each, own in zip(ids, parts, strict=True)]
+            for part, index in enumerate(self._row_shards)
+        }
+        return self._at_each(wanted, lambda index: self._centre.read_rows(index, wanted[index]))
+
+    def _foreseen_rows(self, index: int, trained: Trained, stored: Stored, found: Sequence[Rows]) -> list[Rows]:
+        """What the shard will have for the ids of `found` after that commit, if nobody else commits meanwhile."""
+        foreseen = []
+        for table, rows in enumerate(found):
+            _, here, there = np.intersect1d(rows.ids, trained.rows[index][table].ids, True, return_indices=True)
+            foreseen.append(ahead := Rows(*map(np.array, rows.arrays)))
+            if self._mergers[table].spec.trains:
+                with suppress(NotFinite):  # which the commit itself will find
+                    merged = self._merged(index, table, trained, stored, rows[here], there).rows
+                    ahead.counts[here], ahead.made[here], ahead.values[here] = merged.arrays[1:]
+        return foreseen
+
+    def _merged(self, index: int, table: int, trained: Trained, stored: Stored, rows: Rows, chosen: Any) -> Merged:
+        """The centre's `rows` after a window. They are those `chosen` of the window's."""
+        start, end = trained.began.rows[index][table][chosen], trained.rows[index][table][chosen]
+        staleness = measures.steps(stored.commits, trained.began.stored[index].commits)
+        return self._mergers[table].merged(rows, start, end, staleness, stored.commits, alone=trained.alone)
+
+    def _change_rows(
+        self, index: int, trained: Trained, stored: Stored, found: Sequence[Rows]
+    ) -> tuple[list[Rows], _Outcome]:
+        merged = [
+            self._merged(index, table, trained, stored, rows, slice(None)) if len(rows) else Merged(rows)
+            for table, rows in enumerate(found)
+        ]
+        after = self._after(stored, trained.window, stored.values)
+        return [each.rows for each in merged], _Outcome(after, stored, merged=merged)
+
+    def _after(self, stored: Stored, window: Window, values: np.ndarray) -> Stored:
+        windows = stored.windows | {self._rank: window.number}
+        return Stored(read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
 
     def _rule_and_commit(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
         shard = self._centre.shards[index]
         rule = Overwrite() if trained.alone or not stored.values.size else self._rules[index]
         return rule, Commit(
             centre=stored.values[0],
-            start=_read_only(trained.began.start_at(shard)),
-            end=_read_only(trained.end[shard.part][shard.span]),
+            start=read_only(trained.began.start_at(shard)),
+            end=read_only(_stretch(trained.end, shard)),
             staleness=measures.steps(stored.commits, trained.began.stored[index].commits),
             number=stored.commits,
             workers=self._workers,
             window=self._window,
             centre_state=dict(zip(self._rules[index].centre_state, stored.values[1:], strict=True)),
-            worker_state={name: _read_only(view.state[name][shard.span]) for name in rule.worker_state},
+            worker_state={name: read_only(view.state[name][shard.span]) for name in rule.worker_state},
         )
 
     def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
@@ -175,15 +244,14 @@ class Committer:
         rule, commit = self._rule_and_commit(index, view, trained, stored)
         names = list(commit.centre_state)
         with np.errstate(all="ignore"):  # the result is checked instead
-            update = _checked(rule, rule.apply(commit), commit)
+            update = checked_update(rule, commit)
             arrays = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
             values = (np.stack(arrays) if names else update.centre[None]).astype(shard.dtype, copy=False)
         if not all_finite(values.reshape(-1)):
             raise NotFinite
         if shard.coarse:
             coarsen(values[1:].reshape(-1), stored.commits)
-        windows = stored.windows | {self._rank: window.number}
-        after = Stored(_read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
+        after = self._after(stored, window, values)
         return after.values, _Outcome(after, stored, update, commit.staleness)
 
     def _filled(self, view: View, outcomes: Sequence[_Outcome]) -> View:
@@ -208,28 +276,13 @@ class Committer:
                 scale += float(outcome.update.scale) * outcome.before.values.shape[1]
                 if outcome.staleness:
                     squared_distance += measures.squared_distance(outcome.before.values[0], pulled.values[0])
-        measured = math.sqrt(squared_distance), scale / max(len(trained.end["trainable"]), 1)
+        merged = [each for outcome in outcomes for each in outcome.merged]
+        squared_distance += sum(each.squared_distance for each in merged)
+        scale += sum(each.scale * each.weights for each in merged)
+        weights = len(trained.end["trainable"]) + sum(each.weights for each in merged)
+        measured = math.sqrt(squared_distance), scale / max(weights, 1)
         return Receipt(first.commits, first.rows, outcomes[0].staleness, *measured)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _checked(rule: Rule, update: Update, commit: Commit) -> Update:
-    name = type(rule).__name__
-    if not isinstance(update, Update):
-        raise DistKerasError(f"`{name}.apply` must return an `Update`. It returned {type(update).__name__}.")
-    for kind in ("centre_state", "worker_state"):
-        if unknown := set(getattr(update, kind)) - set(getattr(rule, kind)):
-            raise DistKerasError(f"`{name}` returned {sorted(unknown)}: list that in `{name}.{kind}` first.")
-    arrays = [update.centre, *update.centre_state.values(), *update.worker_state.values()]
-    for array in arrays if update.start is None else [*arrays, update.start]:
-        if np.shape(array) != commit.centre.shape:
-            raise DistKerasError(
-                f"`{name}` must return arrays of the shape it is given, {commit.centre.shape}. "
-                f"It returned {np.shape(array)}."
-            )
-    return update
+def _stretch(weights: Weights, shard: Shard) -> np.ndarray:
+    return np.empty(0, shard.dtype) if shard.part == "rows" else weights[shard.part][shard.span]

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from distkeras.centre.base import Centre, Change, Standing, Window
+import numpy as np
+
+from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
+from distkeras.embeddings.rows import Rows
+from distkeras.embeddings.store import Store
 from distkeras.errors import LostError
 from distkeras.protocol.centre import CentreState, Shard, Stored
+from distkeras.protocol.tables import TableSpec
 
 T = TypeVar("T")
 
@@ -17,6 +22,8 @@ T = TypeVar("T")
 @dataclass
 class _Contents:
     stored: list[Stored] = field(default_factory=list)
+    tables: list[list[Store]] = field(default_factory=list)  # of each shard
+    frozen: dict[int, tuple[Stored, list[list[Rows]]]] = field(default_factory=dict)
     tokens: dict[int, int] = field(default_factory=dict)
     clocks: dict[int, int] = field(default_factory=dict)
     summaries: dict[int, bytes] = field(default_factory=dict)
@@ -31,7 +38,8 @@ class MemoryHost:
 
     def create_centre(self, state: CentreState) -> Centre:
         """Replace any earlier centre, and return the driver's connection."""
-        self.contents = _Contents(list(state.stored))
+        tables = [[Store(TableSpec("", 0, form)) for form in shard.tables] for shard in state.shards]
+        self.contents = _Contents(list(state.stored), tables)
         return self.connect(state.shards)
 
     def connect(self, shards: Sequence[Shard]) -> Centre:
@@ -76,6 +84,39 @@ class MemoryCentre(Centre):
             self._host.contents.summaries[before.commits] = window.summary
             self.standing = None if window.clock is None else self.tick(window.worker, window.clock)
         return result
+
+    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
+        return self.read(index), list(map(Store.find, self._contents().tables[index], ids))
+
+    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
+        def changed(stored: Stored) -> tuple[np.ndarray, tuple[Sequence[Rows], T]]:
+            return stored.values, change(*self.read_rows(index, ids))
+
+        if (done := self.commit(index, window, changed)) is None:
+            return None
+        for store, rows in zip(self._host.contents.tables[index], done[0], strict=True):
+            store.put(rows)
+        return done[1]
+
+    def load_rows(self, index: int, table: int, rows: Rows) -> None:
+        self._contents().tables[index][table].load([rows])
+
+    def freeze(self, index: int, *, whole: bool = False) -> Stored:
+        contents = self._contents()
+        if index not in contents.frozen:
+            rows = [list(store.blocks() if whole else store.changes()) for store in contents.tables[index]]
+            contents.frozen[index] = self.read(index), rows
+            for store in contents.tables[index]:
+                store.forget_changes()
+        return contents.frozen[index][0]
+
+    def frozen_rows(self, index: int) -> Iterator[tuple[int, Iterator[Rows]]]:
+        if index not in self._contents().frozen:
+            raise LostError(f"Shard {index} of the central variable has lost commits.")
+        return ((table, iter(blocks)) for table, blocks in enumerate(self._contents().frozen[index][1]) if blocks)
+
+    def thaw(self, index: int) -> None:
+        self._contents().frozen.pop(index, None)
 
     def tick(self, worker: int, clock: int | None) -> Standing:
         self.check_token(worker)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.protocol.centre import CentreState, Shard
+from distkeras.protocol.centre import CentreState, Shard, row_shards
 from distkeras.protocol.snapshots import ModelState
+from distkeras.protocol.tables import RowFormat
 from distkeras.staleness.rule import Rule
 
 _SMALL_SHARD_BYTES = 2**18
+_WORKERS_A_ROW_SHARD, _ROW_SHARDS_A_SERVER = 4, 4  # more shards shorten the queues, and each costs round trips
+_ROWS = Shard("rows", 0, 0, 1, "float32")
 
 
 def shards_for(
@@ -74,3 +78,47 @@ def cut_to_fit(state: CentreState, shard_bytes: int) -> CentreState:
         for piece in (cut(shard, shard_bytes) if shard.nbytes > shard_bytes else [shard])
     ]
     return CentreState([piece for piece, _ in pieces], [stored for _, stored in pieces])
+
+
+def with_tables(state: CentreState, tables: Sequence[RowFormat], workers: int, servers: int) -> CentreState:
+    """Give a centre shards of rows for those tables, as many on each server.
+
+    The shards of rows that it has are cut up, and their pieces have had the same windows. If it has none, they have
+    had those of its first shard.
+    """
+    if not tables:
+        return state
+    indices = row_shards(state.shards)
+    others = [index for index in range(len(state.shards)) if index not in indices]
+    earlier = [replace(state.stored[index], values=np.zeros(_ROWS.shape, _ROWS.dtype)) for index in indices or [0]]
+    wanted = servers * min(-(-workers // _WORKERS_A_ROW_SHARD), _ROW_SHARDS_A_SERVER)
+    stored = [each for each in earlier for _ in range(math.lcm(len(earlier), wanted) // len(earlier))]
+    shards = [state.shards[index] for index in others] + [replace(_ROWS, tables=tuple(tables))] * len(stored)
+    return CentreState(shards, [state.stored[index] for index in others] + stored)
+
+
+def without_tables(state: CentreState, spans: Sequence[slice]) -> CentreState | None:
+    """Take those spans out of the trainable weights of an older checkpoint's centre, as they are tables now.
+
+    Returns None if their shards have had different windows, which shards that go by hash cannot continue.
+    """
+    if not spans:
+        return state
+    shards, stored, of_tables = [], [], []
+    for shard, each in zip(state.shards, state.stored, strict=True):
+        if shard.part == "trainable":
+            kept = np.ones(shard.stop - shard.start, bool)
+            for span in spans:
+                kept[max(span.start - shard.start, 0) : max(span.stop - shard.start, 0)] = False
+            if not kept.all():
+                of_tables.append(replace(each, values=np.zeros(_ROWS.shape, _ROWS.dtype)))
+            if shards and not kept.any():
+                continue
+            start = shard.start - sum(max(min(span.stop, shard.start) - span.start, 0) for span in spans)
+            shard = replace(shard, start=start, stop=start + int(kept.sum()), width=0, page=0)
+            each = replace(each, values=np.ascontiguousarray(each.values[:, kept]))
+        shards.append(shard)
+        stored.append(each)
+    if not of_tables or any(each.windows != of_tables[0].windows for each in of_tables):
+        return None
+    return CentreState([*shards, _ROWS], [*stored, of_tables[0]])

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from distkeras.arrays import raw
 from distkeras.protocol.codec import Record
+from distkeras.protocol.tables import RowFormat
 
-Part = Literal["trainable", "moving", "state"]  # for the last, see `staleness.state`
+Part = Literal["trainable", "moving", "state", "rows"]  # for "state", see `staleness.state`
 
 
 class Shard(Record, frozen=True):
-    """A stretch of one part of the model, with `arrays - 1` arrays of a rule's state."""
+    """A stretch of one part of the model, with `arrays - 1` arrays of a rule's state.
+
+    A shard of "rows" has no such values. The n of them share out the rows of all tables, by `ids.parts_of`.
+    """
 
     part: Part
     start: int
@@ -24,6 +29,7 @@ class Shard(Record, frozen=True):
     coarse: bool = False  # the state is float32 whose lower 16 bits are zero, and those are not stored
     width: int = 0  # this and `page` are in older checkpoints, where a shard could be a stretch of a table
     page: int = 0
+    tables: tuple[RowFormat, ...] = ()  # of a shard of "rows"
 
     @property
     def span(self) -> slice:
@@ -59,6 +65,11 @@ class Shard(Record, frozen=True):
             values = np.frombuffer(data, self.dtype).reshape(self.shape)
         values.flags.writeable = False
         return values
+
+
+def row_shards(shards: Sequence[Shard]) -> list[int]:
+    """The indices of the shards of "rows", in the order of their hashes."""
+    return [index for index, shard in enumerate(shards) if shard.part == "rows"]
 
 
 class Stored(Record, frozen=True):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
-
-from distkeras.centre.base import Centre, Change, Standing, Window
+from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
+from distkeras.embeddings.rows import Rows
 from distkeras.protocol.centre import Stored
 from distkeras.simulation.state import Fabric, Moment, Passing
 
@@ -22,36 +23,32 @@ class SimulatedCentre(Centre):
         self._inner, self._fabric, self._rank, self._passing = inner, fabric, rank, passing
 
     def read(self, index: int) -> Stored:
-        size = self.shards[index].nbytes
-        if self._rank is not None:
-            self._travel(index, round_trips=1, size=size)
-            if self._fabric.replay and index == 0:
-                self._fabric.replay.await_pull(self._rank)
-        self.note_traffic(size)
+        self._pull(index, self.shards[index].nbytes)
         return self._reached().read(index)
 
     def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
-        size = self.shards[index].nbytes
+        commit = partial(self._inner.commit, index, window)
+        return self._commit(index, window, self.shards[index].nbytes, commit, change)
 
-        def holding(stored: Stored) -> tuple[np.ndarray, T]:
-            changed = change(stored)
-            self.note_traffic(size, size)
-            self._passing(Moment.COMMIT)
-            return changed
+    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
+        self._pull(index, self._bytes_of(index, ids))
+        return self._reached().read_rows(index, ids)
 
-        self._travel(index, round_trips=2, size=2 * size)  # as with Redis: lease and read, then write
-        if self._fabric.replay and index == 0:
-            self._fabric.replay.await_commit(window.worker)
-        self._inner.standing = None
-        result = self._reached().commit(index, window, holding)
-        standing = self._inner.standing if index == 0 else None
-        try:
-            self._passing(Moment.COMMITTED)
-        except TimeoutError:  # the reply was lost, so the commit is sent again
-            result = self._inner.commit(index, window, holding) or result
-        else:
-            self.standing = standing or self.standing
-        return result
+    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
+        commit = partial(self._inner.commit_rows, index, window, ids)
+        return self._commit(index, window, self._bytes_of(index, ids), commit, change)
+
+    def load_rows(self, index: int, table: int, rows: Rows) -> None:
+        self._reached().load_rows(index, table, rows)
+
+    def freeze(self, index: int, *, whole: bool = False) -> Stored:
+        return self._reached().freeze(index, whole=whole)
+
+    def frozen_rows(self, index: int) -> Iterator[tuple[int, Iterator[Rows]]]:
+        return self._reached().frozen_rows(index)
+
+    def thaw(self, index: int) -> None:
+        self._reached().thaw(index)
 
     def tick(self, worker: int, clock: int | None) -> Standing:
         return self._reached().tick(worker, clock)
@@ -72,6 +69,39 @@ class SimulatedCentre(Centre):
 
     def forget(self, first: int) -> None:
         self._reached().forget(first)
+
+    def _bytes_of(self, index: int, ids: Ids) -> int:
+        return sum(len(each) * form.row_bytes for each, form in zip(ids, self.shards[index].tables, strict=True))
+
+    def _pull(self, index: int, size: int) -> None:
+        if self._rank is not None:
+            self._travel(index, round_trips=1, size=size)
+            if self._fabric.replay and index == 0:
+                self._fabric.replay.await_pull(self._rank)
+        self.note_traffic(size)
+
+    def _commit(
+        self, index: int, window: Window, size: int, commit: Callable[[Any], T | None], change: Callable[..., Any]
+    ) -> T | None:
+        def holding(*stored: Any) -> Any:
+            changed = change(*stored)
+            self.note_traffic(size, size)
+            self._passing(Moment.COMMIT)
+            return changed
+
+        self._travel(index, round_trips=2, size=2 * size)  # as with Redis: lease and read, then write
+        if self._fabric.replay and index == 0:
+            self._fabric.replay.await_commit(window.worker)
+        self._reached().standing = None
+        result = commit(holding)
+        standing = self._inner.standing if index == 0 else None
+        try:
+            self._passing(Moment.COMMITTED)
+        except TimeoutError:  # the reply was lost, so the commit is sent again
+            result = commit(holding) or result
+        else:
+            self.standing = standing or self.standing
+        return result
 
     def _reached(self) -> Centre:
         self._passing(Moment.CENTRE)

@@ -16,3 +16,14 @@ class Elastic(Rule):
     def apply(self, commit: Commit) -> Update:
         pull = self.alpha * (commit.end - commit.centre)
         return Update(commit.centre + pull, start=commit.end - pull)
+
+
+class LazyElastic(Rule):
+    """c += d / (n + 1)
+
+    For rows, of which workers keep no copy of their own. `Elastic` conserves the sum of the centre and the n workers,
+    and draws them together. So that is what a `d` adds to the centre in the end, and here it is added at once.
+    """
+
+    def apply(self, commit: Commit) -> Update:
+        return Update(commit.centre + commit.delta / (commit.workers + 1))

@@ -10,7 +10,7 @@ from distkeras import checks
 from distkeras.centre.redis.connection import address_of
 from distkeras.model.optimizers.lr_constants import GENTLE_START
 from distkeras.staleness import Rule
-from distkeras.staleness.rows import rule_for_rows
+from distkeras.staleness.rows import rule_for_rows, why_dense
 from distkeras.trainers.base import BaseTrainer, Start, options
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
@@ -91,7 +91,8 @@ class AsynchronousTrainer(BaseTrainer):
             self._adapt_optimizer(workers),
             bool(self.share_rows),
             bool(self.overlap),
-            rule_for_rows(self._rule(workers), lazy=bool(self.sparse_updates)),
+            rule_for_rows(self._rule(workers)),
+            why_dense(self._rule(workers), lazy=bool(self.sparse_updates)),
         )
 
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:

@@ -13,19 +13,32 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.backends.protocols import LocalReplica
-from distkeras.centre.base import Centre, Window
-from distkeras.centre.client import Committer, NotFinite, Receipt, Trained, View, Weights
-from distkeras.data.loading.dataset import Chunk
-from distkeras.protocol.centre import CommitRecord, summary
-from distkeras.protocol.commands import Allow, Command, GiveState, Question, Reschedule, Restore, Start, Validate
-from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, WarmedUp
+from distkeras.centre.base import Centre, Ids, NotFinite, Window
+from distkeras.centre.client import Committer, Receipt, ShardRows, Trained, View, Weights
+from distkeras.centre.rows import RowMerger
+from distkeras.embeddings.ids import counted
+from distkeras.embeddings.rows import Rows
+from distkeras.embeddings.store import Store
+from distkeras.protocol.centre import CommitRecord, Shard, summary
+from distkeras.protocol.commands import (
+    Allow,
+    Command,
+    GiveSmallValues,
+    GiveState,
+    Question,
+    Reschedule,
+    Restore,
+    Start,
+    Validate,
+)
+from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, SmallValues, WarmedUp
 from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
 from distkeras.staleness import Commit, Rule
-from distkeras.staleness.rows import rule_for_rows
+from distkeras.staleness.downpour import Downpour
 from distkeras.staleness.state import Average, State
 from distkeras.work_stealing.cursor import Cursor, OutOfReach, Task, serve
 from distkeras.work_stealing.windows import Windows
-from distkeras.workers.base import Worker
+from distkeras.workers.base import Planned, Worker
 from distkeras.workers.context import Pending, WorkerContext, together
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
@@ -42,18 +55,12 @@ class AsynchronousScheme:
     adapt_optimizer: Callable[[Any], Any] | None = None
     share_rows: bool = False
     overlap: bool = False
-    row_rule: Rule | None = None  # see `staleness.rows`
+    row_rule: Rule = field(default_factory=Downpour)  # see `staleness.rows`
+    dense_because: str | None = None
     state: State = field(default_factory=State)
     averages: tuple[Average, ...] = ()  # with any, the rule is a `WithAverage`
     combines = False
     compression = None
-
-    @property
-    def dense_because(self) -> str | None:
-        if self.row_rule:
-            return None
-        remedy = " (`sparse_updates=True` leaves those alone)" if rule_for_rows(self.rule, lazy=True) else ""
-        return f"the rule {type(self.rule).__name__} may also move the rows that were not looked up{remedy}"
 
     def windows(self, owner: int, rows: int, batch_size: int, epochs: Sequence[int], warmup_steps: int) -> Windows:
         return Windows(rows, batch_size, epochs, warmup_steps if owner == 0 else 0, self.window, self.ramp)
@@ -128,6 +135,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def answer(self, question: Question) -> Reply:
         if isinstance(question, GiveState):
             return Given(own=self.own_state())
+        if isinstance(question, GiveSmallValues):  # the driver only wants to know that this worker is between windows
+            return SmallValues([])
+        if isinstance(question, Validate) and question.shards:
+            self._open(question.shards)
         if not isinstance(question, Validate) or question.counters is None:
             return super().answer(question)
         own = self.replica.counters()
@@ -136,6 +147,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
             return super().answer(question)
         finally:
             self.replica.set_counters(own)
+
+    def fetch_vectors(self, ids: Sequence[np.ndarray]) -> list[Rows]:
+        return self._committer.vectors(ids)
 
     def drop_work(self) -> None:
         if self._outgoing and self._outgoing.pending:
@@ -154,15 +168,21 @@ class AsynchronousWorker(Worker[LocalReplica]):
         super().restore_own(own)
         self._rule_state = own.rule
 
+    def _open(self, shards: Sequence[Shard]) -> Centre:
+        """Connect to the centre, the first time. A worker may have to validate before it has been started."""
+        if self._centre is None:
+            self._centre, scheme = self.environment.open_centre(shards), self._scheme
+            sizes, at_once = (self.assignment.workers, scheme.window), partial(together, self.environment)
+            mergers = [RowMerger(spec, scheme.row_rule, *sizes) for spec in self.replica.tables]
+            self._committer = Committer(self._centre, scheme.rule, self.rank, *sizes, at_once, scheme.state, mergers)
+        return self._centre
+
     def _start(self, orders: Start) -> tuple[Centre, Cursor]:
         self._orders, self._origin = orders, self.environment.now() - orders.seconds
         self._unreported, self._next_sync_point = [], 0
-        self._centre = centre = self._centre or self.environment.open_centre(orders.shards)
+        centre = self._open(orders.shards)
         centre.token, centre.gives_windows = orders.token, orders.checkpoints
         self._count_from(*orders.counts)
-        scheme, at_once = self._scheme, partial(together, self.environment)
-        sizes = self.assignment.workers, scheme.window
-        self._committer = Committer(centre, scheme.rule, self.rank, *sizes, at_once, scheme.state)
         self._cursor = Cursor(self.rank, self.training, self._row_server, self._windows_of, orders.schedule)
         return centre, self._cursor
 
@@ -215,7 +235,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
                 centre.standing = centre.tick(self.rank, clock)
                 self.lap("communication")
             lead = max(clock - centre.standing.slowest - (self._outgoing is not None and bound is None), 0)
-            is_far_ahead = self._view is not None and self._view.stored[0].rows >= self._allowed_rows
+            is_far_ahead = (self._view.stored[0].rows if self._view else 0) >= self._allowed_rows
             if is_far_ahead or centre.standing.revision > cursor.revision:
                 self._report()
                 self.link.wait()
@@ -230,11 +250,17 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _train_window(self, cursor: Cursor, task: Task, clock: int, lead: int, pulls: bool) -> None:
         began = self.environment.now()
         chunks = cursor.chunks(task, max(_PATIENCE_SECONDS, _PATIENCE_WINDOWS * self._window_seconds))
+        planned, ids = self._with_ids(self.planned(chunks))
         self.lap("data")
         pulls = pulls or cursor.position in self._orders.pulls
-        view = self._pull() if pulls else self._go_on()
+        view = self._pull(ids) if pulls else self._go_on(ids)
         weights, rounding = self._load_state(view)
-        weights, metrics, loss = self._steps(task, weights, chunks)
+        stores = self._working_stores(view.rows)
+        weights, metrics, loss = self._steps(task, weights, planned, stores)
+        rows = {
+            index: [store.find(old.ids) for store, old in zip(stores, each, strict=True)]
+            for index, each in view.rows.items()
+        }
         end = self._end_of_window(view, weights, rounding)
         self._settle()
         cursor.advance()
@@ -254,10 +280,24 @@ class AsynchronousWorker(Worker[LocalReplica]):
         )
         ticks = clock + 1 if self._scheme.max_staleness is None else None  # a bound must see every shard written
         window = Window(self.rank, record.window, task.rows, summary(record, view.stored[0].commits), ticks)
-        self._outgoing = _Outgoing(Trained(window, view, end, task.alone), record, task.step + len(task.steps))
+        self._outgoing = _Outgoing(Trained(window, view, end, task.alone, rows), record, task.step + len(task.steps))
         if not self._scheme.overlap:
             self._settle()
         self._window_seconds = self.environment.now() - began
+
+    def _with_ids(self, planned: Iterable[Planned]) -> tuple[Iterable[Planned], Ids]:
+        """A window's steps, and all the ids that they look up in each table."""
+        if not self.replica.tables:
+            return planned, []
+        planned = list(planned)
+        tables = zip(*(step.look_ups for step in planned), strict=True)
+        return planned, [counted(np.concatenate([each.ids for each in look_ups])).ids for look_ups in tables]
+
+    def _working_stores(self, rows: ShardRows) -> list[Store]:
+        stores = [Store(spec) for spec in self.replica.tables]
+        for store, parts in zip(stores, zip(*rows.values(), strict=True), strict=True):
+            store.load(parts)
+        return stores
 
     def _load_state(self, view: View) -> tuple[np.ndarray, np.ndarray]:
         """Give the replica the window's first state. Returns the weights, and what the state's types round off."""
@@ -279,19 +319,21 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _model_with(self, weights: np.ndarray) -> ModelState:
         return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
 
-    def _steps(self, task: Task, weights: np.ndarray, chunks: Iterable[Chunk]) -> tuple[np.ndarray, Any, float]:
+    def _steps(
+        self, task: Task, weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[Store]
+    ) -> tuple[np.ndarray, Any, float]:
         """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
                 if self.replica.scaled_rate:
                     self.replica.place_rate(task.steps, task.epoch_steps)
-                return self.train_on(weights, self.planned(chunks))
+                return self.train_on(weights, planned, stores)
         except OutOfReach:
             self._count_from(*counts)
             raise
 
-    def _pull(self) -> View:
+    def _pull(self, ids: Ids) -> View:
         self._settle()
         if self._view is None:
             model = self._model_with(self.weights)
@@ -300,14 +342,17 @@ class AsynchronousWorker(Worker[LocalReplica]):
             self.replica.set_moving(self._view.start["moving"])
         else:
             self._view = self._committer.pull(self._view)
+        view = self._committer.fetch(self._view, ids) if ids else self._view
         self._book_communication()
-        return self._view
+        return view
 
-    def _go_on(self) -> View:
+    def _go_on(self, ids: Ids) -> View:
         """Go on from the last commit. If that is still to be made, start it in the background and guess its result."""
         assert self._view is not None
-        view = self._view
-        if outgoing := self._outgoing:
+        view, outgoing = self._view, self._outgoing
+        if ids:
+            view = self._committer.fetch(view, ids, outgoing.trained if outgoing else None)
+        if outgoing:
             outgoing.pending = self.environment.start(partial(self._commit, self._view, outgoing.trained))
             view = self._committer.foresee(view, outgoing.trained)
         self.lap("communication")

@@ -256,22 +256,3 @@ def test_a_revision_tells_how_far_a_worker_is_and_reaches_it_with_its_next_commi
         centre.revise(3, 4)  # which was held up on its way
         centre.commit(0, Window(3, 1, 1, clock=1), add(1))
         assert centre.standing == (1, 5)
-
-
-@pytest.mark.parametrize("limit", [2**20, 64])
-def test_rows_are_read_and_committed_once_across_pages_and_shards(address, limit):
-    table, chance = np.zeros((2, 700, 3), np.float32), np.random.default_rng(0)
-    shards = cut(Shard("trainable", 0, 2100, 2, "float32", width=3), 500)
-    state = cut_to_fit(CentreState(shards, [Stored(np.zeros(s.shape, s.dtype), 0, 0) for s in shards]), limit)
-    with hosted(address, state), closing(RedisCentre(address, state.shards, "Worker")) as centre:
-        for window, count in enumerate([0, 1, 40, 700], 1):
-            ids = np.sort(chance.permutation(700)[:count])
-            change = chance.integers(9, size=(2, count, 3)).astype(np.float32)
-            table[:, ids] += change
-            for index, shard in enumerate(state.shards):
-                own = (3 * ids >= shard.start) & (3 * ids < shard.stop)
-                arguments = Window(0, window, 1), add(change[:, own].reshape(2, -1)), ids[own] - shard.start // 3
-                assert [centre.commit(index, *arguments) for _ in range(2)] == [window - 1, None]
-                assert np.array_equal(centre.read(index, arguments[2]).values, table[:, ids[own]].reshape(2, -1))
-        whole = np.hstack([centre.read(index).values for index in range(len(state.shards))])
-    assert np.array_equal(whole, table.reshape(2, -1))

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
-from distkeras.centre.base import Centre, Change, Standing, Window
+from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
 from distkeras.centre.redis import scripts
 from distkeras.centre.redis.address import RedisAddress
 from distkeras.centre.redis.connection import Call, RedisClient
+from distkeras.centre.redis.rows import RowFields
+from distkeras.embeddings.ids import counted, hashed
+from distkeras.embeddings.rows import BLOCK_BYTES, Rows
 from distkeras.errors import LostError, RunError
 from distkeras.protocol.centre import CentreState, Shard, Stored
 
@@ -26,7 +29,20 @@ T = TypeVar("T")
 _WINDOW = b"window:"
 _WAKE_SECONDS = 0.2  # a queued worker asks again this often, in case the lease has run out
 _TIDYING_SECONDS = 10.0  # for which a server that is away or not ready may keep a run from ending
+_RUN_BYTES = 2**24  # of changed ids, which the driver sorts at once
+_ENTRIES_AT_ONCE = 256
+_IDS_AT_ONCE = 2**14  # that the driver reads or writes in one call, while the server does nothing else
 _stamps = count(1)  # for all centres, so that one that is made again has higher stamps than the last
+
+
+Fields = dict[bytes, bytes]  # of a shard's hash
+
+
+class _Lease(NamedTuple):
+    number: int
+    stored: Stored
+    fields: Fields
+    replies: list[Any]  # to the calls that came with the request for it
 
 
 class RedisCentre(Centre):
@@ -42,34 +58,70 @@ class RedisCentre(Centre):
         super().__init__(shards, len(address.servers))
         self._address, self._who, self._check, self._key = address, who, check, cache(address.key)
         self._keys = [[self._key(index, name) for name in scripts.KEYS] for index in range(len(shards))]
+        self._tables = [[RowFields(*each) for each in enumerate(shard.tables)] for shard in shards]
+        self._frozen: dict[int, Fields] = {}
         self._lease = address.lease
         self._stamps = [0] * len(shards)  # the last that this connection has given each shard
         self._clients = address.connect(who, check)
 
     def read(self, index: int) -> Stored:
-        calls = _transaction(["GET", self._key(index, "value")], ["HGETALL", self._key(index, "meta")])
-        value, fields = self._client(index).run(*calls)[-1]
-        meta = dict(zip(fields[::2], fields[1::2], strict=True))
-        stored = self._stored(index, value, meta.get(b"commits"), meta.get(b"rows"))
-        if int(meta[b"stamp"]) < self._stamps[index]:
-            raise self._lost(index, "has lost commits")
-        return replace(stored, windows=_windows(fields))
+        return self._read(index, [])[0]
 
     def commit(self, index: int, window: Window, change: Change[T]) -> T | None:
-        # If the reply to a write is lost, the next `_acquire` either finds the window applied or fences
-        # that write off for good. So what was applied is always what `change` returned last.
-        result = None
+        def writes(lease: _Lease) -> tuple[list[Call], T]:
+            (values, result), staged = change(lease.stored), self._key(index, "staged")
+            self.note_traffic(sent=self.shards[index].nbytes)
+            stage = ["SET", staged, self.shards[index].encoded(values), "EX", self._address.lifetime]
+            return [stage, self._store_call(scripts.STORE, index, window, lease), ["DEL", staged]], result
 
-        def try_once() -> bool:
-            nonlocal result
-            if (lease := self._acquire(index, window)) is None:
-                return True
-            values, result = change(lease[1])
-            return self._store(index, window, lease[0], values)
+        return self._commit(index, window, [], writes)
 
-        while not self._client(index).attempt(try_once):
-            self._lease *= 2  # too short for this link or this rule: do not send the shard in vain again
-        return result
+    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
+        stored, replies = self._read(index, self._reads(index, ids))
+        return stored, [rows for rows, _ in self._found(index, ids, replies)]
+
+    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
+        keys = [self._key(index, name) for name in ("value", "staged", "meta", "kept")]
+
+        def writes(lease: _Lease) -> tuple[list[Call], T]:
+            found = self._found(index, ids, lease.replies)
+            changed, result = change(lease.stored, [rows for rows, _ in found])
+            version, frozen = int(lease.fields[b"version"]), int(lease.fields.get(b"frozen", 0))
+            calls: list[Call] = []
+            entries: list[bytes] = []
+            for table, (before, versions), after in zip(self._tables[index], found, changed, strict=True):
+                entries += table.entries(before.ids[versions != version])
+                calls += table.writes(keys[0], after, version)
+                if frozen:  # the tag keeps a write that comes very late from doing harm
+                    is_wanted = versions <= frozen if int(lease.fields[b"whole"]) else versions == frozen
+                    calls += table.writes(keys[-1], before[is_wanted], frozen, _tag(frozen))
+                self.note_traffic(sent=table.bytes_of(after))
+            store = self._store_call(scripts.STORE_ROWS, index, window, lease, version, *entries)
+            undo = ["EVAL", scripts.UNDO, len(keys), *keys, self._address.lifetime]
+            return [["EVAL", scripts.HIDE, len(keys), *keys], store, *calls, undo], result
+
+        return self._commit(index, window, self._reads(index, ids), writes)
+
+    def load_rows(self, index: int, table: int, rows: Rows) -> None:
+        value, fields = self._key(index, "value"), self._tables[index][table]
+        for first in range(0, len(rows), _IDS_AT_ONCE):
+            writes = fields.writes(value, rows[first : first + _IDS_AT_ONCE], 0)
+            self._run_stamped(scripts.STAMP, index, 0, 0, then=[*writes, ["EXPIRE", value, self._address.lifetime]])
+
+    def freeze(self, index: int, *, whole: bool = False) -> Stored:
+        (fields,) = self._run_stamped(scripts.FREEZE, index, 0, 0, int(whole))
+        self._frozen[index] = _paired(fields)
+        return self._stored(index, b"", self._frozen[index])
+
+    def frozen_rows(self, index: int) -> Iterator[tuple[int, Iterator[Rows]]]:
+        is_whole = int(self._frozen[index][b"whole"])
+        for run in _in_runs(self._all_names(index) if is_whole else self._frozen_entries(index)):
+            for table, fields in enumerate(self._tables[index]):
+                if len(ids := counted(fields.ids_named(run)).ids if is_whole else fields.ids_in(run)):
+                    yield table, self._frozen_blocks(index, table, ids[np.argsort(hashed(ids))])
+
+    def thaw(self, index: int) -> None:
+        self._run_stamped(scripts.THAW, index, 0, 0)
 
     def tick(self, worker: int, clock: int | None) -> Standing:
         if clock is None:
@@ -103,15 +155,16 @@ class RedisCentre(Centre):
 
     def create(self, index: int, stored: Stored) -> None:
         """Store a shard, in place of whatever is there."""
-        meta, lifetime = self._key(index, "meta"), self._address.lifetime
-        windows = [word for worker, last in stored.windows.items() for word in (f"window:{worker}", last)]
-        value = self.shards[index].encoded(stored.values)
-        self._stamps[index] = next(_stamps)
+        (meta, _, value, *_), shard, lifetime = self._keys[index], self.shards[index], self._address.lifetime
+        fields: list[Any] = [word for worker, last in stored.windows.items() for word in (f"window:{worker}", last)]
+        self._stamps[index] = stamp = next(_stamps)
+        if shard.tables:
+            fields += ["version", stamp, "entries", 0]
         calls = _transaction(
-            ["DEL", *self._keys[index]],
-            ["SET", self._key(index, "value"), value, "EX", lifetime],
-            ["HSET", meta, "commits", stored.commits, "rows", stored.rows, "stamp", self._stamps[index], *windows],
-            ["EXPIRE", meta, lifetime],
+            ["UNLINK", *self._keys[index]],
+            ["HSET", value, "", ""] if shard.tables else ["SET", value, shard.encoded(stored.values)],
+            ["HSET", meta, "commits", stored.commits, "rows", stored.rows, "stamp", stamp, *fields],
+            *(["EXPIRE", key, lifetime] for key in (value, meta)),
         )
         self._client(index).run(*calls)
 
@@ -123,7 +176,7 @@ class RedisCentre(Centre):
     def remove(self) -> None:
         def deletion(index: int) -> list[Call]:
             wakes = [key for worker in range(self._address.workers) for key in self._wakes(index, worker)]
-            return [["DEL", *self._keys[index], *wakes]]
+            return [["UNLINK", *self._keys[index], *wakes]]
 
         self._on_each_server(deletion)
 
@@ -141,24 +194,58 @@ class RedisCentre(Centre):
         for client in self._clients:
             client.doubt_primary()
 
-    def _acquire(self, index: int, window: Window) -> tuple[int, Stored] | None:
-        """Wait for the lease: its number and the shard, or None if the shard already has this window."""
+    def _read(self, index: int, reads: Sequence[Call]) -> tuple[Stored, list[Any]]:
+        """The shard, and the replies to `reads` at the same moment."""
+        calls = _transaction(self._value_call(index), ["HGETALL", self._key(index, "meta")], *reads)
+        value, words, *replies = self._client(index).run(*calls)[-1]
+        stored = self._stored(index, value, fields := _paired(words))
+        if int(fields[b"stamp"]) < self._stamps[index]:
+            raise self._lost(index, "has lost commits")
+        return stored, replies
+
+    def _commit(
+        self, index: int, window: Window, reads: Sequence[Call], writes: Callable[[_Lease], tuple[list[Call], T]]
+    ) -> T | None:
+        """`writes` gives the calls of a transaction, of which the second is the script that records the window."""
+        # If the reply to a write is lost, the next `_acquire` either finds the window applied or fences
+        # that write off for good. So what was applied is always what `writes` returned last.
+        result = None
+
+        def try_once() -> int:
+            nonlocal result
+            if (lease := self._acquire(index, window, reads)) is None:
+                return scripts.APPLIED
+            calls, result = writes(lease)
+            status, *standing = self._checked(index, self._client(index).ask(*_transaction(*calls))[-1][1])
+            if standing:
+                self.standing = Standing(*standing)
+            return status
+
+        while (status := self._client(index).attempt(try_once)) != scripts.APPLIED:
+            if status == scripts.FENCED:
+                self._lease *= 2  # too short for this link or this rule: do not send the shard in vain again
+        return result
+
+    def _acquire(self, index: int, window: Window, reads: Sequence[Call]) -> _Lease | None:
+        """Wait for the lease. Returns None if the shard already has this window."""
         client, (meta, _, value, staged, *_) = self._client(index), self._keys[index]
+        wants_fields = self.gives_windows or self.shards[index].tables
         deadline = time.monotonic() + self._address.timeout + self._address.workers * self._lease
         while (asked := time.monotonic()) < deadline:
             calls = _transaction(
                 self._call(scripts.ACQUIRE, index, window.worker, self.token, window.number),
-                ["GET", value],
+                self._value_call(index),
+                *reads,
                 ["EVAL", scripts.UNHIDE, 2, value, staged],
-                *([["HGETALL", meta]] if self.gives_windows else []),
+                *([["HGETALL", meta]] if wants_fields else []),
             )
-            reply, fetched, _, *fields = client.ask(*calls)[-1]
+            reply, fetched, *replies = client.ask(*calls)[-1]
             status, *lease = self._checked(index, reply)
             if status == scripts.APPLIED:
                 return None
             if status == scripts.GRANTED:
-                stored = self._stored(index, fetched, *lease[1:])
-                return lease[0], replace(stored, windows=_windows(*fields)) if fields else stored
+                fields = _paired(replies[-1]) if wants_fields else {b"commits": lease[1], b"rows": lease[2]}
+                return _Lease(lease[0], self._stored(index, fetched, fields), fields, replies)
             if not client.ask(["BLPOP", self._wakes(index, lease[0])[lease[1]], _WAKE_SECONDS])[0]:
                 self._check()
             self.note_queueing(time.monotonic() - asked)
@@ -167,22 +254,72 @@ class RedisCentre(Centre):
             "Raise `communication_window`, or list more servers in `redis_url`."
         )
 
-    def _store(self, index: int, window: Window, lease_number: int, values: np.ndarray) -> bool:
-        """Write the shard and give up the lease. Returns False if the lease had gone to another worker."""
-        staged, shard = self._key(index, "staged"), self.shards[index]
+    def _store_call(self, script: str, index: int, window: Window, lease: _Lease, *more: Any) -> Call:
         of_first = ("", "") if index else (window.summary, "" if window.clock is None else window.clock)
-        arguments = window.number, lease_number, window.rows, *of_first
-        self.note_traffic(sent=shard.nbytes)
-        calls = _transaction(
-            ["SET", staged, shard.encoded(values), "EX", self._address.lifetime],
-            self._call(scripts.STORE, index, window.worker, self.token, *arguments),
-            ["DEL", staged],
-        )
-        reply = self._client(index).ask(*calls)[-1][1]
-        status, *standing = self._checked(index, reply)
-        if standing:
-            self.standing = Standing(*standing)
-        return status == scripts.APPLIED
+        arguments = window.number, lease.number, window.rows, *of_first, *more
+        return self._call(script, index, window.worker, self.token, *arguments)
+
+    def _value_call(self, index: int) -> Call:
+        value = self._key(index, "value")
+        return ["HGET", value, ""] if self.shards[index].tables else ["GET", value]
+
+    def _reads(self, index: int, ids: Ids) -> list[Call]:
+        pairs = zip(self._tables[index], ids, strict=True)
+        return [call for table, each in pairs for call in table.reads(self._key(index, "value"), each)]
+
+    def _found(self, index: int, ids: Ids, replies: Sequence[Any]) -> list[tuple[Rows, np.ndarray]]:
+        """Each table's rows and their versions, from the replies to `_reads`."""
+        rest = iter(replies)
+        return [self._rows(index, table, each, rest) for table, each in zip(self._tables[index], ids, strict=True)]
+
+    def _rows(self, index: int, table: RowFields, ids: np.ndarray, replies: Iterator[Any]) -> tuple[Rows, np.ndarray]:
+        try:
+            rows, versions = table.rows(ids, replies)
+        except ValueError:
+            raise self._lost(index, "has a row of the wrong length") from None
+        self.note_traffic(received=table.bytes_of(rows))
+        return rows, versions
+
+    def _frozen_entries(self, index: int) -> Iterator[list[bytes]]:
+        """The frozen version's list of changes, in pieces."""
+        key, total = self._key(index, "frozen_changes"), int(self._frozen[index][b"entries"])
+        for first in range(0, total, _ENTRIES_AT_ONCE):
+            stop = min(first + _ENTRIES_AT_ONCE, total)
+            (entries,) = self._client(index).run(["LRANGE", key, first, stop - 1])
+            if len(entries) != stop - first:
+                raise self._lost(index, "has lost commits")
+            yield entries
+
+    def _all_names(self, index: int) -> Iterator[list[bytes]]:
+        """The names of all rows' fields, in pieces. Some may come twice. A cursor holds only on its own server."""
+        cursor, node = b"0", self._client(index).server
+        while True:
+            cursor, words = self._read(index, [["HSCAN", self._key(index, "value"), cursor, "COUNT", 1024]])[1][0]
+            if self._client(index).server != node:
+                raise self._lost(index, "has moved")
+            yield words[::2]
+            if cursor == b"0":
+                return
+
+    def _frozen_blocks(self, index: int, table: int, ids: np.ndarray) -> Iterator[Rows]:
+        fields, frozen = self._tables[index][table], int(self._frozen[index][b"version"])
+        is_whole = int(self._frozen[index][b"whole"])
+
+        def read(name: str, some: np.ndarray, tag: bytes = b"") -> tuple[Rows, np.ndarray]:
+            replies = self._client(index).run(*fields.reads(self._key(index, name), some, tag))
+            return self._rows(index, fields, some, iter(replies))
+
+        length = min(max(BLOCK_BYTES // self.shards[index].tables[table].row_bytes, 1), _IDS_AT_ONCE)
+        for first in range(0, len(ids), length):
+            rows, versions = read("value", ids[first : first + length])
+            rows = Rows(*map(np.array, rows.arrays))
+            if len(newer := np.flatnonzero(versions > frozen if is_whole else versions != frozen)):
+                kept, versions = read("kept", rows.ids[newer], _tag(frozen))
+                if np.any(versions != frozen):
+                    raise self._lost(index, "has lost commits")
+                rows.counts[newer], rows.made[newer], rows.values[newer] = kept.arrays[1:]
+            is_known = rows.made | (rows.counts > 0)  # else it was first seen after the freeze
+            yield rows if is_known.all() else rows[is_known]
 
     def _call(self, script: str, index: int, worker: int, token: int, *more: Any) -> Call:
         """The call of a script, with the keys and the arguments that all the scripts begin with."""
@@ -192,9 +329,14 @@ class RedisCentre(Centre):
     def _run(self, script: str, index: int, *arguments: Any) -> list[int]:
         return self._checked(index, self._client(index).run(self._call(script, index, *arguments))[0])[1:]
 
-    def _run_stamped(self, script: str, index: int, worker: int, token: int, *more: int) -> list[int]:
+    def _run_stamped(
+        self, script: str, index: int, worker: int, token: int, *more: int, then: Sequence[Call] = ()
+    ) -> list[Any]:
+        """Run a script for the driver, in one transaction with the calls that follow it."""
         stamp = next(_stamps)
-        reply = self._run(script, index, worker, token, self._stamps[index], stamp, *more)
+        call = self._call(script, index, worker, token, self._stamps[index], stamp, *more)
+        replies = self._client(index).run(*_transaction(call, *then))[-1] if then else self._client(index).run(call)
+        reply = self._checked(index, replies[0])[1:]
         self._stamps[index] = stamp
         return reply
 
@@ -205,14 +347,15 @@ class RedisCentre(Centre):
             raise self._lost(index, "is gone" if reply[0] == scripts.GONE else "has lost commits")
         return reply
 
-    def _stored(self, index: int, value: Any, commits: Any, rows: Any) -> Stored:
+    def _stored(self, index: int, value: Any, fields: Fields) -> Stored:
         shard, size = self.shards[index], self.shards[index].nbytes
-        if value is None or commits is None:
+        if value is None or fields.get(b"commits") is None:
             raise self._lost(index, "is gone")
         if len(value) != size:
             raise self._lost(index, f"has {len(value)} bytes instead of {size}")
         self.note_traffic(received=size)
-        return Stored(shard.decoded(value), int(commits), int(rows))
+        windows = {int(name[len(_WINDOW) :]): int(last) for name, last in fields.items() if name.startswith(_WINDOW)}
+        return Stored(shard.decoded(value), int(fields[b"commits"]), int(fields[b"rows"]), windows)
 
     def _client(self, index: int) -> RedisClient:
         return self._clients[index % self.servers].at(index)
@@ -233,9 +376,24 @@ def _transaction(*calls: Call) -> list[Call]:
     return [["MULTI"], *calls, ["EXEC"]]
 
 
-def _windows(fields: Sequence[bytes]) -> dict[int, int]:
-    pairs = zip(fields[::2], fields[1::2], strict=True)
-    return {int(name[len(_WINDOW) :]): int(last) for name, last in pairs if name.startswith(_WINDOW)}
+def _in_runs(pieces: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
+    """Join the pieces until they take `_RUN_BYTES`."""
+    run, size = list[bytes](), 0
+    for piece in pieces:
+        run += piece
+        size += sum(map(sys.getsizeof, piece))
+        if size >= _RUN_BYTES:
+            yield run
+            run, size = [], 0
+    yield run
+
+
+def _paired(words: Sequence[bytes]) -> Fields:
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def _tag(version: int) -> bytes:
+    return version.to_bytes(8, "little")
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import redis
@@ -29,7 +30,9 @@ _READ_BYTES = 2**20  # at a time; with redis-py's default, a large commit takes 
 _NO_PRIMARY = "Name a primary in `redis_url`. If a fail-over takes longer, raise `ClusterOptions(timeout=...)`."
 _BUSY = "If that is to be expected, raise `ClusterOptions(timeout=...)`."
 _REMEDIES = {  # for refusals that a well-run server gives for a while, in case they last
-    "OOM": "The server is full: raise its `maxmemory`, or list more servers in `redis_url`.",
+    "OOM": "The server is full: raise its `maxmemory`, or list more servers in `redis_url`. Without `redis_url`, it "
+    "may take only the memory that the driver's machine can spare. A `DynamicEmbedding` needs less with a higher "
+    "`min_count`.",
     "NOREPLICAS": "Bring its replicas back, or lower its `min-replicas-to-write`.",
     "MISCONF": 'The server cannot save to its disk. Its log says why. A run needs no saving: set `save ""` and '
     "`appendonly no`, if nothing else on it does.",
@@ -44,6 +47,18 @@ _CERTIFICATE_REMEDY = (
     "The certificate must be for the address that the server is announced by, or for a host in `redis_url`. If it is "
     "from an authority of your own, add `?ssl_ca_certs=/path/ca.pem`, with a file that the executors have too."
 )
+
+
+class Packed(NamedTuple):
+    """A call whose last `length` words are in the protocol's form already."""
+
+    first: Sequence[str]
+    length: int
+    rest: Sequence[bytes | memoryview]
+
+    def pieces(self) -> list[bytes | memoryview]:
+        words = (b"$%d\r\n%b\r\n" % (len(word), word) for word in map(str.encode, self.first))
+        return [b"*%d\r\n%b" % (len(self.first) + self.length, b"".join(words)), *self.rest]
 
 
 def address_of(url: str) -> str:
@@ -99,11 +114,11 @@ class RedisClient:
 
     def ask(self, *calls: Call) -> list[Any]:
         """Send the calls once, in one round trip, and raise the first refusal. Use it inside `attempt`."""
-        if (connection := self._connections.get(self._node)) is None:
-            connection = self._connections[self._node] = self._connect()
+        if (connection := self._connections.get(self.server)) is None:
+            connection = self._connections[self.server] = self._connect()
         replies = []
         try:
-            connection.send_packed_command(connection.pack_commands(calls), check_health=False)
+            connection.send_packed_command(_packed(connection, calls), check_health=False)
             for _ in calls:
                 try:
                     replies.append(connection.read_response())
@@ -164,7 +179,7 @@ class RedisClient:
     def node(self, host: bytes | str, port: int | str) -> Node:
         """The address of a server that this one has named. No name means this one's own host."""
         name = host.decode() if isinstance(host, bytes) else host
-        own = self._node[0] if self._node else self._url.hosts[0]
+        own = self.server[0] if self.server else self._url.hosts[0]
         return own if name in (None, "", "?") else name, int(port)
 
     def close(self) -> None:
@@ -174,17 +189,18 @@ class RedisClient:
             self._sentinels.close()
 
     @property
-    def _node(self) -> Node | None:
+    def server(self) -> Node | None:
+        """The server that is in use for the present shard. None is the URL's own."""
         return self._moved.get(self._shard, self._nodes[0])
 
     def _follow_sentinels(self) -> None:
         """While no Sentinel answers, the primary that they named last stays in use."""
         if not self._sentinels or time.monotonic() < self._sentinels_due:
             return
-        if (primary := self._sentinels.primary()) and primary != self._node:
+        if (primary := self._sentinels.primary()) and primary != self.server:
             self._hang_up()
             self._nodes = [primary]
-        if self._node is None:
+        if self.server is None:
             causes = (f"At {host}:{port}: {text}" for (host, port), text in self._sentinels.failures.items())
             raise _NoPrimary(
                 f"{self._who} found no Sentinel of {self.address} that names a primary. {' '.join(causes)}"
@@ -192,7 +208,7 @@ class RedisClient:
         self._sentinels_due = time.monotonic() + _SENTINEL_SECONDS
 
     def _connect(self, **given: Any) -> Any:
-        options = self._options | dict(zip(("host", "port"), self._node or (), strict=False)) | given
+        options = self._options | dict(zip(("host", "port"), self.server or (), strict=False)) | given
         make = self._dial(options)
         options |= {"socket_timeout": self._timeout / 2, "socket_read_size": _READ_BYTES}
         return make(**options, command_packer=internals.packer())
@@ -203,7 +219,7 @@ class RedisClient:
         A cluster or a Sentinel may announce a server by its address, while its certificate is for the URL's name.
         """
         ways = [self._url.connection_class]
-        if self._node:
+        if self.server:
             ways += [partial(internals.NamedConnection, name) for name in self._url.hosts]
         errors = []
         for make in ways:
@@ -220,7 +236,7 @@ class RedisClient:
         raise errors[0]
 
     def _hang_up(self) -> None:
-        if connection := self._connections.pop(self._node, None):
+        if connection := self._connections.pop(self.server, None):
             connection.disconnect()
 
     def _unreached(self, error: Exception) -> RunError:
@@ -269,7 +285,7 @@ class RedisClient:
 
     def _leave_for(self, primary: Node | None) -> None:
         """Leave this server for `primary`, or else for the next. A name or a proxy may lead elsewhere by now."""
-        left = self._node
+        left = self.server
         self._hang_up()
         self.doubt_primary()
         self._moved = {shard: node for shard, node in self._moved.items() if node != left}
@@ -279,8 +295,16 @@ class RedisClient:
             self._nodes = [*self._nodes[1:], self._nodes[0]]
 
     def _error(self, kind: type[RunError], verb: str, cause: object, remedy: str) -> RunError:
-        where = f"{self.address} (its server {self._node[0]}:{self._node[1]})" if self._node else self.address
+        where = f"{self.address} (its server {self.server[0]}:{self.server[1]})" if self.server else self.address
         return kind(f"{self._who} {verb} Redis at {where}: {self._url.quote(cause)}. {remedy}")
+
+
+def _packed(connection: Any, calls: Sequence[Call]) -> list[bytes | memoryview]:
+    pieces: list[bytes | memoryview] = []
+    for is_packed, group in groupby(calls, lambda call: isinstance(call, Packed)):
+        some: list[Any] = list(group)
+        pieces += [piece for call in some for piece in call.pieces()] if is_packed else connection.pack_commands(some)
+    return pieces
 
 
 class _NotReady(RunError):

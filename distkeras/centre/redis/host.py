@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
+import re
 import secrets
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from distkeras.centre.base import Centre
 from distkeras.centre.redis.address import RedisAddress, servers_behind
 from distkeras.centre.redis.centre import hosted, try_out
 from distkeras.centre.redis.connection import address_of
 from distkeras.centre.redis.server import PrivateRedis
+from distkeras.embeddings.room import free_memory
 from distkeras.errors import RunError
-from distkeras.protocol.centre import CentreState
+from distkeras.protocol.centre import CentreState, row_shards
 from distkeras.transport.network import Network
 
 _PRIVATE_VALUE_BYTES = 2**29
+_RESERVE_BYTES = 2**30  # that a private server leaves free on its machine, or half of what was free at first
+_LIMIT_SECONDS = 0.5
 
 
 class RedisHost:
@@ -49,4 +55,34 @@ class RedisHost:
         self._used = True
         self._keys.close()
         check = self._server.check if self._server else lambda: None
-        return self._keys.enter_context(hosted(self.address, state, check))
+        centre = self._keys.enter_context(hosted(self.address, state, check))
+        if self._server and row_shards(state.shards) and free_memory() < math.inf:
+            self._keys.enter_context(_limiting_memory(self.address))
+        return centre
+
+
+@contextmanager
+def _limiting_memory(address: RedisAddress) -> Iterator[None]:
+    """Keep a private server's `maxmemory` at what its machine can spare, which other processes change.
+
+    Tables that grow too large then end the run with an error, where the system would kill whatever it chose.
+    """
+    (client,), ended = address.connect("The driver"), threading.Event()
+    reserve = min(_RESERVE_BYTES, free_memory() // 2)
+
+    def set_limit() -> None:
+        used = int(re.findall(rb"used_memory:(\d+)", client.ask(["INFO", "memory"])[0])[0])
+        client.ask(["CONFIG", "SET", "maxmemory", max(int(used + free_memory() - reserve), 1)])
+
+    def follow() -> None:
+        with closing(client):
+            while not ended.wait(_LIMIT_SECONDS):
+                with suppress(RunError):  # the run itself notices a server that is away
+                    client.attempt(set_limit, patience=0)
+
+    client.attempt(set_limit)
+    threading.Thread(target=follow, name="distkeras-memory", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

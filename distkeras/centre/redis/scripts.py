@@ -12,6 +12,16 @@ A shard has a value, a queue of waiting workers and a hash with these fields:
 The first shard also has the workers' clocks, the revision of each one's schedule, and a summary of each recent commit,
 sorted by its number.
 
+The value of a shard of rows is a Redis hash (see `rows.py`), which an empty field keeps from vanishing. The driver
+copies out the rows that have changed, as they were at one moment, while commits go on. For that the shard has:
+
+    version         a field: the stamp of the last freeze. A commit marks its rows with it
+    changes         a list of the ids that this version has written, each once; the field `entries` is its length
+    frozen          a field: the version before, while the driver copies it
+    whole           a field: whether it copies all the rows, and not just that version's
+    frozen_changes  that version's list
+    kept            a hash of the rows to copy that have been written again since, and of the fields as they were
+
 A worker in the queue waits on a list of the worker before it, so that a script writes only to keys that its caller can
 name, as a cluster demands. Each worker has two such lists, for its even and its odd windows: it may be in the queue
 again before its successor has looked.
@@ -19,17 +29,18 @@ again before its successor has looked.
 Every script does nothing if the hash is gone, so a straggler cannot bring a removed run's keys back.
 """
 
-GONE, QUEUED, GRANTED, APPLIED, FENCED, REPLACED, BEHIND = range(7)
-KEYS = ("meta", "queue", "value", "staged", "clocks", "summaries")  # and then the caller's two lists
+GONE, QUEUED, GRANTED, APPLIED, FENCED, REPLACED, BEHIND, AGAIN = range(8)
+# A script is given these keys, and then the caller's two lists.
+KEYS = ("meta", "queue", "value", "staged", "clocks", "summaries", "changes", "frozen_changes", "kept")
 
 _PREAMBLE = f"""
-local meta, queue, value, staged, clocks, summaries = unpack(KEYS)
+local {", ".join(KEYS)} = unpack(KEYS)
 local worker, token, lease, lifetime = unpack(ARGV)
 if redis.call('EXISTS', meta) == 0 then return {{{GONE}}} end
 local function field(name) return redis.call('HGET', meta, name) end
 local function last_of(w) return tonumber(field('window:' .. w) or 0) end
 local last = last_of(worker)
-local wake = KEYS[7 + last % 2]
+local wake = KEYS[{len(KEYS) + 1} + last % 2]
 """
 
 _LEASES = """
@@ -102,6 +113,32 @@ return ARGV[9] == '' and {{{APPLIED}}} or standing({APPLIED}, ARGV[9])
 
 STORE = f"{_HAS_LEASE}redis.call('RENAME', staged, value){_RECORD}"  # in one MULTI after the SET of the staged value
 
+# In one MULTI: HIDE, STORE_ROWS, the HSETs of the rows, and UNDO. Unless STORE_ROWS has put the hash back in its place,
+# the HSETs go to a new one, which UNDO throws away. The keys of HIDE and UNDO are the value, staged, meta and kept.
+HIDE = """
+local value, staged = unpack(KEYS)
+if redis.call('EXISTS', value) == 1 then redis.call('RENAME', value, staged) else redis.call('SET', staged, '') end
+"""
+
+# More ARGV: the version, and entries for the list of changes.
+STORE_ROWS = f"""{_HAS_LEASE}
+if field('version') ~= ARGV[10] then return {{{AGAIN}}} end
+if redis.call('TYPE', staged).ok ~= 'hash' then return {{{GONE}}} end
+redis.call('RENAME', staged, value)
+for i = 11, #ARGV do redis.call('RPUSH', changes, ARGV[i]) end
+redis.call('EXPIRE', changes, lifetime)
+redis.call('HINCRBY', meta, 'entries', #ARGV - 10)
+{_RECORD}"""
+
+# ARGV: the lifetime.
+UNDO = """
+local value, staged, meta, kept = unpack(KEYS)
+local kind = redis.call('TYPE', staged).ok
+if kind == 'hash' then redis.call('RENAME', staged, value)
+elseif kind ~= 'none' then redis.call('DEL', value, staged) end
+if redis.call('HEXISTS', meta, 'frozen') == 1 then redis.call('EXPIRE', kept, ARGV[1]) else redis.call('DEL', kept) end
+"""
+
 # More ARGV: the driver's last stamp, and its next.
 _STAMP = f"""
 local stamp = tonumber(field('stamp'))
@@ -117,6 +154,28 @@ redis.call('LREM', queue, 0, worker)
 redis.call('ZREM', clocks, worker)
 if field('holder') == worker then release() end
 return {{{GRANTED}, last}}
+"""
+
+STAMP = f"{_PREAMBLE}{_STAMP}return {{{GRANTED}}}"
+
+# More ARGV: the stamps, and `whole`. Returns the fields as they were when the frozen version ended.
+FREEZE = f"""{_PREAMBLE}{_STAMP}
+if not field('frozen') then
+  redis.call('UNLINK', frozen_changes, kept)
+  redis.call('HSET', meta, 'whole', ARGV[7])
+  redis.call('HSET', kept, '', cmsgpack.pack(redis.call('HGETALL', meta)))
+  redis.call('EXPIRE', kept, lifetime)
+  if redis.call('EXISTS', changes) == 1 then redis.call('RENAME', changes, frozen_changes) end
+  redis.call('HSET', meta, 'frozen', field('version'), 'version', ARGV[6], 'entries', 0)
+end
+local fields = redis.call('HGET', kept, '')
+return fields and {{{GRANTED}, cmsgpack.unpack(fields)}} or {{{GONE}}}
+"""
+
+THAW = f"""{_PREAMBLE}{_STAMP}
+redis.call('HDEL', meta, 'frozen')
+redis.call('UNLINK', frozen_changes, kept)
+return {{{GRANTED}}}
 """
 
 # More ARGV: the worker's clock, or "" to join.

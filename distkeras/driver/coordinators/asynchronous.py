@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.centre.sharding import cut_to_fit, first_values, shards_for
+from distkeras.centre.sharding import cut_to_fit, first_values, shards_for, with_tables
 from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.coordinators.dispatcher import Dispatcher
+from distkeras.driver.coordinators.saved_rows import RowSaver, SavedRows
 from distkeras.driver.coordinators.supervisor import CentreSupervisor
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import Queueing
 from distkeras.errors import DistKerasError
 from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.traits import leaf_optimizers, learning_rates
-from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored
+from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored, row_shards
 from distkeras.protocol.commands import Allow, GiveSmallValues, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.reports import (
@@ -30,14 +33,17 @@ from distkeras.protocol.reports import (
     Given,
     Ready,
     ShareDone,
+    SmallValues,
     Tick,
     Validated,
 )
 from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import Arrays, AsynchronousSnapshot, ModelState, StreamState, WorkerState
+from distkeras.protocol.tables import StoredTable
 from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
 
+T = TypeVar("T")
 _DROPPED = (
     "So many sync points were passed while a worker was absent that the driver had no room for their models. Those "
     "are not validated, and callbacks see the last model that it kept."
@@ -51,6 +57,9 @@ class AsynchronousCoordinator(Coordinator):
     For a batch hook no centre is sent. If the hook needs the weights, the driver reads the centre as it is by then.
 
     A checkpoint is made of a centre only once the driver has followed exactly the commits that it holds.
+
+    The rows of tables stay in the centre, and no worker can send them. So if anything may look at the model at a sync
+    point, the workers of a run with tables end their windows there, and wait until the driver goes on.
     """
 
     scheme: AsynchronousScheme
@@ -62,14 +71,20 @@ class AsynchronousCoordinator(Coordinator):
     _is_behind = False  # whether commits have been followed since the weights of `_model`
     _is_following = False  # whether the driver is between two sync points, which stays true after an error there
     _shown_rows = 0  # that the weights of `_model` were trained on
-    _unwritten: CentreState | None = None  # a snapshot's, which the driver has yet to catch up with
+    _unwritten: tuple[CentreState, SavedRows] | None = None  # a snapshot's, which the driver has yet to catch up with
+    _written: tuple[CentreState, SavedRows] | None = None  # the last checkpoint's, if the run has tables
+    _allowed = 0  # the limit of rows that the workers have been told
+    _stops_at = math.inf  # the rows of the next sync point, if the workers are to wait there
+    _is_paused = False  # whether no worker may begin a window
+    _is_validating = False
 
     def needs_everyone(self) -> bool:
         return self.warms_up or self.spec.skip_invalid or self.launcher.recorded is not None
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
         scheme, recorder, epochs = self.scheme, self.recorder, self.spec.epochs
-        self.sync_points, self._model, self._first_model = sync_points, model, model
+        self.sync_points, self._model = sync_points, replace(model, tables=[])
+        self._first_model = self._model
         self._last_row = recorder.position.began + sync_points.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
         if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs and self._has_all(earlier.centre):
@@ -88,7 +103,10 @@ class AsynchronousCoordinator(Coordinator):
                 f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
                 f"{limit:,}. Use a server with a higher `proto-max-bulk-len`, as `redis_url`."
             )
-        snapshot = replace(snapshot, centre=cut_to_fit(snapshot.centre, limit))
+        saver = RowSaver(recorder.folder, self.tables, scheme.row_rule, self._pause)
+        centre = with_tables(cut_to_fit(snapshot.centre, limit), saver.formats, self.group.size, self.launcher.servers)
+        snapshot = replace(snapshot, centre=centre)
+        saved = saver.first(model.tables, centre, is_resumed=earlier is not None)
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later sync points too
             self._synced_by, self._at_sync_point = snapshot.stream.last, snapshot.centre
@@ -99,6 +117,8 @@ class AsynchronousCoordinator(Coordinator):
         self._backpressure = Backpressure(
             snapshot.stream.rows, spacing, model_bytes, self.group.size, window_rows, hook_rows
         )
+        self._is_paused = self._waits_at_sync_points()
+        self._allowed = self._limit()
         self._counted_at = recorder.position.rows  # the rows at which `_model` got its optimizer's state
         counts = {id(step_counter(leaf)) for leaf in leaf_optimizers(*self.layout.optimizers)}
         self._step_counts = {key: each for key, each in self.layout.optimizer_variables().items() if id(each) in counts}
@@ -120,13 +140,14 @@ class AsynchronousCoordinator(Coordinator):
         )
         orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
         self.end_start_up(resumed)
-        self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders)
+        self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders, saver, saved)
         self.phase = Phase.TRAINING
 
     def advance(self) -> Arrival:
         supervisor, recorder, synced = self._supervisor, self.recorder, self.recorder.position.synced
         sync_point = self.sync_points.next_after(synced)
         epoch_end = recorder.position.began + self.sync_points.epoch_rows
+        self._go_on_to(self.sync_points.without_hooks.next_after(synced))
         while (rows := recorder.position.rows) < sync_point:
             stream = supervisor.stream
             if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
@@ -152,7 +173,10 @@ class AsynchronousCoordinator(Coordinator):
         elif is_new:
             self._synced_by, self._is_behind = last, True
         if rows == self._last_row:  # the last commit at one shard need not be the last at the others
+            self._go_on_to(math.inf)
+            self._is_following = True
             supervisor.finish(self._last_row)
+            self._is_following = False
             self.phase, self._synced_by = Phase.TRAINED, supervisor.stream.last
             self._show(supervisor.snapshot.centre)
         at_hook = rows == epoch_end or (is_new and self.sync_points.hook_between(synced, rows))
@@ -175,10 +199,17 @@ class AsynchronousCoordinator(Coordinator):
             self._take_weights(self._supervisor.read())
         return replace(self._with_assignments(), optimizer=self._optimizer_state())
 
+    def current_tables(self) -> list[StoredTable]:
+        return self._current_rows().tables if self.tables else []
+
     def kept_model(self) -> tuple[ModelState, int]:
-        if (centre := self._supervisor.snapshot.centre).stored[0].rows > self._shown_rows:
+        centre, saved = self._supervisor.snapshot.centre, self._supervisor.rows
+        if self._written and self._written[0].commits > centre.commits:
+            centre, saved = self._written
+        if self.tables or centre.stored[0].rows > self._shown_rows:  # a sync point's weights came without rows
             self._take_weights(centre)
-        return replace(self._with_assignments(), optimizer=self._optimizer_state()), self._shown_rows
+        model = replace(self._with_assignments(), optimizer=self._optimizer_state(), tables=saved.tables)
+        return model, self._shown_rows
 
     def can_fetch(self) -> bool:
         return self._supervisor.has_centre
@@ -190,16 +221,22 @@ class AsynchronousCoordinator(Coordinator):
     def validate(self, first: int, stop: int | None) -> list[Validated]:
         model = self.current_model()
         question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None, first, stop)
-        return list(self.group.ask(question, Validated).values())
+        if not self.tables:
+            return list(self.group.ask(question, Validated).values())
+        question, self._is_validating = replace(question, shards=self._supervisor.snapshot.centre.shards), True
+        answers = self._at_rest(lambda: self.group.ask(question, Validated))
+        self._is_validating = False
+        return list(answers.values())
 
     def pause(self, answers: Sequence[Validated], waited: float) -> float:
         return sum(answer.seconds for answer in answers) / self.group.size
 
     def checkpoint(self) -> None:
+        saved = self._current_rows() if self.tables else self._supervisor.rows
         self._gather_states()
-        centre, supervisor = self._at_sync_point, self._supervisor
-        if isinstance(centre, CentreState) and supervisor.is_current(centre):
-            self._write(centre)
+        centre = self._at_sync_point
+        if isinstance(centre, CentreState) and self._supervisor.is_current(centre):
+            self._write(saved.within(centre), saved)
         else:  # a fault has taken that centre, or undone its commit
             self.timer.expire()
 
@@ -212,6 +249,10 @@ class AsynchronousCoordinator(Coordinator):
             self._update_backpressure()
             if isinstance(event, Tick):  # all that the workers have sent has been taken in
                 self._supervisor.balance(range(self.group.size), self.recorder.elapsed())
+                if self._is_following and self._stops_at < math.inf:
+                    self._supervisor.check_if_quiet()
+        elif self._is_validating:  # the last validation reads rows from the centre too
+            self._supervisor.handle(event)
         if (
             isinstance(event, FromWorker)
             and isinstance(report, Commits)
@@ -291,15 +332,70 @@ class AsynchronousCoordinator(Coordinator):
         return any(each.part == "counters" and each.start in places for each in self.scheme.state.variables)
 
     def _has_all(self, centre: CentreState) -> bool:
-        """Whether a checkpoint's centre holds this run's state and, under `use_ema`, its average."""
+        """Whether a checkpoint's centre holds this run's weights, tables, state and, under `use_ema`, its average."""
         has_state = len(centre.weights("state")) == len(self.scheme.state.read(self._model))
-        return has_state and centre.shards[0].arrays == 1 + len(self.scheme.rule.centre_state)
+        return has_state and self._fits(centre) and centre.shards[0].arrays == 1 + len(self.scheme.rule.centre_state)
+
+    def _fits(self, centre: CentreState) -> bool:
+        """Whether a checkpoint's centre has the same embeddings among its flat weights as this run."""
+        size = sum(shard.stop - shard.start for shard in centre.shards if shard.part == "trainable")
+        return size == len(self._model.trainable) and bool(row_shards(centre.shards)) == bool(self.tables)
+
+    def _waits_at_sync_points(self) -> bool:
+        return bool(self.tables and (self.assignment.validation_rows or self.spec.callbacks or self.spec.checkpoints))
+
+    def _go_on_to(self, rows: float) -> None:
+        """Let the workers train, if need be only until the centre has had that many rows."""
+        self._is_paused, self._stops_at = False, rows if self._waits_at_sync_points() else math.inf
+        self._allow()
+
+    def _pause(self) -> None:
+        self._is_paused = True
+        self._allow()
+
+    def _limit(self) -> int:
+        return 0 if self._is_paused else int(min(self._backpressure.rows, self._stops_at))
+
+    def _allow(self) -> None:
+        if self._allowed != self._limit():
+            self._allowed = self._limit()
+            self.group.broadcast(Allow(self._allowed))
+
+    def _current_rows(self) -> SavedRows:
+        if self.phase is Phase.TRAINED and all(map(self.recorder.folder.is_intact, self._supervisor.rows.tables)):
+            return self._supervisor.rows
+        saved = self._at_rest(self._supervisor.save_rows)
+        assert saved is not None
+        return saved
+
+    def _at_rest(self, read: Callable[[], T]) -> T:
+        """Call `read` while the centre's rows stay as they are, and have had all that the driver has counted."""
+        supervisor = self._supervisor
+        while True:
+            if self._is_following:  # after an error, when a worker may never answer
+                self._pause()
+                return read()
+            rows = self.recorder.position.rows
+            if supervisor.stream.rows < rows:  # a fault has undone some
+                self._go_on_to(rows)
+                self._is_following = True
+                while supervisor.stream.rows < rows:
+                    self.interrupts.check()
+                    supervisor.follow()
+                self._is_following = False
+            rebuilds = supervisor.rebuilds
+            if not self._is_paused and self.phase is Phase.TRAINING:
+                self._pause()
+                self.group.ask(GiveSmallValues([], []), SmallValues, everyone=False)
+            result = read()
+            if supervisor.rebuilds == rebuilds:
+                return result
 
     def _update_backpressure(self) -> None:
         """While a worker is absent the driver may be unable to follow, but that must not hold the others back."""
         stream = self._supervisor.stream
-        if self._backpressure.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of):
-            self.group.broadcast(Allow(self._backpressure.rows))
+        self._backpressure.move(stream.rows if self.group.is_whole else stream.rows_heard_of, stream.rows_heard_of)
+        self._allow()
 
     def _keep_snapshots(self) -> None:
         """Called between commits, when all that have been followed are counted."""
@@ -308,23 +404,24 @@ class AsynchronousCoordinator(Coordinator):
             self._gather_states()  # no worker waits, so this has no cost to time
             with self.timer.timing():
                 supervisor.take_snapshot()
-                self._unwritten = supervisor.snapshot.centre if self.spec.checkpoints else None
+                self._go_on_to(self._stops_at)  # a long copy of rows has paused the workers
+                self._unwritten = (supervisor.snapshot.centre, supervisor.rows) if self.spec.checkpoints else None
                 self._write_if_caught_up()
         else:
             self._write_if_caught_up()
 
     def _write_if_caught_up(self) -> None:
-        stream, centre = self._supervisor.stream, self._unwritten
-        if centre and stream.number >= centre.commits:
-            self._unwritten = None
+        stream = self._supervisor.stream
+        if self._unwritten and stream.number >= self._unwritten[0].commits:
+            (centre, saved), self._unwritten = self._unwritten, None
             if stream.has_followed(centre.stored[0]) and stream.rows == self.recorder.position.rows:
-                self._write(centre)
+                self._write(centre, saved)
 
     def _gather_states(self) -> None:
         for rank, answer in self.group.ask(GiveState(), Given, everyone=False).items():
             self._own[rank] = answer.own
 
-    def _write(self, centre: CentreState) -> None:
+    def _write(self, centre: CentreState, saved: SavedRows) -> None:
         stream = self._supervisor.stream
         followed = StreamState(stream.number, stream.rows, stream.last)
         done = [min(stored.windows.get(rank, 0) for stored in centre.stored) for rank in range(self.group.size)]
@@ -336,7 +433,8 @@ class AsynchronousCoordinator(Coordinator):
             stream=followed,
             schedules=self._schedule_table.schedules,
         )
-        self.recorder.checkpoint(self._with_weights_of(centre), snapshot)
+        self.recorder.checkpoint(replace(self._with_weights_of(centre), tables=saved.tables), snapshot)
+        self._written = (centre, saved) if self.tables else None
 
     def _first_snapshot(
         self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None, epoch: int
@@ -347,7 +445,7 @@ class AsynchronousCoordinator(Coordinator):
         state, spans = scheme.state.read(model), self.layout.trainable.spans
         model = replace(model, moving=scheme.state.other_moving(model))
         shards = shards_for(model, state, spans, scheme.rule, scheme.overlap, shard_bytes, *sizes)
-        values = first_values(shards, model, state, earlier.centre if earlier else None)
+        values = first_values(shards, model, state, earlier.centre if earlier and self._fits(earlier.centre) else None)
         contents = [Stored(each, commits, position.rows) for each in values]
         return AsynchronousSnapshot(
             workers=[None] * self.group.size,
@@ -360,7 +458,7 @@ class AsynchronousCoordinator(Coordinator):
     def _brief(self, rank: int, own: WorkerState | None, done: ShareDone | None) -> None:
         """Send a worker the state that the run began with, and all changes since. Its weights come from the centre."""
         self.launcher.send(rank, Restore(self._first_model, own, (done.steps, done.rows) if done else None))
-        self.launcher.send(rank, Allow(self._backpressure.rows))
+        self.launcher.send(rank, Allow(self._allowed))
         if self._rates:
             self.launcher.send(rank, self._rates)
         if self._held.values:

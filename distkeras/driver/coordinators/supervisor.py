@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from distkeras.driver.coordinators.backpressure import Backlog
 from distkeras.driver.coordinators.dispatcher import Dispatcher
+from distkeras.driver.coordinators.saved_rows import RowSaver, SavedRows
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
@@ -89,7 +90,7 @@ class CommitStream:
 class CentreSupervisor:
     """Starts every worker alike: its earlier processes are fenced off, and the centre says where it goes on.
 
-    If the centre is lost, it is made again from `snapshot`, and all the workers are started again.
+    If the centre is lost, it is made again from `snapshot` and its `rows`, and all the workers are started again.
     """
 
     def __init__(
@@ -100,7 +101,11 @@ class CentreSupervisor:
         dispatcher: Dispatcher,
         snapshot: AsynchronousSnapshot,
         orders: Orders,
+        saver: RowSaver,
+        rows: SavedRows,
     ) -> None:
+        self._saver, self.rows = saver, rows
+        self.rebuilds = self._heard_of = 0
         self._dispatcher, self._schedule_table = dispatcher, dispatcher.schedule_table
         self._rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
         self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
@@ -176,6 +181,20 @@ class CentreSupervisor:
             except LostError as error:
                 self._rebuild(error)
 
+    def check_if_quiet(self) -> None:
+        """Workers that wait for the driver cannot notice that the centre has lost commits, so it has to look itself."""
+        was_quiet, self._heard_of = self._heard_of == self.stream.rows_heard_of, self.stream.rows_heard_of
+        if was_quiet:
+            self._mending(lambda: self._check_not_behind(self._centre.read(0)))
+
+    def save_rows(self) -> SavedRows | None:
+        """The tables as they are now. None if the centre was found lost, and has gone back to the snapshot."""
+        try:
+            return self._saver.save(self._centre)
+        except LostError as error:
+            self._rebuild(error)
+            return None
+
     def take_snapshot(self) -> None:
         self._mending(lambda: self._keep(self._read()))
 
@@ -188,20 +207,24 @@ class CentreSupervisor:
                 self._group.listen()
             else:
                 try:
-                    centre = self._read()
-                    if any(stored.rows != rows for stored in centre.stored):
-                        raise LostError(_WENT_BACK)
-                    return self._keep(centre)
+                    return self._keep(self._read(), rows)
                 except LostError as error:
                     self._rebuild(error)
 
     def _read(self) -> CentreState:
         return CentreState(self._centre.shards, [self._centre.read(i) for i in range(len(self._centre.shards))])
 
-    def _keep(self, centre: CentreState) -> None:
+    def _keep(self, centre: CentreState, rows: int | None = None) -> None:
+        """The snapshot becomes that centre, with the tables as they are now. Each shard must have had the `rows`."""
         self._check_not_behind(centre.stored[0])
         stream = self.stream.state(self._centre.summaries(self.stream.number), centre.commits)
+        saved = self._saver.save(self._centre)
+        centre = saved.within(centre)
+        lacks_commits = stream.number + len(stream.ahead) < centre.commits
+        if lacks_commits or (rows is not None and any(stored.rows != rows for stored in centre.stored)):
+            raise LostError(_WENT_BACK)
         self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
+        self.rows = saved
 
     def _check_not_behind(self, first_shard: Stored) -> None:
         if self.stream.is_ahead_of(first_shard):
@@ -244,7 +267,7 @@ class CentreSupervisor:
             self._rebuild(error)
 
     def _rebuild(self, error: LostError) -> None:
-        self.has_centre = False
+        self.has_centre, self.rebuilds = False, self.rebuilds + 1
         while True:
             self._group.failed("centre", str(error))
             self._group.regroup()
@@ -260,6 +283,7 @@ class CentreSupervisor:
 
     def _create_centre(self) -> None:
         self._centre = self._group.launcher.create_centre(self.snapshot.centre)
+        self._saver.fill(self._centre, self.rows)
         self.stream, self.has_centre = CommitStream(self.snapshot.stream), True
         self._started, self._resting = set(), {}
         self._dispatcher.stop(range(self._group.size))

@@ -1,0 +1,99 @@
+"""How a window's work on the rows of a table is merged into the centre's rows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.arrays import all_finite
+from distkeras.centre.base import NotFinite, checked_update, read_only
+from distkeras.embeddings.rows import Rows, first_values
+from distkeras.protocol.tables import TableSpec
+from distkeras.staleness import Commit, Rule, measures
+from distkeras.staleness.averaging import Overwrite
+
+
+def at_centre(spec: TableSpec, rule: Rule) -> TableSpec:
+    """A table as the centre keeps it: each row also has the rule's state, of which the workers share one copy."""
+    if not spec.trains:
+        return spec
+    names = [*(f"rule:{name}" for name in rule.centre_state), *(f"rule:own:{name}" for name in rule.worker_state)]
+    form = replace(spec.format, state=(*spec.format.state, *names))
+    return replace(spec, format=form, first_state=(*spec.first_state, *[0.0] * len(names)))
+
+
+class Merged(NamedTuple):
+    rows: Rows
+    weights: int = 0  # that the rule was applied to
+    scale: float = 1.0
+    squared_distance: float = 0.0  # by which those had moved since the window began
+
+
+class RowMerger:
+    """The rule is applied to the vectors, the counts add up, and the optimizer's state is the last writer's.
+
+    A row that has yet to be made counts as its first values, so it does not matter how many workers make it at once.
+    """
+
+    def __init__(self, spec: TableSpec, rule: Rule, workers: int, window: int) -> None:
+        self.spec, self._at_centre = spec, at_centre(spec, rule)
+        self._rule, self._workers, self._window = rule, workers, window
+        self._own = own = spec.format.shape[0]  # arrays of a row that a worker trains with
+        self._centre_state = {name: own + i for i, name in enumerate(rule.centre_state)}
+        self._worker_state = {name: own + len(self._centre_state) + i for i, name in enumerate(rule.worker_state)}
+
+    def pulled(self, centre: Rows) -> Rows:
+        """The rows from which a window begins."""
+        values = centre.values[:, : self._own]
+        if self.spec.trains and type(self._rule).pull is not Rule.pull and centre.made.any():
+            made, values = centre.values[centre.made], values.copy()
+            vectors = self._rule.pull(_flat(made[:, 0]), _state(made, self._centre_state), self._workers)
+            values[centre.made, 0] = vectors.reshape(len(made), -1)
+        return Rows(centre.ids, centre.counts, centre.made, values)
+
+    def merged(self, centre: Rows, start: Rows, end: Rows, staleness: int, number: int, *, alone: bool) -> Merged:
+        """The centre's rows after a window that took the same ids from `start` to `end`."""
+        counts = centre.counts + (end.counts - start.counts)
+        made = centre.made | end.made | (counts >= self.spec.min_count)
+        rows = Rows(centre.ids, counts, made, centre.values.copy())
+        if (new := made & ~centre.made).any():
+            rows.values[new] = first_values(self._at_centre, rows.ids[new])
+        if not end.made.any():
+            return Merged(rows)
+        begun = start.vectors.copy()
+        if (new := end.made & ~start.made).any():
+            begun[new] = first_values(self.spec, rows.ids[new])[:, 0]
+        trained = slice(None) if end.made.all() else end.made
+        before, ended = rows.values[trained], end.values[trained]
+        commit = Commit(
+            centre=_flat(before[:, 0].copy()),
+            start=_flat(begun[trained]),
+            end=_flat(ended[:, 0]),
+            staleness=staleness,
+            number=number,
+            workers=self._workers,
+            window=self._window,
+            centre_state=_state(before, self._centre_state),
+            worker_state=_state(before, self._worker_state),
+        )
+        with np.errstate(all="ignore"):  # the result is checked instead
+            update = checked_update(Overwrite() if alone else self._rule, commit)
+            arrays = {self._centre_state[name]: array for name, array in update.centre_state.items()}
+            arrays |= {self._worker_state[name]: array for name, array in update.worker_state.items()}
+            for place, array in {0: update.centre, **arrays}.items():
+                rows.values[trained, place] = np.reshape(array, (len(ended), -1))
+        rows.values[trained, 1 : self._own] = ended[:, 1:]
+        if not all_finite(rows.values.reshape(-1)):
+            raise NotFinite
+        moved = measures.squared_distance(commit.centre, commit.start) if staleness else 0.0
+        return Merged(rows, len(commit.centre), float(update.scale), moved)
+
+
+def _flat(vectors: np.ndarray) -> np.ndarray:
+    return read_only(np.ascontiguousarray(vectors).reshape(-1))
+
+
+def _state(values: np.ndarray, places: dict[str, int]) -> dict[str, np.ndarray]:
+    return {name: _flat(values[:, place].copy()) for name, place in places.items()}
