@@ -6,8 +6,10 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
 
 from distkeras.checkpoints.files import Files
 from distkeras.checkpoints.locations import Location, within
@@ -50,20 +52,28 @@ class TableKeeper:
         if self.stranded:
             raise RunError(f"The model is trained, but its tables have outgrown the driver. {_REMEDY}")
 
+    def shown(self, spec: TableSpec, stored: StoredTable) -> TableFiles:
+        """The table for a callback, which reads it from the run's segments."""
+        if self._table_dir is not None and _least_bytes(stored) > SMALL_BYTES:
+            return _LargeTable(stored, partial(self._in_table_dir, spec, stored))
+        return TableFiles(stored)
+
     def kept(self, spec: TableSpec, table: TableFiles) -> Store | TableFiles:
-        """The same rows in a place that outlasts the run's segments."""
+        """The rows that were `shown`, in a place that outlasts the run's segments."""
+        if isinstance(table, _LargeTable):
+            return table.in_folder
         if (store := self._in_memory(spec, table)) is not None:
             self._taken += store.nbytes
             return store
-        name = re.sub(r"[^a-z0-9]+", "-", spec.name.lower())[:30]
         if self._table_dir is not None:
-            folder = within(self._table_dir, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
-            return link_folder(table.stored, str(folder))
-        left = link_folder(table.stored, tempfile.mkdtemp(prefix=f"distkeras-{name}-"))
-        self.stranded.append(
-            f"The rows of {spec.name!r} are in {left.location}, from where `trainer.model` reads them."
-        )
+            return self._in_table_dir(spec, table.stored)
+        left = link_folder(table.stored, tempfile.mkdtemp(prefix=f"distkeras-{_slug(spec)}-"))
+        self.stranded.append(f"The rows of {spec.name!r} are in {left.location}, where `trainer.model` reads them.")
         return left
+
+    def _in_table_dir(self, spec: TableSpec, stored: StoredTable) -> TableFiles:
+        name = f"{_slug(spec)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        return link_folder(stored, str(within(self._table_dir, name)))
 
     def _in_memory(self, spec: TableSpec, table: TableFiles) -> Store | None:
         most = self._room if self._table_dir is None else SMALL_BYTES - self._taken
@@ -78,6 +88,28 @@ class TableKeeper:
                     return None
             return store
         return None
+
+
+class _LargeTable(TableFiles):
+    """It gets a table folder when its `location` is asked for, so a model that a callback saves refers to that."""
+
+    def __init__(self, stored: StoredTable, make_folder: Callable[[], TableFiles]) -> None:
+        self.stored, self._make_folder = stored, make_folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.in_folder.__reduce__()
+
+    @cached_property
+    def in_folder(self) -> TableFiles:
+        return self._make_folder()
+
+    @property
+    def location(self) -> str | None:  # type: ignore[override]
+        return self.in_folder.location
+
+
+def _slug(spec: TableSpec) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", spec.name.lower())[:30]
 
 
 def _least_bytes(stored: StoredTable) -> float:

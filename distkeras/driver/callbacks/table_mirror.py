@@ -43,7 +43,7 @@ class TableMirror(ABC):
         """Note that this is the table now, whatever the variables hold."""
         if self._before_use is not None:
             self._loaded = self._before_use = None
-        self._latest = self._pinned(stored)
+        self._latest = self._pinned(TableFiles(stored))
 
     def load(self) -> None:
         """Bring the variables up to date."""
@@ -73,7 +73,7 @@ class TableMirror(ABC):
         """The table in segments, which are written if only the copy has it."""
         if self._latest is None:
             self._loaded = self._folder.saving(partial(self._write, self._kept_state()))
-            self._latest = self._pinned(self._loaded)
+            self._latest = self._pinned(TableFiles(self._loaded))
         return self._latest.stored
 
     def close(self) -> None:
@@ -93,9 +93,9 @@ class TableMirror(ABC):
             name: each for name, each in self._layout.row_state(self._layer).items() if name in self.spec.format.state
         }
 
-    def _pinned(self, stored: StoredTable) -> TableFiles:
-        self._folder.pin(stored, holder := TableFiles(stored))
-        return holder
+    def _pinned(self, table: TableFiles) -> TableFiles:
+        self._folder.pin(table.stored, holder=table)
+        return table
 
     @abstractmethod
     def _fingerprint(self) -> object: ...
@@ -195,18 +195,13 @@ class DynamicMirror(TableMirror):
 
     def _readable(self, stored: StoredTable) -> TableFiles:
         """The table without the state that only this run's update rule has."""
-        return self._pinned(replace(stored, format=self.spec.format, first_state=self.spec.first_state))
+        stored = replace(stored, format=self.spec.format, first_state=self.spec.first_state)
+        return self._pinned(self._keeper.shown(self.spec, stored))
 
     def _write(self, state: dict[str, keras.Variable]) -> StoredTable:
         spec, table = self.spec, self._layer.table
         if table is None:
             return StoredTable(spec.format, (), spec.first_state)
-        if table.format.has_texts != spec.format.has_texts:
-            had, given = ("strings", "integers") if table.format.has_texts else ("integers", "strings")
-            raise ModelError(
-                f"The ids of {self._layer.name!r} are {had}, but it is now given {given}. Cast the column to the type "
-                "that the layer was trained on, or use a new layer."
-            )
         kept = tuple(name for name in table.format.state if name in state)
         if isinstance(table, TableFiles):
             table.check()
