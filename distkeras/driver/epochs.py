@@ -38,6 +38,7 @@ class EpochLoop:
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
         self._notes, self._scaling = prepared.notes, prepared.plan.scaling
         self._has_started = False
+        self.leaves_model = False  # whether the trainer is to hold the copy, however the run ends
         if recorder.checkpoints:
             self._hooks: Hooks = ResumableHooks(spec, prepared, coordinator.mirror, recorder)
         else:
@@ -80,6 +81,7 @@ class EpochLoop:
         self._coordinator.mirror.check()
         interrupts.check()
         spec.keep(model)
+        self.leaves_model = True
         steps = self._finish(None if epochs else resumed)
         for optimizer, variables in self._layout.parts.optimizers:
             if optimizer is model.optimizer:  # `fit` knows of no others
@@ -122,7 +124,7 @@ class EpochLoop:
         coordinator.start(model, SyncPoints(rows, spec.validation_every, hooks_every), resumed)
         coordinator.timer.restart()
         spec.keep(self._model)
-        self._has_started = True
+        self._has_started, self.leaves_model = True, not spec.is_compared
         if spec.is_compared and not resumed:
             self._validate(0.0)
 

@@ -50,7 +50,10 @@ class TableKeeper:
 
     def check_kept(self) -> None:
         if self.stranded:
-            raise RunError(f"The model is trained, but its tables have outgrown the driver. {_REMEDY}")
+            error = RunError(f"The model is trained, but its tables have outgrown the driver. {_REMEDY}")
+            for line in self.stranded:
+                error.add_note(line)
+            raise error
 
     def shown(self, spec: TableSpec, stored: StoredTable) -> TableFiles:
         """The table for a callback, which reads it from the run's segments."""

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 
+from distkeras.analysis import compare
 from distkeras.driver import table_keeper
 from distkeras.driver.callbacks import table_mirror
 from distkeras.embeddings.files import TableFileError, TableFiles
@@ -147,6 +148,40 @@ def test_early_stopping_restores_a_table_from_before_the_run_was_resumed(stopped
     gc.collect()
     fit(oracle := twins(INTEGERS)[1], PLACES, Y)
     assert_equal(run(), oracle, INTEGERS, PLACES)
+
+
+@pytest.mark.slow
+def test_a_finished_run_whose_last_epoch_was_its_best_is_resumed_to_the_same_model(tmp_path):
+    def run():
+        callbacks = [Scores(2, 1), keras.callbacks.EarlyStopping("score", mode="min", restore_best_weights=True)]
+        options = {"num_epoch": 2, "checkpoint_dir": tmp_path, "resume": True, "seed": 1}
+        return rows_of(simulated(twins(INTEGERS)[0], IDS, Y, callbacks=callbacks, **options), INTEGERS).arrays
+
+    first = run()
+    gc.collect()
+    np.testing.assert_equal(run(), first)
+
+
+@pytest.mark.slow
+def test_the_rows_stay_readable_if_the_results_folder_cannot_be_made(large, tmp_path):
+    def block(*_):
+        (tmp_path / "tables").rmdir()
+        (tmp_path / "tables").touch()
+
+    model, oracle = twins(INTEGERS)
+    folders = {"table_dir": tmp_path / "tables", "checkpoint_dir": tmp_path / "checkpoints"}
+    trainer = AllReduce(model, num_workers=1, batch_size=BATCH, callbacks=[Calling(on_train_end=block)], **folders)
+    with pytest.raises(TableFileError, match="were left in"):
+        trainer.simulate((IDS, Y), shuffle=False)
+    fit(oracle, PLACES, Y)
+    assert_equal(trainer.model, oracle, INTEGERS, PLACES)
+
+
+@pytest.mark.slow
+def test_compared_runs_have_their_tables():
+    trainers = {kind.__name__: kind(twins(INTEGERS)[0], num_workers=2, verbose=0) for kind in (AllReduce, DOWNPOUR)}
+    compared = compare(trainers, (IDS, Y), validation=(IDS, Y), simulate=True, verbose=0)
+    assert [rows_of(model, IDS).made.all() for model in compared.models.values()] == [True, True]
 
 
 @pytest.mark.slow

@@ -150,10 +150,12 @@ class DynamicMirror(TableMirror):
         super().__init__(spec, layer, layout, folder)
         self.variables, self._keeper = [layer.version, layer.embeddings], keeper
         self.versions = WeakSet[Version]()  # those that are in the run's segments, and that something still names
+        self._resumed: set[bytes] = set()  # names that come with the stand-in of an earlier process
 
     def version_of(self, name: bytes, stored: StoredTable) -> Version:
         """Make a checkpoint's table known by the name that it had."""
         self.versions.add(version := Version(name, self._readable(stored)))
+        self._resumed.add(name)
         return version
 
     def use(self) -> None:
@@ -169,7 +171,8 @@ class DynamicMirror(TableMirror):
         except ModelError:  # as when a callback has averaged weights
             self._loaded = self._before_use = None
             raise
-        if has_rows and self._fingerprint() == self._before_use and digest(self._layer.embeddings) != self._stand_in:
+        is_same = self._fingerprint() == self._before_use and self._before_use not in self._resumed
+        if has_rows and is_same and digest(self._layer.embeddings) != self._stand_in:
             raise DistKerasError(
                 f"A callback changed the weight `embeddings` of {self._layer.name!r}, which only stands for the rows "
                 "of a DynamicEmbedding, so no row would follow. Leave that layer out, or give it a table with "

@@ -103,7 +103,8 @@ class Coordinator(ABC):
         needed = launcher.can_fail or spec.checkpoints
         size = 4 * self.layout.trainable.size + self.layout.optimizer_bytes()
         self.timer = SnapshotTimer(launcher.now, spec.snapshot_seconds if needed else math.inf, size)
-        self.interrupts = Interrupts(size)
+        self.model_bytes = size + sum((table.size or 0) * table.format.row_bytes for table in self.tables)
+        self.interrupts = Interrupts(self.model_bytes)
         self._loaded_rows = 0  # that the run had trained on when the driver's copy last got its model
 
     @abstractmethod
