@@ -81,7 +81,7 @@ class EpochLoop:
         self._coordinator.mirror.check()
         interrupts.check()
         spec.keep(model)
-        self.leaves_model = True
+        self.leaves_model = not spec.is_compared
         steps = self._finish(None if epochs else resumed)
         for optimizer, variables in self._layout.parts.optimizers:
             if optimizer is model.optimizer:  # `fit` knows of no others

@@ -45,8 +45,9 @@ def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
                 for line in coordinator.keeper.stranded:
                     error.add_note(line)
             raise
-        _keep_tables(coordinator, removal)
-        coordinator.keeper.check_kept()
+        if loop.leaves_model:
+            _keep_tables(coordinator, removal)
+            coordinator.keeper.check_kept()
         return result
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 
-from distkeras.analysis import compare
+from distkeras import compare
 from distkeras.driver import table_keeper
 from distkeras.driver.callbacks import table_mirror
 from distkeras.embeddings.files import TableFileError, TableFiles
@@ -178,10 +178,11 @@ def test_the_rows_stay_readable_if_the_results_folder_cannot_be_made(large, tmp_
 
 
 @pytest.mark.slow
-def test_compared_runs_have_their_tables():
-    trainers = {kind.__name__: kind(twins(INTEGERS)[0], num_workers=2, verbose=0) for kind in (AllReduce, DOWNPOUR)}
-    compared = compare(trainers, (IDS, Y), validation=(IDS, Y), simulate=True, verbose=0)
-    assert [rows_of(model, IDS).made.all() for model in compared.models.values()] == [True, True]
+def test_a_comparison_keeps_no_model_and_so_leaves_no_folder(large, tmp_path):
+    options = {"num_workers": 2, "batch_size": 6, "table_dir": tmp_path}
+    trainers = {kind.__name__: kind(twins(INTEGERS)[0], **options) for kind in (AllReduce, DOWNPOUR)}
+    assert len(compare(trainers, (IDS, Y), validation=(IDS, Y), simulate=True).table) == 2
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
