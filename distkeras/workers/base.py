@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from distkeras.backends.protocols import LocalReplica, Replica
 from distkeras.data.loading.dataset import Chunk, Share
 from distkeras.embeddings import rows as table_rows
 from distkeras.embeddings.ids import LookUp
-from distkeras.embeddings.store import Store
 from distkeras.errors import DivergedError, LostError
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup, Restore, SetHeld, SetRates, Validate
 from distkeras.protocol.reports import REPORT_SECONDS, Answer, Cut, Finished, Ready, Reply, Report, Rows, Validated
@@ -32,6 +31,14 @@ class Planned(NamedTuple):
 
     chunk: Chunk
     look_ups: Sequence[LookUp] = ()
+
+
+class WorkingRows(Protocol):
+    """What steps need of a table. See `Store`, which is one."""
+
+    def see(self, look_up: LookUp) -> np.ndarray: ...
+    def read(self, ids: np.ndarray, places: np.ndarray) -> table_rows.Rows: ...
+    def write(self, places: np.ndarray, values: np.ndarray) -> None: ...
 
 
 class _Finished(Exception):
@@ -172,14 +179,14 @@ class Worker(ABC, Generic[R]):
         raise NotImplementedError
 
     def train_on(
-        self: Worker[LocalReplica], weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[Store] = ()
+        self: Worker[LocalReplica], weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[WorkingRows] = ()
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """Step from `weights`, and in the tables' `stores`. Returns the new weights, the metrics and the mean loss."""
         states = []
         loss_sum, count = 0.0, 0
         for chunk, look_ups in planned:
             self.lap("data")
-            places = list(map(Store.see, stores, look_ups))
+            places = [store.see(each) for store, each in zip(stores, look_ups, strict=True)]
             rows = [store.read(each.ids, at) for store, each, at in zip(stores, look_ups, places, strict=True)]
             steps = self.replica.train(weights, chunk, rows)
             for store, at, stepped in zip(stores, places, rows, strict=True):

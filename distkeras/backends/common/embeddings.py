@@ -43,7 +43,10 @@ class BoundTable:
 
 
 class BoundTables:
-    """Changes the layers of those tables for good. `states` has each one's optimizer state, if it is to be trained."""
+    """Changes the layers of those tables for good.
+
+    To train them, give the step's `optimizers`, and in `states` each table's variables in those.
+    """
 
     def __init__(
         self,
@@ -52,11 +55,12 @@ class BoundTables:
         specs: Sequence[TableSpec],
         binding: Binding,
         states: Sequence[Sequence[keras.Variable]] | None = None,
+        optimizers: Sequence[keras.Optimizer] = (),
     ) -> None:
         self._resizer, self.tables = engine.resizer, list[BoundTable]()
         if not specs:
             return
-        self.look_ups, layers = LookUps(engine, model, specs, binding), internals.all_layers(model)
+        self.look_ups, layers = LookUps(engine, model, specs, binding, optimizers), internals.all_layers(model)
         keys = self.look_ups.coded([], [Rows.empty(spec.format).ids for spec in specs])[1]
         for spec, own, state in zip(specs, keys, states or [()] * len(specs), strict=True):
             layer, key_dtype = layers[spec.layer], "string" if own.dtype == object else self._resizer.key_dtype()

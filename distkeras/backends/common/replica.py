@@ -79,7 +79,8 @@ class BaseReplica:
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
         self._weights = FlatWeights(engine, self.layout.trainable.without_tables())
-        self.tables, self._bound = parts.tables, BoundTables(engine, model, parts.tables, binding, self._row_states())
+        self.tables = parts.tables
+        self._bound = BoundTables(engine, model, parts.tables, binding, self._row_states(), self.layout.optimizers)
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
