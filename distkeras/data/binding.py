@@ -35,6 +35,14 @@ class Part(NamedTuple):
     preprocessed: Columns
 
 
+class IdLimit(NamedTuple):
+    """An `Embedding` that takes values of a feed as they are."""
+
+    layer: str
+    size: int
+    places: tuple[int, ...] | None  # in a flat row, unless it takes them all
+
+
 @dataclass(frozen=True)
 class Feed:
     """Says which columns feed one tensor of a batch: a model input, a label or the sample weight."""
@@ -48,6 +56,7 @@ class Feed:
     pad_value: Any = None  # if the user means the rows to be padded: a number, a text, or nested tuples for a step
     pads_in_front: bool = False  # as the user's own function does
     presence_of: int | None = None  # a ragged input's feed, if this feed says which of its values are no padding
+    id_limits: tuple[IdLimit, ...] = ()
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -97,7 +106,19 @@ class Feed:
             bad, found = self.labels.violations(np.where(values == self.pad_value, 0, values) if self.pads else values)
             if bad.any():
                 raise self._refusal(found, bad)
+        for limit in self.id_limits:
+            self._check_ids(values, limit)
         return values
+
+    def _check_ids(self, values: np.ndarray, limit: IdLimit) -> None:
+        """An `Embedding` counts negative ids from its end, and drops fractions."""
+        ids = values if limit.places is None else values.reshape(len(values), -1)[:, limit.places]
+        if (bad := (ids >= limit.size) | (ids <= -limit.size - 1)).any():
+            raise self._refusal(
+                f"the id {ids[bad][0]:.0f} after `preprocess`, but layer {limit.layer!r} has {limit.size} rows. If "
+                "`adapt` has grown a lookup, give that lookup `max_tokens`, or use a `DynamicEmbedding`",
+                bad,
+            )
 
     def _cast(self, values: np.ndarray) -> np.ndarray:
         """Rounding to a float type is the only change allowed: no overflow, and no id that turns into another."""

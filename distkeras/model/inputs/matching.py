@@ -30,6 +30,7 @@ from distkeras.errors import DataError
 from distkeras.model import internals
 from distkeras.model.inputs.codes import check_text, has_keyed_layers, trying
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes, with_ids_as_text
+from distkeras.model.inputs.id_limits import with_id_limits
 from distkeras.model.inputs.labels import check_indices
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.padding import Axis, FirstRows, UnequalAxes, with_named_pad_values, with_ragged_inputs
@@ -101,6 +102,7 @@ def match(
         binding = _with_open_axes(signature, binding, copy, samples, first)
         if copy.built:  # else it may yet make a DynamicEmbedding
             check_text(binding, copy)
+        binding = with_id_limits(binding, copy, partial(samples[0].bound, first, binding))
         readers = {sample.name: sample.reader(binding) for sample in samples}
         example, *_ = [sample.example(readers[sample.name], binding) for sample in samples]  # each one is checked
         first_rows = {each.name: each.first_rows(readers[each.name]) for each in samples}
