@@ -22,7 +22,6 @@ from distkeras.embeddings.steps import AS_A_WHOLE, TableStep
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.codes import for_trial
-from distkeras.model.inputs.internals import declare_strings
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import overrides
 from distkeras.model.keyed import KeyedLayer
@@ -139,7 +138,7 @@ class _Planner:
         layer.has_texts = has_texts
         for each in self.layers:
             if has_texts and isinstance(each, keras.Sequential) and each.built and each.layers[0] is layer:
-                declare_strings(each)  # Keras has made its `Input` before anything was known of the ids
+                internals.declare_strings(each)  # Keras has made its `Input` before anything was known of the ids
 
     def _check_optimizers(self, layer: keras.Layer) -> None:
         for optimizer in self._optimizers_of(layer):

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from distkeras.model.keras_names import check_keras
 
@@ -20,11 +21,13 @@ from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 
 from distkeras.model.inspection import announcing, patched, patched_class
 from distkeras.model.preprocessing.hub import preprocessor_of
+from distkeras.model.variables import dtype_of
 
 _COMPILED = [
     "optimizer",
@@ -36,6 +39,8 @@ _COMPILED = [
     "_compiled_trainable_state",
 ]
 _GLOBAL_GENERATOR = "global_seed_generator"
+_CONVERT = "_convert_inputs_to_tensors"
+_keras_converted = getattr(Functional, _CONVERT)
 PRIVATE_SETTINGS = {"_trainable", "_learning_rate", "_compile_loss"}  # attributes that hold public settings
 
 
@@ -408,3 +413,59 @@ def resized(variable: keras.Variable, storage: Any, shape: Sequence[int | None])
     """Like `replace_storage`, for a while, and with another shape."""
     with patched(variable, "_value", storage), patched(variable, "_shape", tuple(shape)):
         yield
+
+
+class GraphCall(NamedTuple):
+    """One call of a layer or an operation. Its symbolic tensors are told apart by identity."""
+
+    operation: Any
+    args: Any
+    kwargs: Any
+    outputs: list[Any]
+
+
+def calls_in(model: keras.Model) -> list[GraphCall]:
+    """The calls in the graph of a Functional or a built Sequential model, in the order in which they are made."""
+    by_depth = _graph(model)._nodes_by_depth
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
+    return [GraphCall(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs) for node in nodes]
+
+
+def taking_ids() -> AbstractContextManager[None]:
+    """Inside, a Functional model takes codes where it declares strings, and strings where it declares integers.
+
+    Keras would raise for both. A Sequential without an `Input` declares integers before it has seen any ids.
+    JAX no longer warns that it cuts 64-bit inputs short, since none that it is given has lost a bit.
+    """
+    return patched_class(Functional, _CONVERT, _converted)
+
+
+def take_ids(model: keras.Model) -> None:
+    """Like `taking_ids`, for good, and for just this model and those inside it."""
+    for graph in map(_graph, all_layers(model)):
+        if isinstance(graph, Functional):
+            vars(graph)[_CONVERT] = partial(_converted, graph)
+
+
+def declare_strings(model: keras.Sequential) -> None:
+    """Change the type of the model's input, also in its configuration."""
+    tensor = model.inputs[0]
+    tensor._dtype = tensor._keras_history.operation._dtype = "string"
+
+
+def has_long_integers() -> bool:
+    """Whether Keras's operations keep all 64 bits of an integer."""
+    is_tensorflow = keras.config.backend() == "tensorflow"
+    return is_tensorflow or dtype_of(keras.ops.convert_to_tensor(np.zeros(0, np.int64))) == "int64"
+
+
+def _converted(graph: Any, given: list[Any]) -> list[Any]:
+    def converted(tensor: Any, declared: Any) -> Any:
+        types = (dtype_of(tensor) if keras.ops.is_tensor(tensor) else None), declared.dtype
+        is_code = types == ("int32", "string") and keras.config.backend() != "tensorflow"
+        is_short = types == ("int32", "int64") and keras.config.backend() == "jax" and not has_long_integers()
+        if is_code or types == ("string", "int64") or is_short:
+            return tensor
+        return _keras_converted(SimpleNamespace(_inputs=[declared]), [tensor])[0]
+
+    return list(map(converted, given, graph._inputs))

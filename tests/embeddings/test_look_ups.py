@@ -293,6 +293,7 @@ def test_an_optimizer_needs_a_form_for_single_rows():
     assert (table_in(model).table.find(np.arange(1, 9)).vectors != np.float32(0.1)).any()
 
 
+@pytest.mark.beyond_core
 def test_workers_get_no_rows_with_the_model(monkeypatch):
     seen, prepare = SimpleNamespace(), run.prepare
 

@@ -17,10 +17,8 @@ import numpy as np
 
 from distkeras.data.binding import Batch, Binding, Feed
 from distkeras.errors import ModelError
-from distkeras.model.inputs.internals import taking_ids
-from distkeras.model.internals import all_layers
+from distkeras.model.internals import all_layers, has_long_integers, taking_ids
 from distkeras.model.keyed import KeyedLayer, standing_in
-from distkeras.model.variables import dtype_of
 
 CODES = 2**24  # the most distinct ids in one call
 FIRST_CODE = 2**31 - 1 - CODES
@@ -34,9 +32,7 @@ def needs_codes(dtype: str) -> bool:
     """Whether the backend's tensors cannot hold all values of that type."""
     if dtype == "string":
         return keras.config.backend() != "tensorflow"
-    if dtype not in ("int64", "uint64") or keras.config.backend() == "tensorflow":
-        return False
-    return dtype_of(keras.ops.convert_to_tensor(np.zeros(0, np.int64))) != "int64"
+    return dtype in ("int64", "uint64") and not has_long_integers()
 
 
 def tensor_dtype(feed: Feed) -> str:

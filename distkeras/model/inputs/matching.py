@@ -26,7 +26,7 @@ from distkeras.data.columns.shapes import OpenShape, Ranges, extent, is_list, le
 from distkeras.data.holdout import HeldOut
 from distkeras.data.invalid_rows import blamed, find_invalid_rows
 from distkeras.data.options import listed
-from distkeras.errors import DataError
+from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.codes import check_text, has_keyed_layers, trying
 from distkeras.model.inputs.formats import NoUsableRow, axes_of, format_of, with_axes, with_ids_as_text
@@ -93,7 +93,7 @@ def match(
     `as_ragged` is the backend's `Binding.as_ragged`, if it has ragged tensors.
     """
 
-    def attempt(rows: int) -> Match:
+    def attempt(signature: Signature, rows: int) -> Match:
         samples = [_Sample(signature, table, name, rows, skip_invalid) for name, table in tables.items()]
         first = samples[0].alike_rows()
         binding = with_named_pad_values(signature.bind(first, copy))
@@ -108,10 +108,21 @@ def match(
         first_rows = {each.name: each.first_rows(readers[each.name]) for each in samples}
         return Match(binding, readers, example, first_rows, partial(samples[0].varied, readers[samples[0].name]))
 
-    try:
-        return attempt(_SAMPLE_ROWS)
-    except NoUsableRow:
-        return attempt(search)
+    def searching(*, takes_ids: bool) -> Match:
+        try:
+            return attempt(replace(signature, takes_ids=takes_ids), _SAMPLE_ROWS)
+        except NoUsableRow:
+            return attempt(replace(signature, takes_ids=takes_ids), search)
+
+    if not has_keyed_layers(copy):  # but building it may make one
+        try:
+            found = searching(takes_ids=False)
+            if not has_keyed_layers(copy):
+                return found
+        except (DataError, ModelError):
+            if not has_keyed_layers(copy):
+                raise
+    return searching(takes_ids=True)
 
 
 def _with_open_axes(
@@ -205,9 +216,8 @@ class _Sample:
         self.lists = [name for name, array in self._arrays.items() if is_list(array.type) and not signature.is_raw]
         if not signature.is_raw:
             ports = {column: port for port in reversed(signature.ports()) for column in port.columns}
-            takes_ids = has_keyed_layers(signature.model)
             for column, array in self._arrays.items():
-                port = with_ids_as_text(ports[column], array) if takes_ids else ports[column]
+                port = with_ids_as_text(ports[column], array) if signature.takes_ids else ports[column]
                 self._formats[column] = format_of(column, array, port, name, indirect=signature.is_indirect)
 
     @cached_property

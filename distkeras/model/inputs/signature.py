@@ -20,7 +20,6 @@ from distkeras.data.columns.shapes import OpenShape, Shape, fit_shape
 from distkeras.data.options import ColumnNames, WeightNames, listed
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
-from distkeras.model.inputs.codes import has_keyed_layers
 from distkeras.model.inputs.labels import Labels, LossTraits, dropped_class, traits_by_output
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inputs.scalars import Spare, Spares, alternatives, best_of
@@ -57,6 +56,7 @@ class Signature:
     pad_values: Mapping[str, PadValue] | None = None
     spares: Spares | None = None  # makes copies of the model to try inputs on. A built model needs none
     keeps_label_axis: bool = False  # whether a label gets the last axis of its output, if that has length 1
+    takes_ids: bool = False  # whether the model has a DynamicEmbedding, so that no column may be rounded or parsed
 
     @classmethod
     def of(cls, model: keras.Model, options: Any, loss: Any = None) -> Signature:
@@ -148,7 +148,7 @@ class Signature:
         """List the bindings of the inputs that neither the model's inputs nor the shapes it was built for rule out."""
         is_declared = internals.input_structure(self.model) is not None
         built_for = {} if is_declared else internals.built_shapes(self.model)
-        ways, takes_ids = [], has_keyed_layers(self.model)
+        ways = []
         for ports, x in self._nestings(columns, built_for):
             keys = [None] if isinstance(x, int) else list(x) if isinstance(x, Mapping) else range(len(ports))
             key_of = {} if is_declared else dict(enumerate(keys))
@@ -158,7 +158,7 @@ class Signature:
                 feeds.append(_input_feed(port, columns, floats, shape))
                 if port.shape is None and shape is None and feeds[-1].shape == ():
                     scalars.append(index)
-            exact = feeds if is_declared else [_with_exact_ids(feed, columns, takes_ids) for feed in feeds]
+            exact = feeds if is_declared else [_with_exact_ids(feed, columns, self.takes_ids) for feed in feeds]
             for each in dict.fromkeys([tuple(exact), tuple(feeds)]):
                 ways += alternatives(Binding(each, _ordered(x)), scalars)
         return ways

@@ -20,7 +20,6 @@ from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.errors import DataError, ModelError
 from distkeras.model import internals
 from distkeras.model.inputs.codes import are_large, needs_codes
-from distkeras.model.inputs.internals import take_ids
 from distkeras.model.keyed import KeyedLayer
 from distkeras.model.variables import distinct
 from distkeras.protocol.tables import TableSpec
@@ -57,7 +56,7 @@ class LookUps:
         }
         self._settled: dict[bool, Coded] = {}
         if keyed:
-            take_ids(model)
+            internals.take_ids(model)
 
     def of(self, batches: Sequence[Batch], method: str) -> list[LookUp]:
         """What `train_step`, `test_step` or `predict_step` looks up in each table, on all those batches."""
@@ -109,17 +108,19 @@ class LookUps:
     def _ids(self, batch: Batch, method: str) -> list[list[np.ndarray]]:
         if self._routes is None or not self._is_direct.get(method, True):
             return self._found(batch, method)
+        is_known = method in self._is_direct or not self._has_own_code
+        batch = batch if is_known else self._padded(batch, method)
         direct = [[self._read(table, batch[feed]) for feed in own] for table, own in enumerate(self._routes.feeds)]
-        if method in self._is_direct or not self._has_own_code:
+        if is_known:
             return direct
         found = self._found(batch, method)  # a loss or a Lambda may call a table too
-        self._is_direct[method] = list(map(len, direct)) == list(map(len, found))
+        self._is_direct[method] = [sum(map(len, own)) for own in direct] == [sum(map(len, own)) for own in found]
         return found
 
     def _found(self, batch: Batch, method: str) -> list[list[np.ndarray]]:
         if method not in self._finders:
             self._finders[method] = id_finder(self._engine, replace(self._step, method=method))
-        batch = self._engine.padded(batch) if method == "predict_step" else batch
+        batch = self._padded(batch, method)
         (own,), _, by_table = self._coded([batch], [no_ids(spec.format.has_texts) for spec in self._specs])
         given, found = self._finders[method](own), []
         for table, calls in enumerate(given):
@@ -129,6 +130,9 @@ class LookUps:
         keyed = [(layer, each) for layer, calls in zip(self._layers, given, strict=True) for each in calls]
         _check_casts(own, [(layer, each) for layer, each in keyed if isinstance(layer, KeyedLayer)])
         return found
+
+    def _padded(self, batch: Batch, method: str) -> Batch:
+        return self._engine.padded(batch) if method == "predict_step" else batch
 
     def _read(self, table: int, given: np.ndarray) -> np.ndarray:
         """What `ids_as_read` makes of the values, flat."""

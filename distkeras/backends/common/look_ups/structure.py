@@ -10,7 +10,6 @@ import keras
 
 from distkeras.data.binding import Binding
 from distkeras.model import internals
-from distkeras.model.inputs.internals import Node, nodes_of
 from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.model.keyed import KeyedLayer
 
@@ -58,7 +57,7 @@ class _Walk:
                 known[id(tensor)] = feeds
             else:
                 self.compute_on([feeds])
-        for node in nodes_of(model):
+        for node in internals.calls_in(model):
             first = [known.get(id(each)) for each in keras.tree.flatten(node.args[:1])]
             rest = [known.get(id(each)) for each in keras.tree.flatten([node.args[1:], node.kwargs])]
             self.compute_on(rest)
@@ -68,7 +67,7 @@ class _Walk:
     def compute_on(self, tensors: Sequence[Feeds]) -> None:
         self.routes.computed.update(feed for feeds in tensors for feed in feeds or ())
 
-    def _outputs(self, node: Node, given: list[Feeds]) -> list[Feeds]:
+    def _outputs(self, node: internals.GraphCall, given: list[Feeds]) -> list[Feeds]:
         operation, name = node.operation, type(node.operation).__name__
         joined = tuple(feed for feeds in given for feed in feeds or ()) if given and all(given) else None
         self.is_complete &= self._weights.isdisjoint(map(id, keras.tree.flatten([node.args, node.kwargs])))
