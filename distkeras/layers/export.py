@@ -55,7 +55,6 @@ class LookupAndEmbedding(keras.Layer):
         self.supports_masking, self.autocast = embedding.mask_zero, False
 
     def build(self, input_shape: Any) -> None:
-        self.lookup.build(input_shape)
         self.embedding.build(input_shape)
 
     def call(self, inputs: Any) -> Any:
