@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -17,6 +18,8 @@ from distkeras import checks
 from distkeras.analysis.comparison import OTHER_LOSSES, Comparison, choose_metric
 from distkeras.analysis.results.names import logged_names, renamed
 from distkeras.analysis.storage import Run, conditions_of, options_of, text_of
+from distkeras.checkpoints.files import FAILURES, Files
+from distkeras.checkpoints.locations import Location, within
 from distkeras.driver.reporting.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
 from distkeras.history.history import History
@@ -164,10 +167,11 @@ class _Race:
             seed=seed,
             validation_every=given.validation_every or self._every,
             checkpoint_dir=checkpoints,
+            table_dir=within(given.table_dir, f"compared-{secrets.token_hex(8)}"),
             verbose=0 if given.verbose == "auto" else given.verbose,  # a line a run, unless asked for more
         )
         trainer._is_compared, divergence = True, None  # noqa: SLF001
-        with starting(trainer, weights):
+        with _removing(trainer.table_dir), starting(trainer, weights):
             try:
                 if self._cluster:
                     trainer.simulate(self._data, validation=self._validation, cluster=self._cluster)
@@ -176,6 +180,17 @@ class _Race:
             except DivergedError as error:
                 divergence = str(error)
         return Run(trainer.history, divergence, options_of(given))
+
+
+@contextmanager
+def _removing(folder: Location | None) -> Iterator[None]:
+    """No one gets a compared run's model, so the tables that it leaves would only fill the disk."""
+    try:
+        yield
+    finally:
+        if folder is not None:
+            with suppress(*FAILURES):
+                Files(folder).remove_folder()
 
 
 @contextmanager

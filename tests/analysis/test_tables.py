@@ -41,6 +41,7 @@ def test_a_model_that_starts_from_anothers_table_gets_its_own_back():
 
 @pytest.mark.slow
 def test_runs_start_from_one_table_and_leave_no_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr("distkeras.driver.table_keeper.SMALL_BYTES", 0)
     trainers = {str(seed): trainer_of(model_of(table_of(SMALL, seed)), table_dir=tmp_path) for seed in (0, 1)}
     first, second = (
         runs[0].validations for runs in compare(trainers, DATA, validation=0.5, simulate=True).histories.values()
