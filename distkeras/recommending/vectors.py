@@ -29,16 +29,17 @@ def vectors_of(spark: SparkSession, table: Table) -> DataFrame:
     checks.instance("spark", spark, spark_types("SparkSession"), "a SparkSession")
     form = table.format
     number = "double" if _float_of(form) == np.float64 else "float"
-    schema = f"id {'binary' if form.has_texts else 'long'}, vector array<{number}>"
+    types = {"id": "binary" if form.has_texts else "long", "vector": f"array<{number}>"}
     if isinstance(table, TableFiles) and table.location is not None:
         table.check()
         cluster, nbytes = cluster_of(spark), sum(segment.nbytes for segment in table.stored.segments)
         parts = max(math.ceil(nbytes / _TASK_BYTES), cluster.parallelism())
+        schema = ", ".join(f"{name} {kind}" for name, kind in types.items())
         frame = cluster.map_partitions(cluster.empty_partitions(parts), partial(_read_parts, table, parts), schema)
     elif batches := list(_batches(table, HASHES)):
         frame = versions.from_arrow(spark, pa.Table.from_batches(batches))
     else:
-        frame = spark.createDataFrame([], schema)
+        frame = spark.range(0).select(*(F.lit(None).cast(kind).alias(name) for name, kind in types.items()))
     # Arrow's strings must be UTF-8, but Spark's keep any bytes.
     return frame.withColumn("id", F.col("id").cast("string")) if form.has_texts else frame
 
