@@ -10,7 +10,7 @@ GENERATED = test-generated-tensorflow test-generated-jax test-generated-torch
 
 .PHONY: demo test test-all test-cluster test-core test-newest $(NEWEST) test-oldest test-oldest-all test-middle test-jax
 .PHONY: test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup
-.PHONY: system-packages test-serving test-generated $(GENERATED)
+.PHONY: bench-large-tables peers system-packages test-serving test-generated $(GENERATED)
 
 demo: setup
 	$(VENV)/bin/python -m distkeras.demo
@@ -101,12 +101,17 @@ lint: setup
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/mypy
 
-# The tables of docs/performance.md. The peers are installed into .peers. Run nothing beside these.
-bench: setup
+# The tables of docs/performance.md. Run nothing beside these.
+bench: setup peers
 	for name in speed encryption embeddings whole_runs start_up predicting recommending; do $(VENV)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
 
 bench-backends: .venvs/others/.installed
 	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.backends $(ARGS) || exit; done
+	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.embeddings --sections trainers $(ARGS) || exit; done
+
+# 8 GB of rows on 4 workers. It fails if a process takes more memory than it may. ARGS="--gigabytes 1" is smaller.
+bench-large-tables: setup
+	$(VENV)/bin/python -m benchmarks.large_tables $(ARGS)
 
 bench-costs: setup
 	for name in costs memory rows transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
@@ -117,6 +122,17 @@ bench-waiting: setup
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.slow_links
 	for part in same "same --seeds 3" straggler; do $(VENV)/bin/python -m benchmarks.clocks $$part || exit; done
 	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.clocks link
+
+peers: .venvs/peer-torch/.installed .venvs/peer-torchrec/.installed .venvs/peer-elephas/.installed
+
+# TorchRec asks for the CUDA build of FBGEMM, which would overwrite the one for a CPU.
+.venvs/peer-torchrec/.installed: WITHOUT_DEPENDENCIES = torchrec==1.8.0
+.venvs/peer-%/.installed: requirements/peer-%.txt
+	@echo "Installing $< into $(@D)"
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(if $(WITHOUT_DEPENDENCIES),$(@D)/bin/python -m pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES))
+	@touch $@
 
 # Runs the notebooks at full size, and stores their outputs.
 notebooks: setup

@@ -41,8 +41,13 @@ NCF_WIDTH, NCF_BATCH = 24, 256
 
 def ncf(ids: int, optimizer: str = "adagrad") -> keras.Model:
     """Neural collaborative filtering (He et al., 2017). Half of the `ids` are users, and half are items."""
-    inputs = {name: keras.Input((), dtype="int32", name=name) for name in ("user", "item")}
-    user, item = (layers.Embedding(ids // 2, NCF_WIDTH)(each) for each in inputs.values())
+    return ncf_on([layers.Embedding(ids // 2, NCF_WIDTH) for _ in range(2)], "int32", optimizer)
+
+
+def ncf_on(tables: list[keras.Layer], id_type: str, optimizer: str = "adagrad") -> keras.Model:
+    """The same model, on those tables of users and of items."""
+    inputs = {name: keras.Input((), dtype=id_type, name=name) for name in ("user", "item")}
+    user, item = (table(ids) for table, ids in zip(tables, inputs.values(), strict=True))
     hidden = layers.Dense(32, "relu")(layers.Dense(64, "relu")(layers.Concatenate()([user, item])))
     model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([user * item, hidden])))
     model.compile(optimizer, "binary_crossentropy", metrics=["accuracy"])

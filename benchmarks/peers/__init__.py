@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,18 +16,15 @@ import numpy as np
 from distkeras import datasets
 
 ROOT = Path(__file__).parent.parent.parent
-ENVIRONMENTS = Path(os.environ.get("PEER_ENVIRONMENTS", ROOT / ".peers"))
-REQUIREMENTS = {"torch": ["torch==2.13.0", "numpy"], "elephas": ["elephas==7.3.0"]}
+ENVIRONMENTS = Path(os.environ.get("PEER_ENVIRONMENTS", ROOT / ".venvs"))
 
 
 @contextmanager
 def peer(name: str) -> Iterator[Callable[..., dict[str, float]]]:
-    """Installs it if need be, and starts it with Fashion-MNIST. It stays, so that later requests find it warm."""
-    python, done = ENVIRONMENTS / name / "bin/python", ENVIRONMENTS / name / "installed"
-    if not done.exists():
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENTS / name], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name]], check=True)
-        done.touch()
+    """Start it with Fashion-MNIST. It stays, so that later requests find it warm."""
+    python = ENVIRONMENTS / f"peer-{name}/bin/python"
+    if not python.exists():
+        raise SystemExit(f"The peer {name} is not installed. Run `make peers`.")
     environment = {**os.environ, "PYSPARK_PYTHON": str(python), "SPARK_LOCAL_IP": "127.0.0.1", "PYTHONPATH": str(ROOT)}
     environment.pop("SPARK_HOME", None)
     with tempfile.TemporaryDirectory() as folder:

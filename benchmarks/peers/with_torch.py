@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,53 +41,84 @@ def train(x: Any, y: Any, model: str, steps: int, epochs: int) -> dict[str, floa
             optimizer.step()
             right += int((scores.argmax(1) == y[rows]).sum())
             ends.append(time.perf_counter())
-    first = len(ends) // 10
-    return {"seconds": (ends[-1] - ends[first]) / (len(ends) - 1 - first), "accuracy": right / (steps * BATCH)}
+    return {"seconds": step_seconds(ends), "accuracy": right / (steps * BATCH)}
+
+
+class NcfHead(nn.Module):
+    """From the vectors of users and items to the loss."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
+        self.last = nn.Linear(width + 32, 1)
+
+    def forward(self, user: Any, item: Any, labels: Any) -> Any:
+        scores = self.last(torch.cat([user * item, self.hidden(torch.cat([user, item], 1))], 1))[:, 0]
+        return nn.functional.binary_cross_entropy_with_logits(scores, labels)
 
 
 class Ncf(nn.Module):
     def __init__(self, ids: int, width: int) -> None:
         super().__init__()
         self.users, self.items = (nn.Embedding(ids // 2, width, sparse=True) for _ in range(2))
-        self.hidden = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
-        self.head = nn.Linear(width + 32, 1)
+        self.head = NcfHead(width)
 
-    def forward(self, pairs: Any) -> Any:
-        user, item = self.users(pairs[:, 0]), self.items(pairs[:, 1])
-        return self.head(torch.cat([user * item, self.hidden(torch.cat([user, item], 1))], 1))[:, 0]
+    def forward(self, pairs: Any, labels: Any) -> Any:
+        return self.head(self.users(pairs[0]), self.items(pairs[1]), labels)
+
+
+def ncf_batches(ids: int, batch: int, steps: int) -> list[tuple[Any, Any]]:
+    """For each step, a row of users over a row of items, and their labels."""
+    chance = torch.Generator().manual_seed(distributed.get_rank())
+    return [
+        (pairs, (pairs.sum(0) % 2).float()) for pairs in torch.randint(ids // 2, (steps, 2, batch), generator=chance)
+    ]
+
+
+def step_seconds(ends: list[float]) -> float:
+    """The mean time between the ends of steps, without the first tenth."""
+    first = len(ends) // 10
+    return (ends[-1] - ends[first]) / (len(ends) - 1 - first)
 
 
 def train_ncf(ids: int, width: int, batch: int, steps: int) -> dict[str, float]:
     """With sparse gradients, which Gloo gathers, and Adagrad's sparse form."""
     net = nn.parallel.DistributedDataParallel(Ncf(ids, width), gradient_as_bucket_view=True)
     optimizer, ends = torch.optim.Adagrad(net.parameters(), 1e-3), []
-    chance = torch.Generator().manual_seed(distributed.get_rank())
-    for pairs in torch.randint(ids // 2, (steps, batch, 2), generator=chance):
+    for pairs, labels in ncf_batches(ids, batch, steps):
         optimizer.zero_grad()
-        nn.functional.binary_cross_entropy_with_logits(net(pairs), (pairs.sum(1) % 2).float()).backward()
+        net(pairs, labels).backward()
         optimizer.step()
         ends.append(time.perf_counter())
-    return {"seconds": (ends[-1] - ends[steps // 10]) / (steps - 1 - steps // 10)}
+    return {"seconds": step_seconds(ends)}
 
 
-def serve(rank: int, requests: Any) -> None:
+def answer(**request: Any) -> dict[str, float]:
+    if "ids" in request:
+        return train_ncf(**request)
+    data, rank = np.load("data.npz"), distributed.get_rank()
+    return train(torch.from_numpy(data["x"][rank::2].copy()), torch.from_numpy(data["y"][rank::2]).long(), **request)
+
+
+def serve(rank: int, requests: Any, work: Callable[..., dict[str, float]]) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
-    data = np.load("data.npz")
-    x, y = torch.from_numpy(data["x"][rank::2].copy()), torch.from_numpy(data["y"][rank::2]).long()
     for line in iter(requests.get, "") if rank else sys.stdin:
         if not rank:
             requests.put(line)
-        request = json.loads(line)
-        answer = train_ncf(**request) if "ids" in request else train(x, y, **request)
+        found = work(**json.loads(line))
         if not rank:
-            print("answer", json.dumps(answer), flush=True)
+            print("answer", json.dumps(found), flush=True)
 
 
-if __name__ == "__main__":
+def serve_in_two_processes(work: Callable[..., dict[str, float]]) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     context = torch.multiprocessing.get_context("spawn")
     queue = context.Queue()
-    context.Process(target=serve, args=(1, queue), daemon=True).start()
-    serve(0, queue)
+    context.Process(target=serve, args=(1, queue, work), daemon=True).start()
+    serve(0, queue, work)
+
+
+if __name__ == "__main__":
+    serve_in_two_processes(answer)
