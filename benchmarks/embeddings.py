@@ -16,7 +16,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from distkeras.layers import DynamicEmbedding
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -24,6 +23,7 @@ from benchmarks.models import NCF_BATCH, NCF_WIDTH, ncf, ncf_on
 from benchmarks.peers import peer
 from benchmarks.ratios import Repeat, Table, heading, line, record
 from benchmarks.session import WORKERS, local_session, step_seconds, timed
+from distkeras.layers import DynamicEmbedding
 from distkeras.trainers import ADAG, DOWNPOUR, AllReduce, AveragingTrainer, Forecast
 
 FEW, USUAL, MANY = 20_000, 2_000_000, 20_000_000  # ids

@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 import keras
 import psutil
-from distkeras.layers import DynamicEmbedding
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from benchmarks.ratios import heading, line
 from benchmarks.session import in_new_process, local_session, timed
 from distkeras import trainers
+from distkeras.layers import DynamicEmbedding
 from distkeras.spark.job.environment import peak_memory
 
 GB, WORKERS = 1e9, 4

@@ -25,7 +25,15 @@ def local_session(slots: int = WORKERS, /, **settings: str) -> SparkSession:
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(_with_errors_as_text, function, *arguments).result()
+
+
+def _with_errors_as_text(function: Callable[..., T], *arguments: Any) -> T:
+    """Spark's errors cannot be pickled."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise RuntimeError(str(error)) from error
 
 
 def timed(call: Callable[[], T]) -> tuple[float, T]:
