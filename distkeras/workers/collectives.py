@@ -12,7 +12,6 @@ import numpy as np
 
 from distkeras.arrays import Merge, Moment, aligned_empty, raw
 from distkeras.embeddings.gradients import combined
-from distkeras.embeddings.ids import hashed
 from distkeras.embeddings.sharding.messages import SparseGradient
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.errors import ModelError
@@ -106,16 +105,11 @@ class StepCollectives:
     def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
         return self.all_gather(name, self.reduce_scatter(name, gradient), len(gradient))
 
-    def shared_look_up(self, gradient: SparseGradient, table: int | None = None) -> SparseGradient:
+    def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
         """A worker with shorter rows has looked up only the first of the positions."""
         ids, rows = gradient
-        names = ids
-        if self._prefetcher and table is not None and self.rows[self.rank]:  # the indices differ between workers
-            names = np.append(hashed(self._prefetcher.ids(table)), np.uint64(0))[
-                ids
-            ]  # the last is for ids without a row
         with self._timing("waiting"):
-            own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(names))])
+            own = np.array([len(ids) if self.rows[self.rank] else -1, zlib.crc32(raw(ids))])
             lengths, digests = self._exchange.all_gather(own).reshape(-1, 2).T
         if len(set(digests[lengths == lengths.max()])) > 1:
             return gradient  # each has drawn its own ids, such as negative samples

@@ -61,7 +61,6 @@ def test_allreduce_with_tables_is_fit():
     np.testing.assert_allclose(trainer.history.epochs["val_loss"], logs["val_loss"], rtol=1e-5)
 
 
-@on_tensorflow
 def test_on_spark_a_worker_sends_what_it_touches(spark):
     (x, y), model = ratings(), recommender(optimizers.Adagrad(0.3))
     rows, options = frame(spark, label=y, **x), {"num_workers": 2, "batch_size": 5, "verbose": 0}
@@ -119,7 +118,6 @@ WHOLE = OPTIMIZERS | {
 }
 
 
-@on_tensorflow
 @pytest.mark.parametrize("name", slow_except(OPTIMIZERS, "AdamW"))
 def test_sparse_updates_are_keras_on_the_rows_that_were_looked_up(name):
     (x, y), model = ratings(ids=20), recommender(OPTIMIZERS[name](), ids=20, items=6)
@@ -152,7 +150,6 @@ WINDOWED = {
 }
 
 
-@on_tensorflow
 @pytest.mark.parametrize("name", slow_except(WINDOWED, "AveragingTrainer", "ADAG"))
 def test_rows_alone_give_what_whole_tables_do(name):
     """With several workers only SGD can: each has its own optimizer state for a whole table, and not for rows."""
@@ -172,7 +169,6 @@ def test_rows_alone_give_what_whole_tables_do(name):
         assert trainer.history.workers["bytes_out"].sum() < whole.history.workers["bytes_out"].sum() / 100
 
 
-@on_tensorflow
 @pytest.mark.parametrize(("name", "window"), slow_except([("AveragingTrainer", 130), ("DOWNPOUR", 3)], ("DOWNPOUR", 3)))
 def test_one_worker_is_fit_past_a_chunk_and_with_overlap(name, window):
     (x, y), model = ratings(140), recommender(optimizers.SGD(0.05), head=False)
@@ -224,7 +220,6 @@ def test_a_dense_run_says_why_and_what_it_costs(reason):
     assert "4.19 MB of embedding 'odd'" in note
 
 
-@on_tensorflow
 def test_an_id_outside_its_table_is_named():
     x, y = ratings()
     x["user"][-1] = IDS + 7

@@ -81,12 +81,9 @@ class Plan:
             indices.view(INDEX),
         )
 
-    def ids(self, step: int) -> np.ndarray:
-        return self._ids[self._span(step)]
-
     def read(self, step: int) -> Rows:
         """The step's rows, of which only this worker's own are filled in."""
-        return self._store.read(self.ids(step), self._places[self._span(step)])
+        return self._store.read(self._ids[self._span(step)], self._places[self._span(step)])
 
     def write(self, step: int, rows: Rows) -> None:
         self._store.write(self._places[self._span(step)], rows.values)

@@ -51,10 +51,6 @@ class Prefetcher:
         for start, stop in pairwise([*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(own)]):
             yield from self._block(look_ups[start:stop])
 
-    def ids(self, table: int) -> np.ndarray:
-        """The ids of the rows of the step under way."""
-        return self._plans[table].ids(self._step)
-
     def hand_in(self, tables: Sequence[int], gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
         """See `Collectives.hand_in`."""
         sent = [self._plans[table].for_owners(self._step, *each) for table, each in zip(tables, gradients, strict=True)]
