@@ -41,8 +41,8 @@ class Folder:
         self._known: dict[str, Stamp] = {}  # the checkpoints that this run has found or written
         self._newest = 0
         self._last_good: set[str] = set()  # the newest whole checkpoint's files
-        self.segment_folder = absolute(within(location, _SEGMENTS) or "")
-        self._segments: dict[str, set[str] | None] = {}  # by the checkpoint that names them; None if it was not read
+        self.segment_folder = absolute(within(location, _SEGMENTS))
+        self._segments: dict[str, set[str]] = {}  # by the checkpoint that names them, or may do so
         self.found: Checkpoint | None = None
         with self._naming("read"):
             self._files = Files(location)
@@ -79,7 +79,7 @@ class Folder:
                 raise OSError("files that belong to this one have just vanished, and the next will bring them back")
             self._failed.add(name := _name(self._newest + 1))
             named = {segment.name for segment in checkpoint.segments}
-            self._segments[name] = named | (self._segments.get(name) or set())
+            self._segments[name] = named | self._segments.get(name, set())
             self._files.put(name, format.encode(checkpoint.with_segments_in("")))
             self._newest += 1
             before, self._last_good = self._last_good, {name, *checkpoint.files}
@@ -118,9 +118,7 @@ class Folder:
 
     def without_needed(self, segments: set[str]) -> set[str]:
         """Those of the segments that no checkpoint may name. Raises CheckpointError if another run has the folder."""
-        for named in self._segments.values():
-            segments = set() if named is None else segments - named
-        if segments:
+        if segments := segments.difference(*self._segments.values()):
             self.confirm()
         return segments
 
@@ -152,7 +150,8 @@ class Folder:
                     raise
         self._newest = max(numbers, default=0)
         self._last_good = {_name(good), *(self.found.files if self.found else ())}
-        self._segments = dict.fromkeys(self._known)
+        present = set(Files(self.segment_folder).listing() if numbers else ())
+        self._segments = dict.fromkeys(self._known, present)
         if self.found:
             self._segments[_name(good)] = {segment.name for segment in self.found.segments}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from typing import overload
 
 import pyarrow as pa
 from pyarrow import fs
@@ -70,6 +71,10 @@ def is_uri(location: str) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+:/", location))
 
 
+@overload
+def within(location: Location, *names: object) -> str: ...
+@overload
+def within(location: Location | None, *names: object) -> str | None: ...
 def within(location: Location | None, *names: object) -> str | None:
     """A folder inside another. Different names never give the same one, even where case does not count."""
     if location is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 import secrets
 import tempfile
 import warnings
@@ -25,6 +25,7 @@ from distkeras.errors import CheckpointError
 from distkeras.protocol.tables import RowFormat, Segment, StoredTable, TableSpec
 
 T = TypeVar("T")
+_OURS = re.compile(rf"{SEGMENT_NAME.pattern}|\.seen-[0-9a-f]{{16}}\.distkeras")
 _DEEPEST = 16  # segments that one id may have to be looked for in
 _MOST_BYTES = 3  # of all of a table's segments, in units of what the fullest would take for all hashes
 
@@ -44,7 +45,7 @@ class RunFolder:
         self._held: dict[str, Sequence[StoredTable]] = {}
         self._pinned = WeakKeyDictionary[object, list[StoredTable]]()
         self._removable: set[tuple[str, str]] = set()  # by folder and name
-        self._copies: dict[str, Segment] = {}  # in the checkpoints' folder, by the name of the original
+        self._copies: dict[Segment, Segment] = {}  # in the checkpoints' folder, by their originals
         self._marker = f".seen-{secrets.token_hex(8)}.distkeras"
         self._used: set[str] = set()
 
@@ -65,14 +66,18 @@ class RunFolder:
 
     def saving(self, save: Callable[[], T]) -> T:
         """Call `save`. If the checkpoints' folder fails it, call it again with scratch: a run outlives that folder."""
-        if self.is_lasting:
+        if self._checkpoints and self.is_lasting:
             try:
-                self._confirm()
+                with naming("write a table's rows", self.location):
+                    self._checkpoints.confirm()
                 return save()
             except (CheckpointError, TableFileError) as error:
                 self.is_lasting = False
                 warnings.warn(f"{error} Training goes on, and keeps its tables' rows elsewhere.", stacklevel=2)
-        return save()
+        try:
+            return save()
+        except TableFileError as error:
+            raise TableFileError(f"{error} Give the trainer a `table_dir` with room for the tables twice.") from None
 
     def is_intact(self, stored: StoredTable) -> bool:
         """Whether the table's segments are all still there, and none is in a folder that has failed."""
@@ -113,10 +118,10 @@ class RunFolder:
         with naming("write a table's rows", self._lasting):
             present = Files(self._lasting).listing()
         for each in stored.segments:
-            if each.folder != self._lasting and getattr(self._copies.get(each.name), "name", None) not in present:
+            if each.folder != self._lasting and not (each in self._copies and self._copies[each].name in present):
                 blocks = TableFiles(StoredTable(each.format, (each,))).blocks()
-                self._copies[each.name] = write_segment(self._lasting, each.format, blocks, _hashes(each))
-        own = replace(stored, segments=tuple(self._copies.get(each.name, each) for each in stored.segments))
+                self._copies[each] = write_segment(self._lasting, each.format, blocks, _hashes(each))
+        own = replace(stored, segments=tuple(self._copies.get(each, each) for each in stored.segments))
         self._note([own])
         return own
 
@@ -124,7 +129,7 @@ class RunFolder:
         """Call this before anything is written. What earlier runs have left goes once no checkpoint names it."""
         assert self._lasting is not None
         with suppress(*FAILURES):
-            names = filter(SEGMENT_NAME.fullmatch, Files(self._lasting).listing())
+            names = filter(_OURS.fullmatch, Files(self._lasting).listing())
             self._removable |= {(self._lasting, name) for name in names}
 
     def clean(self) -> None:
@@ -147,15 +152,11 @@ class RunFolder:
     def _scratch(self) -> str:
         if self._table_dir is None:
             return tempfile.mkdtemp(prefix="distkeras-tables-")
-        return absolute(os.fspath(within(self._table_dir, f"run-{secrets.token_hex(8)}") or ""))
+        return absolute(within(self._table_dir, f"run-{secrets.token_hex(8)}"))
 
     def _note(self, tables: Sequence[StoredTable]) -> None:
         own = self._used | {self._lasting}
         self._removable |= {(each.folder, each.name) for t in tables for each in t.segments if each.folder in own}
-
-    def _confirm(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.confirm()
 
     def _remove(self, files: set[tuple[str, str]]) -> None:
         for folder in {folder for folder, _ in files}:

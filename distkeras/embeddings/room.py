@@ -44,13 +44,16 @@ def free_memory(root: Path = Path("/")) -> float:
 def _limits(root: Path) -> Iterator[int]:
     with suppress(OSError, IndexError):
         yield int((root / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    with suppress(OSError, IndexError, ValueError):  # as `spark.executor.pyspark.memory` sets it; else "unlimited"
+        limit = int((root / "proc/self/limits").read_text().split("Max address space")[1].split()[0])
+        yield limit - int((root / "proc/self/status").read_text().split("VmSize:")[1].split()[0]) * 1024
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in _GROUPS:
-                top, limit, use, cache = _GROUPS[controllers]
+                top, most, use, cache = _GROUPS[controllers]
                 own = Path(path.lstrip("/"))
                 for group in (root / "sys/fs/cgroup" / top / each for each in (own, *own.parents)):
                     with suppress(OSError, ValueError):  # a group without a limit says "max"
-                        free = int((group / limit).read_text()) - int((group / use).read_text())
+                        free = int((group / most).read_text()) - int((group / use).read_text())
                         yield free + sum(map(int, re.findall(cache, (group / "memory.stat").read_text(), re.M)))

@@ -49,6 +49,7 @@ from distkeras.protocol.reports import (
     Work,
 )
 from distkeras.protocol.snapshots import ModelState, SynchronousSnapshot, WorkerState
+from distkeras.protocol.tables import StoredTable
 from distkeras.workers.local_sgd import AveragingScheme
 from distkeras.workers.synchronous import STEPS_AT_ONCE
 
@@ -136,7 +137,7 @@ class SynchronousCoordinator(Coordinator):
         while self._step < stop:
             if self.interrupts.is_pending and self.spec.checkpoints:
                 self.checkpoint()
-            self.interrupts.check()
+            self.check_can_go_on(self._model.tables)
             if self.timer.due or self.launcher.may_grow:
                 self.checkpoint()
                 self.launcher.grow()
@@ -157,7 +158,11 @@ class SynchronousCoordinator(Coordinator):
 
     def current_model(self) -> ModelState:
         self._settle()
-        return self._fetch(GiveModel())[0]
+        return self._merged(self._perform(GiveModel(), Given))
+
+    def current_tables(self) -> list[StoredTable]:
+        self._settle()
+        return self._saved_tables()
 
     def kept_model(self) -> tuple[ModelState, int] | None:
         return self._kept
@@ -169,7 +174,7 @@ class SynchronousCoordinator(Coordinator):
         if self.spec.is_compared:  # a comparison keeps no model
             return
         if self.launcher.simulated and not self.launcher.can_fail:
-            self._keep(self.current_model())
+            self._keep(replace(self.current_model(), tables=self.current_tables()))
         elif self._is_settled and self.timer.is_cheap and not (self.launcher.simulated or self.spec.checkpoints):
             with self.timer.timing():
                 self.take_snapshot()
@@ -207,7 +212,8 @@ class SynchronousCoordinator(Coordinator):
 
     def take_snapshot(self) -> SynchronousSnapshot:
         """Take the snapshot that a fault goes back to, and begin a new journal."""
-        model, answers = self._fetch(GiveState())
+        answers = self._perform(GiveState(), Given)
+        model = replace(self._merged(answers), tables=self._saved_tables())
         self._own = own = [answer.own for answer in answers if answer.own]
         self._model, self._snapshot_position = model, self.recorder.position
         self._journal = [*[entry for entry in self._journal if isinstance(entry, SetRates)][-1:]]
@@ -273,11 +279,9 @@ class SynchronousCoordinator(Coordinator):
             self._journal.append(question)
         return list(replies.values())
 
-    def _fetch(self, question: GiveModel | GiveState) -> tuple[ModelState, list[Given]]:
-        """The model, whose tables stay in files, and the workers' answers."""
-        answers = self._perform(question, Given)
+    def _saved_tables(self) -> list[StoredTable]:
         self.recorder.folder.clean()
-        return replace(self._merged(answers), tables=self._despite_faults(self._owners.save)), answers
+        return self._despite_faults(self._owners.save)
 
     def _despite_faults(self, talk: Callable[[], T]) -> T:
         """Talk to the workers. After a fault, recover and begin again."""
@@ -327,7 +331,7 @@ class SynchronousCoordinator(Coordinator):
                 self.group.broadcast(entry)
 
     def _merged(self, answers: list[Given]) -> ModelState:
-        """The whole model: the first worker's, with the slices that each worker owns."""
+        """The model without its tables: the first worker's, with the slices that each worker owns."""
         model = answers[0].model
         assert model is not None
         optimizer = dict(model.optimizer)

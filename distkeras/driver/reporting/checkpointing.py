@@ -11,7 +11,7 @@ from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.format import Checkpoint, StoredCallbacks
 from distkeras.checkpoints.history import HistoryStore
 from distkeras.driver.planning import Prepared
-from distkeras.driver.resuming import identity
+from distkeras.driver.resuming import identity, migrating
 from distkeras.driver.resuming.makeup import MakeupStore
 from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.spec import RunSpec
@@ -71,6 +71,7 @@ class Checkpointing:
         self._adapts_optimizer = spec.scheme.adapt_optimizer is not None
         self.callbacks: Callable[[], StoredCallbacks | None] = lambda: None  # the run's hooks replace this
         self.replaced: list[str] = []
+        self._fits_tables = True  # whether the snapshot holds with this run's tables
         self._found, folder.found = folder.found, None  # as large as the model, so it is soon let go of
         if found := self._found:
             for name, value in self._identity.items():
@@ -85,7 +86,8 @@ class Checkpointing:
             if how := identity.difference(found, prepared.layout, self._details) or self._makeup.difference(found):
                 raise self._foreign(how)
             self.replaced = self._makeup.restore(found)
-            run_folder.hold("resumed", found.model.tables)
+            self._found, self._fits_tables = migrating.fitted(found, prepared.layout, run_folder.write)
+            run_folder.hold("snapshot", self._found.model.tables)
         self.is_resuming, self.was_in_epoch = bool(found), bool(found and found.position.into_epoch)
         self.has_other_validation = False
 
@@ -121,14 +123,15 @@ class Checkpointing:
         geometry = dict(found.geometry)
         geometry.pop("scaling", None)  # which older checkpoints have
         geometry.pop("tables", None)
-        position, exact = found.position, geometry == self._geometry
+        position, exact = found.position, self._fits_tables and geometry == self._geometry
         exact = exact and (self._shares_rows or not _has_stolen_windows(found.snapshot))
         detail = f"Resumed from {self._folder.name}, {position}."
-        same_steps = exact or _have_same_batches(geometry, self._geometry)
+        same_steps = exact or (self._fits_tables and _have_same_batches(geometry, self._geometry))
         if same_steps and not exact:
             detail += " The workers differ, and take up the same combined batches where those left off."
         elif not exact:
-            detail += " The workers, their batches or their exchanges differ, so the workers start afresh"
+            what = "The workers, their batches or their exchanges" if self._fits_tables else "The tables"
+            detail += f" {what} differ, so the workers start afresh"
             detail += ", and that epoch begins again." if position.into_epoch else "."
             position = position.same_epoch_anew(self._layout.tally.empty())
         detail += self._what_is_new(found)

@@ -120,6 +120,7 @@ class Recorder:
 def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
     assignment, split, optimizers = prepared.plan.assignment, prepared.plan.split, prepared.layout.optimizers
     leaves, rates = leaf_optimizers(*optimizers), learning_rates(*optimizers) or [0.0]  # a `train_step` may use none
+    in_tables = sum((table.size or 0) * table.format.width for table in prepared.plan.tables)
     return {
         "workers": assignment.workers,
         "batch_size": assignment.batch_size,
@@ -131,5 +132,5 @@ def _settings(spec: RunSpec, prepared: Prepared) -> dict[str, Any]:
         "window": spec.scheme.window or "epoch",
         "training_rows": assignment.training_rows,
         "validation_rows": assignment.validation_rows,
-        "weights": prepared.layout.trainable.size,
+        "weights": prepared.layout.trainable.size + in_tables,
     }

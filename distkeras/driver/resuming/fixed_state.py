@@ -18,6 +18,7 @@ from distkeras.checkpoints.format import FixedState
 from distkeras.driver.resuming import values
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
+from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.preprocessing.internals import set_vocabulary, vocabulary_of
 from distkeras.model.variables import as_array, name_of
@@ -38,7 +39,7 @@ class Misfit(Exception):
 
 def read(layout: ModelLayout) -> FixedState | None:
     """None if the model has no such state."""
-    frozen = [as_array(weight) for weight in layout.frozen]
+    frozen = [as_array(weight) for weight in _frozen(layout)]
     layers = {place: values.as_bytes(own) for place, layer in _layers(layout) if (own := values_of(layer))}
     return FixedState(frozen, layers) if frozen or layers else None
 
@@ -53,7 +54,7 @@ def digest(state: FixedState | None) -> str:
 def write(layout: ModelLayout, state: FixedState) -> list[str]:
     """Give the model that state. Returns the names of the weights and the layers that had other values."""
     changed, layers = [], dict(_layers(layout))
-    for weight, value in zip(layout.frozen, state.frozen, strict=True):
+    for weight, value in zip(_frozen(layout), state.frozen, strict=True):
         if not np.array_equal(as_array(weight), value):
             weight.assign(value)
             changed.append(name_of(weight))
@@ -90,6 +91,13 @@ def values_of(layer: Any) -> dict[str, Any]:
         if (name in adapted or is_array or is_own) and values.is_plain(described := values.described(value)):
             found[name] = described
     return found
+
+
+def _frozen(layout: ModelLayout) -> list[keras.Variable]:
+    """The weights of a `DynamicEmbedding` only stand for its table, which every checkpoint has."""
+    keyed = [layer for layer in internals.all_layers(layout.model) if isinstance(layer, KeyedLayer)]
+    stand_ins = {id(weight) for layer in keyed for weight in internals.own_weights(layer)}
+    return [weight for weight in layout.frozen if id(weight) not in stand_ins]
 
 
 def _names_in_own_code(kind: type) -> set[str]:

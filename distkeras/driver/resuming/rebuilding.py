@@ -12,17 +12,24 @@ import keras
 
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.format import Checkpoint
-from distkeras.driver.resuming import identity
+from distkeras.driver.resuming import identity, migrating
 from distkeras.driver.resuming.makeup import MakeupStore
+from distkeras.embeddings.files import TableFiles
+from distkeras.embeddings.room import free_memory
+from distkeras.embeddings.rows import Table
+from distkeras.embeddings.store import Store
 from distkeras.errors import CheckpointError
 from distkeras.model import internals
 from distkeras.model.inspection import overrides
+from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.optimizers.traits import set_learning_rates
 from distkeras.model.step import StepParts
+from distkeras.protocol.tables import StoredTable, TableSpec
 from distkeras.replication.build import optimizers_in, with_other_variables
 from distkeras.replication.pickling import dump, load
 
+_MOST_IN_MEMORY = 2**31  # bytes of a table
 _TOO_OLD = (
     "The checkpoint in {} is too old to hold frozen weights and vocabularies, so those are the given model's. "
     "Make that model exactly as the run did."
@@ -55,7 +62,7 @@ def model_of(folder: Folder, found: Checkpoint, like: keras.Model) -> keras.Mode
     stored = [value.shape for value in found.model.counters[len(layout.counters) :]]
     if stored and [tuple(each.shape) for each in held] != stored[: len(held) if not model.compiled else None]:
         raise refusal("the model or its loss held other variables. Give the model with the loss that it was trained on")
-    layout = ModelLayout(model, replace(layout.parts, optimizers=optimizers, held=held))
+    layout = ModelLayout(model, replace(layout.parts, optimizers=optimizers, held=held, tables=_dynamic(model, found)))
     layout.parts.build_optimizers()
     makeup = MakeupStore(folder, layout)
     if how := makeup.difference(found):
@@ -63,7 +70,10 @@ def model_of(folder: Folder, found: Checkpoint, like: keras.Model) -> keras.Mode
     makeup.restore(found)
     if found.makeup is None and makeup.has_fixed_state:
         warnings.warn(_TOO_OLD.format(folder.name), stacklevel=3)
+    found = migrating.without_tables(found, layout)
     layout.write(found.model)
+    for layer, spec, stored in zip(layout.table_layers, layout.parts.tables, found.model.tables, strict=True):
+        layer.set_table(_opened(spec, stored))
     if optimizers:
         set_learning_rates(layout.optimizers, found.rates)
     return model
@@ -84,6 +94,25 @@ def _build(model: keras.Model, found: Checkpoint) -> None:
                 build(layer, config)
 
 
+def _dynamic(model: keras.Model, found: Checkpoint) -> tuple[TableSpec, ...]:
+    """The checkpoint's tables that cannot be weights."""
+    layers, named = internals.all_layers(model), identity.named_layers(model)
+    return tuple(
+        TableSpec(named[place].name, layers.index(named[place]), stored.format)
+        for place, stored in zip(found.table_layers, found.model.tables, strict=True)
+        if isinstance(named[place], KeyedLayer)
+    )
+
+
+def _opened(spec: TableSpec, stored: StoredTable) -> Table:
+    """A table is read into memory if it fits well, as a run that goes on removes the checkpoint's files."""
+    if sum(segment.nbytes for segment in stored.segments) > min(free_memory() / 4, _MOST_IN_MEMORY):
+        return TableFiles(stored)
+    store = Store(spec)
+    store.load(TableFiles(stored).blocks())
+    return store
+
+
 def _thawed(model: keras.Model, found: Checkpoint) -> list[keras.Variable]:
     """The weights of frozen layers that the run's step wrote. They are stored with those that are trained."""
     if "frozen weights" not in found.details:
@@ -95,7 +124,7 @@ def _thawed(model: keras.Model, found: Checkpoint) -> list[keras.Variable]:
 def _optimizers(model: keras.Model, found: Checkpoint) -> list[tuple[keras.Optimizer, list[keras.Variable]]]:
     """The optimizers that the run applied, each with its weights. The keys of their state tell which those are."""
     places: dict[str, set[int]] = defaultdict(set)
-    for key in found.model.optimizer:
+    for key in (*found.model.optimizer, *_keys_of_tables(model, found)):
         number, _, name = key.rpartition(":")
         places[number] |= {int(name.rpartition("/")[2])} if "/" in name else set()
     held, weights = optimizers_in(model), model.trainable_weights
@@ -109,3 +138,14 @@ def _optimizers(model: keras.Model, found: Checkpoint) -> list[tuple[keras.Optim
     own = [[weights[place] for place in sorted(places[key])] for key in keys]
     is_plain = not overrides(model, "train_step")
     return [(each, weights if is_plain or not known else known) for each, known in zip(applied, own, strict=True)]
+
+
+def _keys_of_tables(model: keras.Model, found: Checkpoint) -> list[str]:
+    """The keys that the state in the checkpoint's tables would have in `ModelState.optimizer`."""
+    layers, places = identity.named_layers(model), {id(each): at for at, each in enumerate(model.trainable_weights)}
+    return [
+        f"{name}/{places[id(layers[layer].embeddings)]}"
+        for layer, stored in zip(found.table_layers, found.model.tables, strict=True)
+        for name in stored.format.state
+        if id(layers[layer].embeddings) in places
+    ]
