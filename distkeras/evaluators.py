@@ -107,7 +107,7 @@ class ModelEvaluator(Scorer):
             sample = projection.Projection(rows)
             built = build(signature, given, {_TABLE: sample}, ["test_step"], skip_invalid=skip)
             sent, matched = send(built.copy.model, built.layout.parts), built.match
-            broadcast = BroadcastModels.of(cluster, [sent])
+            broadcast = BroadcastModels.of(cluster, [sent], (built.copy.model, matched.binding))
             task = evaluate.Evaluation(broadcast, dumps(matched.binding), matched.readers[_TABLE], int(self.batch_size))
             try:
                 with batches_for(rows.sparkSession, sample.row_bytes):

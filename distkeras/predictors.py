@@ -114,6 +114,7 @@ class ModelPredictor(Scorer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the predictor to one local file. A failure leaves what was at `path` as it was."""
         from distkeras.inference.local.round_trip import check_same_outputs
+        from distkeras.inference.tables import without_state
         from distkeras.saving import predictor
 
         with _lock, _keras_settings(self._settings):
@@ -121,7 +122,8 @@ class ModelPredictor(Scorer):
             options = {each.name: getattr(self, each.name) for each in fields(ModelPredictor) if each.init}
             members = members_of(options.pop("keras_model"))
             options |= {"schema": self._used_schema(), "is_list": members[0] is not self.keras_model}
-            predictor.write(path, members, options, _current_settings(), check_same_outputs)
+            with without_state(members):
+                predictor.write(path, members, options, _current_settings(), check_same_outputs)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -57,9 +57,9 @@ def predict(dataframe: DataFrame, models: Sequence[Any], request: Request, seed:
     check_free(columns.values(), dataframe.columns)
 
     dtypes = {column: (outputs or {}).get(name, "float32") for name, column in columns.items()}
-    broadcast = BroadcastModels.of(cluster, [send(uncompiled_view(model)) for model in models])
-    pickled = dumps(replace(request, signature=replace(signature, model=None)))
-    task = Prediction(broadcast, pickled, request.layer, dtypes, seed)
+    views, request = list(map(uncompiled_view, models)), replace(request, signature=replace(signature, model=None))
+    broadcast = BroadcastModels.of(cluster, list(map(send, views)), (views, request))
+    task = Prediction(broadcast, dumps(request), request.layer, dtypes, seed)
     fields = (f"output{index}: {spark_type(dtype)}" for index, dtype in enumerate(dtypes.values()))
     scores = cluster.map_rows(F.struct(*inputs), task, f"struct<{', '.join(fields)}>")
     return _with_fields(dataframe, scores, list(dtypes))
@@ -124,13 +124,14 @@ def _missing(dataframe: DataFrame, name: str) -> DataError:
 def _on_first_rows(signature: Signature, layer: str | None, inputs: DataFrame) -> dict[str, Any] | None:
     """Try a copy of the model on two rows, which takes a job. Returns its outputs, if that works."""
     from distkeras.backends.common.predict import named_outputs
+    from distkeras.model.inputs.codes import trying
     from distkeras.model.inputs.matching import match
     from distkeras.model.inputs.nesting import as_tensors
     from distkeras.model.internals import uncompiled_view
     from distkeras.replication.clone import copy_of
 
     # The tasks skip bad rows, or say what is wrong with them or with the model.
-    with reporting_fatal_errors(), suppress(Exception):
+    with reporting_fatal_errors(), trying(), suppress(Exception):
         if not inputs.isStreaming:
             copy = copy_of(uncompiled_view(signature.model), {}).model
             matched = match(signature, copy, {"input": FirstRows(inputs)}, skip_invalid=True)

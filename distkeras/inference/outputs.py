@@ -130,6 +130,7 @@ def _traced(model: Any, inputs: Any, layer: str | None) -> dict[str, Any] | None
     """The types that a model declares are not always those that it gives."""
     from distkeras.backends.common.predict import named_outputs
     from distkeras.model import internals
+    from distkeras.model.inputs.codes import trying
 
     names: Collection[str] = ()
 
@@ -138,7 +139,7 @@ def _traced(model: Any, inputs: Any, layer: str | None) -> dict[str, Any] | None
         names = outputs = named_outputs(backends.load().engine, model, data, layer)
         return list(outputs.values())
 
-    with suppress(Exception):  # the user's code need not be traceable
+    with trying(), suppress(Exception):  # the user's code need not be traceable
         if inputs is not None:
             tensors = internals.symbolic_prediction(step, inputs)
             return dict(zip(names, tensors, strict=True))

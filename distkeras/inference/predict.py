@@ -137,7 +137,9 @@ class Networks:
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Inside, the first model may be called, and is left as it was. So are the generators."""
-        with self.drawing_from(0), backends.load().engine.forgetting(self.models[0].weights):
+        from distkeras.model.inputs.codes import trying
+
+        with trying(), self.drawing_from(0), backends.load().engine.forgetting(self.models[0].weights):
             yield
 
 

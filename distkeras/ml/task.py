@@ -91,6 +91,7 @@ def _outputs_for_made_up_rows(model: Any) -> list[np.ndarray] | None:
     """What `predict_step` gives, without changing the model. None if the model refuses such rows, or says nothing."""
     import keras
 
+    from distkeras.model.inputs.codes import trying
     from distkeras.model.internals import built_shapes, input_structure
     from distkeras.model.variables import as_array
 
@@ -100,7 +101,7 @@ def _outputs_for_made_up_rows(model: Any) -> list[np.ndarray] | None:
         values = random.uniform(0, 2, (SAMPLE_ROWS, *(_OPEN_LENGTH if n is None else n for n in shape)))  # ids 0 and 1
         return keras.ops.convert_to_tensor(values.astype("U4" if dtype == "string" else dtype), dtype)
 
-    with suppress(Exception):  # the user's code may raise anything
+    with trying(), suppress(Exception):  # the user's code may raise anything
         if (declared := input_structure(model)) is not None:
             x = keras.tree.map_structure(lambda each: rows(each.shape[1:], each.dtype), declared)
         elif model.built and (shapes := built_shapes(model)):

@@ -16,6 +16,7 @@ from distkeras import checks
 from distkeras.errors import DataError
 from distkeras.inference.local.arrow import spark_name
 from distkeras.inference.options import members_of
+from distkeras.inference.tables import share_folders
 from distkeras.predictors import ModelPredictor
 from distkeras.serving import example, pyfunc
 from distkeras.serving.keras_flavor import add_keras_flavor
@@ -75,6 +76,7 @@ def write_pyfunc(
         data = Path(scratch, "predictor")
         typed.save(data / pyfunc.PREDICTOR)
         loaded = example.lenient(ModelPredictor.load(data / pyfunc.PREDICTOR))
+        share_folders(members_of(predictor.keras_model), members_of(loaded.keras_model))
         outputs = example.outputs_on(loaded, columns)
         example.check_same(example.lenient(typed), columns, outputs)
         if not all(outputs.values()):

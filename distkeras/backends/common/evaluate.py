@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from distkeras.backends.common.engine import Engine
+from distkeras.backends.common.look_ups.on_demand import OnDemand
 from distkeras.backends.common.replica import BaseReplica, FlatWeights
 from distkeras.data.binding import Binding
 from distkeras.data.loading.dataset import Chunk
@@ -20,11 +22,15 @@ class EvaluatingReplica(BaseReplica):
 
     def __init__(self, engine: Engine, model: Any, parts: StepParts, binding: Binding) -> None:
         super().__init__(engine, model, parts, binding)
-        self._weights = FlatWeights(engine)
+        self._weights, self._tables = FlatWeights(engine), OnDemand(engine, model, binding)
 
     def metrics_of(self, chunks: Iterable[Chunk]) -> np.ndarray:
         """The state of the metrics on these rows."""
-        return self.tally.merged([state for chunk in chunks for state in self._evaluated([], chunk, ())])
+        states: list[np.ndarray] = []
+        for chunk in chunks:
+            with self._tables.answering(chunk.arrays) as arrays, self._tables.patched():
+                states += self._evaluated([], replace(chunk, arrays=arrays), ())
+        return self.tally.merged(states)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from distkeras.backends.common.engine import Engine, Touched, batch_specs
+from distkeras.backends.common.look_ups.on_demand import OnDemand
 from distkeras.backends.protocols import Outputs
 from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
@@ -34,25 +35,34 @@ class Forward:
         self._names: list[str] = []
         touched = Touched(seeds, [each for model in models for each in model.variables if not is_seed(each)])
 
-        def forward(*batch: Any) -> list[Any]:
+        self._tables = [OnDemand(engine, model, binding) for model in models]
+        self._batches = len(models) if any(each.layers for each in self._tables) else 1  # each may have its own codes
+        specs = batch_specs(binding)
+
+        def forward(*tensors: Any) -> list[Any]:
+            results = []
             with engine.forgetting(touched.others):
-                results = [named_outputs(engine, model, engine.nested(binding, batch), layer) for model in models]
+                for member, (model, tables) in enumerate(zip(models, self._tables, strict=True)):
+                    batch = tensors[member % self._batches * len(specs) :][: len(specs)]
+                    with tables.patched():
+                        results.append(named_outputs(engine, model, engine.nested(binding, batch), layer))
             self._names = list(results[0])
             return [keras.ops.convert_to_tensor(each) for members in _by_output(results) for each in members]
 
         written: dict[int, keras.Variable] = {}
         with internals.noticing_assignments(touched.others, lambda weight: written.setdefault(id(weight), weight)):
             eager = engine.is_eager(models[0])
-            self._compiled = engine.compiled(forward, batch_specs(binding), touched, xla=False, eager=eager)
+            self._compiled = engine.compiled(forward, specs * self._batches, touched, xla=False, eager=eager)
         self._written = list(written.values())  # a graph puts back the values that they had when it was traced
 
     def __call__(self, batch: Batch) -> Outputs:
         padded, count, before = self._engine.padded(batch), self._members, list(map(as_array, self._written))
-        found = [
-            each[: len(batch[0])] if each.shape[:1] == padded[0].shape[:1] else each for each in self._compiled(*padded)
-        ]
-        for weight, value in zip(self._written, before, strict=True):
-            weight.assign(value)
+        with ExitStack() as stack:
+            batches = [stack.enter_context(tables.answering(padded)) for tables in self._tables[: self._batches]]
+            found = self._compiled(*(array for each in batches for array in each))
+            for weight, value in zip(self._written, before, strict=True):
+                weight.assign(value)
+        found = [each[: len(batch[0])] if each.shape[:1] == padded[0].shape[:1] else each for each in found]
         return {name: _of_ensemble(found[i * count : (i + 1) * count]) for i, name in enumerate(self._names)}
 
 

@@ -31,8 +31,9 @@ _KEY = [("hash", "<u8"), ("count", "<i8"), ("row", "<i8")]  # the row is -1 for 
 _KEYS = {False: np.dtype([*_KEY, ("id", "<i8")]), True: np.dtype([*_KEY, ("start", "<i8"), ("length", "<i8")])}
 _IDS_AT_ONCE = 2**12
 _REMEDY = (
-    "A table's files must stay as they were written, in a place that the driver and every executor can read. "
-    "Credentials in a URI are not saved with a model: give them through the environment."
+    "A table's files must stay as they were written, in a place that the driver and every executor can read. If its "
+    "folder has moved, give the new place to the layer's `set_table`. Credentials in a URI are not saved with a model: "
+    "give them through the environment."
 )
 
 
