@@ -53,7 +53,7 @@ OF_OTHERS = {
     "pyspark.cloudpickle:Pickler": "_dynamic_function_reduce",
     "pyspark.ml.param:Params": "_dummy _resetUid _set _setDefault",
     "redis:SSLConnection": "_wrap_socket_with_ssl",
-    "redis.connection": "DefaultParser Encoder PythonRespSerializer",
+    "redis.connection": "DefaultParser",
     "redis.connection:DefaultParser": "EXCEPTION_CLASSES",
 }
 # Ours, those of Python's named tuples, and those that the code does without where a release lacks them.

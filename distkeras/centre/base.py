@@ -43,6 +43,15 @@ class Standing(NamedTuple):
     revision: int  # of this worker's schedule; see `Centre.revise`
 
 
+class RowsRead(NamedTuple):
+    """What a shard of rows had at one moment. The arrays may be read-only."""
+
+    stored: Stored
+    rows: Sequence[Rows]  # for each table
+    versions: Sequence[np.ndarray] = ()  # this and `mark` let Redis tell later which of the rows are still the same
+    mark: bytes = b""
+
+
 class Centre(ABC):
     """Shards that change one atomic commit at a time, and a clock for each running worker.
 
@@ -80,12 +89,15 @@ class Centre(ABC):
         """
 
     @abstractmethod
-    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
-        """Read a shard of rows, and what it has for those ids at that moment. The arrays may be read-only."""
+    def read_rows(self, index: int, ids: Ids) -> RowsRead:
+        """Read a shard of rows, and what it has for those ids at that moment."""
 
     @abstractmethod
-    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
-        """Like `commit`, for those ids of a shard of rows."""
+    def commit_rows(self, index: int, window: Window, read: RowsRead, change: RowChange[T]) -> T | None:
+        """Like `commit`, for the ids that were `read`. `change` is given them as they are now.
+
+        For each table it returns all those ids, or none.
+        """
 
     @abstractmethod
     def load_rows(self, index: int, table: int, rows: Rows) -> None:

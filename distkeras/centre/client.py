@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
-from distkeras.centre.base import Centre, Ids, NotFinite, Window, checked_update, read_only
+from distkeras.centre.base import Centre, Ids, NotFinite, RowsRead, Window, checked_update, read_only
 from distkeras.centre.rows import Merged, RowMerger
 from distkeras.embeddings.ids import hashed, parts_of
 from distkeras.embeddings.rows import Rows
@@ -38,6 +38,7 @@ class View:
     state: Mapping[str, np.ndarray]  # the rule's, at this worker
     own_starts: frozenset[int] = frozenset()  # the shards at which the rule, and not a pull, gives `start`
     rows: ShardRows = field(default_factory=dict)  # where a window begins in the tables; see `Committer.fetch`
+    read: Mapping[int, RowsRead] = field(default_factory=dict)  # what the centre had for those ids
 
     def start_at(self, shard: Shard) -> np.ndarray:
         return _stretch(self.start, shard)
@@ -128,17 +129,17 @@ class Committer:
 
     def fetch(self, view: View, ids: Ids, outgoing: Trained | None = None) -> View:
         """Add the rows that the next window looks up. They get the work of an `outgoing` one in advance."""
-        stored, rows = list(view.stored), {}
-        for index, (now, found) in self._read_rows(ids).items():
+        read, stored, rows = self._read_rows(ids), list(view.stored), {}
+        for index, (now, found, *_) in read.items():
             stored[index] = now
             if outgoing and now.windows.get(self._rank, 0) < outgoing.window.number:
                 found = self._foreseen_rows(index, outgoing, now, found)
             rows[index] = list(map(RowMerger.pulled, self._mergers, found))
-        return dataclasses.replace(view, stored=stored, rows=rows)
+        return dataclasses.replace(view, stored=stored, rows=rows, read=read)
 
     def vectors(self, ids: Ids) -> list[Rows]:
         """The centre's rows for those ids, which must be ascending, without their state."""
-        tables = map(Rows.end_to_end, zip(*(found for _, found in self._read_rows(ids).values()), strict=True))
+        tables = map(Rows.end_to_end, zip(*(read.rows for read in self._read_rows(ids).values()), strict=True))
         return [dataclasses.replace(rows, values=rows.values[:, :1])[np.argsort(rows.ids)] for rows in tables]
 
     def commit(self, view: View, trained: Trained) -> tuple[View, Receipt | None]:
@@ -149,9 +150,8 @@ class Committer:
 
         def commit(index: int) -> _Outcome:
             if index in trained.rows:
-                pairs = zip(self._mergers, trained.rows[index], strict=True)
-                ids = [rows.ids if merger.spec.trains else rows.ids[:0] for merger, rows in pairs]
-                done = self._centre.commit_rows(index, trained.window, ids, partial(self._change_rows, index, trained))
+                change = partial(self._change_rows, index, trained)
+                done = self._centre.commit_rows(index, trained.window, trained.began.read[index], change)
             else:
                 done = self._centre.commit(index, trained.window, partial(self._change, index, view, trained))
             return done or _Outcome(self._centre.read(index))
@@ -170,7 +170,7 @@ class Committer:
             rule, commit = self._rule_and_commit(index, view, trained, stored)
             with np.errstate(all="ignore"):  # the commit itself is checked
                 ahead.start_at(shard)[:] = rule.foresee(commit)
-        return View(shards, ahead.start, view.state, rows=view.rows)
+        return View(shards, ahead.start, view.state, rows=view.rows, read=view.read)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
         """The centre of `view`, with the rule's state if `whole`."""
@@ -184,7 +184,7 @@ class Committer:
         results = dict(pair for pairs in self._together(calls) for pair in pairs)
         return {index: results[index] for index in sorted(results)}
 
-    def _read_rows(self, ids: Ids) -> dict[int, tuple[Stored, list[Rows]]]:
+    def _read_rows(self, ids: Ids) -> dict[int, RowsRead]:
         parts = [parts_of(hashed(each), len(self._row_shards)) for each in ids]
         wanted = {
             index: [each[own == part] for each, own in zip(ids, parts, strict=True)]
@@ -214,8 +214,8 @@ class Committer:
         self, index: int, trained: Trained, stored: Stored, found: Sequence[Rows]
     ) -> tuple[list[Rows], _Outcome]:
         merged = [
-            self._merged(index, table, trained, stored, rows, slice(None)) if len(rows) else Merged(rows)
-            for table, rows in enumerate(found)
+            self._merged(index, table, trained, stored, rows, slice(None)) if merger.spec.trains else Merged(rows[:0])
+            for table, (merger, rows) in enumerate(zip(self._mergers, found, strict=True))
         ]
         after = self._after(stored, trained.window, stored.values)
         return [each.rows for each in merged], _Outcome(after, stored, merged=merged)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
+from distkeras.centre.base import Centre, Change, Ids, RowChange, RowsRead, Standing, Window
 from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.store import Store
 from distkeras.errors import LostError
@@ -85,12 +85,12 @@ class MemoryCentre(Centre):
             self.standing = None if window.clock is None else self.tick(window.worker, window.clock)
         return result
 
-    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
-        return self.read(index), list(map(Store.find, self._contents().tables[index], ids))
+    def read_rows(self, index: int, ids: Ids) -> RowsRead:
+        return RowsRead(self.read(index), list(map(Store.find, self._contents().tables[index], ids)))
 
-    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
+    def commit_rows(self, index: int, window: Window, read: RowsRead, change: RowChange[T]) -> T | None:
         def changed(stored: Stored) -> tuple[np.ndarray, tuple[Sequence[Rows], T]]:
-            return stored.values, change(*self.read_rows(index, ids))
+            return stored.values, change(stored, self.read_rows(index, [rows.ids for rows in read.rows]).rows)
 
         if (done := self.commit(index, window, changed)) is None:
             return None

@@ -1,7 +1,9 @@
-"""How a window's work on the rows of a table is merged into the centre's rows."""
+"""A window's work on the rows of a table, and how it is merged into the centre's rows."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import all_finite
 from distkeras.centre.base import NotFinite, checked_update, read_only
+from distkeras.embeddings.ids import LookUp
 from distkeras.embeddings.rows import Rows, first_values
 from distkeras.protocol.tables import TableSpec
 from distkeras.staleness import Commit, Rule, measures
@@ -22,6 +25,36 @@ def at_centre(spec: TableSpec, rule: Rule) -> TableSpec:
     names = [*(f"rule:{name}" for name in rule.centre_state), *(f"rule:own:{name}" for name in rule.worker_state)]
     form = replace(spec.format, state=(*spec.format.state, *names))
     return replace(spec, format=form, first_state=(*spec.first_state, *[0.0] * len(names)))
+
+
+class WindowRows:
+    """A worker's copy of the rows that a window looks up. Unlike a `Store`, it needs no index, as no other id comes."""
+
+    def __init__(self, spec: TableSpec, parts: Sequence[Rows]) -> None:
+        self._spec, self._rows = spec, Rows.end_to_end(parts)
+        self._ends = list(accumulate(map(len, parts), initial=0))
+        self._order = np.argsort(self._rows.ids, kind="stable")
+        self._ascending = self._rows.ids[self._order]
+
+    def parts(self) -> list[Rows]:
+        """The rows as they are now, in the parts in which they came."""
+        return [self._rows[start:stop] for start, stop in pairwise(self._ends)]
+
+    def see(self, look_up: LookUp) -> np.ndarray:
+        places, rows = self._order[self._ascending.searchsorted(look_up.ids)], self._rows
+        if self._spec.trains:
+            rows.counts[places] += look_up.counts
+            if len(due := places[~rows.made[places] & (rows.counts[places] >= self._spec.min_count)]):
+                rows.made[due], rows.values[due] = True, first_values(self._spec, rows.ids[due])
+        return places
+
+    def read(self, ids: np.ndarray, places: np.ndarray) -> Rows:
+        return Rows(ids, self._rows.counts[places], self._rows.made[places], self._rows.values.take(places, 0))
+
+    def write(self, places: np.ndarray, values: np.ndarray) -> None:
+        if self._spec.trains:
+            self._rows.values[places] = values
+            self._rows.values[places[~self._rows.made[places]]] = 0
 
 
 class Merged(NamedTuple):

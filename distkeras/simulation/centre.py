@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
+from distkeras.centre.base import Centre, Change, Ids, RowChange, RowsRead, Standing, Window
 from distkeras.embeddings.rows import Rows
 from distkeras.protocol.centre import Stored
 from distkeras.simulation.state import Fabric, Moment, Passing
@@ -30,13 +30,13 @@ class SimulatedCentre(Centre):
         commit = partial(self._inner.commit, index, window)
         return self._commit(index, window, self.shards[index].nbytes, commit, change)
 
-    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
+    def read_rows(self, index: int, ids: Ids) -> RowsRead:
         self._pull(index, self._bytes_of(index, ids))
         return self._reached().read_rows(index, ids)
 
-    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
-        commit = partial(self._inner.commit_rows, index, window, ids)
-        return self._commit(index, window, self._bytes_of(index, ids), commit, change)
+    def commit_rows(self, index: int, window: Window, read: RowsRead, change: RowChange[T]) -> T | None:
+        commit = partial(self._inner.commit_rows, index, window, read)
+        return self._commit(index, window, self._bytes_of(index, [rows.ids for rows in read.rows]), commit, change)
 
     def load_rows(self, index: int, table: int, rows: Rows) -> None:
         self._reached().load_rows(index, table, rows)

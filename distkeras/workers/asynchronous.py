@@ -14,11 +14,10 @@ from msgspec.structs import replace
 
 from distkeras.backends.protocols import LocalReplica
 from distkeras.centre.base import Centre, Ids, NotFinite, Window
-from distkeras.centre.client import Committer, Receipt, ShardRows, Trained, View, Weights
-from distkeras.centre.rows import RowMerger
+from distkeras.centre.client import Committer, Receipt, Trained, View, Weights
+from distkeras.centre.rows import RowMerger, WindowRows
 from distkeras.embeddings.ids import counted
 from distkeras.embeddings.rows import Rows
-from distkeras.embeddings.store import Store
 from distkeras.protocol.centre import CommitRecord, Shard, summary
 from distkeras.protocol.commands import (
     Allow,
@@ -255,12 +254,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
         pulls = pulls or cursor.position in self._orders.pulls
         view = self._pull(ids) if pulls else self._go_on(ids)
         weights, rounding = self._load_state(view)
-        stores = self._working_stores(view.rows)
+        stores = list(map(WindowRows, self.replica.tables, zip(*view.rows.values(), strict=True)))
         weights, metrics, loss = self._steps(task, weights, planned, stores)
-        rows = {
-            index: [store.find(old.ids) for store, old in zip(stores, each, strict=True)]
-            for index, each in view.rows.items()
-        }
+        rows = dict(zip(view.rows, zip(*(store.parts() for store in stores), strict=True), strict=True))
         end = self._end_of_window(view, weights, rounding)
         self._settle()
         cursor.advance()
@@ -293,12 +289,6 @@ class AsynchronousWorker(Worker[LocalReplica]):
         tables = zip(*(step.look_ups for step in planned), strict=True)
         return planned, [counted(np.concatenate([each.ids for each in look_ups])).ids for look_ups in tables]
 
-    def _working_stores(self, rows: ShardRows) -> list[Store]:
-        stores = [Store(spec) for spec in self.replica.tables]
-        for store, parts in zip(stores, zip(*rows.values(), strict=True), strict=True):
-            store.load(parts)
-        return stores
-
     def _load_state(self, view: View) -> tuple[np.ndarray, np.ndarray]:
         """Give the replica the window's first state. Returns the weights, and what the state's types round off."""
         if not (state := self._scheme.state):
@@ -320,7 +310,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
 
     def _steps(
-        self, task: Task, weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[Store]
+        self, task: Task, weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[WindowRows]
     ) -> tuple[np.ndarray, Any, float]:
         """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained

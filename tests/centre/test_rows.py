@@ -1,6 +1,7 @@
 """The rows of tables in the centre, in memory and in Redis."""
 
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -62,6 +63,10 @@ def counting(stored, found):
     return changed, True
 
 
+def commit(centre, window, ids, change):
+    return centre.commit_rows(1, window, centre.read_rows(1, ids), change)
+
+
 def counts_in(runs):
     """By table and id, after checking the rows against what `counting` makes."""
     counts = {}
@@ -74,7 +79,7 @@ def counts_in(runs):
 
 
 def all_counts(centre):
-    return counts_in((table, [rows]) for table, rows in enumerate(centre.read_rows(1, KNOWN)[1]))
+    return counts_in((table, [rows]) for table, rows in enumerate(centre.read_rows(1, KNOWN).rows))
 
 
 def test_a_copy_has_the_changed_rows_of_one_moment_while_commits_go_on(centre, monkeypatch):
@@ -84,11 +89,11 @@ def test_a_copy_has_the_changed_rows_of_one_moment_while_commits_go_on(centre, m
     monkeypatch.setattr(redis_centre, "_RUN_BYTES", 300)
     random, counts, changed, windows = np.random.default_rng(0), {}, set(), 0
 
-    def commit():
+    def step():
         nonlocal windows
         ids, windows = [random.choice(each, random.integers(7), replace=False) for each in KNOWN], windows + 1
-        assert centre.commit_rows(1, Window(0, windows, 1), ids, counting)
-        assert centre.commit_rows(1, Window(0, windows, 1), ids, counting) is None
+        assert commit(centre, Window(0, windows, 1), ids, counting)
+        assert commit(centre, Window(0, windows, 1), ids, counting) is None
         for key in ((table, key) for table, each in enumerate(ids) for key in each):
             counts[key] = counts.get(key, 0) + 1
             changed.add(key)
@@ -98,28 +103,63 @@ def test_a_copy_has_the_changed_rows_of_one_moment_while_commits_go_on(centre, m
         for block in blocks:
             hashes += hashed(block.ids).tolist()
             yield block
-            commit()
+            step()
         assert hashes == sorted(hashes)
 
     for turn in range(12):
         for _ in range(turn % 4):
-            commit()
+            step()
         whole = turn % 3 == 2
         expected, before = {key: counts[key] for key in (counts if whole else changed)}, windows
         changed.clear()
         assert centre.freeze(1, whole=whole).commits == before
-        commit()
+        step()
         assert centre.freeze(1, whole=whole).commits == before, "a call that is sent again gives the same moment"
         assert counts_in((table, interrupted(blocks)) for table, blocks in centre.frozen_rows(1)) == expected
         centre.thaw(1)
     assert all_counts(centre) == counts
 
 
+@pytest.mark.parametrize("digest_bytes", [2**19, 20])
+def test_a_commit_sees_what_others_have_written_since_its_rows_were_read(centre, monkeypatch, digest_bytes):
+    monkeypatch.setattr(redis_centre, "_DIGEST_BYTES", digest_bytes)
+    random, counts, number = np.random.default_rng(0), Counter(), 0
+    for others in (0, 1, 3, 40):  # the last is more than are remembered
+        chosen = [[random.choice(each, random.integers(9), replace=False) for each in KNOWN] for _ in range(others + 1)]
+        for ids, read in [(ids, centre.read_rows(1, ids)) for ids in chosen]:
+            centre.commit_rows(1, Window(0, number := number + 1, 1), read, counting)
+            counts.update((table, key) for table, each in enumerate(ids) for key in each)
+    assert all_counts(centre) == counts
+
+
+def test_only_rows_that_others_have_written_are_read_again(address):
+    with hosted(address, STATE) as centre:
+        commit(centre, Window(0, 1, 1), KNOWN, counting)
+        read = centre.read_rows(1, KNOWN)
+        commit(centre, Window(1, 1, 1), [KNOWN[0][:1], KNOWN[1][:0]], counting)
+        before = centre.bytes_in
+        centre.commit_rows(1, Window(0, 2, 1), read, counting)
+        assert centre.bytes_in - before == 16 + FORMATS[0].row_bytes
+
+
+def test_rows_that_were_read_from_a_commit_that_is_lost_are_not_written_back(address, server):
+    with hosted(address, STATE) as centre:
+        dumped = {key: server.dump(key) for key in server.scan_iter()}
+        commit(centre, Window(1, 1, 1), KNOWN, counting)
+        read = centre.read_rows(1, KNOWN)
+        server.flushall()
+        for key, value in dumped.items():
+            server.restore(key, 0, value)
+        commit(centre, Window(2, 1, 1), [each[:0] for each in KNOWN], counting)  # so the number of commits is the same
+        centre.commit_rows(1, Window(0, 1, 1), read, counting)
+        assert set(all_counts(centre).values()) == {1}
+
+
 def test_loaded_rows_are_no_changes(centre):
     loaded, _ = counting(None, counting(None, list(map(Rows.unknown, KNOWN, FORMATS)))[0])
     for table, rows in enumerate(loaded):
         centre.load_rows(1, table, rows)
-    centre.commit_rows(1, Window(0, 1, 1), [each[:1] for each in KNOWN], counting)
+    commit(centre, Window(0, 1, 1), [each[:1] for each in KNOWN], counting)
     centre.freeze(1)
     assert counts_in(centre.frozen_rows(1)) == {(0, 0): 3, (1, b""): 3}
     assert sum(all_counts(centre).values()) == 2 * 72 + 2
@@ -130,8 +170,8 @@ def test_a_freeze_under_a_lease_has_the_commit_made_again(centre):
         centre.freeze(1)
         return counting(stored, found)
 
-    centre.commit_rows(1, Window(0, 1, 1), KNOWN, counting)
-    centre.commit_rows(1, Window(0, 2, 1), KNOWN, freezing)
+    commit(centre, Window(0, 1, 1), KNOWN, counting)
+    commit(centre, Window(0, 2, 1), KNOWN, freezing)
     assert set(counts_in(centre.frozen_rows(1)).values()) == {1}
     centre.thaw(1)
     centre.freeze(1)
@@ -143,9 +183,9 @@ def test_a_worker_that_is_fenced_off_under_its_lease_writes_no_row(centre):
         centre.fence(0, 7)
         return counting(stored, found)
 
-    centre.commit_rows(1, Window(0, 1, 1), KNOWN, counting)
+    commit(centre, Window(0, 1, 1), KNOWN, counting)
     with pytest.raises(LostError, match="replaced"):
-        centre.commit_rows(1, Window(0, 2, 1), KNOWN, fenced)
+        commit(centre, Window(0, 2, 1), KNOWN, fenced)
     assert list(all_counts(centre).values()) == [1] * 72
 
 
@@ -156,7 +196,7 @@ def test_workers_that_commit_at_once_lose_no_count_and_copies_agree_with_their_w
     def work(rank):
         with closing(RedisCentre(reached, STATE.shards, "A worker")) as own:
             for number in range(1, windows + 1):
-                own.commit_rows(1, Window(rank, number, 1), [each[rank : rank + 2] for each in KNOWN], counting)
+                commit(own, Window(rank, number, 1), [each[rank : rank + 2] for each in KNOWN], counting)
 
     def check_copy(copied):
         had = centre.freeze(1).windows
@@ -184,9 +224,9 @@ def test_workers_that_commit_at_once_lose_no_count_and_copies_agree_with_their_w
 @pytest.mark.parametrize("name", ["value", "changes", "frozen_changes", "kept"])
 def test_a_key_that_is_evicted_is_a_lost_centre_and_never_a_wrong_row(address, server, name):
     with hosted(address, STATE) as centre:
-        centre.commit_rows(1, Window(0, 1, 1), KNOWN, counting)
+        commit(centre, Window(0, 1, 1), KNOWN, counting)
         centre.freeze(1)
-        centre.commit_rows(1, Window(0, 2, 1), KNOWN, counting)
+        commit(centre, Window(0, 2, 1), KNOWN, counting)
         assert all(server.ttl(key) > 0 for key in server.keys())  # noqa: SIM118
         assert server.delete(address.key(1, name))
 
@@ -207,7 +247,7 @@ def test_rows_that_are_evicted_under_a_lease_are_not_brought_back(address, serve
 
     with hosted(address, STATE) as centre:
         with pytest.raises(LostError, match="is gone"):
-            centre.commit_rows(1, Window(0, 1, 1), KNOWN, evicting)
+            commit(centre, Window(0, 1, 1), KNOWN, evicting)
         assert not server.exists(address.key(1, "value"), address.key(1, "staged"))
         with pytest.raises(LostError, match="is gone"):
             centre.read_rows(1, KNOWN)
@@ -220,12 +260,12 @@ def test_a_private_server_refuses_rows_before_its_machine_is_full(monkeypatch):
     with ExitStack() as stack:
         host = redis_host.RedisHost(stack, replace(loopback(), timeout=0.5), [], 1)
         centre, windows = host.create_centre(STATE), iter(range(1, 10_000))
-        centre.commit_rows(1, Window(0, next(windows), 1), KNOWN, counting)
+        commit(centre, Window(0, next(windows), 1), KNOWN, counting)
         free[0] = 2**29
 
         def commit_for_a_while():
             for number in windows:
-                centre.commit_rows(1, Window(0, number, 1), KNOWN, counting)
+                commit(centre, Window(0, number, 1), KNOWN, counting)
 
         with pytest.raises(RunError, match=r"The server is full.*`redis_url`.*driver's machine"):
             commit_for_a_while()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from distkeras.centre.base import Centre, Change, Ids, RowChange, Standing, Window
+from distkeras.centre.base import Centre, Change, Ids, RowChange, RowsRead, Standing, Window
 from distkeras.centre.redis import scripts
 from distkeras.centre.redis.address import RedisAddress
 from distkeras.centre.redis.connection import Call, RedisClient
@@ -30,6 +30,8 @@ _WINDOW = b"window:"
 _WAKE_SECONDS = 0.2  # a queued worker asks again this often, in case the lease has run out
 _TIDYING_SECONDS = 10.0  # for which a server that is away or not ready may keep a run from ending
 _RUN_BYTES = 2**24  # of changed ids, which the driver sorts at once
+_MARK_BYTES = 8
+_MOST_RECENT, _DIGEST_BYTES = 64, 2**19  # commits whose ids are remembered, and the most for each
 _ENTRIES_AT_ONCE = 256
 _IDS_AT_ONCE = 2**14  # that the driver reads or writes in one call, while the server does nothing else
 _stamps = count(1)  # for all centres, so that one that is made again has higher stamps than the last
@@ -76,31 +78,40 @@ class RedisCentre(Centre):
 
         return self._commit(index, window, [], writes)
 
-    def read_rows(self, index: int, ids: Ids) -> tuple[Stored, list[Rows]]:
-        stored, replies = self._read(index, self._reads(index, ids))
-        return stored, [rows for rows, _ in self._found(index, ids, replies)]
+    def read_rows(self, index: int, ids: Ids) -> RowsRead:
+        stored, fields, replies = self._read(index, self._reads(index, ids))
+        rows, versions = zip(*self._found(index, ids, replies), strict=True)
+        return RowsRead(stored, rows, versions, fields[b"mark"])
 
-    def commit_rows(self, index: int, window: Window, ids: Ids, change: RowChange[T]) -> T | None:
-        keys = [self._key(index, name) for name in ("value", "staged", "meta", "kept")]
+    def commit_rows(self, index: int, window: Window, read: RowsRead, change: RowChange[T]) -> T | None:
+        value, _, meta, kept = keys = [self._key(index, name) for name in ("value", "staged", "meta", "kept")]
+        tables = self._tables[index]
+        digests = [table.digests(rows.ids) for table, rows in zip(tables, read.rows, strict=True)]
 
         def writes(lease: _Lease) -> tuple[list[Call], T]:
-            found = self._found(index, ids, lease.replies)
-            changed, result = change(lease.stored, [rows for rows, _ in found])
+            now = self._read_again(index, read, digests, lease.replies[0])
+            changed, result = change(lease.stored, now.rows)
             version, frozen = int(lease.fields[b"version"]), int(lease.fields.get(b"frozen", 0))
-            calls: list[Call] = []
-            entries: list[bytes] = []
-            for table, (before, versions), after in zip(self._tables[index], found, changed, strict=True):
-                entries += table.entries(before.ids[versions != version])
-                calls += table.writes(keys[0], after, version)
-                if frozen:  # the tag keeps a write that comes very late from doing harm
+            calls, entries, recent = list[Call](), list[bytes](), lease.fields[b"mark"]
+            for table, before, versions, after, own in zip(
+                tables, now.rows, now.versions, changed, digests, strict=True
+            ):
+                if len(after):
+                    entries += table.entries(before.ids[versions != version])
+                    recent += own.tobytes()
+                    calls += table.writes(value, after, version)
+                    self.note_traffic(sent=table.bytes_of(after))
+                if len(after) and frozen:  # the tag keeps a write that comes very late from doing harm
                     is_wanted = versions <= frozen if int(lease.fields[b"whole"]) else versions == frozen
-                    calls += table.writes(keys[-1], before[is_wanted], frozen, _tag(frozen))
-                self.note_traffic(sent=table.bytes_of(after))
-            store = self._store_call(scripts.STORE_ROWS, index, window, lease, version, *entries)
+                    calls += table.writes(kept, before[is_wanted], frozen, _tag(frozen))
+            remembered = recent if len(recent) <= _DIGEST_BYTES else b"", min(4 * self._address.workers, _MOST_RECENT)
+            more = version, secrets.token_bytes(_MARK_BYTES), *remembered, *entries
+            store = self._store_call(scripts.STORE_ROWS, index, window, lease, *more)
             undo = ["EVAL", scripts.UNDO, len(keys), *keys, self._address.lifetime]
             return [["EVAL", scripts.HIDE, len(keys), *keys], store, *calls, undo], result
 
-        return self._commit(index, window, self._reads(index, ids), writes)
+        since = ["EVAL", scripts.SINCE, 2, meta, self._key(index, "recent"), read.mark]
+        return self._commit(index, window, [since], writes)
 
     def load_rows(self, index: int, table: int, rows: Rows) -> None:
         value, fields = self._key(index, "value"), self._tables[index][table]
@@ -159,7 +170,7 @@ class RedisCentre(Centre):
         fields: list[Any] = [word for worker, last in stored.windows.items() for word in (f"window:{worker}", last)]
         self._stamps[index] = stamp = next(_stamps)
         if shard.tables:
-            fields += ["version", stamp, "entries", 0]
+            fields += ["version", stamp, "entries", 0, "mark", secrets.token_bytes(_MARK_BYTES)]
         calls = _transaction(
             ["UNLINK", *self._keys[index]],
             ["HSET", value, "", ""] if shard.tables else ["SET", value, shard.encoded(stored.values)],
@@ -194,14 +205,14 @@ class RedisCentre(Centre):
         for client in self._clients:
             client.doubt_primary()
 
-    def _read(self, index: int, reads: Sequence[Call]) -> tuple[Stored, list[Any]]:
-        """The shard, and the replies to `reads` at the same moment."""
+    def _read(self, index: int, reads: Sequence[Call]) -> tuple[Stored, Fields, list[Any]]:
+        """The shard, its fields, and the replies to `reads` at the same moment."""
         calls = _transaction(self._value_call(index), ["HGETALL", self._key(index, "meta")], *reads)
         value, words, *replies = self._client(index).run(*calls)[-1]
         stored = self._stored(index, value, fields := _paired(words))
         if int(fields[b"stamp"]) < self._stamps[index]:
             raise self._lost(index, "has lost commits")
-        return stored, replies
+        return stored, fields, replies
 
     def _commit(
         self, index: int, window: Window, reads: Sequence[Call], writes: Callable[[_Lease], tuple[list[Call], T]]
@@ -267,6 +278,25 @@ class RedisCentre(Centre):
         pairs = zip(self._tables[index], ids, strict=True)
         return [call for table, each in pairs for call in table.reads(self._key(index, "value"), each)]
 
+    def _read_again(
+        self, index: int, read: RowsRead, digests: Sequence[np.ndarray], since: list[bytes] | None
+    ) -> RowsRead:
+        """Bring rows up to date, under the lease. `since` has the entries of `recent` that are newer, if it has all."""
+        if since is None:
+            stale = [np.arange(len(rows)) for rows in read.rows]
+        else:
+            written = np.sort(np.frombuffer(b"".join(entry[_MARK_BYTES:] for entry in since), "<u4"))
+            stale = [np.flatnonzero(written.searchsorted(own) < written.searchsorted(own, "right")) for own in digests]
+        ids = [rows.ids[places] for rows, places in zip(read.rows, stale, strict=True)]
+        if not (calls := self._reads(index, ids)):
+            return read
+        found = self._found(index, ids, self._client(index).ask(*calls))
+        now = read._replace(rows=list(map(_copy_of, read.rows)), versions=list(map(np.array, read.versions)))
+        for rows, versions, places, (newer, their_versions) in zip(now.rows, now.versions, stale, found, strict=True):
+            rows.counts[places], rows.made[places], rows.values[places] = newer.arrays[1:]
+            versions[places] = their_versions
+        return now
+
     def _found(self, index: int, ids: Ids, replies: Sequence[Any]) -> list[tuple[Rows, np.ndarray]]:
         """Each table's rows and their versions, from the replies to `_reads`."""
         rest = iter(replies)
@@ -294,7 +324,7 @@ class RedisCentre(Centre):
         """The names of all rows' fields, in pieces. Some may come twice. A cursor holds only on its own server."""
         cursor, node = b"0", self._client(index).server
         while True:
-            cursor, words = self._read(index, [["HSCAN", self._key(index, "value"), cursor, "COUNT", 1024]])[1][0]
+            cursor, words = self._read(index, [["HSCAN", self._key(index, "value"), cursor, "COUNT", 1024]])[2][0]
             if self._client(index).server != node:
                 raise self._lost(index, "has moved")
             yield words[::2]
@@ -312,7 +342,7 @@ class RedisCentre(Centre):
         length = min(max(BLOCK_BYTES // self.shards[index].tables[table].row_bytes, 1), _IDS_AT_ONCE)
         for first in range(0, len(ids), length):
             rows, versions = read("value", ids[first : first + length])
-            rows = Rows(*map(np.array, rows.arrays))
+            rows = _copy_of(rows)
             if len(newer := np.flatnonzero(versions > frozen if is_whole else versions != frozen)):
                 kept, versions = read("kept", rows.ids[newer], _tag(frozen))
                 if np.any(versions != frozen):
@@ -386,6 +416,10 @@ def _in_runs(pieces: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
             yield run
             run, size = [], 0
     yield run
+
+
+def _copy_of(rows: Rows) -> Rows:
+    return Rows(*map(np.array, rows.arrays))
 
 
 def _paired(words: Sequence[bytes]) -> Fields:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -27,6 +26,7 @@ Call = Sequence[Any]  # a command's words: text, numbers, bytes, or views of byt
 _CONNECT_SECONDS = 5.0
 _SENTINEL_SECONDS = 1.0  # between questions to the Sentinels. A primary that they have replaced may still take writes
 _READ_BYTES = 2**20  # at a time; with redis-py's default, a large commit takes a tenth longer
+_LONG_WORD = 2**13  # bytes
 _NO_PRIMARY = "Name a primary in `redis_url`. If a fail-over takes longer, raise `ClusterOptions(timeout=...)`."
 _BUSY = "If that is to be expected, raise `ClusterOptions(timeout=...)`."
 _REMEDIES = {  # for refusals that a well-run server gives for a while, in case they last
@@ -52,13 +52,9 @@ _CERTIFICATE_REMEDY = (
 class Packed(NamedTuple):
     """A call whose last `length` words are in the protocol's form already."""
 
-    first: Sequence[str]
+    first: Call
     length: int
-    rest: Sequence[bytes | memoryview]
-
-    def pieces(self) -> list[bytes | memoryview]:
-        words = (b"$%d\r\n%b\r\n" % (len(word), word) for word in map(str.encode, self.first))
-        return [b"*%d\r\n%b" % (len(self.first) + self.length, b"".join(words)), *self.rest]
+    rest: bytes | memoryview
 
 
 def address_of(url: str) -> str:
@@ -118,7 +114,7 @@ class RedisClient:
             connection = self._connections[self.server] = self._connect()
         replies = []
         try:
-            connection.send_packed_command(_packed(connection, calls), check_health=False)
+            connection.send_packed_command(_packed(calls), check_health=False)
             for _ in calls:
                 try:
                     replies.append(connection.read_response())
@@ -211,7 +207,7 @@ class RedisClient:
         options = self._options | dict(zip(("host", "port"), self.server or (), strict=False)) | given
         make = self._dial(options)
         options |= {"socket_timeout": self._timeout / 2, "socket_read_size": _READ_BYTES}
-        return make(**options, command_packer=internals.packer())
+        return make(**options)
 
     def _dial(self, options: dict[str, Any]) -> Callable[..., Any]:
         """Try the server with a short time-out, to find a silent one quickly. Returns the way to connect to it.
@@ -299,12 +295,28 @@ class RedisClient:
         return kind(f"{self._who} {verb} Redis at {where}: {self._url.quote(cause)}. {remedy}")
 
 
-def _packed(connection: Any, calls: Sequence[Call]) -> list[bytes | memoryview]:
+def _packed(calls: Sequence[Call]) -> list[bytes | memoryview]:
+    """The calls in Redis's protocol. redis-py's packers would copy each shard, or take several times as long."""
     pieces: list[bytes | memoryview] = []
-    for is_packed, group in groupby(calls, lambda call: isinstance(call, Packed)):
-        some: list[Any] = list(group)
-        pieces += [piece for call in some for piece in call.pieces()] if is_packed else connection.pack_commands(some)
-    return pieces
+    short: list[bytes | memoryview] = []
+
+    def add(data: bytes | memoryview) -> None:
+        if len(data) < _LONG_WORD:
+            short.append(data)
+        else:
+            pieces.extend([b"".join(short), data] if short else [data])
+            short.clear()
+
+    for call in calls:
+        words, length, rest = call if isinstance(call, Packed) else (call, 0, b"")
+        short.append(b"*%d\r\n" % (len(words) + length))
+        for word in words:
+            data = word if isinstance(word, bytes | memoryview) else str(word).encode()
+            short.append(b"$%d\r\n" % len(data))
+            add(data)
+            short.append(b"\r\n")
+        add(rest)
+    return [*pieces, b"".join(short)]
 
 
 class _NotReady(RunError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import redis
-from redis.connection import DefaultParser, Encoder, PythonRespSerializer
+from redis.connection import DefaultParser
 
 _CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() if isinstance(kind, type)}
 
@@ -13,11 +13,6 @@ _CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() i
 def reply_of(error: Exception) -> str:
     """The server's own words. redis-py takes some codes out of the message, and gives each a class instead."""
     return f"{_CODES.get(type(error), '')} {error}".lstrip()
-
-
-def packer() -> Any:
-    """A `command_packer` that sends views of bytes as they are. hiredis's would copy each shard."""
-    return PythonRespSerializer(2**13, Encoder("utf-8", "strict", False).encode)
 
 
 class NamedConnection(redis.SSLConnection):

@@ -13,7 +13,7 @@ import numpy as np
 
 from distkeras.arrays import raw
 from distkeras.centre.redis.connection import Packed
-from distkeras.embeddings.ids import from_bytes, no_ids, to_bytes
+from distkeras.embeddings.ids import from_bytes, hashed, no_ids, to_bytes
 from distkeras.embeddings.rows import Rows
 from distkeras.protocol.tables import RowFormat
 
@@ -28,6 +28,7 @@ class RowFields:
 
     def __init__(self, number: int, form: RowFormat) -> None:
         self._prefix, self._form = number.to_bytes(_TABLE_BYTES, "little"), form
+        self._number = number
         self._value = np.dtype([("count", "<i8"), ("version", "<i8"), ("row", form.dtype, form.shape)])
 
     def reads(self, key: str, ids: np.ndarray, tag: bytes = b"") -> list[Packed]:
@@ -36,7 +37,7 @@ class RowFields:
         for some in _pieces(len(ids), _IDS_IN_A_COMMAND):
             names = self._names(ids[some], tag)
             words = b"".join(names) if isinstance(names, list) else raw(names)
-            calls.append(Packed(["HMGET", key], len(names), [words]))
+            calls.append(Packed(["HMGET", key], len(names), words))
         return calls
 
     def rows(self, ids: np.ndarray, replies: Iterator[list[bytes | None]]) -> tuple[Rows, np.ndarray]:
@@ -58,11 +59,15 @@ class RowFields:
         for part in [rows] if rows.made.all() else [rows[rows.made], rows[~rows.made]]:
             for some in _pieces(len(part), _IDS_IN_A_COMMAND):
                 pairs = self._pairs(part[some], version, tag)
-                calls.append(Packed(["HSET", key], 2 * len(part.ids[some]), [pairs]))
+                calls.append(Packed(["HSET", key], 2 * len(part.ids[some]), pairs))
         return calls
 
     def bytes_of(self, rows: Rows) -> int:
         return len(rows) * _HEAD_BYTES + int(np.count_nonzero(rows.made)) * self._form.row_bytes
+
+    def digests(self, ids: np.ndarray) -> np.ndarray:
+        """32 bits for each id, which other ids and other tables seldom have."""
+        return hashed(ids).astype("<u4") + np.uint32(self._number)
 
     def entries(self, ids: np.ndarray) -> list[bytes]:
         """The ids in pieces, for a shard's list of changes."""

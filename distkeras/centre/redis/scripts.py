@@ -22,6 +22,11 @@ copies out the rows that have changed, as they were at one moment, while commits
     frozen_changes  that version's list
     kept            a hash of the rows to copy that have been written again since, and of the fields as they were
 
+A worker commits to the rows that it read before its window, and reads again only those that others have written since:
+
+    mark            a field: 8 random bytes from the last commit, which tell apart even servers that have diverged
+    recent          a list with, for each of the last commits, the mark before it and then the digests of its ids
+
 A worker in the queue waits on a list of the worker before it, so that a script writes only to keys that its caller can
 name, as a cluster demands. Each worker has two such lists, for its even and its odd windows: it may be in the queue
 again before its successor has looked.
@@ -31,7 +36,7 @@ Every script does nothing if the hash is gone, so a straggler cannot bring a rem
 
 GONE, QUEUED, GRANTED, APPLIED, FENCED, REPLACED, BEHIND, AGAIN = range(8)
 # A script is given these keys, and then the caller's two lists.
-KEYS = ("meta", "queue", "value", "staged", "clocks", "summaries", "changes", "frozen_changes", "kept")
+KEYS = ("meta", "queue", "value", "staged", "clocks", "summaries", "changes", "frozen_changes", "kept", "recent")
 
 _PREAMBLE = f"""
 local {", ".join(KEYS)} = unpack(KEYS)
@@ -113,6 +118,18 @@ return ARGV[9] == '' and {{{APPLIED}}} or standing({APPLIED}, ARGV[9])
 
 STORE = f"{_HAS_LEASE}redis.call('RENAME', staged, value){_RECORD}"  # in one MULTI after the SET of the staged value
 
+# KEYS: meta and recent. ARGV: a mark. Returns the entries of the commits since, or nil if they are not all known.
+SINCE = """
+local entries = {}
+if redis.call('HGET', KEYS[1], 'mark') == ARGV[1] then return entries end
+repeat
+  local entry = redis.call('LINDEX', KEYS[2], #entries)
+  if not entry or entry == '' then return false end
+  entries[#entries + 1] = entry
+until string.sub(entry, 1, 8) == ARGV[1]
+return entries
+"""
+
 # In one MULTI: HIDE, STORE_ROWS, the HSETs of the rows, and UNDO. Unless STORE_ROWS has put the hash back in its place,
 # the HSETs go to a new one, which UNDO throws away. The keys of HIDE and UNDO are the value, staged, meta and kept.
 HIDE = """
@@ -120,14 +137,18 @@ local value, staged = unpack(KEYS)
 if redis.call('EXISTS', value) == 1 then redis.call('RENAME', value, staged) else redis.call('SET', staged, '') end
 """
 
-# More ARGV: the version, and entries for the list of changes.
+# More ARGV: the version, the new mark, the entry for `recent` and that list's length, and the entries for `changes`.
 STORE_ROWS = f"""{_HAS_LEASE}
 if field('version') ~= ARGV[10] then return {{{AGAIN}}} end
 if redis.call('TYPE', staged).ok ~= 'hash' then return {{{GONE}}} end
 redis.call('RENAME', staged, value)
-for i = 11, #ARGV do redis.call('RPUSH', changes, ARGV[i]) end
+redis.call('HSET', meta, 'mark', ARGV[11])
+redis.call('LPUSH', recent, ARGV[12])
+redis.call('LTRIM', recent, 0, ARGV[13] - 1)
+redis.call('EXPIRE', recent, lifetime)
+for i = 14, #ARGV do redis.call('RPUSH', changes, ARGV[i]) end
 redis.call('EXPIRE', changes, lifetime)
-redis.call('HINCRBY', meta, 'entries', #ARGV - 10)
+redis.call('HINCRBY', meta, 'entries', #ARGV - 13)
 {_RECORD}"""
 
 # ARGV: the lifetime.
