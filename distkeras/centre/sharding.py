@@ -115,7 +115,8 @@ def without_tables(state: CentreState, spans: Sequence[slice]) -> CentreState | 
             if shards and not kept.any():
                 continue
             start = shard.start - sum(max(min(span.stop, shard.start) - span.start, 0) for span in spans)
-            shard = replace(shard, start=start, stop=start + int(kept.sum()), width=0, page=0)
+            stop = start + int(kept.sum())
+            shard = replace(shard, start=start, stop=stop, coarse=shard.coarse and start < stop, width=0, page=0)
             each = replace(each, values=np.ascontiguousarray(each.values[:, kept]))
         shards.append(shard)
         stored.append(each)

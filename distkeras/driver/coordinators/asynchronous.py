@@ -334,7 +334,8 @@ class AsynchronousCoordinator(Coordinator):
     def _has_all(self, centre: CentreState) -> bool:
         """Whether a checkpoint's centre holds this run's weights, tables, state and, under `use_ema`, its average."""
         has_state = len(centre.weights("state")) == len(self.scheme.state.read(self._model))
-        return has_state and self._fits(centre) and centre.shards[0].arrays == 1 + len(self.scheme.rule.centre_state)
+        arrays = {shard.arrays for shard in centre.shards if shard.part == "trainable"}
+        return has_state and self._fits(centre) and arrays == {1 + len(self.scheme.rule.centre_state)}
 
     def _fits(self, centre: CentreState) -> bool:
         """Whether a checkpoint's centre has the same embeddings among its flat weights as this run."""
