@@ -190,8 +190,9 @@ def _rehearsed(copy: Copy, matched: Match, given: Mapping[str, Any]) -> StepPart
 
     def apply(optimizer: keras.Optimizer, known: list[Any], gradients: list[Any], variables: list[Any]) -> Any:
         applied[id(optimizer)] = optimizer
-        if not optimizer.built:
-            optimizer.build(known or _to_build_for(model, optimizer, variables))
+        if not optimizer.built:  # on JAX, state that is made in a trace would have no values afterwards
+            wanted = known or _to_build_for(model, optimizer, variables)
+            backends.load().objects.call_untraced(partial(optimizer.build, wanted))
         if is_eager:  # its count may decide when another optimizer is applied
             step_counter(leaf_optimizers(optimizer)[0]).assign_add(1)
         return gradients if _is_traced(model) else None  # a trace may be kept, so it must be whole

@@ -294,7 +294,8 @@ def test_an_optimizer_needs_a_form_for_single_rows():
 
 
 @pytest.mark.beyond_core
-def test_workers_get_no_rows_with_the_model(monkeypatch):
+@pytest.mark.parametrize("kind", slow_except(["Subclassed", "OwnStep"], "Subclassed"))
+def test_workers_get_no_rows_with_the_model(monkeypatch, kind):
     seen, prepare = SimpleNamespace(), run.prepare
 
     def noting(*args, **kwargs):
@@ -303,7 +304,7 @@ def test_workers_get_no_rows_with_the_model(monkeypatch):
 
     monkeypatch.setattr(run, "prepare", noting)
     x, y = ratings()
-    model = compiled(Subclassed(layers.Embedding(50_000, 4)), optimizers.Adagrad(0.3, 0.25))
+    model = compiled(KINDS[kind](layers.Embedding(50_000, 4)), optimizers.Adagrad(0.3, 0.25))
     model(x)
     result = trained(model, x, y)
     (spec,) = seen.prepared.plan.tables

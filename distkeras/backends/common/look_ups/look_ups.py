@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import product
 
 import keras
-import ml_dtypes
 import numpy as np
 
 from distkeras.backends.common.engine import Engine
 from distkeras.backends.common.look_ups.coding import Coded, Codes, settled
+from distkeras.backends.common.look_ups.exactness import check_casts, check_floats, check_short
 from distkeras.backends.common.look_ups.rehearsal import id_finder
 from distkeras.backends.common.look_ups.structure import has_own_code, routes
-from distkeras.data.binding import Batch, Binding, Feed
+from distkeras.data.binding import Batch, Binding
 from distkeras.embeddings.ids import LookUp, as_ids, counted, no_ids
 from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.errors import DataError, ModelError
@@ -23,9 +23,6 @@ from distkeras.model.inputs.codes import are_large, needs_codes
 from distkeras.model.keyed import KeyedLayer
 from distkeras.model.variables import distinct
 from distkeras.protocol.tables import TableSpec
-
-_INT32 = np.iinfo(np.int32)
-_DECLARE = 'Give it integers, as with `keras.Input(shape, dtype="int64")`, and do not cast them.'
 
 
 class LookUps:
@@ -80,7 +77,7 @@ class LookUps:
             if (coded := self._to_code(has_texts, batches, ids)) is None:
                 continue
             for batch, feed in product(batches, coded.computed):
-                _check_short(self._step.binding.feeds[feed], batch[feed])
+                check_short(self._step.binding.feeds[feed], batch[feed])
             places = [(batch, feed) for batch in own_batches for feed in coded.feeds]
             given = [as_ids(batch[feed]) for batch, feed in places]
             codes = Codes([ids[table] for table in coded.tables], given, has_texts=has_texts)
@@ -128,7 +125,7 @@ class LookUps:
                 calls = [codes.ids_of(each.reshape(-1)) if each.dtype.kind in "iu" else each for each in calls]
             found.append([self._read(table, each) for each in calls])
         keyed = [(layer, each) for layer, calls in zip(self._layers, given, strict=True) for each in calls]
-        _check_casts(own, [(layer, each) for layer, each in keyed if isinstance(layer, KeyedLayer)])
+        check_casts(own, [(layer, each) for layer, each in keyed if isinstance(layer, KeyedLayer)])
         return found
 
     def _padded(self, batch: Batch, method: str) -> Batch:
@@ -144,8 +141,8 @@ class LookUps:
         else:
             values = given.reshape(-1).astype(np.float64)
             if spec.size is None and given.dtype != bool:
-                _check_floats(layer, values, given.dtype)
-            ids = np.nan_to_num(values, nan=_INT32.min).clip(-(2**62), 2**62).astype(np.int64)
+                check_floats(layer, values, given.dtype)
+            ids = np.nan_to_num(values, nan=-(2**31)).clip(-(2**62), 2**62).astype(np.int64)
         return np.where(ids < 0, ids + spec.size, ids) if spec.size and len(ids) and ids.min() < 0 else ids
 
     def _checked(self, table: int, look_up: LookUp) -> LookUp:
@@ -166,46 +163,3 @@ class LookUps:
             f"The ids in the table of layer {self._layers[table].name!r} are {kept}, but it is given {given}. Cast the "
             "column to the type that the layer was trained with."
         )
-
-
-def _limit(dtype: np.dtype) -> int:
-    """The size from which a float of that type may be what is left of another whole number."""
-    return 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
-
-
-def _check_floats(layer: keras.Layer, values: np.ndarray, dtype: np.dtype) -> None:
-    if len(wrong := values[~(np.abs(values) < _limit(dtype)) | (values != np.floor(values))]):
-        raise DataError(
-            f"Layer {layer.name!r} is given the id {wrong[0]} as {dtype}, which is exact only for whole numbers below "
-            f"{_limit(dtype):,}. {_DECLARE}"
-        )
-
-
-def _check_short(feed: Feed, ids: np.ndarray) -> None:
-    if len(long := ids[ids != ids.astype(np.int32)]):
-        raise DataError(
-            f"Column {', '.join(map(repr, feed.columns))} holds {long[0]}, but on {keras.config.backend()} the model's "
-            "integers have 32 bits. It may look longer ids up in a DynamicEmbedding, move and compare them, but it "
-            "does more with these. Compute what it needs of them in `preprocess`, or in the DataFrame."
-        )
-
-
-def _check_casts(batch: Batch, calls: Sequence[tuple[keras.Layer, np.ndarray]]) -> None:
-    """Refuse integers that the model has cast from rounded floats, or from longer integers."""
-    calls = [(layer, ids) for layer, ids in calls if ids.dtype.kind in "iu"]
-    for array in batch if calls else ():
-        if array.dtype.kind == "f" and len(large := array[np.abs(array) >= min(_limit(array.dtype), 2**62)]):
-            remains = large.astype(np.float64).clip(-(2**62), 2**62).astype(np.int64)
-            if np.abs(remains).max() > _INT32.max:  # a cast that overflows gives one of the ends
-                remains = np.append(remains, [_INT32.min, _INT32.max, np.iinfo(np.int64).min, np.iinfo(np.int64).max])
-            culprits = [layer for layer, ids in calls if np.isin(ids, remains).any()]
-        elif array.dtype == np.int64 and len(large := array[array != array.astype(np.int32)]):
-            short = [(layer, ids) for layer, ids in calls if ids.dtype == np.int32]
-            culprits = [layer for layer, ids in short if np.isin(large.astype(np.int32), ids).all()]
-        else:
-            continue
-        if culprits:
-            raise DataError(
-                f"Layer {culprits[0].name!r} is given what casts leave of ids such as {large[0]:.0f}, so different ids "
-                f"would share a row. {_DECLARE}"
-            )

@@ -18,7 +18,7 @@ from keras import ops
 
 from distkeras.backends.common.engine import Engine
 from distkeras.backends.common.look_ups.coding import Coded, Codes, settled
-from distkeras.backends.common.look_ups.look_ups import _check_casts, _check_floats
+from distkeras.backends.common.look_ups.exactness import check_casts, check_floats, check_short
 from distkeras.backends.common.look_ups.structure import routes
 from distkeras.data.binding import Batch, Binding
 from distkeras.embeddings.ids import as_ids, counted
@@ -27,8 +27,8 @@ from distkeras.embeddings.steps import TableStep
 from distkeras.errors import DataError
 from distkeras.model import internals
 from distkeras.model.inputs.codes import are_large, needs_codes
-from distkeras.model.inputs.internals import taking_ids
 from distkeras.model.inspection import patched
+from distkeras.model.internals import taking_ids
 from distkeras.model.keyed import KeyedLayer
 from distkeras.model.variables import dtype_of
 
@@ -80,7 +80,7 @@ class OnDemand:
         if call.errors:
             raise call.errors[0]
         if self._may_cast:
-            _check_casts(batch, call.given)
+            check_casts(batch, call.given)
 
     def _coded(self, batch: Batch) -> Batch:
         own = list(batch)
@@ -93,6 +93,8 @@ class OnDemand:
                 with taking_ids():
                     self._settled[has_texts] = settled(self._engine, step, batch, texts=has_texts)
             coded = self._settled[has_texts]
+            for feed in coded.computed:
+                check_short(self._binding.feeds[feed], batch[feed])
             codes = Codes([], [as_ids(batch[feed]) for feed in coded.feeds], has_texts=has_texts)
             for feed, values in zip(coded.feeds, codes.others, strict=True):
                 own[feed] = values.reshape(batch[feed].shape)
@@ -124,7 +126,7 @@ class OnDemand:
             return np.zeros((given.size, layer.output_dim), layer.variable_dtype)
         call.given.append((layer, given))
         if "float" in given.dtype.name:
-            _check_floats(layer, given.astype(np.float64), given.dtype)
+            check_floats(layer, given.astype(np.float64), given.dtype)
         ids = as_ids(given if codes is None else codes.ids_of(given.reshape(-1)))
         if (ids.dtype == object) != table.format.has_texts:
             kept, other = ("texts", "numbers") if table.format.has_texts else ("integers", "texts")
