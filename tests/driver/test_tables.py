@@ -16,6 +16,8 @@ from distkeras.driver.callbacks import table_mirror
 from distkeras.embeddings.files import TableFileError, TableFiles
 from distkeras.embeddings.store import Store
 from distkeras.errors import DistKerasError, DivergedError, ModelError, RunError
+from distkeras.simulation.faults import Fault, FaultyCluster, Harm
+from distkeras.simulation.state import Moment
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
 from tests.embeddings.test_dynamic import BATCH, INTEGERS, assert_equal, drawn, fit, rows_of, simulated, single, twins
 from tests.support import assert_same_weights, slow_except
@@ -209,13 +211,52 @@ def test_asynchronous_workers_cannot_follow_such_a_callback():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AllReduce, DOWNPOUR])
 def test_a_hook_sees_the_rows_through_the_callers_model_which_keeps_its_own(kind):
-    first, seen = simulated(twins(INTEGERS)[0], IDS, Y), []
-    before, some = rows_of(first, INTEGERS), np.arange(100, 112)
+    first, seen = simulated(twins(INTEGERS)[0], PLACES, Y), []
+    before, some = rows_of(first, PLACES), np.arange(20)
     looks = Calling(on_epoch_end=lambda *_: seen.append(first.predict(some, verbose=0)))
-    trained = kind(first, num_workers=2, batch_size=6, num_epoch=2, callbacks=[looks], verbose=0).simulate((IDS, Y))
+    trained = kind(first, num_workers=2, batch_size=6, num_epoch=2, callbacks=[looks], verbose=0).simulate((PLACES, Y))
     np.testing.assert_allclose(seen[1], trained.predict(some, verbose=0), atol=1e-6)
     assert np.abs(seen[1] - first.predict(some, verbose=0)).max() > 1e-3
-    np.testing.assert_equal(rows_of(first, INTEGERS).arrays, before.arrays)
+    np.testing.assert_equal(rows_of(first, PLACES).arrays, before.arrays)
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_killed_after_a_callback_has_set_a_table_changes_no_bit():
+    def run(*faults):
+        trainer = AllReduce(model, num_workers=2, batch_size=6, num_epoch=4, seed=1, verbose=0)
+        trainer.callbacks, cluster = [GoesBack()], FaultyCluster(faults=faults)
+        trained = trainer.simulate((IDS, Y), cluster=cluster)
+        assert cluster.fired == list(faults)
+        return trained
+
+    model = twins(INTEGERS)[0]
+    assert_same_weights(run(Fault(Harm.KILL, 1, Moment.STEP, passes=8)), run(), 0)  # which also name the rows
+
+
+@pytest.mark.slow
+def test_a_batch_hook_that_reads_a_table_does_not_change_how_workers_average():
+    class Looks(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            seen.append(int(rows_of(self.model, INTEGERS).counts.sum()))
+
+    def run(*callbacks):
+        options = {"num_workers": 2, "batch_size": 3, "communication_window": 4, "seed": 1, "verbose": 0}
+        return AveragingTrainer(model, callbacks=callbacks, **options).simulate((IDS, Y))
+
+    model, seen = twins(INTEGERS)[0], []
+    assert_same_weights(run(Looks()), run(), 0)
+    assert seen == [6, 12, 18, 24, 30, 36]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AllReduce, DOWNPOUR])
+def test_a_run_begins_with_the_table_that_a_callback_loads(kind, tmp_path):
+    (model, oracle), path = twins(INTEGERS, optimizer="sgd"), tmp_path / "first.weights.h5"
+    simulated(model, IDS, Y).save_weights(path)
+    loads = Calling(on_train_begin=lambda _: loads.model.load_weights(path))
+    trainer = kind(model, num_workers=1, batch_size=BATCH, callbacks=[loads], verbose=0)
+    fit(oracle, PLACES, Y, epochs=2)
+    assert_equal(trainer.simulate((IDS, Y), shuffle=False), oracle, INTEGERS, PLACES)
 
 
 @pytest.mark.slow
