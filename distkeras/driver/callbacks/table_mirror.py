@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -37,7 +38,7 @@ class TableMirror(ABC):
         self.spec, self._layer, self._layout, self._folder = spec, layer, layout, folder
         self._latest: TableFiles | None = None  # None while the copy's own table is all that there is
         self._loaded: StoredTable | None = None  # what the variables hold, unless a callback has changed them
-        self._before_use: Any = None  # their fingerprint, while a callback may have
+        self._before_use: Any = None  # their fingerprint, from a callback's use until `take_change`
 
     def follow(self, stored: StoredTable) -> None:
         """Note that this is the table now, whatever the variables hold."""
@@ -181,6 +182,8 @@ class DynamicMirror(TableMirror):
 
     def close(self) -> None:
         self.load()
+        if len(self.versions) > 1:
+            gc.collect()  # or a model that a callback has dropped would leave a folder
         own, kept = self._layer.version.numpy().tobytes(), dict[bytes, Table]()
         for version in sorted(self.versions, key=lambda each: each.name != own):
             if version.name not in kept:
