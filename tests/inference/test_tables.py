@@ -7,6 +7,7 @@ import pytest
 from keras import ops
 
 from distkeras import Trainer
+from distkeras.driver import table_keeper
 from distkeras.embeddings.files import TableFileError, TableFiles, write_folder
 from distkeras.errors import DataError
 from distkeras.evaluators import ModelEvaluator
@@ -16,6 +17,7 @@ from distkeras.ml import KerasEstimator, KerasModel
 from distkeras.predictors import ModelPredictor
 from tests.checkpoints.test_folder import SECRET, s3  # noqa: F401
 from tests.layers.tables import SMALL, TEXTS, WIDE, WIDTH, as_array, contents, model_of, table_of, vectors
+from tests.mlflow_logging.conftest import mlflow, store  # noqa: F401
 from tests.support import run_python
 
 USERS, ITEMS = [*WIDE, 2**40, WIDE[0]], [*TEXTS, "new", TEXTS[1]]
@@ -205,3 +207,33 @@ found = mlflow.pyfunc.load_model("served").predict(rows[["user", "item"]])
 np.testing.assert_allclose(found[:, 0], rows.right, atol=1e-5)
 """
     run_python(code, cwd=tmp_path, AWS_ACCESS_KEY_ID="someone", AWS_SECRET_ACCESS_KEY=SECRET)
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.items, self.head = DynamicEmbedding(WIDTH), keras.layers.Dense(1)
+
+    def call(self, ids):
+        return self.head(ops.reshape(self.items(ids), (-1, WIDTH)))
+
+
+@pytest.mark.slow
+@pytest.mark.contract
+@pytest.mark.parametrize("ids", [USERS, ITEMS], ids=["integers", "texts"])
+def test_a_table_that_a_run_has_left_in_table_dir_is_logged_and_served(mlflow, spark, tmp_path, monkeypatch, ids):  # noqa: F811
+    monkeypatch.setattr(table_keeper, "SMALL_BYTES", 0)
+    frame = spark.createDataFrame([(each, 1.0) for each in ids], ["id", "label"]).coalesce(1)
+    (model := Subclassed()).compile("adam", "mse")
+    mlflow.keras.autolog()
+    trainer = Trainer(model, features_col="id", num_workers=2, batch_size=2, table_dir=tmp_path, verbose=0)
+    trained = trainer.simulate(frame)
+    kernel, bias = trained.head.get_weights()
+    expected = vectors(trained.items.table, ids) @ kernel + bias
+
+    served = mlflow.pyfunc.load_model(mlflow.last_logged_model().model_uri)
+    assert served.get_raw_model().keras_model.items.table.location.startswith(str(tmp_path))
+    np.testing.assert_allclose(served.predict(pd.DataFrame({"id": ids})), expected, atol=1e-6)
+    np.testing.assert_allclose(np.stack(trainer.predictor().predict(frame).toPandas().prediction), expected, atol=1e-6)
+    groups = {row.id: row.loss for row in ModelEvaluator(trained, "id").evaluate(frame, by="id").collect()}
+    np.testing.assert_allclose([groups[each] for each in ids], (expected[:, 0] - 1) ** 2, 1e-5)
