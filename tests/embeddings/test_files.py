@@ -181,10 +181,10 @@ def test_a_listing_that_cannot_be_used_is_an_error(tmp_path):
 def test_a_store_holds_a_table_and_its_credentials_go_nowhere(tmp_path, s3, monkeypatch):  # noqa: F811
     monkeypatch.setattr(pages, "_CACHED", 3)
     stored, store = chain(tmp_path, FORM, 9000, rounds=2)
-    table = open_folder(link_folder(stored, place := s3()).location)
+    table = open_folder(link_folder(stored, place := s3("own/team/runs/linked")).location)
     assert_same_table(table, store, 9000)
     assert len(pages._cache) == 3
-    copied = write_folder(table, s3())
+    copied = write_folder(table, s3("own/team/runs/copied"))
     assert SECRET not in repr(table) + Files(place).read("table.json").decode()
     Files(copied.location).delete(copied.stored.segments[0].name)
     with pytest.raises(TableFileError) as raised:

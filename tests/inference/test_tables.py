@@ -194,7 +194,7 @@ def test_stages_keep_their_tables(spark, tmp_path):
 def test_a_served_model_reads_a_store_with_the_credentials_of_its_environment(tmp_path, s3):  # noqa: F811
     from distkeras.serving import save_model
 
-    model = rater(write_folder(table_of(WIDE), s3()))
+    model = rater(write_folder(table_of(WIDE), s3("own/team/runs/served")))
     save_model(ModelPredictor(model), ratings(), tmp_path / "served")
     for path in filter(lambda each: each.is_file(), (tmp_path / "served").rglob("*")):
         assert SECRET.encode() not in path.read_bytes()

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from distkeras.checkpoints.files import Files
-from distkeras.checkpoints.locations import Location, is_uri
+from distkeras.checkpoints.locations import Location, absolute
 from distkeras.embeddings.files.pages import naming
 from distkeras.embeddings.files.segments import SEGMENT_NAME, SegmentFile, write_segment
 from distkeras.embeddings.files.table import TableFiles
@@ -27,7 +27,7 @@ _REMEDY = (
 
 def write_folder(table: Table, location: Location) -> TableFiles:
     """Write all that a table has to a folder that holds no table yet."""
-    folder = _absolute(location)
+    folder = absolute(location)
     with naming("write a table", folder), ExitStack() as unless_whole:
         files = _without_table(folder)
         segment = write_segment(folder, table.format, table.blocks())
@@ -42,7 +42,7 @@ def link_folder(stored: StoredTable, location: Location) -> TableFiles:
 
     Those that are not in the folder yet get a hard link there, or else are copied.
     """
-    folder = _absolute(location)
+    folder = absolute(location)
     with naming("write a table", folder), ExitStack() as unless_whole:
         files = _without_table(folder)
         present = files.listing()
@@ -58,7 +58,7 @@ def link_folder(stored: StoredTable, location: Location) -> TableFiles:
 
 def open_folder(location: Location) -> TableFiles:
     """Raises `TableFileError` unless the folder has a whole table."""
-    folder = _absolute(location)
+    folder = absolute(location)
     with naming("read a table", folder, _REMEDY):
         text = Files(folder).read(_LISTING)
         try:
@@ -73,12 +73,6 @@ def open_folder(location: Location) -> TableFiles:
     table = TableFiles(_moved(stored, folder), folder)
     table.check()
     return table
-
-
-def _absolute(location: Location) -> str:
-    """Executors have other working folders."""
-    text = os.fspath(location)
-    return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def _without_table(folder: str) -> Files:
