@@ -29,7 +29,6 @@ from distkeras.embeddings.store import Store
 from distkeras.protocol.tables import RowFormat, StoredTable, TableSpec
 from tests.checkpoints.test_folder import SECRET, s3  # noqa: F401
 
-pytestmark = [pytest.mark.contract, pytest.mark.beyond_core]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "table-v1"
 FORM = RowFormat(4, "float32", state=("momentum",))
 
@@ -80,6 +79,8 @@ def assert_same_table(table, store, among):
             assert_same(*(Rows.end_to_end([none, *each.blocks(hashes, state=state)]) for each in (table, store)))
 
 
+@pytest.mark.contract
+@pytest.mark.beyond_core
 @pytest.mark.parametrize("among", [1, 130, 9000])
 @pytest.mark.parametrize("form", [FORM, RowFormat(3, "float16", has_texts=True), RowFormat(300, "float64")], ids=str)
 def test_the_last_segment_that_has_an_id_counts(tmp_path, form, among):
@@ -106,6 +107,7 @@ def fixture_rows(has_texts):
     return Rows(ids, np.array([7, 1, 3]), np.array([True, False, True]), values)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("kind", ["integers", "texts"])
 def test_a_folder_of_version_1_opens(kind):
     expected = fixture_rows(kind == "texts")

@@ -219,7 +219,6 @@ class Subclassed(keras.Model):
 
 
 @pytest.mark.slow
-@pytest.mark.contract
 @pytest.mark.parametrize("ids", [USERS, ITEMS], ids=["integers", "texts"])
 def test_a_table_that_a_run_has_left_in_table_dir_is_logged_and_served(mlflow, spark, tmp_path, monkeypatch, ids):  # noqa: F811
     monkeypatch.setattr(table_keeper, "SMALL_BYTES", 0)
