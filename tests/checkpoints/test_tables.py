@@ -3,7 +3,6 @@
 import random
 import shutil
 import tempfile
-from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -109,20 +108,27 @@ def assert_only_needed_files(folder):
     assert {file.name for file in (folder / "table-rows").iterdir()} == named
 
 
+@pytest.fixture
+def relays(monkeypatch):
+    """An entry for each segment that has gone through the driver."""
+
+    def relayed(*arguments):
+        calls.append(arguments)
+        return relay(*arguments)
+
+    calls, relay = [], Owners._relayed
+    monkeypatch.setattr(Owners, "_relayed", relayed)
+    return calls
+
+
 @pytest.fixture(params=["shared", "apart"])
-def disks(request, monkeypatch, tmp_path):
+def disks(request, monkeypatch, tmp_path, relays):
     """With disks apart, workers find nothing under the driver's paths. Blocks are small, so a segment has several."""
 
     def elsewhere(stored):
         segments = tuple(replace(each, folder=f"{tmp_path}/worker{each.folder}") for each in stored.segments)
         return TableFiles(replace(stored, segments=segments))
 
-    def relayed(*arguments):
-        relays.append(arguments)
-        return relay(*arguments)
-
-    relays, relay = [], Owners._relayed
-    monkeypatch.setattr(Owners, "_relayed", relayed)
     monkeypatch.setattr(store, "BLOCK_BYTES", 2000)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
@@ -274,17 +280,21 @@ def test_a_stored_checkpoint_with_tables_is_continued(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_process_changes_no_bit_of_an_encrypted_run_on_spark(spark, tmp_path):
-    (users, items), labels = arrays()
-    data, models = frame(spark, None, labels, user=users, item=items), []
-    cluster = ClusterOptions(snapshot_seconds=0, encrypt=True)
-    for name in ("calm", "struck"):
-        options = {"num_workers": 2, "features_col": ["user", "item"], "checkpoint_dir": tmp_path / name}
-        trainer = trainer_of(model=recommender(str(tmp_path)), cluster=cluster, **options)
-        with faults.striking(tmp_path, "step", psutil.Process.kill, passes=11) if name == "struck" else nullcontext():
-            models.append(trainer.train(data))
-    assert "lost_worker" in faults.events(trainer)
-    assert_same(*models)
+def test_a_killed_process_changes_no_bit_where_only_the_driver_sees_the_folder(spark, tmp_path, monkeypatch, relays):
+    def trained(checkpoint_dir):
+        cluster, model = ClusterOptions(snapshot_seconds=0, encrypt=True), recommender(str(tmp_path))
+        options = {"num_workers": 2, "features_col": ["user", "item"], "checkpoint_dir": checkpoint_dir}
+        return trainer_of(model=model, cluster=cluster, **options).train(frame(spark, None, labels, **columns))
+
+    features, labels = arrays()
+    columns = dict(zip(["user", "item"], features, strict=True))
+    expected = trained(tmp_path / "shared")
+    assert not relays
+    monkeypatch.chdir(tmp_path)
+    with faults.striking(tmp_path, "step", psutil.Process.kill, passes=11):
+        model = trained("/proc/self/cwd/own")  # which is another folder in each process
+    assert relays
+    assert_same(model, expected)
 
 
 if __name__ == "__main__":

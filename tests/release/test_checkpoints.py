@@ -28,6 +28,8 @@ RUNS = {  # the trainer, its options, and the number of rows
     "single": (SingleTrainer, {"num_workers": 1, "batch_size": 1}, 200),  # more steps than one compiled call takes
     "overlapped": (DiLoCo, {"communication_window": 1, "overlap": True, "compression": "int8"}, 48),
     "tables": (AveragingTrainer, {"communication_window": 2, "sparse_updates": True}, 48),
+    "tables-sgd": (AveragingTrainer, {"communication_window": 2, "sparse_updates": True}, 48),
+    "tables-allreduce": (AllReduce, {"sparse_updates": True}, 48),
     "paged": (DOWNPOUR, {"communication_window": 2, "sparse_updates": True, "num_workers": 1}, 48),
     "whole": (AllReduce, {}, 48),  # with a frozen layer, moments and callbacks
 }
@@ -35,7 +37,7 @@ STORED = {
     1: ["allreduce", "diloco", "forecast", "single", "counting"],
     2: ["allreduce", "diloco", "forecast", "single", "counting"],
     3: ["overlapped", "forecast", "counting"],
-    4: ["tables", "paged", "counting"],
+    4: ["tables", "tables-sgd", "tables-allreduce", "paged", "counting"],
     5: ["whole", "counting"],
 }
 
@@ -59,7 +61,9 @@ def stored_run(name, folder, snapshot_seconds=None, **options):
         first_is_best = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
         own = {"callbacks": [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2), first_is_best]}
     options |= {"num_workers": 2, "batch_size": 4, "num_epoch": 2, "seed": 3, **own}
-    trainer = kind(classifier(hidden=lambda: hidden), cluster=ClusterOptions(**cluster), **options)
+    trainer = kind(
+        classifier("sgd" if "sgd" in name else "adam", lambda: hidden), cluster=ClusterOptions(**cluster), **options
+    )
     return trainer, trainer.simulate((x, x[:, :3].argmax(axis=1)), cluster=SimulatedCluster(step_seconds=0.1))
 
 
@@ -80,6 +84,9 @@ def test_a_checkpoint_is_continued_exactly(tmp_path, per_worker_statistics, vers
         assert_counted(trainer, trained)
     elif name == "forecast":
         assert_accounted(trainer, 48, 2)
+    elif name == "tables":  # each worker had Adam's state for all rows, and they now share one
+        assert trainer.history.epochs["rows"].tolist() == [48, 48]
+        assert trainer.history.workers["steps"].tolist() == [12, 12]
     else:
         whole, expected = uninterrupted(name)
         assert distance(trained, expected) < 1e-5

@@ -30,7 +30,9 @@ RUNS = {  # the trainer, and its options
     "Forecast-overlapped": ("Forecast", {"communication_window": 2, "overlap": True}),
     "AllReduce-embedding": ("AllReduce", {}),
     "AllReduce-sparse-embedding": ("AllReduce", {"sparse_updates": True}),
-    "ADAG-sparse-embedding": ("ADAG", {"communication_window": 2, "sparse_updates": True}),
+    # Workers that step apart now share the state of a row, and commit in another order. These two depend on neither.
+    "AveragingTrainer-sparse-embedding-sgd": ("AveragingTrainer", {"communication_window": 2, "sparse_updates": True}),
+    "ADAG-sparse-embedding-alone": ("ADAG", {"num_workers": 1, "communication_window": 2, "sparse_updates": True}),
 }
 
 
@@ -41,7 +43,8 @@ def weights_of(run):
     hidden = [keras.layers.Dense(5, "tanh", use_bias=False), keras.layers.BatchNormalization()]
     if "embedding" in run:
         x, hidden = x * 8 + 8, [keras.layers.Embedding(17, 2), keras.layers.Flatten()]
-    model = classifier(keras.optimizers.Adam(0.01), lambda: [*hidden, keras.layers.Dropout(0.2)])
+    optimizer = keras.optimizers.SGD(0.1) if "sgd" in run else keras.optimizers.Adam(0.01)
+    model = classifier(optimizer, lambda: [*hidden, keras.layers.Dropout(0.2)])
     options = {"num_workers": 3, "batch_size": 4, "num_epoch": 2, "seed": 3, "verbose": 0, **options}
     uneven = SimulatedCluster(speeds=[1, 0.2, 1])  # so that asynchronous workers take over windows
     trained = getattr(trainers, kind)(model, **options).simulate((x, x[:, :3].argmax(axis=1)), cluster=uneven)
