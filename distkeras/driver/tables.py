@@ -101,8 +101,9 @@ class _Planner:
             if place in found:
                 raise ModelError(
                     f"A step must know its rows of the DynamicEmbedding {self.layers[place].name!r} before it starts, "
-                    f"and may use no others. But {found[place]}. Only call the layer, outside any compiled function, "
-                    "branch or loop of your own, on ids that follow from the batch. `augment` can draw ids at random."
+                    f"and may use no others. But {found[place]}. Only call the layer, on ids that follow from the "
+                    "batch: `augment` can draw ids at random. Call it outside compiled branches and loops, and take "
+                    "`tf.function` off the model's methods, since the whole step is compiled anyway."
                 )
         return found
 

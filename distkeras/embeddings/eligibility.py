@@ -83,4 +83,4 @@ def _steps_rows_apart(optimizer: keras.Optimizer) -> bool:
         if any(tuple(each.shape) not in ((), (rows, 4)) for each in own.variables):
             return False
         results.append(weight.numpy()[:3])
-    return np.allclose(*results, rtol=1e-5, atol=1e-6)
+    return np.allclose(results[0], results[1], rtol=1e-5, atol=1e-6)

@@ -70,7 +70,6 @@ class TableStep:
                 stack.enter_context(intercepted(optimizer, self.model.trainable_weights, apply))
             for number, layer in enumerate(self.layers):
                 stack.enter_context(patched(layer, "call", partial(call, number)))
-            stack.enter_context(keeping_counts(self.model))
             yield given
 
 

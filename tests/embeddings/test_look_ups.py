@@ -254,6 +254,17 @@ def test_an_embedding_whose_rows_are_not_known_is_dense_or_refused(obstacle):
 
 
 @pytest.mark.slow
+@pytest.mark.backend("torch")
+def test_a_look_up_that_only_some_steps_make_is_not_known():
+    def by_turns(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.table(x["n"] + (self.calls % 5 == 0))
+
+    assert "on a branch" in refusal(by_turns)
+    assert "on a branch" in refusal(lambda self, x: self.table(x["n"] + (int(self.optimizer.iterations.numpy()) > 99)))
+
+
+@pytest.mark.slow
 def test_one_table_takes_one_kind_of_id():
     assert "both texts and numbers" in refusal(lambda self, x: self.table(x["item"]) + self.table(x["n"]), "string")
     x, y = ratings()

@@ -16,7 +16,7 @@ from distkeras.backends.common.engine import Engine
 from distkeras.backends.jax import internals
 from distkeras.backends.jax.compiled import HASTY, holding, narrowed
 from distkeras.data.binding import Batch
-from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, TableStep
+from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, TableStep, keeping_counts
 from distkeras.model.inspection import overrides
 from distkeras.model.internals import as_global_generator
 from distkeras.model.variables import distinct
@@ -85,6 +85,7 @@ class IdTrace:
                 holding(variables, values),
                 as_global_generator(generator),
                 keras.StatelessScope(initialize_variables=False),
+                keeping_counts(model),
                 step.noting(rows) as given,
             ):
                 self._engine.step(model, step.method, self._engine.nested(step.binding, batch))

@@ -13,7 +13,7 @@ from distkeras.backends.common.engine import batch_specs
 from distkeras.backends.tensorflow import compiled
 from distkeras.backends.tensorflow.internals import flat_caller
 from distkeras.data.binding import Batch
-from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, TableStep
+from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, TableStep, keeping_counts
 from distkeras.model import internals
 
 _READ_ONLY = ("LookupTableFind", "LookupTableSize", "Assert")
@@ -45,7 +45,7 @@ class IdTrace:
         def note_graph() -> None:
             self._applies_inside |= tf.compat.v1.get_default_graph() is not batch[0].graph
 
-        with self._step.noting(_random_rows, note_graph) as given:
+        with self._step.noting(_random_rows, note_graph) as given, keeping_counts(self._step.model):
             getattr(self._step.model, self._step.method)(compiled.nested(self._step.binding, batch))
         self._given = [[tf.identity(ids) if _is_in(batch[0].graph, ids) else None for ids in calls] for calls in given]
 

@@ -14,14 +14,17 @@ from keras import ops
 from distkeras.backends.common.engine import Engine
 from distkeras.backends.common.look_ups.structure import has_own_code
 from distkeras.data.binding import Batch
-from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, IdFinder, TableStep
+from distkeras.embeddings.steps import AS_A_WHOLE, NOT_KNOWN, Given, IdFinder, TableStep, keeping_counts
 from distkeras.model import internals
 from distkeras.model.inputs.nesting import nest
 from distkeras.model.inspection import overrides, patched
+from distkeras.model.optimizers.internals import step_counter
+from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.model.variables import as_array, assign, dtype_of, is_seed
 from distkeras.seeding import seeded
 
-_TRIES = 4  # with other weights and other draws
+Watched = tuple[Given, list[np.ndarray], list[np.ndarray]]
+_TRIES = 12  # with other weights, draws and counts of steps
 
 
 def id_finder(engine: Engine, step: TableStep) -> IdFinder:
@@ -45,13 +48,17 @@ class Rehearsal:
                 raise _AllSeen
             return ops.ones((*ids.shape, layer.output_dim), layer.compute_dtype)
 
-        with self._step.noting(rows) as given, suppress(_AllSeen):
+        with self._step.noting(rows) as given, keeping_counts(self._step.model), suppress(_AllSeen):
             self._run(batch, 0)
         self._calls = calls if self._is_fixed else None
         return [list(map(_values, each)) for each in given]
 
-    def watched(self, batch: Batch, seed: int = 0) -> tuple[Given, list[np.ndarray], list[np.ndarray]]:
+    def watched(self, batch: Batch) -> Watched:
         """Also returns the step's results, and what each layer has put out. The rows do not depend on the ids."""
+        with keeping_counts(self._step.model):
+            return self._watched(batch, 0)
+
+    def _watched(self, batch: Batch, seed: int) -> Watched:
         random, outputs = np.random.default_rng(seed), list[Any]()
 
         def rows(layer: keras.Layer, ids: Any) -> Any:
@@ -81,10 +88,12 @@ class Rehearsal:
             weight.assign(before)
             if _nans([*other_results, *other_outputs]) > _nans([*results, *outputs]):
                 found[number] = AS_A_WHOLE
-        for seed in range(1, 1 + _TRIES):
+        for seed in range(1, 1 + _TRIES):  # what the model counts in its attributes goes on from try to try
             for variable in (*step.model.variables, *step.variables):
                 _scramble(variable, np.random.default_rng(seed))
-            for number, (these, those) in enumerate(zip(first, self.watched(batch, seed)[0], strict=True)):
+            for leaf in leaf_optimizers(*step.optimizers):
+                step_counter(leaf).assign(seed if seed < _TRIES else 10**6)
+            for number, (these, those) in enumerate(zip(first, self._watched(batch, seed)[0], strict=True)):
                 if len(these) != len(those) or not all(map(np.array_equal, these, those)):
                     found[number] = found[number] or NOT_KNOWN
         return found
@@ -130,7 +139,7 @@ def _scramble(variable: Any, random: np.random.Generator) -> None:
     if is_seed(variable):
         assign(variable, np.array([random.integers(2**30), 0], values.dtype))
     elif "float" in values.dtype.name:  # the signs stay, since a variance has to be positive
-        noise = np.resize(random.uniform(0.1, 2, 4099), values.shape)
+        noise = np.resize(np.exp(random.uniform(-1, 1, 4099)), values.shape)
         assign(variable, (np.where(values == 0, 0.1, values) * noise).astype(values.dtype))
     elif values.dtype.kind in "iu":
         assign(variable, np.where(values > 0, values - 1, 1).astype(values.dtype))
