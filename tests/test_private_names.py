@@ -28,7 +28,7 @@ OF_BACKENDS = {
         "tensorflow.python.ops": "gen_random_ops gen_stateful_random_ops gen_stateless_random_ops "
         "gen_stateless_random_ops_v2",
         "tensorflow.python.ops.resource_variable_ops": "BaseResourceVariable",
-        "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable": "_handle",
+        "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable": "_handle _unique_id",
         "tensorflow:__internal__": "get_enclosing_xla_context",
         "tensorflow.python.trackable.base:Trackable": "_self_unconditional_dependency_names",
         "tensorflow.python.trackable.data_structures": "ListWrapper _DictWrapper _TupleWrapper "
