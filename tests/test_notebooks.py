@@ -8,7 +8,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 REDUCED = "ROWS, EPOCHS, SEEDS, WORKERS, WINDOWS = 1024, 1, (0,), (2, 4), (1, 5)"
 EXCEPT = {
     "5_writing_your_own_rule": "WORKERS = 4",
-    "6_recommender": "EPOCHS = 3",
+    "6_recommender": "EPOCHS, ALS_SETTINGS = 3, [(0.3, 5)]",
     "9_fine_tuning_a_pretrained_model": "ROWS = 64",
 }
 
@@ -38,5 +38,8 @@ def test_a_notebook_runs_at_a_reduced_size_and_draws_the_plots_that_are_stored(p
         assert stopped[-2].startswith("`trainer.model` holds the model as it was after")
         assert min(ast.literal_eval(each)["accuracy"] for each in (stopped[-1], gone_on["text/plain"])) > 0.6
     if "recommender" in path.name:
-        hit_rates = ast.literal_eval(notebook.cells[-1].outputs[0].data["text/plain"])
-        assert hit_rates["NeuMF"] > hit_rates["popularity"] > 0.3
+        results = [output for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
+        first_day, second_day = (ast.literal_eval(output.data["text/plain"]) for output in results[-2:])
+        assert min(first_day["two towers"], first_day["ALS"]) > 1.5 * first_day["popularity"] > 0.05
+        before, after = second_day["first model"], second_day["second model"]
+        assert after["new users"] > before["new users"] + 0.02 and after["old users"] > 0.9 * before["old users"]
