@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.protocol.centre import CentreState, Shard, row_shards
+from distkeras.protocol.centre import CentreState, Shard, Stored, row_shards
 from distkeras.protocol.snapshots import ModelState
 from distkeras.protocol.tables import RowFormat
 from distkeras.staleness.rule import Rule
@@ -104,7 +104,7 @@ def without_tables(state: CentreState, spans: Sequence[slice]) -> CentreState | 
     """
     if not spans:
         return state
-    shards, stored, of_tables = [], [], []
+    shards, stored, of_tables = list[Shard](), list[Stored](), list[Stored]()
     for shard, each in zip(state.shards, state.stored, strict=True):
         if shard.part == "trainable":
             kept = np.ones(shard.stop - shard.start, bool)

@@ -52,17 +52,6 @@ class State:
         for kind in dict.fromkeys(each.kind for each in self.variables):
             yield kind, State(tuple(each for each in self.variables if each.kind == kind))
 
-    def gathered(self, span: Callable[[int, int], slice]) -> State:
-        """The same variables, for gathered weights in which `span` finds a stretch of the flat ones."""
-        return State(
-            tuple(
-                dataclasses.replace(each, start=span(each.start, each.span.stop).start)
-                if each.part == "trainable"
-                else each
-                for each in self.variables
-            )
-        )
-
     def read(self, model: ModelState) -> np.ndarray:
         values = [
             model.counters[each.start].reshape(-1) if each.part == "counters" else getattr(model, each.part)[each.span]

@@ -135,6 +135,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if isinstance(question, GiveState):
             return Given(own=self.own_state())
         if isinstance(question, GiveSmallValues):  # the driver only wants to know that this worker is between windows
+            if self._cursor:  # else its commits are of an earlier generation
+                self._report()
             return SmallValues([])
         if isinstance(question, Validate) and question.shards:
             self._open(question.shards)

@@ -3,7 +3,7 @@
 import random
 import shutil
 import warnings
-from contextlib import closing
+from contextlib import ExitStack, closing
 from unittest.mock import patch
 
 import keras
@@ -19,6 +19,7 @@ from distkeras.layers import DynamicEmbedding
 from distkeras.simulation import launcher
 from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
+from tests.centre.servers import RedisCluster
 from tests.centre.test_rows import Remembering
 from tests.simulation.faulty import RealRedis
 
@@ -95,7 +96,9 @@ def check_faults(seed, folder, **cluster):
     return cluster.fired
 
 
-@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 150), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "seeds", [[0, 1, 2, 10, 34], pytest.param(range(5, 150), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_each_window_reaches_each_row_once_whatever_fails(tmp_path, seeds):
     fired = []
     for seed in seeds:
@@ -239,6 +242,28 @@ def test_after_a_divergence_the_rows_and_the_other_weights_are_of_one_moment(tmp
     with pytest.raises(DivergedError):
         count(trainer)
     assert_each_use_counted(trainer.model, 2)
+
+
+@pytest.mark.slow
+def test_the_rows_are_spread_over_a_cluster_and_outlive_one_of_its_primaries(spark, tmp_path):
+    def kill(epoch, logs):
+        if epoch == 0:
+            sizes = [
+                [node("HLEN", key) for key in node.client.scan_iter("*:value", _type="hash")] for node in primaries
+            ]
+            assert all(len(each) == 1 and each[0] > 2 for each in sizes)
+            primaries[1].process.kill()
+
+    rows = spark.createDataFrame(
+        list(zip(*(each.tolist() for each in DATA), strict=True)), "features long, label float"
+    )
+    with ExitStack() as stack:
+        primaries = (cluster := RedisCluster(stack, tmp_path, replicas=True)).primaries()
+        killing = keras.callbacks.LambdaCallback(on_epoch_end=kill)
+        trainer = counting(num_workers=2, redis_url=cluster.url, callbacks=[killing], overlap=True)
+        assert_each_use_counted(trainer.train(rows, validation=rows))
+        assert len(set(cluster.primaries()) - set(primaries)) == 1
+        assert cluster.keys() == []
 
 
 @pytest.mark.slow

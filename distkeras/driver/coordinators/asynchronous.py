@@ -33,7 +33,6 @@ from distkeras.protocol.reports import (
     Given,
     Ready,
     ShareDone,
-    SmallValues,
     Tick,
     Validated,
 )
@@ -163,7 +162,7 @@ class AsynchronousCoordinator(Coordinator):
                     self._gather_states()
                     self.launcher.grow()
                 self._update_backpressure()
-                supervisor.follow()
+                supervisor.follow(self._stops_at)
         last, self._is_following = supervisor.stream.last, False
         assert last is not None
         recorder.position = replace(recorder.position, synced=rows)
@@ -249,8 +248,6 @@ class AsynchronousCoordinator(Coordinator):
             self._update_backpressure()
             if isinstance(event, Tick):  # all that the workers have sent has been taken in
                 self._supervisor.balance(range(self.group.size), self.recorder.elapsed())
-                if self._is_following and self._stops_at < math.inf:
-                    self._supervisor.check_if_quiet()
         elif self._is_validating:  # the last validation reads rows from the centre too
             self._supervisor.handle(event)
         if (
@@ -382,12 +379,12 @@ class AsynchronousCoordinator(Coordinator):
                 self._is_following = True
                 while supervisor.stream.rows < rows:
                     self.interrupts.check()
-                    supervisor.follow()
+                    supervisor.follow(self._stops_at)
                 self._is_following = False
             rebuilds = supervisor.rebuilds
             if not self._is_paused and self.phase is Phase.TRAINING:
                 self._pause()
-                self.group.ask(GiveSmallValues([], []), SmallValues, everyone=False)
+                supervisor.await_rest()
             result = read()
             if supervisor.rebuilds == rebuilds:
                 return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import count
 
@@ -14,7 +15,7 @@ from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
 from distkeras.protocol.centre import CentreState, CommitRecord, Stored, from_summary
-from distkeras.protocol.commands import Start
+from distkeras.protocol.commands import GiveSmallValues, Start
 from distkeras.protocol.reports import (
     AtSyncPoint,
     Commits,
@@ -25,6 +26,7 @@ from distkeras.protocol.reports import (
     Lost,
     Ready,
     ShareDone,
+    SmallValues,
     Tick,
     WarmedUp,
 )
@@ -58,6 +60,10 @@ class CommitStream:
         """Whether that shard holds just the commits that have been followed."""
         has_windows = self._windows_followed.items() <= first_shard.windows.items()
         return has_windows and (first_shard.commits, first_shard.rows) == (self.number, self.rows)
+
+    def lacks_next(self, first_shard: Stored) -> bool:
+        """Whether that shard has the commit that is to be followed next, and it has not arrived."""
+        return self.number < first_shard.commits and self.number not in self._arrived
 
     def add(self, commits: Iterable[CommitRecord]) -> None:
         for commit in commits:
@@ -105,7 +111,8 @@ class CentreSupervisor:
         rows: SavedRows,
     ) -> None:
         self._saver, self.rows = saver, rows
-        self.rebuilds = self._heard_of = 0
+        self.rebuilds = 0
+        self._heard_of, self._is_quiet = 0, False  # the rows at the last tick, and whether those were no news
         self._dispatcher, self._schedule_table = dispatcher, dispatcher.schedule_table
         self._rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
         self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
@@ -154,14 +161,15 @@ class CentreSupervisor:
             case Lost(ranks=ranks):
                 self._mending(lambda: self._stop(ranks))
             case Tick():  # which also shows that the server is there
+                self._is_quiet, self._heard_of = self._heard_of == self.stream.rows_heard_of, self.stream.rows_heard_of
                 self._forget()
 
     def balance(self, takers: Collection[int], now: float) -> None:
         if len(self._may_start) > 1:
             self._mending(lambda: self._dispatcher.balance(takers, now, self._revise))
 
-    def follow(self) -> None:
-        """Take the next commit, or else an event."""
+    def follow(self, stops_at: float = math.inf) -> None:
+        """Take the next commit, or else an event. The workers wait once the centre has had `stops_at` rows."""
         if commit := self.stream.step():
             if not self._schedule_table.agrees_with(commit):
                 return self._rebuild(LostError(_WENT_BACK))
@@ -171,6 +179,9 @@ class CentreSupervisor:
                 self._forget()
         elif len(self.done) == self._group.size:
             self._rebuild(LostError(_WENT_BACK))
+        elif self._is_quiet and stops_at < math.inf:
+            self._is_quiet = False
+            self._mending(lambda: self._check_not_stuck(stops_at))
         else:
             self._group.listen()
 
@@ -181,11 +192,9 @@ class CentreSupervisor:
             except LostError as error:
                 self._rebuild(error)
 
-    def check_if_quiet(self) -> None:
-        """Workers that wait for the driver cannot notice that the centre has lost commits, so it has to look itself."""
-        was_quiet, self._heard_of = self._heard_of == self.stream.rows_heard_of, self.stream.rows_heard_of
-        if was_quiet:
-            self._mending(lambda: self._check_not_behind(self._centre.read(0)))
+    def await_rest(self) -> None:
+        """Return once each worker has been between two windows, and has reported all its commits."""
+        self._group.ask(GiveSmallValues([], []), SmallValues, everyone=False)
 
     def save_rows(self) -> SavedRows | None:
         """The tables as they are now. None if the centre was found lost, and has gone back to the snapshot."""
@@ -229,6 +238,15 @@ class CentreSupervisor:
     def _check_not_behind(self, first_shard: Stored) -> None:
         if self.stream.is_ahead_of(first_shard):
             raise LostError(_WENT_BACK)
+
+    def _check_not_stuck(self, stops_at: float) -> None:
+        """Workers that wait for the driver cannot notice that the centre has gone back, so it has to look itself."""
+        self._check_not_behind(first_shard := self._centre.read(0))
+        if first_shard.rows >= stops_at:
+            generation = self._group.generation
+            self.await_rest()
+            if self._group.generation == generation and self.stream.lacks_next(first_shard):
+                raise LostError(_WENT_BACK)
 
     def _revise(self, rank: int, revision: int) -> list[int]:
         """The worker's windows in each shard, and in the snapshot too: Redis may have lost commits unnoticed."""
