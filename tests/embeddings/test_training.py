@@ -15,7 +15,7 @@ from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, distance, frame, on_tensorflow, slow_except, tf
 
 ROWS, IDS, WIDTH = 50, 9000, 8
-FREE = SimulatedCluster(latency=0, bandwidth=math.inf)
+FREE = SimulatedCluster(latency=0, bandwidth=math.inf, jitter=0, speeds=[1, 0.83, 1.27])  # fixes the order of commits
 
 
 def ratings(rows=ROWS, ids=IDS):
@@ -158,7 +158,8 @@ def test_rows_alone_give_what_whole_tables_do(name):
         options = {"num_workers": 3, "batch_size": 2, "num_epoch": 2, "seed": 0, "verbose": 0, **WINDOWED[name]}
         optimizer = optimizers.Adagrad(0.3) if name == "SingleTrainer" else optimizers.SGD(0.1)
         trainer = getattr(trainers, name)(recommender(optimizer, head=name != "AGN"), **options)
-        return trainer, trainer.simulate(ratings(), validation=ratings(), cluster=FREE)
+        is_in_step = name in ("SingleTrainer", "AveragingTrainer", "DiLoCo")  # others pause to validate on rows
+        return trainer, trainer.simulate(ratings(), validation=ratings() if is_in_step else None, cluster=FREE)
 
     trainer, trained = run()
     with patch.object(tables, "_ROW_WISE_FROM", math.inf):
