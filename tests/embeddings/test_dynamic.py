@@ -96,7 +96,7 @@ def assert_equal(trained, oracle, vocabulary, places):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("kind", [pytest.param("integers", marks=pytest.mark.beyond_core), "texts"])
+@pytest.mark.parametrize("kind", slow_except(["integers", "texts"], "texts"))
 def test_a_layer_that_two_inputs_share_equals_fit(kind):
     vocabulary, (places, y) = INTEGERS if kind == "integers" else TEXTS, drawn(50, 2, among=18)
     model, oracle = twins(vocabulary, shared)
