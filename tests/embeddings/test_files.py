@@ -101,6 +101,15 @@ def test_a_folder_can_be_moved_and_needs_nothing_else(tmp_path):
             write_folder(store, table.location)
 
 
+def test_a_folder_that_cannot_be_made_whole_is_left_empty(tmp_path):
+    stored, _ = chain(tmp_path / "run", FORM, 50)
+    (tmp_path / "run" / stored.segments[-1].name).unlink()
+    with pytest.raises(TableFileError, match=stored.segments[-1].name):
+        link_folder(stored, tmp_path / "linked")
+    assert not list((tmp_path / "linked").iterdir())
+    TableFiles(replace(stored, segments=stored.segments[:-1])).check()
+
+
 def fixture_rows(has_texts):
     ids = np.array([b"", b"\xff\0", "né".encode()], object) if has_texts else np.array([-(2**63), 0, 2**53 + 1])
     values = np.arange(24, dtype=np.float32).reshape(3, 2, 4) * np.array([1, 0, 1], np.float32)[:, None, None]

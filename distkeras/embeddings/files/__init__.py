@@ -1,6 +1,6 @@
 """Tables in files, on any of Arrow's file systems. However large, they are read and written in little memory."""
 
-from distkeras.embeddings.files.folder import link_folder, open_folder, write_folder
+from distkeras.embeddings.files.folder import link_folder, link_segments, open_folder, write_folder
 from distkeras.embeddings.files.pages import TableFileError
 from distkeras.embeddings.files.segments import SEGMENT_NAME, write_segment
 from distkeras.embeddings.files.table import TableFiles, compacted
@@ -11,6 +11,7 @@ __all__ = [
     "TableFiles",
     "compacted",
     "link_folder",
+    "link_segments",
     "open_folder",
     "write_folder",
     "write_segment",

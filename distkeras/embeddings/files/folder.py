@@ -38,22 +38,28 @@ def write_folder(table: Table, location: Location) -> TableFiles:
 
 
 def link_folder(stored: StoredTable, location: Location) -> TableFiles:
-    """Make a table folder of finished segments, which also stay where they are.
-
-    Those that are not in the folder yet get a hard link there, or else are copied.
-    """
+    """Make a table folder of finished segments, without writing them anew. See `link_segments`."""
     folder = absolute(location)
-    with naming("write a table", folder), ExitStack() as unless_whole:
+    with naming("write a table", folder):
         files = _without_table(folder)
-        present = files.listing()
+        return _listed(link_segments(stored, folder), files, folder)
+
+
+def link_segments(stored: StoredTable, folder: str) -> StoredTable:
+    """The same table with all its segments in that folder. They also stay where they are.
+
+    Those that are not in the folder yet get a hard link there, or else are copied. A failure leaves none of those.
+    """
+    with naming("write a table's rows", folder), ExitStack() as unless_whole:
+        files = Files(folder)
+        sizes = {name: stamp.size for name, stamp in files.listing().items()}
         for file in TableFiles(stored).files:
-            file.check()
-            if (name := file.segment.name) not in present or present[name].size != file.segment.nbytes:
-                unless_whole.callback(files.discard, name)
+            if sizes.get(file.segment.name) != file.segment.nbytes:
+                file.check()
+                unless_whole.callback(files.discard, file.segment.name)
                 _bring(file, files)
-        written = _listed(stored, files, folder)
         unless_whole.pop_all()
-    return written
+    return _moved(stored, folder)
 
 
 def open_folder(location: Location) -> TableFiles:
