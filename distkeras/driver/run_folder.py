@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from distkeras.checkpoints.files import FAILURES, Files
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.locations import absolute, within
-from distkeras.embeddings.files import SEGMENT_NAME, TableFileError, TableFiles, compacted, write_segment
+from distkeras.embeddings.files import SEGMENT_NAME, TableFileError, compacted, link_segments, write_segment
 from distkeras.embeddings.files.pages import naming
 from distkeras.embeddings.ids import HASHES
 from distkeras.embeddings.rows import Rows
@@ -45,7 +45,6 @@ class RunFolder:
         self._held: dict[str, Sequence[StoredTable]] = {}
         self._pinned = WeakKeyDictionary[object, list[StoredTable]]()
         self._removable: set[tuple[str, str]] = set()  # by folder and name
-        self._copies: dict[Segment, Segment] = {}  # in the checkpoints' folder, by their originals
         self._marker = f".seen-{secrets.token_hex(8)}.distkeras"
         self._used: set[str] = set()
 
@@ -112,16 +111,10 @@ class RunFolder:
         self._note([stored])
 
     def for_checkpoint(self, stored: StoredTable) -> StoredTable:
-        """The same table with all its segments in the checkpoints' folder. Any other is copied there, once."""
+        """The same table with all its segments in the checkpoints' folder. Any other is linked or copied there."""
         assert self._lasting is not None
         self._used.add(self._lasting)
-        with naming("write a table's rows", self._lasting):
-            present = Files(self._lasting).listing()
-        for each in stored.segments:
-            if each.folder != self._lasting and not (each in self._copies and self._copies[each].name in present):
-                blocks = TableFiles(StoredTable(each.format, (each,))).blocks()
-                self._copies[each] = write_segment(self._lasting, each.format, blocks, _hashes(each))
-        own = replace(stored, segments=tuple(self._copies.get(each, each) for each in stored.segments))
+        own = link_segments(stored, self._lasting)
         self._note([own])
         return own
 
@@ -198,7 +191,3 @@ def _first_to_merge(segments: Sequence[Segment]) -> int | None:
         first -= 1
         depth, nbytes = depth + shares[first], nbytes + segments[first].nbytes
     return first
-
-
-def _hashes(segment: Segment) -> range:
-    return range(segment.start, segment.stop)

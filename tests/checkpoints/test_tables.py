@@ -16,6 +16,7 @@ from distkeras import ClusterOptions, load_checkpoint, trainers
 from distkeras.checkpoints.files import Files
 from distkeras.checkpoints.folder import Folder
 from distkeras.driver.coordinators.owners import Owners
+from distkeras.driver.resuming import rebuilding
 from distkeras.embeddings import room, store
 from distkeras.embeddings.files import TableFiles, write_folder
 from distkeras.embeddings.rows import Rows
@@ -254,6 +255,41 @@ def test_a_look_at_averaging_workers_in_the_middle_of_a_window_changes_no_bit(di
     assert len(fired) == 3
     assert len(set(seen)) == len(seen) == 18
     assert_same(model, undisturbed("AveragingTrainer"))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_opens_while_its_run_replaces_it(tmp_path, monkeypatch):
+    def go_on_first(*arguments):
+        simulated(checkpoint_dir=tmp_path, resume=True)
+        return model_of(*arguments)
+
+    simulated(checkpoint_dir=tmp_path, num_epoch=1)
+    calls, model_of = [go_on_first], rebuilding.model_of
+    monkeypatch.setattr(rebuilding, "model_of", lambda *arguments: (calls.pop() if calls else model_of)(*arguments))
+    assert_same(load_checkpoint(tmp_path, recommender()), undisturbed())
+
+
+@pytest.mark.slow
+@pytest.mark.contract
+def test_strings_go_through_the_driver_and_into_a_checkpoint(tmp_path, disks):
+    def trained(strikes=(), **options):
+        words = keras.Input((), dtype="string")
+        model = keras.Model(
+            words, keras.layers.Dense(1, kernel_initializer="ones")(DynamicEmbedding(2, name="users")(words))
+        )
+        model.compile("adam", "mse")
+        data = (
+            np.array([["", "é", "a\0b", "x" * 5000][n % 4] + "y" * (n % 7) for n in range(ROWS)], object),
+            arrays()[1],
+        )
+        cluster = FaultyCluster(faults=strikes, step_seconds=0.1)
+        result = trainer_of(model=model, snapshot_seconds=0, **options).simulate(data, cluster=cluster)
+        assert cluster.fired == list(strikes)
+        return [array.tolist() for array in values_of(result)]
+
+    trained(checkpoint_dir=tmp_path / "run", num_epoch=1)
+    assert Folder(tmp_path / "run", resume=True).found.makeup.fixed_file is None, "the stand-in is no part of the run"
+    assert trained([Fault(Harm.KILL, 1, passes=40)], checkpoint_dir=tmp_path / "run", resume=True) == trained()
 
 
 def test_a_table_that_outgrows_the_memory_is_an_error_that_loses_no_checkpoint(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from distkeras.errors import CheckpointError
 if TYPE_CHECKING:
     import keras
 
+_READS = 3  # a live run may remove a checkpoint's rows while they are read
+
 
 def load_checkpoint(checkpoint_dir: Location, keras_model: keras.Model) -> Any:
     """A new model with the newest checkpoint's weights and optimizer. Needs no Spark and no rows, and writes nothing.
@@ -23,11 +25,18 @@ def load_checkpoint(checkpoint_dir: Location, keras_model: keras.Model) -> Any:
             new one gets only the weights.
     """
     from distkeras.driver.resuming.rebuilding import model_of
+    from distkeras.embeddings.files import TableFileError
     from distkeras.model.checks import check_model
 
     def loaded(location: Any) -> keras.Model | None:
-        folder = Folder(location, resume=True)
-        return model_of(folder, folder.found, keras_model) if folder.found else None
+        for left in reversed(range(_READS)):
+            folder = Folder(location, resume=True)
+            try:
+                return model_of(folder, folder.found, keras_model) if folder.found else None
+            except TableFileError:
+                if not left:
+                    raise
+        return None
 
     checks.instance("checkpoint_dir", checkpoint_dir, str | os.PathLike, "a path or a URI")
     check_model(keras_model)

@@ -56,7 +56,7 @@ def without_tables(found: Checkpoint, layout: ModelLayout) -> Checkpoint:
     tables, flat = dict(zip(found.table_layers, found.model.tables, strict=True)), _flat_layout(found, layout)
     if tables.keys() <= set(own):
         return found
-    weights, state = flat.split(found.model.trainable), {}
+    weights, state = flat.split(found.model.trainable), Arrays()
     for layer in tables.keys() - set(own):
         stored, place = tables.pop(layer), _place(layers[layer], flat)
         arrays = [np.zeros(flat.variables[place].shape, stored.format.dtype) for _ in range(stored.format.shape[0])]

@@ -72,8 +72,8 @@ def model_of(folder: Folder, found: Checkpoint, like: keras.Model) -> keras.Mode
         warnings.warn(_TOO_OLD.format(folder.name), stacklevel=3)
     found = migrating.without_tables(found, layout)
     layout.write(found.model)
-    for layer, spec, stored in zip(layout.table_layers, layout.parts.tables, found.model.tables, strict=True):
-        layer.set_table(_opened(spec, stored))
+    for layer, spec, table in zip(layout.table_layers, layout.parts.tables, found.model.tables, strict=True):
+        layer.set_table(_opened(spec, table))
     if optimizers:
         set_learning_rates(layout.optimizers, found.rates)
     return model
