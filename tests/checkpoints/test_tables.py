@@ -47,6 +47,12 @@ def arrays():
     return [(numbers**2 % 41 - 7) * (2**40 + 1), numbers * 7 % 29], (numbers % 3).astype("float32")
 
 
+def without_repeats():
+    """Where an id repeats in a batch, Adagrad adds up squares on TensorFlow, and elsewhere squares the sum."""
+    numbers = np.arange(ROWS)
+    return [(numbers - 7) * (2**40 + 1), numbers * 5], arrays()[1]
+
+
 def recommender(folder=None):
     """Adagrad leaves a row alone that is not looked up, so the plain Embedding learns the same as a table or not."""
     users, items = keras.Input((), dtype="int64", name="user"), keras.Input((), dtype="int32", name="item")
@@ -64,7 +70,7 @@ def trainer_of(kind="AllReduce", snapshot_seconds=None, model=None, **options):
     return getattr(trainers, kind)(model or recommender(), **defaults | SCHEMES[kind] | options)
 
 
-def simulated(kind="AllReduce", strikes=(), **options):
+def simulated(kind="AllReduce", strikes=(), data=arrays, **options):
     """The trainer, its model, and the faults that fired. Runs of the same plan share their compiled replicas."""
 
     def compiled(plan, archive):
@@ -75,7 +81,7 @@ def simulated(kind="AllReduce", strikes=(), **options):
     with pytest.MonkeyPatch.context() as patch:
         compile_anew = launcher.compiled
         patch.setattr(launcher, "compiled", compiled)
-        return trainer, trainer.simulate(arrays(), validation=arrays(), cluster=cluster), cluster.fired
+        return trainer, trainer.simulate(data(), validation=data(), cluster=cluster), cluster.fired
 
 
 @cache
@@ -310,9 +316,9 @@ def test_a_table_that_outgrows_the_memory_is_an_error_that_loses_no_checkpoint(t
 def test_a_stored_checkpoint_with_tables_is_continued(tmp_path):
     """`python -m tests.checkpoints.test_tables` has stored it, on TensorFlow."""
     shutil.copytree(FIXTURE, tmp_path / "run")
-    trainer, model, _ = simulated(checkpoint_dir=tmp_path / "run", resume=True)
+    trainer, model, _ = simulated(data=without_repeats, checkpoint_dir=tmp_path / "run", resume=True)
     assert "rows into epoch 2." in trainer.history.events.set_index("kind")["detail"]["resume"]
-    assert_same(model, undisturbed(), 1e-5)
+    assert_same(model, simulated(data=without_repeats)[1], 1e-5)
 
 
 @pytest.mark.slow
@@ -334,7 +340,7 @@ def test_a_killed_process_changes_no_bit_where_only_the_driver_sees_the_folder(s
 
 
 if __name__ == "__main__":
-    crashed(FIXTURE)
+    crashed(FIXTURE, data=without_repeats)
     min(FIXTURE.glob("checkpoint-*")).unlink()
     needed = {segment.name for segment in Folder(FIXTURE, resume=True).found.segments}
     for file in (FIXTURE / "table-rows").iterdir():
