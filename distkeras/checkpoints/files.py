@@ -18,6 +18,7 @@ FAILURES = (OSError, pa.ArrowException)  # what every method of `Files` may rais
 DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
 _RENAMING = ("local", "hdfs")  # a store shows an object only once it is whole, and may not be able to move one
 _FLAT = ("s3", "gcs")  # have no folders. Making one asks for the bucket, which a role with only a prefix may not do
+_WAITING_BYTES = 2**26  # Arrow uploads to S3 in the background, and holds all that it has not yet sent
 
 
 class Stamp(NamedTuple):
@@ -63,8 +64,12 @@ class Files:
             self._makes_bucket = False
         path = self._file(name)
         with open(path, "wb") if self.is_local else self._system.open_output_stream(path) as stream:
+            waiting = 0
             for piece in pieces:
-                stream.write(piece)
+                waiting += stream.write(piece)
+                if waiting > _WAITING_BYTES and self._system.type_name == "s3":
+                    stream.flush()
+                    waiting = 0
             if self.is_local and is_lasting:
                 stream.flush()
                 os.fsync(stream.fileno())
