@@ -156,7 +156,7 @@ class AsynchronousCoordinator(Coordinator):
                 recorder.count(part, metrics)
             else:
                 self._is_following = True
-                self.interrupts.check()
+                self.check_can_go_on((self._written[1] if self._written else supervisor.rows).tables)
                 self._keep_snapshots()
                 if self.launcher.may_grow:
                     self._gather_states()
