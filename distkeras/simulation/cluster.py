@@ -18,7 +18,8 @@ class SimulatedCluster:
     Args:
         step_seconds: One training step on a worker of speed 1.
         speeds: Of each worker. A short list repeats: `[1, 1, 1, 0.2]` slows every fourth worker five times.
-        jitter: The spread (standard deviation over mean) of the time of a window, or of a step of AllReduce.
+        jitter: The spread (standard deviation over mean) of the time of a window, or of a step under AllReduce
+            or with tables.
         start_times: When each worker is ready, in seconds. A short list repeats.
         latency: Of one message, in seconds.
         bandwidth: Of each worker's and each server's link, in bytes a second. May be `math.inf`.
