@@ -73,7 +73,7 @@ class Plan:
         """Each owner has said when each row comes, its index among the owner's rows, and in which steps any is late."""
         when, indices, waits = map(np.concatenate, zip(*replies, strict=True))
         self._received = self._by_message(self._made_indices, self._made, when)
-        self.waits = waits.reshape(self._workers, -1).any(axis=0)
+        self.waits = waits.reshape(self._workers, -1).sum(axis=0) > 0
         self._owners = np.full(len(self._ids), self._workers, np.uint16)  # that is nobody, for an id of others only
         self._at_owner = np.zeros(len(self._ids), INDEX)
         self._owners[self._made_positions], self._at_owner[self._made_positions] = (
