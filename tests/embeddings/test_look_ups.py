@@ -3,6 +3,7 @@
 New rows start from a constant, so renaming the ids changes nothing. The oracle is `fit` of an `Embedding` on small ids.
 """
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ from tests.support import assert_same_weights, on_tensorflow, slow_except, tf
 pytestmark = pytest.mark.contract
 FREE = SimulatedCluster(latency=0, bandwidth=math.inf)
 FIRST = keras.initializers.Constant(0.1)
+DRAWS = itertools.count()
 NAMES = {  # of the ids 0 to 8. Several are the same in their low 32 bits, as floats, or as numbers
     "int64": np.array([0, 5, 2**32 + 5, 2**32, -(2**63), 2**63 - 1, 2**62 + 1, 2**62, FIRST_CODE]),
     "string": np.array(["", "7", "007", "7.0", "é", "a\0b", "a\0c", "0", "nan"], object),
@@ -262,6 +264,20 @@ def test_a_look_up_that_only_some_steps_make_is_not_known():
 
     assert "on a branch" in refusal(by_turns)
     assert "on a branch" in refusal(lambda self, x: self.table(x["n"] + (int(self.optimizer.iterations.numpy()) > 99)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_look_up_that_the_trials_miss_is_an_error(workers):
+    def rarely(self, x):  # only for a row that comes late
+        is_rare = ops.convert_to_numpy(ops.max(x["n"])) > 100
+        return self.table(x["n"] + (next(DRAWS) if is_rare else 0))
+
+    ids = np.append(np.arange(2047) % 9, 101)
+    model = compiled(Computing(DynamicEmbedding(4), rarely), run_eagerly=True)
+    trainer = AllReduce(model, features_col={"n": "n"}, num_workers=workers, batch_size=512, verbose=0)
+    with pytest.raises(ModelError, match="its row was not fetched"):
+        trainer.simulate(({"n": ids}, np.ones(2048, "float32")), shuffle=False)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from distkeras.backends.common.engine import Engine, Spec
 from distkeras.backends.common.look_ups import LookUps, ids_as_read
 from distkeras.data.binding import Batch, Binding
 from distkeras.embeddings.rows import Rows
+from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.protocol.tables import TableSpec
 
@@ -58,10 +59,14 @@ class BoundTables:
         optimizers: Sequence[keras.Optimizer] = (),
     ) -> None:
         self._resizer, self.tables = engine.resizer, list[BoundTable]()
+        self.no_rows = [Rows.empty(spec.format) for spec in specs]  # for a call whose result counts for nothing
+        self.stands_in = False  # whether the batches stand in for none, and so may look up ids that have no slot
         if not specs:
             return
+        # Only a trace proves which ids a step looks up. In eager code, a rare branch may have escaped the trials.
+        self._peek, self._has_all = engine.peek if engine.branches_freely or engine.is_eager(model) else None, False
         self.look_ups, layers = LookUps(engine, model, specs, binding, optimizers), internals.all_layers(model)
-        keys = self.look_ups.coded([], [Rows.empty(spec.format).ids for spec in specs])[1]
+        keys = self.look_ups.coded([], [each.ids for each in self.no_rows])[1]
         for spec, own, state in zip(specs, keys, states or [()] * len(specs), strict=True):
             layer, key_dtype = layers[spec.layer], "string" if own.dtype == object else self._resizer.key_dtype()
             self.tables.append(table := BoundTable(spec, layer, [layer.embeddings, *state], key_dtype))
@@ -79,9 +84,6 @@ class BoundTables:
     def training_specs(self) -> list[Spec]:
         return self._specs(trains=True)
 
-    def no_rows(self) -> list[Rows]:
-        return [Rows.empty(table.spec.format) for table in self.tables]
-
     def arguments(
         self, batches: Sequence[Batch], rows: Sequence[Rows], *, trains: bool = False, batch_rows: int = 0
     ) -> tuple[Sequence[Batch], list[np.ndarray]]:
@@ -91,15 +93,16 @@ class BoundTables:
         """
         if not self.tables:
             return batches, []
+        self._has_all = not self.stands_in and rows is not self.no_rows
         usual = _USUAL_ROWS * (batch_rows or sum(len(batch[0]) for batch in batches))
         (batches, ids), arguments = self.look_ups.coded(batches, [each.ids for each in rows]), []
         for table, own, given in zip(self.tables, ids, rows, strict=True):
             count, order = len(own), np.argsort(own, kind="stable")
             room, arrays = self._resizer.room(count + 1, usual), len(table.variables) if trains else 1
-            is_text = table.key_dtype == "string"
-            keys = (
-                np.full(room, b"", object) if is_text else np.full(room, np.iinfo(table.key_dtype).max, table.key_dtype)
-            )
+            if table.key_dtype == "string":
+                keys = np.full(room, b"", object)
+            else:
+                keys = np.full(room, np.iinfo(table.key_dtype).max, table.key_dtype)
             slots = np.full(room, count, np.int32)
             keys[:count], slots[:count] = own[order], np.where(given.made[order], order, count)
             values = aligned_zeros(room * arrays * table.spec.format.width, np.dtype(table.spec.format.dtype))
@@ -142,11 +145,21 @@ class BoundTables:
         ids = ids_as_read(table.layer, inputs)
         flat = ops.reshape(ids if table.key_dtype == "string" else ops.cast(ids, table.key_dtype), [-1])
         places = self._resizer.search(table.keys, flat)
-        slots = ops.where(
-            self._resizer.take(table.keys, places) == flat, self._resizer.take(table.slots, places), table.spare
-        )
-        slots = ops.reshape(slots, ops.shape(ids))
+        is_given = self._resizer.take(table.keys, places) == flat
+        if self._peek:
+            self._peek(partial(self._check_given, table), [flat, is_given])
+        slots = ops.reshape(ops.where(is_given, self._resizer.take(table.slots, places), table.spare), ops.shape(ids))
         rows = self._resizer.take(table.layer.embeddings.value, slots)
         if table.spec.size is None:  # the spare slot must get no gradient, which would count in a norm
             rows = ops.where(ops.expand_dims(slots != table.spare, -1), rows, ops.zeros((), rows.dtype))
         return ops.cast(rows, table.layer.compute_dtype)
+
+    def _check_given(self, table: BoundTable, ids: np.ndarray, is_given: np.ndarray) -> None:
+        others = ids[~is_given]
+        if table.spec.size is None and table.layer.mask_zero:
+            others = others[others.astype(bool)]
+        if self._has_all and len(others):
+            raise ModelError(
+                f"Layer {table.spec.name!r} has looked up an id that does not follow from the batch alone, so its row "
+                "was not fetched. Make such ids in `preprocess` or `augment`, and give them to the model as an input."
+            )

@@ -31,6 +31,7 @@ from distkeras.model.optimizers import traits
 from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct, is_seed
+from distkeras.protocol.tables import TableSpec
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class BaseReplica:
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
         self._weights = FlatWeights(engine, self.layout.trainable.without_tables())
-        self.tables = parts.tables
+        self.tables: Sequence[TableSpec] = parts.tables
         self._bound = BoundTables(engine, model, parts.tables, binding, self._row_states(), self.layout.optimizers)
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
@@ -150,7 +151,7 @@ class BaseReplica:
         batch = [array.take(range(rows), 0, mode="wrap") for array in self.layout.parts.example]
         chunk = Chunk(batch, np.array([0, rows], np.int32))
         if validates:
-            self.evaluate(weights, self.moving(), [chunk], self._bound.no_rows())
+            self.evaluate(weights, self.moving(), [chunk], self._bound.no_rows)
         self._try_step(weights, chunk)
         self.set_own_values(own)
         self.set_optimizer_state(state)
@@ -284,9 +285,9 @@ class LoopingReplica(BaseReplica):
     def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         if self.tables:
             [batch], tables = self._bound.arguments([chunk.arrays], rows, trains=True)
-            weights, metrics, loss, *stepped = self._train(weights, *tables, *batch)
+            weights, values, scalar, *stepped = self._train(weights, *tables, *batch)
             self._bound.keep(rows, stepped)
-            return self._steps(weights, metrics, loss, 1)
+            return self._steps(weights, values, scalar, 1)
         done: list[tuple[Steps, float]] = []
         for count, piece in self.engine.pieces(self.model, chunk):
             steps = self._steps(*self._train(weights, *piece))
@@ -299,7 +300,7 @@ class LoopingReplica(BaseReplica):
         return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
-        self.train(weights, chunk, self._bound.no_rows())
+        self.train(weights, chunk, self._bound.no_rows)
 
     def _step_on_rows(self) -> Compiled:
         """Compile a single step. In a loop, an optimizer would also move the rows of the other steps."""

@@ -55,7 +55,7 @@ class CollectiveReplica(PartialStep):
         self.aligns = needs_one_shape and not binding.by_shape and any(None in feed.shape for feed in binding.feeds)
         self.can_be_shared = not (self.is_eager or may_differ)
         if self.can_be_shared and not binding.by_shape:
-            arguments = self._arguments(1.0, 1, parts.example, self._bound.no_rows())
+            arguments = self._arguments(1.0, 1, parts.example, self._bound.no_rows)
             self._host.run(partial(self._run.rehearse, *arguments), None)
             self.can_be_shared = self._run.waits_freely
 
@@ -104,7 +104,7 @@ class CollectiveReplica(PartialStep):
         # Metrics that the driver replays get the combined batch on every worker, so one records them.
         self.records_metrics = records = bool(groups) if self.binding.by_shape else not peers.rank
         fraction, groups = fraction_of(peers), groups or [self.layout.parts.example]
-        combined = sum(peers.rows)
+        combined, self._bound.stands_in = sum(peers.rows), not fraction
         if self.aligns:
             with resuming():
                 groups = [self._aligned(groups[0], peers)]
@@ -116,7 +116,7 @@ class CollectiveReplica(PartialStep):
             state, loss = self._metric_state(values, counts_records=records), float(scalar)
             state = self._part_of_metrics(state, fraction) if fraction else state
         self._bound.keep(rows, stepped)
-        self.records_metrics = True  # for validation
+        self.records_metrics, self._bound.stands_in = True, False  # for validation
         if not fraction:
             return np.concatenate([self.tally.empty(), state[len(self.tally.empty()) :] if records else []]), 0.0
         return state, loss
@@ -131,9 +131,7 @@ class CollectiveReplica(PartialStep):
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
         if not self.binding.by_shape:
             workers = self._team.workers
-            arguments = self._arguments(
-                1 / workers, len(chunk.arrays[0]) * workers, chunk.arrays, self._bound.no_rows()
-            )
+            arguments = self._arguments(1 / workers, len(chunk.arrays[0]) * workers, chunk.arrays, self._bound.no_rows)
             with suppress(Exception):  # a step that gathers may fail on the empty rows that it gets without peers
                 self._host.run(partial(self._call, *arguments), None)
 
