@@ -65,10 +65,9 @@ class RunFolder:
 
     def saving(self, save: Callable[[], T]) -> T:
         """Call `save`. If the checkpoints' folder fails it, call it again with scratch: a run outlives that folder."""
-        if self._checkpoints and self.is_lasting:
+        if self.is_lasting:
             try:
-                with naming("write a table's rows", self.location):
-                    self._checkpoints.confirm()
+                self._confirm()
                 return save()
             except (CheckpointError, TableFileError) as error:
                 self.is_lasting = False
@@ -76,7 +75,7 @@ class RunFolder:
         try:
             return save()
         except TableFileError as error:
-            raise TableFileError(f"{error} Give the trainer a `table_dir` with room for the tables twice.") from None
+            raise TableFileError(f"{error} Give the trainer a `table_dir` with room for three copies.") from None
 
     def is_intact(self, stored: StoredTable) -> bool:
         """Whether the table's segments are all still there, and none is in a folder that has failed."""
@@ -113,6 +112,7 @@ class RunFolder:
     def for_checkpoint(self, stored: StoredTable) -> StoredTable:
         """The same table with all its segments in the checkpoints' folder. Any other is linked or copied there."""
         assert self._lasting is not None
+        self._confirm()
         self._used.add(self._lasting)
         own = link_segments(stored, self._lasting)
         self._note([own])
@@ -146,6 +146,12 @@ class RunFolder:
         if self._table_dir is None:
             return tempfile.mkdtemp(prefix="distkeras-tables-")
         return absolute(within(self._table_dir, f"run-{secrets.token_hex(8)}"))
+
+    def _confirm(self) -> None:
+        """Raise if another run has taken the checkpoints' folder."""
+        assert self._checkpoints is not None
+        with naming("write a table's rows", self._checkpoints.segment_folder):
+            self._checkpoints.confirm()
 
     def _note(self, tables: Sequence[StoredTable]) -> None:
         own = self._used | {self._lasting}
