@@ -41,6 +41,8 @@ def values_of(kind):
             return st.lists(values_of(kind.item_type), max_size=2)
         case types.TupleType():
             return st.tuples(*map(values_of, kind.item_types))
+        case types.VarTupleType():
+            return st.lists(values_of(kind.item_type), max_size=2).map(tuple)
         case types.DictType():
             return st.dictionaries(values_of(kind.key_type), values_of(kind.value_type), max_size=2)
         case types.LiteralType():
