@@ -14,7 +14,7 @@ from distkeras.centre.sharding import cut_to_fit, first_values, shards_for, with
 from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
 from distkeras.driver.coordinators.dispatcher import Dispatcher
-from distkeras.driver.coordinators.saved_rows import RowSaver, SavedRows
+from distkeras.driver.coordinators.saved_rows import CentreRowSaver, SavedRows
 from distkeras.driver.coordinators.supervisor import CentreSupervisor
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import Queueing
@@ -102,7 +102,7 @@ class AsynchronousCoordinator(Coordinator):
                 f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
                 f"{limit:,}. Use a server with a higher `proto-max-bulk-len`, as `redis_url`."
             )
-        saver = RowSaver(recorder.folder, self.tables, scheme.row_rule, self._pause)
+        saver = CentreRowSaver(recorder.folder, self.tables, scheme.row_rule, self._pause)
         centre = with_tables(cut_to_fit(snapshot.centre, limit), saver.formats, self.group.size, self.launcher.servers)
         snapshot = replace(snapshot, centre=centre)
         saved = saver.first(model.tables, centre, is_resumed=earlier is not None)

@@ -33,7 +33,7 @@ class SavedRows:
         return replace(centre, stored=[self.stored.get(index, each) for index, each in enumerate(centre.stored)])
 
 
-class RowSaver:
+class CentreRowSaver:
     """After the first time it copies only the rows that have changed.
 
     Workers may commit meanwhile, for which the centre keeps their rows twice. `when_long` is called once a copy has

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from distkeras.driver.coordinators.backpressure import Backlog
 from distkeras.driver.coordinators.dispatcher import Dispatcher
-from distkeras.driver.coordinators.saved_rows import RowSaver, SavedRows
+from distkeras.driver.coordinators.saved_rows import CentreRowSaver, SavedRows
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
@@ -107,7 +107,7 @@ class CentreSupervisor:
         dispatcher: Dispatcher,
         snapshot: AsynchronousSnapshot,
         orders: Orders,
-        saver: RowSaver,
+        saver: CentreRowSaver,
         rows: SavedRows,
     ) -> None:
         self._saver, self.rows = saver, rows
