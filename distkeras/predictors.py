@@ -122,7 +122,7 @@ class ModelPredictor(Scorer):
             options = {each.name: getattr(self, each.name) for each in fields(ModelPredictor) if each.init}
             members = members_of(options.pop("keras_model"))
             options |= {"schema": self._used_schema(), "is_list": members[0] is not self.keras_model}
-            with without_state(members):
+            with without_state():
                 predictor.write(path, members, options, _current_settings(), check_same_outputs)
 
     @classmethod

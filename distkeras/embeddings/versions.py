@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,6 +25,7 @@ from distkeras.errors import ModelError
 
 _BYTES = 16  # of a name
 _NO_TABLE = bytes(_BYTES)
+saved_in_place: ContextVar[Callable[[Table], Table]] = ContextVar("saved_in_place", default=lambda table: table)
 
 
 @dataclass(eq=False)
@@ -45,7 +48,7 @@ class Version:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A replica is sent no rows. A copy in this process shares them."""
+        """A replica is sent no rows."""
         return _find, (self.name,)
 
 
@@ -95,6 +98,13 @@ class VersionWeight(keras.Variable):
             value.version = Version(_name_of(table) if former is None else _as_name(former), table)
             value[:] = np.frombuffer(value.version.name, "<i4")
         self.assign(value)
+
+    def to_save(self) -> tuple[np.ndarray, Table | None]:
+        """The value and the table for a file. What is `saved_in_place` of the table gets a name of its own."""
+        if (version := self.named(value := self.numpy())) is None:
+            return np.asarray(value), None
+        table = saved_in_place.get()(version.table)
+        return np.frombuffer(version.name if table is version.table else _name_of(table), "<i4"), table
 
     def named(self, value: np.ndarray) -> Version | None:
         """What a value of this weight names."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -93,15 +93,15 @@ def received_tables(tables: Sequence[SentTable], blocks: Iterable[bytes]) -> lis
 
 
 @contextmanager
-def without_state(models: Sequence[Any]) -> Iterator[None]:
-    """Inside, the tables that are saved with those models have only their vectors."""
-    with ExitStack() as stack:
-        for layer in keyed_layers(models):
-            table = layer.table
-            if table is not None and not isinstance(table, Vectors) and getattr(table, "location", None) is None:
-                stack.callback(layer.version.assign, layer.version.numpy())
-                layer.set_table(Vectors(table))
+def without_state() -> Iterator[None]:
+    """Inside, the tables that this thread saves have only their vectors. The models stay as they are."""
+    from distkeras.embeddings.versions import saved_in_place
+
+    token = saved_in_place.set(lambda table: table if getattr(table, "location", None) else Vectors(table))
+    try:
         yield
+    finally:
+        saved_in_place.reset(token)
 
 
 def share_folders(originals: Sequence[Any], loaded: Sequence[Any]) -> None:

@@ -107,9 +107,10 @@ class DynamicEmbedding(KeyedLayer):
 
     def save_own_variables(self, store: Any) -> None:
         if self.built:
-            store["0"], store["1"] = self.embeddings, self.version
-        if (table := self.table) is not None:
-            write_table(table, store)
+            name, table = self.version.to_save()
+            store["0"], store["1"] = self.embeddings, name
+            if table is not None:
+                write_table(table, store)
 
     def load_own_variables(self, store: Any) -> None:
         if not self.built and not len(store.keys()):

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import keras
 import numpy as np
 
+from distkeras.embeddings.versions import VersionWeight
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
@@ -73,7 +74,8 @@ def amendments(
         "values": {
             place: np.asarray(own.numpy())
             for place, (own, other) in enumerate(zip(*weights, strict=True))
-            if not np.array_equal(own.numpy(), other.numpy())
+            if not isinstance(own, VersionWeight)  # it must name the table that the archive has
+            and not np.array_equal(own.numpy(), other.numpy())
         },
     }
 

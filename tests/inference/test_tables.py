@@ -1,5 +1,7 @@
 """Scoring with a `DynamicEmbedding`, whose table is in memory or in a table folder. NumPy is the oracle."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pandas as pd
@@ -12,11 +14,11 @@ from distkeras.embeddings.files import TableFileError, TableFiles, write_folder
 from distkeras.errors import DataError
 from distkeras.evaluators import ModelEvaluator
 from distkeras.inference.tables import sent_tables
-from distkeras.layers import DynamicEmbedding
+from distkeras.layers import DynamicEmbedding, dynamic_embedding
 from distkeras.ml import KerasEstimator, KerasModel
 from distkeras.predictors import ModelPredictor
 from tests.checkpoints.test_folder import SECRET, s3  # noqa: F401
-from tests.layers.tables import SMALL, TEXTS, WIDE, WIDTH, as_array, contents, model_of, table_of, vectors
+from tests.layers.tables import SMALL, TEXTS, WIDE, WIDTH, as_array, contents, model_of, table_in, table_of, vectors
 from tests.mlflow_logging.conftest import mlflow, store  # noqa: F401
 from tests.support import run_python
 
@@ -167,6 +169,22 @@ def test_a_saved_predictor_has_vectors_or_a_reference(tmp_path):
     assert loaded.keras_model.get_layer("items").table.format.state == ()
     assert loaded.keras_model.get_layer("users").table.location == str(tmp_path / "users")
     assert_right(loaded.predict(ratings()))
+
+
+def test_saving_a_predictor_never_changes_the_callers_table(tmp_path, monkeypatch):
+    def write_table(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            seen.append(other.submit(lambda: (table_in(model), layer.version.to_save()[1])).result())
+        write(*arguments)
+
+    model, write, seen = model_of(table := table_of(WIDE)), dynamic_embedding.write_table, []
+    layer = model.get_layer("table")
+    monkeypatch.setattr(dynamic_embedding, "write_table", write_table)
+    ModelPredictor(model, "ids").save(tmp_path / "predictor")
+    assert seen == [(table, table)]
+    loaded = ModelPredictor.load(tmp_path / "predictor").keras_model.get_layer("table")
+    assert loaded.table.format.state == ()
+    assert loaded.version.numpy().tolist() != layer.version.numpy().tolist()  # or it could be taken for the whole
 
 
 @pytest.mark.slow
