@@ -74,6 +74,10 @@ class TableKeeper:
         self.stranded.append(f"The rows of {spec.name!r} are in {left.location}, where `trainer.model` reads them.")
         return left
 
+    def untrained(self, spec: TableSpec, table: TableFiles) -> TableFiles:
+        """Files that the run did not write, such as a frozen table's. In `table_dir` they need no earlier folder."""
+        return table if self._table_dir is None else self._in_table_dir(spec, table.stored)
+
     def _in_table_dir(self, spec: TableSpec, stored: StoredTable) -> TableFiles:
         name = f"{_slug(spec)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         return link_folder(stored, str(within(self._table_dir, name)))

@@ -28,6 +28,7 @@ import msgspec
 from pyspark import cloudpickle
 
 from distkeras import backends
+from distkeras.embeddings.versions import Version
 from distkeras.errors import ModelError
 from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.replication import closures, internals
@@ -292,6 +293,8 @@ class _Pickler(cloudpickle.Pickler):
     def _is_shared(self, thing: Any) -> bool:
         if isinstance(thing, types.FunctionType | type):
             return not self._reaches(thing)
+        if isinstance(thing, Version):  # another of its name may be in a folder that has gone, or lack credentials
+            return True
         return self._objects.is_variable(thing) and self._shares is not None and self._shares(thing)
 
     def _reaches(self, thing: Any) -> bool:

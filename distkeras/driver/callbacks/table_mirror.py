@@ -159,6 +159,11 @@ class DynamicMirror(TableMirror):
         self._resumed.add(name)
         return version
 
+    def follow(self, stored: StoredTable) -> None:
+        """A frozen table stays in its folder when a run is resumed, since the driver may have no room for it."""
+        if self.spec.trains or not self._is_own_folder(stored):
+            super().follow(stored)
+
     def use(self) -> None:
         if self._before_use is None:
             self._stand_in = digest(self._layer.embeddings)
@@ -191,6 +196,19 @@ class DynamicMirror(TableMirror):
             version.table = kept[version.name]
         if own in kept:  # a table in memory is named by its rows, so equal runs give equal weights
             self._layer.set_table(kept[own])
+        elif (files := self._own_files()) is not None:
+            self._layer.set_table(self._keeper.untrained(self.spec, files))
+
+    def _own_files(self) -> TableFiles | None:
+        version = self._layer.version.numpy().version
+        return version.table if version and isinstance(version.table, TableFiles) else None
+
+    def _is_own_folder(self, stored: StoredTable) -> bool:
+        """Whether the layer has those very segments, in a table folder that is still there."""
+        if (files := self._own_files()) is None or files.location is None:
+            return False
+        own, other = ([segment.name for segment in each.segments] for each in (files.stored, stored))
+        return own == other and self._folder.is_intact(files.stored)
 
     def _fingerprint(self) -> object:
         return self._layer.version.numpy().tobytes()
