@@ -4,6 +4,8 @@ import gc
 import os
 import shutil
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -16,6 +18,7 @@ from distkeras.driver.callbacks import table_mirror
 from distkeras.embeddings.files import TableFileError, TableFiles
 from distkeras.embeddings.store import Store
 from distkeras.errors import DistKerasError, DivergedError, ModelError, RunError
+from distkeras.history.history import History
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
@@ -107,6 +110,25 @@ def test_a_plain_table_is_read_only_when_it_is_used_and_then_only_its_new_rows(m
     monkeypatch.setattr(table_mirror, "TableFiles", Counting)
     simulated(plain(), PLACES, Y, num_epoch=4, callbacks=[Looks()])
     assert read == [2 * len(set(PLACES))] * 2  # for the second epoch's hook, and for the result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "dynamic"])
+def test_work_that_a_hook_gives_to_another_thread_sees_the_rows(kind, monkeypatch):
+    class Defers(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.work = pool.submit(lambda model=self.model: has_returned.wait(60) and model(PLACES))
+
+    def after_the_hook(*arguments):
+        has_returned.set()
+        defers.work.result()
+        return amend_epoch(*arguments)
+
+    has_returned, defers, amend_epoch = threading.Event(), Defers(), History.amend_epoch
+    monkeypatch.setattr(History, "amend_epoch", after_the_hook)
+    with ThreadPoolExecutor(1) as pool:
+        trained = simulated(plain() if kind == "plain" else twins(INTEGERS)[0], PLACES, Y, callbacks=[defers])
+    np.testing.assert_array_equal(defers.work.result(), trained(PLACES))
 
 
 @pytest.mark.slow

@@ -98,7 +98,7 @@ class Access:
     def hear_handover(self) -> None:
         """Work that a hook gives to another thread may read the copy after the hook has ended."""
         if threading.get_ident() == self._thread:
-            self._respond(self._mirror.load)
+            self._respond(self._mirror.load_with_rows)
 
     def _respond(self, response: Callable[[], None]) -> None:
         """The hook may be in the middle of tracing a function, so the response leaves that first."""

@@ -85,6 +85,12 @@ class Mirror:
         if not self.is_whole:
             self._follow(self._fetch_tables())
 
+    def load_with_rows(self) -> None:
+        """The same at once for the tables' variables, for a reader whose use of them will not be noticed."""
+        self.load()
+        for table in self.tables:
+            table.load()
+
     def write(self, state: ModelState) -> None:
         """Give the copy a model that the driver has kept."""
         self._layout.write(state)
