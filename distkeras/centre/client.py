@@ -27,6 +27,7 @@ T = TypeVar("T")
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights, and the other "state"
 ShardRows = Mapping[int, Sequence[Rows]]  # by the index of a shard of rows, and then for each table
 Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
+_IDS_AT_ONCE = 2**13  # how many rows a validation reads in one request
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,15 @@ class Committer:
         return dataclasses.replace(view, stored=stored, rows=rows, read=read)
 
     def vectors(self, ids: Ids) -> list[Rows]:
-        """The centre's rows for those ids, which must be ascending, without their state."""
+        """The centre's rows for those ids, which must be ascending, without their state.
+
+        They are read a piece at a time, because a reply has the state too, and is copied as it is parsed.
+        """
+        count = 1 + sum(map(len, ids)) // _IDS_AT_ONCE
+        pieces = zip(*(np.array_split(each, count) for each in ids), strict=True)
+        return list(map(Rows.end_to_end, zip(*map(self._vectors_at_once, pieces), strict=True)))
+
+    def _vectors_at_once(self, ids: Ids) -> list[Rows]:
         tables = map(Rows.end_to_end, zip(*(read.rows for read in self._read_rows(ids).values()), strict=True))
         return [dataclasses.replace(rows, values=rows.values[:, :1])[np.argsort(rows.ids)] for rows in tables]
 
