@@ -114,7 +114,7 @@ class ModelPredictor(Scorer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the predictor to one local file. A failure leaves what was at `path` as it was."""
         from distkeras.inference.local.round_trip import check_same_outputs
-        from distkeras.inference.tables import without_state
+        from distkeras.replication.tables import without_state
         from distkeras.saving import predictor
 
         with _lock, _keras_settings(self._settings):

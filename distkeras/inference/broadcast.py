@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from distkeras.inference.tables import SentTable, received_tables, sent_tables
 from distkeras.replication.modules import adoption
+from distkeras.replication.tables import SentTable, received_tables, sent_tables
 from distkeras.spark.job.gpus import configure_backend
 from distkeras.spark.session.base import Cluster, Fetch
 

@@ -16,8 +16,8 @@ from distkeras import checks
 from distkeras.errors import DataError
 from distkeras.inference.local.arrow import spark_name
 from distkeras.inference.options import members_of
-from distkeras.inference.tables import share_folders
 from distkeras.predictors import ModelPredictor
+from distkeras.replication.tables import share_folders
 from distkeras.serving import example, pyfunc
 from distkeras.serving.keras_flavor import add_keras_flavor
 

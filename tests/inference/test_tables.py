@@ -13,10 +13,10 @@ from distkeras.driver import table_keeper
 from distkeras.embeddings.files import TableFileError, TableFiles, write_folder
 from distkeras.errors import DataError
 from distkeras.evaluators import ModelEvaluator
-from distkeras.inference.tables import sent_tables
 from distkeras.layers import DynamicEmbedding, dynamic_embedding
 from distkeras.ml import KerasEstimator, KerasModel
 from distkeras.predictors import ModelPredictor
+from distkeras.replication.tables import sent_tables
 from tests.checkpoints.test_folder import SECRET, s3  # noqa: F401
 from tests.layers.tables import SMALL, TEXTS, WIDE, WIDTH, as_array, contents, model_of, table_in, table_of, vectors
 from tests.mlflow_logging.conftest import mlflow, store  # noqa: F401
@@ -157,6 +157,20 @@ def test_preprocess_may_hold_a_table(spark):
     )
     found = predictor.predict(spark.range(6, 9, numPartitions=1)).toPandas().prediction
     np.testing.assert_allclose(np.stack(found), vectors(table_of(SMALL), [6, 7, 8]))
+
+
+@pytest.mark.slow
+def test_preprocess_may_hold_tables_in_training_too(spark, tmp_path):
+    def preprocess(rows):
+        return {"features": sum(ops.convert_to_numpy(tower(rows["id"])) for tower in towers)}
+
+    towers = model_of(table_of(SMALL, 2)), model_of(write_folder(table_of(SMALL, 3), tmp_path))
+    model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    trainer = Trainer(model, num_workers=1, preprocess=preprocess, preprocess_cols=["id"], verbose=0)
+    trained = trainer.train(spark.range(7, 9, numPartitions=1).selectExpr("id", "1.0d as label"))
+    expected = sum(vectors(table_in(tower), [7]) for tower in towers)  # the id 8 has no row
+    np.testing.assert_allclose(trained.get_weights()[0], expected.T, atol=1e-6)
 
 
 @pytest.mark.contract

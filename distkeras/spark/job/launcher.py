@@ -21,6 +21,7 @@ from distkeras.protocol.commands import Abort, Command, Dismiss, Model, Welcome
 from distkeras.protocol.reports import Cut, Event, Failed, FromWorker, Heartbeat, Hello, Lost, Stalled, Standby, Tick
 from distkeras.protocol.schedules import Recorded
 from distkeras.replication.pickling import dumps
+from distkeras.replication.tables import sent_tables
 from distkeras.spark.frames import shuffle
 from distkeras.spark.frames.row_ids import NumberedFrame
 from distkeras.spark.job.attempts import Attempt, Heartbeats, TaskAttempts
@@ -89,7 +90,8 @@ class SparkLauncher:
         held_out = validation if isinstance(validation, NumberedFrame) else None
         self._rows = shuffle.to_workers(training, held_out, plan.assignment)
         redis = ports.redis.address if ports.redis else None
-        sealed, welcome = Envelope(ports.network, (dumps(plan), redis)), Welcome(ports.network.secret_for_workers())
+        sealed = Envelope(ports.network, (dumps(plan), sent_tables(plan), redis))
+        welcome = Welcome(ports.network.secret_for_workers())
         self._task = partial(WorkerTask, sealed, ports.network, self._link.endpoint, self._options)
         self._attempts = TaskAttempts(self._link, [welcome, Model(np.frombuffer(archive, np.uint8))])
         self._size.shares_rows = plan.scheme.share_rows

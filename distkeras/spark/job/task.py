@@ -19,6 +19,7 @@ from distkeras.data.partitioning import derive_seed
 from distkeras.errors import report_of
 from distkeras.protocol.commands import Model, Welcome
 from distkeras.protocol.reports import Failed, Hello, Loading
+from distkeras.replication.tables import SentTable, received_tables
 from distkeras.spark.frames import shuffle
 from distkeras.spark.job.environment import TaskEnvironment
 from distkeras.spark.job.gpus import configure_backend
@@ -45,7 +46,8 @@ class WorkerTask:
     """
 
     # The plan is pickled, as the user's code in it may import Keras, which must wait until the backend is set up.
-    plan_and_redis: Envelope[tuple[bytes, RedisAddress | None]]
+    # With it go the tables that `preprocess` or `augment` hold.
+    plan_and_redis: Envelope[tuple[bytes, tuple[tuple[SentTable, ...], list[bytes]], RedisAddress | None]]
     network: Network
     endpoint: str
     options: ClusterOptions
@@ -65,12 +67,13 @@ class WorkerTask:
                 link.send(Hello(self.launch, context.attemptNumber(), context.taskAttemptId(), socket.gethostname()))
             welcome, *_ = (link.receive() for link in links.values())
             assert isinstance(welcome, Welcome)
-            network, (plan, redis) = self.plan_and_redis.open(self.network, welcome.secret)
+            network, (plan, tables, redis) = self.plan_and_redis.open(self.network, welcome.secret)
             environments = {rank: TaskEnvironment(stack, link, network, redis, rank) for rank, link in links.items()}
             try:
                 configure_backend(options.threads)
                 from distkeras.replication.pickling import loads
 
+                stack.callback(received_tables(*tables).clear)  # which keeps them until then
                 space = stack.enter_context(closing(Space(options.memory_budget, options.spill_dir, first.progressed)))
                 _work(loads(plan), _from_executor(batches, first), space, environments)
             except (Aborted, Dismissed):
