@@ -58,6 +58,24 @@ def test_padding_is_masked(row):
     assert not each[0, 1].any()
 
 
+class Tower(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = DynamicEmbedding(WIDTH)
+
+    def call(self, ids):
+        return self.table(ids)
+
+
+@pytest.mark.contract
+def test_keras_works_out_the_shape_of_a_layer_that_holds_a_table():
+    ids, tower, table = keras.Input((None,), dtype="int32"), Tower(), table_of(SMALL)
+    model = keras.Model(ids, tower(ids))
+    assert model.output_shape == (None, None, WIDTH)
+    tower.table.set_table(table)
+    np.testing.assert_array_equal(as_array(model(np.array([SMALL], "int32")))[0], vectors(table, SMALL))
+
+
 @ON_TENSORFLOW
 def test_a_sequential_model_without_an_input_keeps_all_64_bits():
     model, table = keras.Sequential([DynamicEmbedding(WIDTH, name="table")]), table_of(WIDE)

@@ -225,6 +225,8 @@ def _in_small_pieces(function: Callable[..., Any], tensors: Sequence[Any]) -> tu
     JAX copies an argument of 100 kB or more in the background, on the threads that also run callbacks. A callback that
     waits for that copy may hold the last of them, and then waits for ever.
     """
+    if any(jax.export.is_symbolic_dim(each.size) for each in tensors):  # Keras only works out shapes
+        return function, list(tensors)
     cut = [jnp.split(jnp.ravel(each), list(range(_SMALL, each.size, _SMALL))) for each in tensors]
     layouts = [(each.shape, len(pieces)) for each, pieces in zip(tensors, cut, strict=True)]
 
