@@ -14,7 +14,7 @@ import numpy as np
 
 from distkeras import backends
 from distkeras.backends.common.look_ups.coding import tables_of_texts
-from distkeras.backends.common.look_ups.rehearsal import id_finder
+from distkeras.backends.common.look_ups.rehearsal import Rehearsal, id_finder
 from distkeras.backends.common.look_ups.structure import has_own_code, routes
 from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.eligibility import embedding_layers, layer_obstacle, optimizer_obstacle, row_form_obstacle
@@ -165,8 +165,10 @@ class _Planner:
             for method in self._methods:
                 step = self._step(self._spare(plain), places)
                 step = replace(step, method=method, cut=[places.index(place) for place in cut])
+                sized = Rehearsal(self._engine, step).with_sizes_read(for_trial(self._binding, self._batch(5)))
                 obstacles = id_finder(self._engine, step).obstacles(batch)
                 found = {place: each for place, each in zip(places, obstacles, strict=True) if each} | found
+                found = {places[number]: AS_A_WHOLE for number in sized} | found
             if plain and overrides(self._model, "train_step"):
                 dense = "the `train_step` makes its gradient dense, or gives it to another optimizer"
                 found = dict.fromkeys(self._with_dense_gradients(plain), dense) | found

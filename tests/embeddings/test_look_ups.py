@@ -83,6 +83,20 @@ class OnlyTables(keras.Model):
         return ops.sum(self.table(x["seen"][:, 0]) * self.table(x["item"]), -1, keepdims=True)
 
 
+def in_own_layer(table, dtype):
+    inputs = {"item": keras.Input((), dtype=dtype, name="item"), "seen": keras.Input((3,), dtype=dtype, name="seen")}
+    return keras.Model(inputs, dense()(Product(table)(inputs["item"], inputs["seen"])))
+
+
+class Product(keras.Layer):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+
+    def call(self, item, seen):
+        return self.table(seen[:, 0]) * self.table(item)
+
+
 class InTheLoss(OnlyTables):
     def call(self, x):
         return self.table(x["item"])
@@ -96,7 +110,7 @@ class OwnStep(Subclassed):
         return super().train_step(*args)
 
 
-KINDS = {each.__name__: each for each in (functional, nested, Subclassed, OnlyTables, InTheLoss, OwnStep)}
+KINDS = {each.__name__: each for each in (functional, nested, in_own_layer, Subclassed, OnlyTables, InTheLoss, OwnStep)}
 
 
 def compiled(model, optimizer=None, **options):
@@ -233,6 +247,8 @@ def refusal(function, dtype="int64", optimizer=None):
 
 OBSTACLES = {
     "tied": lambda self, x: self.table(x["n"]) * ops.mean(self.table.embeddings),
+    "scaled by its size": lambda self, x: self.table(x["n"]) / self.table.embeddings.shape[0],
+    "clipped to its size": lambda self, x: self.table(ops.minimum(x["n"], self.table.embeddings.shape[0] - 1)),
     "by rows": lambda self, x: self.table(ops.argmax(self.table(x["n"]), -1)),
     "by chance": lambda self, x: self.table(keras.random.randint(ops.shape(x["n"]), 0, 9, seed=self.seeds)),
 }
@@ -241,9 +257,10 @@ OBSTACLES = {
 @pytest.mark.parametrize("obstacle", slow_except(list(OBSTACLES)))
 def test_an_embedding_whose_rows_are_not_known_is_dense_or_refused(obstacle):
     x, y = ratings()
-    cause = "as a whole" if obstacle == "tied" else "depends on weights, on chance"
+    cause = "depends on weights, on chance" if obstacle.startswith("by ") else "as a whole"
     for table in (layers.Embedding(9000, 8), DynamicEmbedding(8)):
         model = Computing(table, OBSTACLES[obstacle])
+        table.build((None,))
         model.seeds = keras.random.SeedGenerator(0)
         trainer = SingleTrainer(compiled(model), features_col={"n": "n"}, sparse_updates=True, verbose=0)
         if isinstance(table, DynamicEmbedding):
@@ -278,6 +295,21 @@ def test_a_look_up_that_the_trials_miss_is_an_error(workers):
     trainer = AllReduce(model, features_col={"n": "n"}, num_workers=workers, batch_size=512, verbose=0)
     with pytest.raises(ModelError, match="its row was not fetched"):
         trainer.simulate(({"n": ids}, np.ones(2048, "float32")), shuffle=False)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("torch")
+def test_a_longer_batch_may_call_a_table_more_often():
+    def cut(columns):
+        return columns | {"features": columns["features"][:, : columns["features"][0, 0, 0]]}
+
+    x, y = np.repeat([1, 3, 2], 8)[:, None, None] + np.arange(6).reshape(3, 2), ratings()[1]
+    each = layers.TimeDistributed(layers.Embedding(9000, 8))
+    model = keras.Sequential([keras.Input((None, 2), dtype="int32"), each, layers.GlobalAveragePooling2D(), dense()])
+    result = trained(compiled(model), x, y, workers=1, augment=cut)
+    for first, length in ((0, 1), (8, 3), (16, 2)):
+        model.train_on_batch(x[first : first + 8, :length], y[first : first + 8])
+    assert_same_weights(result, model)
 
 
 @pytest.mark.slow

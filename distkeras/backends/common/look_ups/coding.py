@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from distkeras.backends.common.engine import Engine
-from distkeras.backends.common.look_ups.rehearsal import Rehearsal
+from distkeras.backends.common.look_ups.rehearsal import Rehearsal, alike
 from distkeras.backends.common.look_ups.structure import has_own_code, routes
 from distkeras.data.binding import Batch
 from distkeras.embeddings.steps import TableStep
@@ -139,12 +139,12 @@ def _tried(engine: Engine, step: TableStep, batch: Batch, feed: int) -> tuple[se
             )
         except Exception:  # the user's code may raise anything
             return set(range(len(step.layers))), True
-        is_computed |= not (_alike(results, other_results) and _alike(list(map(mirrored, outputs)), other_outputs))
+        is_computed |= not (alike(results, other_results) and alike(list(map(mirrored, outputs)), other_outputs))
         for table, (these, those) in enumerate(zip(given, other_given, strict=True)):
-            if not _alike(these, those):
+            if not alike(these, those):
                 reached.add(table)
                 is_keyed = isinstance(step.layers[table], KeyedLayer)
-                is_computed |= not (is_keyed and _alike(list(map(mirrored, these)), those))
+                is_computed |= not (is_keyed and alike(list(map(mirrored, these)), those))
     return reached, is_computed
 
 
@@ -160,12 +160,3 @@ def _rehearsals(engine: Engine, step: TableStep, batch: Batch) -> list[Rehearsal
     if not found:
         raise errors[0]
     return found
-
-
-def _alike(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
-    def is_alike(this: np.ndarray, that: np.ndarray) -> bool:
-        if this.shape != that.shape or "float" not in this.dtype.name:
-            return np.array_equal(this, that)
-        return np.allclose(this.astype(float), that.astype(float), 1e-6, 1e-7, equal_nan=True)
-
-    return len(these) == len(those) and all(map(is_alike, these, those))

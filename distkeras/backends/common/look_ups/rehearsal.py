@@ -37,20 +37,21 @@ class Rehearsal:
     def __init__(self, engine: Engine, step: TableStep) -> None:
         self._engine, self._step = engine, step
         self._is_fixed = not has_own_code(step.model)  # Keras's layers do not branch on values
-        self._calls: int | None = None  # of the layers in each step, if that is certain
+        self._calls: dict[Any, int] = {}  # of the layers in a step on a batch of those shapes, if that is certain
 
     def __call__(self, batch: Batch) -> Given:
-        calls = 0
+        calls, shapes = 0, tuple(array.shape for array in batch)
 
         def rows(layer: keras.Layer, ids: Any) -> Any:
             nonlocal calls
-            if (calls := calls + 1) == self._calls:
+            if (calls := calls + 1) == self._calls.get(shapes):
                 raise _AllSeen
             return ops.ones((*ids.shape, layer.output_dim), layer.compute_dtype)
 
         with self._step.noting(rows) as given, keeping_counts(self._step.model), suppress(_AllSeen):
             self._run(batch, 0)
-        self._calls = calls if self._is_fixed else None
+        if self._is_fixed:
+            self._calls[shapes] = calls
         return [list(map(_values, each)) for each in given]
 
     def watched(self, batch: Batch) -> Watched:
@@ -98,6 +99,32 @@ class Rehearsal:
                     found[number] = found[number] or NOT_KNOWN
         return found
 
+    def with_sizes_read(self, batch: Batch) -> list[int]:
+        """The layers whose number of rows the step reads. No trace shows that, and a replica has another number."""
+        every = range(len(self._step.layers))
+        first = self._resized(batch, [])
+
+        def changes(numbers: Sequence[int]) -> bool:
+            other = self._resized(batch, numbers)
+            return first is not None and (other is None or not alike(first, other))
+
+        if not changes(every) or changes([]):  # the second is a step that does not repeat
+            return []
+        return [number for number in every if changes([number])]
+
+    def _resized(self, batch: Batch, numbers: Sequence[int]) -> list[np.ndarray] | None:
+        """All that is `watched` while those layers have the fewest rows that they can. None if the step raises."""
+        with ExitStack() as stack:
+            for number in numbers:
+                weight = self._step.layers[number].embeddings
+                few = keras.Variable(as_array(weight)[: 0 if number in self._step.cut else 1], dtype=weight.dtype)
+                stack.enter_context(internals.resized(weight, few.value, few.shape))
+            try:
+                given, results, outputs = self.watched(batch)
+            except Exception:  # the user's code may raise anything
+                return None
+        return [*(ids for calls in given for ids in calls), *results, *outputs]
+
     def _run(self, batch: Batch, seed: int) -> Any:
         model, method = self._step.model, self._step.method
         is_own = overrides(model, method)
@@ -124,6 +151,15 @@ class Rehearsal:
 
 class _AllSeen(BaseException):
     """Ends a rehearsal after the last look-up. Keras would rewrite an `Exception`."""
+
+
+def alike(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
+    def is_alike(this: np.ndarray, that: np.ndarray) -> bool:
+        if this.shape != that.shape or "float" not in this.dtype.name:
+            return np.array_equal(this, that)
+        return np.allclose(this.astype(float), that.astype(float), 1e-6, 1e-7, equal_nan=True)
+
+    return len(these) == len(those) and all(map(is_alike, these, those))
 
 
 def _values(ids: Any) -> np.ndarray:
