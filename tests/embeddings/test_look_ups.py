@@ -312,6 +312,36 @@ def test_a_longer_batch_may_call_a_table_more_often():
     assert_same_weights(result, model)
 
 
+class Writing(OnlyTables):
+    def __init__(self, table, write):
+        super().__init__(table)
+        self.write, self.teacher = write, self.add_weight((9000, 8), "zeros", trainable=False)
+
+    def train_step(self, data):
+        logs = super().train_step(data)
+        self.write(self.table.embeddings, self.teacher)
+        return logs
+
+
+WRITES = {
+    "assigned": lambda weight, _: weight.assign(ops.clip(weight, -0.1, 0.1)),
+    "in place": lambda weight, _: weight.value.data.clamp_(-0.1, 0.1),
+    "copied": lambda weight, teacher: teacher.assign_add(ops.mean(weight) - teacher),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("write", WRITES)
+def test_a_step_may_write_or_copy_a_whole_embedding(write):
+    (x, y), table = ratings(), layers.Embedding(9000, 8, keras.initializers.RandomUniform(seed=0))
+    table.build((None,))
+    model = compiled(Writing(table, WRITES[write]))
+    result = trained(model, x, y)
+    model.fit(x, y, 8, shuffle=False, verbose=0)
+    assert_same_weights(result, model)
+
+
 @pytest.mark.slow
 def test_one_table_takes_one_kind_of_id():
     assert "both texts and numbers" in refusal(lambda self, x: self.table(x["item"]) + self.table(x["n"]), "string")

@@ -24,6 +24,7 @@ from distkeras.model.variables import as_array, assign, dtype_of, is_seed
 from distkeras.seeding import seeded
 
 Watched = tuple[Given, list[np.ndarray], list[np.ndarray]]
+_LARGE = 1024.0
 _TRIES = 12  # with other weights, draws and counts of steps
 
 
@@ -38,6 +39,7 @@ class Rehearsal:
         self._engine, self._step = engine, step
         self._is_fixed = not has_own_code(step.model)  # Keras's layers do not branch on values
         self._calls: dict[Any, int] = {}  # of the layers in a step on a batch of those shapes, if that is certain
+        self._written: dict[int, Any] = {}  # what the last step would have assigned to variables
 
     def __call__(self, batch: Batch) -> Given:
         calls, shapes = 0, tuple(array.shape for array in batch)
@@ -80,6 +82,7 @@ class Rehearsal:
 
     def obstacles(self, batch: Batch) -> list[str | None]:
         step, (first, results, outputs) = self._step, self.watched(batch)
+        nans = _nans([*results, *outputs, *self._numbers(self._written)])
         found: list[str | None] = [None] * len(step.layers)
         for number in step.cut:
             weight = step.layers[number].embeddings
@@ -87,8 +90,10 @@ class Rehearsal:
             weight.assign(np.full_like(before, np.nan))
             _, other_results, other_outputs = self.watched(batch)
             weight.assign(before)
-            if _nans([*other_results, *other_outputs]) > _nans([*results, *outputs]):
+            if _nans([*other_results, *other_outputs, *self._numbers(self._written)]) > nans:
                 found[number] = AS_A_WHOLE
+        for number in self._changed_in_place(batch):
+            found[number] = AS_A_WHOLE
         for seed in range(1, 1 + _TRIES):  # what the model counts in its attributes goes on from try to try
             for variable in (*step.model.variables, *step.variables):
                 _scramble(variable, np.random.default_rng(seed))
@@ -98,6 +103,19 @@ class Rehearsal:
                 if len(these) != len(those) or not all(map(np.array_equal, these, those)):
                     found[number] = found[number] or NOT_KNOWN
         return found
+
+    def _changed_in_place(self, batch: Batch) -> list[int]:
+        """The layers whose weight the step writes past Keras. It is given large values, so that any clipping shows."""
+        weights = [layer.embeddings for layer in self._step.layers]
+        before = [as_array(weight).copy() for weight in weights]
+        for weight in weights:
+            weight.assign(ops.full(weight.shape, _LARGE, weight.dtype))
+        with suppress(Exception):  # the user's code may raise anything
+            self.watched(batch)
+        changed = [number for number, weight in enumerate(weights) if (as_array(weight) != _LARGE).any()]
+        for weight, values in zip(weights, before, strict=True):
+            weight.assign(values)
+        return changed
 
     def with_sizes_read(self, batch: Batch) -> list[int]:
         """The layers whose number of rows the step reads. No trace shows that, and a replica has another number."""
@@ -131,8 +149,9 @@ class Rehearsal:
         with (
             self._engine.rehearsing(model, seed, gradients=is_own and method == "train_step"),
             internals.as_global_generator(keras.random.SeedGenerator(seed)),
-            keras.StatelessScope(initialize_variables=False),
+            keras.StatelessScope(initialize_variables=False) as scope,
         ):
+            self._written = scope.state_mapping
             data = nest(self._step.binding, self._engine.tensors(batch))
             if is_own:
                 return self._engine.step(model, method, data)
