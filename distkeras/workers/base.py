@@ -12,7 +12,7 @@ import numpy as np
 
 from distkeras.arrays import aligned_copy
 from distkeras.backends.protocols import LocalReplica, Replica
-from distkeras.data.loading.dataset import Chunk, Share
+from distkeras.data.loading.dataset import Chunk, Share, chunked
 from distkeras.embeddings import rows as table_rows
 from distkeras.embeddings.ids import LookUp
 from distkeras.errors import DivergedError, LostError
@@ -24,6 +24,7 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.stats import Pace, StepLog
 
 R = TypeVar("R", bound=Replica, covariant=True)
+_VALIDATION_VALUES = 2**21  # of the vectors that are fetched at once
 
 
 class Planned(NamedTuple):
@@ -220,12 +221,24 @@ class Worker(ABC, Generic[R]):
         moving = self.replica.moving() if question.moving is None else question.moving
         if not self.replica.tables:
             return Validated(self.replica.evaluate(weights, moving, chunks()), self.lap("validation"))
-        states = []
-        for chunk in chunks():
-            look_ups = self.replica.look_ups(list(chunk.batches()), "test_step")
-            rows = self.fetch_vectors([each.ids for each in look_ups])
-            states.append(self.replica.evaluate(weights, moving, [chunk], rows))
+        states = [
+            self.replica.evaluate(weights, moving, [part], self.fetch_vectors(ids))
+            for chunk in chunks()
+            for part, ids in self._in_parts(chunk)
+        ]
         return Validated(self.replica.tally.merged(states), self.lap("validation"))
+
+    def _in_parts(self, chunk: Chunk) -> Iterator[tuple[Chunk, list[np.ndarray]]]:
+        """Yield a validation chunk with its ids, in parts if the vectors of all its batches would take much memory."""
+        batches = list(chunk.batches())
+        ids = [each.ids for each in self.replica.look_ups(batches, "test_step")]
+        values = sum(len(each) * table.format.width for each, table in zip(ids, self.replica.tables, strict=True))
+        if (length := max(len(batches) * _VALIDATION_VALUES // max(values, 1), 1)) >= len(batches):
+            yield chunk, ids
+            return
+        for first in range(0, len(batches), length):
+            for part in chunked(batches[first : first + length]):
+                yield from self._in_parts(part)
 
     def _last_report(self) -> Finished:
         bytes_in, bytes_out = self.traffic()

@@ -10,11 +10,12 @@ from keras import layers, ops, optimizers
 from distkeras import ClusterOptions, SimulatedCluster
 from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding import prefetching
+from distkeras.embeddings.sharding.owners import OwnedRows
 from distkeras.layers import DynamicEmbedding
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
 from distkeras.trainers import AllReduce, AveragingTrainer, DiLoCo
-from distkeras.workers import allreduce
+from distkeras.workers import allreduce, base
 from tests.support import frame, slow_except
 
 ROWS = 61  # so that the last step leaves a worker without rows
@@ -190,3 +191,19 @@ def test_a_fault_amid_rows_that_are_on_their_way_changes_no_bit(name):
     trainer = kind(model, cluster=ClusterOptions(snapshot_seconds=0.2), **options)
     assert_same(trainer.simulate(data, cluster=cluster), expected, 0)
     assert len(cluster.fired) == 2
+
+
+@pytest.mark.slow
+def test_validation_fetches_few_vectors_at_once():
+    def validated(values):
+        trainer = AllReduce(model_of("sgd"), num_workers=2, batch_size=2, seed=0, verbose=0)
+        with (
+            patch.object(base, "_VALIDATION_VALUES", values),
+            patch.object(OwnedRows, "fetch", autospec=True, side_effect=OwnedRows.fetch) as fetch,
+        ):
+            trainer.simulate(clicks(8), validation=clicks())
+        return trainer.history.epochs["val_loss"][0], max(sum(map(len, call.args[1])) for call in fetch.call_args_list)
+
+    (whole, most), (in_parts, fewer) = validated(10**6), validated(40)
+    assert in_parts == pytest.approx(whole, rel=1e-5)
+    assert fewer <= 10 < most
