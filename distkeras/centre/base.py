@@ -103,6 +103,9 @@ class Centre(ABC):
     def load_rows(self, index: int, table: int, rows: Rows) -> None:
         """Put rows in a new centre. They do not count as changed."""
 
+    def end_loading(self, index: int) -> None:  # noqa: B027
+        """Called when a shard has been given all its rows."""
+
     @abstractmethod
     def freeze(self, index: int, *, whole: bool = False) -> Stored:
         """Set aside the rows that have changed since the last freeze, or the `whole` of them, as they are now.

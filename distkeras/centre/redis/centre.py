@@ -18,7 +18,7 @@ import numpy as np
 from distkeras.centre.base import Centre, Change, Ids, RowChange, RowsRead, Standing, Window
 from distkeras.centre.redis import scripts
 from distkeras.centre.redis.address import RedisAddress
-from distkeras.centre.redis.connection import Call, RedisClient
+from distkeras.centre.redis.connection import Call, Packed, RedisClient
 from distkeras.centre.redis.rows import RowFields
 from distkeras.embeddings.ids import counted, hashed
 from distkeras.embeddings.rows import BLOCK_BYTES, Rows
@@ -118,6 +118,17 @@ class RedisCentre(Centre):
         for first in range(0, len(rows), _IDS_AT_ONCE):
             writes = fields.writes(value, rows[first : first + _IDS_AT_ONCE], 0)
             self._run_stamped(scripts.STAMP, index, 0, 0, then=[*writes, ["EXPIRE", value, self._address.lifetime]])
+
+    def end_loading(self, index: int) -> None:
+        """Redis doubles a hash's buckets at each power of two, and then moves one full bucket with every look-up.
+
+        Until all have moved, which is under two thirds of the old buckets, a window's rows take twice as long.
+        """
+        value, client = self._key(index, "value"), self._client(index)
+        (rows,) = client.run(["HLEN", value])
+        left = 5 * 2 ** rows.bit_length() // 6 - rows
+        for _ in range(left // _IDS_AT_ONCE):
+            client.run(Packed(["HMGET", value], _IDS_AT_ONCE, b"$0\r\n\r\n" * _IDS_AT_ONCE))
 
     def freeze(self, index: int, *, whole: bool = False) -> Stored:
         (fields,) = self._run_stamped(scripts.FREEZE, index, 0, 0, int(whole))

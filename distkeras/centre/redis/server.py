@@ -107,6 +107,7 @@ class PrivateRedis:
     def _configure(self, folder: Path, port: int) -> bytes:
         lines = [f"bind {self._host}", f"requirepass {self._password}", 'save ""', "appendonly no"]
         lines.append("ignore-warnings ARM64-COW-BUG")  # that bug of some kernels harms only a server that saves
+        lines.append("disable-thp no")  # as do huge pages, with which it finds the rows of a large table sooner
         if self._key:
             (folder / "pem").write_text(f"{self._key}{self.certificate}")
             lines += [f"tls-port {port}", "tls-cert-file pem", "tls-key-file pem", "tls-auth-clients no"]
@@ -116,6 +117,7 @@ class PrivateRedis:
         """Start the server. Returns its log if that fails, and otherwise an empty string."""
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         environment = {**os.environ, "LC_ALL": "C"}  # since Redis 7.2 it exits under a locale that is not installed
+        environment |= dict.fromkeys(["MALLOC_CONF", "JE_MALLOC_CONF"], "thp:always")  # Debian's jemalloc, and its own
         self._process = _spawn(stack, [self._program, "-"], stdout=log, stderr=log, cwd=folder, env=environment)
         # The watcher's input closes when this process ends, however it ends.
         _spawn(stack, ["/bin/sh", "-c", 'read _; kill -9 "$0"', str(self._process.pid)])

@@ -62,6 +62,7 @@ class CentreRowSaver:
             for number, table in enumerate(saved.tables):
                 for block in TableFiles(table).blocks(hashes_of(part, len(saved.stored))):
                     centre.load_rows(index, number, block)
+            centre.end_loading(index)
         self._last = saved
 
     def save(self, centre: Centre) -> SavedRows:
