@@ -165,6 +165,17 @@ def test_loaded_rows_are_no_changes(centre):
     assert sum(all_counts(centre).values()) == 2 * 72 + 2
 
 
+@pytest.mark.slow
+def test_a_loaded_shard_has_let_go_of_its_old_buckets(address, server):
+    ids, key = np.arange(2**17 + 9000), address.key(1, "value")
+    with hosted(address, STATE) as centre:
+        centre.load_rows(1, 0, Rows.unknown(ids, FORMATS[0]))
+        before = server.memory_usage(key, samples=0)
+        centre.end_loading(1)
+        assert before - server.memory_usage(key, samples=0) >= 8 * 2**17
+        assert server.hlen(key) >= len(ids)
+
+
 def test_a_freeze_under_a_lease_has_the_commit_made_again(centre):
     def freezing(stored, found):
         centre.freeze(1)

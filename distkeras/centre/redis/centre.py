@@ -126,9 +126,9 @@ class RedisCentre(Centre):
         """
         value, client = self._key(index, "value"), self._client(index)
         (rows,) = client.run(["HLEN", value])
-        left = 5 * 2 ** rows.bit_length() // 6 - rows
-        for _ in range(left // _IDS_AT_ONCE):
-            client.run(Packed(["HMGET", value], _IDS_AT_ONCE, b"$0\r\n\r\n" * _IDS_AT_ONCE))
+        for left in range(5 * 2 ** rows.bit_length() // 6 - rows, 0, -_IDS_AT_ONCE):
+            count = min(left, _IDS_AT_ONCE)
+            client.run(Packed(["HMGET", value], count, b"$0\r\n\r\n" * count))
 
     def freeze(self, index: int, *, whole: bool = False) -> Stored:
         (fields,) = self._run_stamped(scripts.FREEZE, index, 0, 0, int(whole))
