@@ -206,7 +206,7 @@ class Committer:
         foreseen = []
         for table, rows in enumerate(found):
             _, here, there = np.intersect1d(rows.ids, trained.rows[index][table].ids, True, return_indices=True)
-            foreseen.append(ahead := Rows(*map(np.array, rows.arrays)))
+            foreseen.append(ahead := rows.copy())
             if self._mergers[table].spec.trains:
                 with suppress(NotFinite):  # which the commit itself will find
                     merged = self._merged(index, table, trained, stored, rows[here], there).rows

@@ -43,6 +43,10 @@ class Rows:
     def __getitem__(self, chosen: Any) -> Rows:
         return Rows(*(array[chosen] for array in self.arrays))
 
+    def copy(self) -> Rows:
+        """One whose arrays can be written."""
+        return Rows(*map(np.array, self.arrays))
+
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
         return self.ids, self.counts, self.made, self.values

@@ -6,11 +6,11 @@ import os
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import keras
-import ml_dtypes
 import numpy as np
 from keras import ops
 
 from distkeras import backends, checks
+from distkeras.backends.common.look_ups.exactness import check_floats
 from distkeras.checkpoints.locations import Location
 from distkeras.embeddings.files import open_folder
 from distkeras.embeddings.ids import as_ids
@@ -19,6 +19,7 @@ from distkeras.embeddings.versions import Version, VersionWeight
 from distkeras.errors import DataError, ModelError
 from distkeras.layers.internals import keep_weights_after_errors
 from distkeras.layers.storing import read_table, write_table
+from distkeras.model.internals import has_long_integers
 from distkeras.model.keyed import STAND_IN_ROWS, KeyedLayer, is_trial
 from distkeras.model.variables import dtype_of
 from distkeras.protocol.tables import FirstValues
@@ -198,7 +199,7 @@ class DynamicEmbedding(KeyedLayer):
         engine, dtype = backends.load().engine, dtype_of(inputs)
         result = (*inputs.shape, self.output_dim), self.variable_dtype
         arguments = [inputs, ops.convert_to_tensor(self.version)]
-        narrows = dtype_of(ops.convert_to_tensor(np.zeros(1, np.int64))) != "int64"
+        narrows = not has_long_integers()
 
         def look_up(given: Any, name: np.ndarray) -> list[np.ndarray]:
             values = np.asarray(given, object if dtype == "string" else None)
@@ -228,12 +229,7 @@ class DynamicEmbedding(KeyedLayer):
                 "every backend."
             )
         if "float" in dtype:
-            limit, numbers = 2 ** (ml_dtypes.finfo(dtype).nmant + 1), values.astype(np.float64)
-            if len(wrong := numbers[~(np.abs(numbers) < limit) | (numbers != np.floor(numbers))]):
-                raise DataError(
-                    f"Layer {self.name!r} is given the id {wrong[0]} as {dtype}, which is exact only for whole numbers "
-                    f'below {limit:,}. Give it integers, as with `keras.Input(shape, dtype="int64")`.'
-                )
+            check_floats(self, values.astype(np.float64), np.dtype(dtype))
         elif narrows and not has_texts and (values == values.astype(np.int32)).all() and version.wide_id is not None:
             raise DataError(
                 f"Layer {self.name!r} has 64-bit ids, such as {version.wide_id}, but Keras on this backend may have "

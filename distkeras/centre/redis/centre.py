@@ -302,7 +302,7 @@ class RedisCentre(Centre):
         if not (calls := self._reads(index, ids)):
             return read
         found = self._found(index, ids, self._client(index).ask(*calls))
-        now = read._replace(rows=list(map(_copy_of, read.rows)), versions=list(map(np.array, read.versions)))
+        now = read._replace(rows=list(map(Rows.copy, read.rows)), versions=list(map(np.array, read.versions)))
         for rows, versions, places, (newer, their_versions) in zip(now.rows, now.versions, stale, found, strict=True):
             rows.counts[places], rows.made[places], rows.values[places] = newer.arrays[1:]
             versions[places] = their_versions
@@ -353,7 +353,7 @@ class RedisCentre(Centre):
         length = min(max(BLOCK_BYTES // self.shards[index].tables[table].row_bytes, 1), _IDS_AT_ONCE)
         for first in range(0, len(ids), length):
             rows, versions = read("value", ids[first : first + length])
-            rows = _copy_of(rows)
+            rows = rows.copy()
             if len(newer := np.flatnonzero(versions > frozen if is_whole else versions != frozen)):
                 kept, versions = read("kept", rows.ids[newer], _tag(frozen))
                 if np.any(versions != frozen):
@@ -427,10 +427,6 @@ def _in_runs(pieces: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
             yield run
             run, size = [], 0
     yield run
-
-
-def _copy_of(rows: Rows) -> Rows:
-    return Rows(*map(np.array, rows.arrays))
 
 
 def _paired(words: Sequence[bytes]) -> Fields:
