@@ -16,7 +16,6 @@ import numpy as np
 
 from distkeras.analysis.results.fingerprint import digest_of
 from distkeras.analysis.results.internals import has_default_seed
-from distkeras.embeddings.versions import VersionWeight
 from distkeras.model.internals import all_layers, own_weights
 from distkeras.model.variables import as_array, assign
 from distkeras.replication.clone import variables_among
@@ -81,7 +80,7 @@ def starting(trainer: BaseTrainer, weights: FirstWeights) -> Iterator[None]:
         reached = dump((model, given_by(trainer), trainer.preprocess, trainer.augment), values=False).contents
         inside = set(map(id, model.variables))
         variables += [each for each in variables_among(reached) if id(each) not in inside]
-    values = list(map(_value_of, variables))
+    values = [as_array(variable).copy() for variable in variables]
     states, copies = [dict(vars(callback)) for callback in callbacks], dict[int, Any]()
     try:
         for weight, value in changes:
@@ -95,11 +94,6 @@ def starting(trainer: BaseTrainer, weights: FirstWeights) -> Iterator[None]:
             vars(callback).update(state)
         for variable, value in zip(variables, values, strict=True):
             assign(variable, value)
-
-
-def _value_of(variable: Any) -> np.ndarray:
-    """A copy of its value. Only the array that a `VersionWeight` itself gives keeps its table alive."""
-    return variable.numpy() if isinstance(variable, VersionWeight) else np.array(as_array(variable))
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:

@@ -90,13 +90,18 @@ class ModelLayout:
 
         Those of an optimizer other than the model's begin with its number.
         """
-        of_tables = {id(each) for layer in self.table_layers for each in self.row_state(layer).values()}
-        return {key: each for key, each in self._all_state().items() if id(each) not in of_tables}
+        ends = self._key_ends(self.table_layers)
+        return {key: each for key, each in self._all_state().items() if not key.endswith(ends)}
 
     def row_state(self, layer: keras.Layer) -> dict[str, keras.Variable]:
         """The optimizers' state for an embedding, under the names that `RowFormat.state` gives it."""
-        ends = tuple(f"/{place}" for place, each in enumerate(self.trainable.variables) if each is layer.embeddings)
+        ends = self._key_ends([layer])
         return {key.rpartition("/")[0]: each for key, each in self._all_state().items() if key.endswith(ends)}
+
+    def _key_ends(self, layers: Sequence[keras.Layer]) -> tuple[str, ...]:
+        """How the keys of those embeddings' optimizer state end."""
+        weights = {id(layer.embeddings) for layer in layers}
+        return tuple(f"/{place}" for place, each in enumerate(self.trainable.variables) if id(each) in weights)
 
     def _all_state(self) -> dict[str, keras.Variable]:
         return {
