@@ -66,14 +66,56 @@ def recommender(users: int, films: int) -> keras.Model:
 CHARACTERS, CONTEXT = 64, 16
 
 
+def _causal_blocks(codes: Any, width: int, blocks: int, heads: int, inner: int) -> Any:
+    context = codes.shape[1]
+    places = keras.ops.zeros_like(codes) + keras.ops.arange(context, dtype="int32")
+    hidden = layers.Embedding(CHARACTERS, width)(codes) + layers.Embedding(context, width)(places)
+    for _ in range(blocks):
+        normed = layers.LayerNormalization()(hidden)
+        hidden += layers.MultiHeadAttention(heads, width // heads)(normed, normed, use_causal_mask=True)
+        hidden += layers.Dense(width)(layers.Dense(inner, "relu")(layers.LayerNormalization()(hidden)))
+    return hidden
+
+
 def transformer(width: int = 32) -> keras.Model:
     """One causal block, which predicts each next character."""
     codes = keras.Input((CONTEXT,), dtype="int32")
-    places = keras.ops.zeros_like(codes) + keras.ops.arange(CONTEXT, dtype="int32")
-    hidden = layers.Embedding(CHARACTERS, width)(codes) + layers.Embedding(CONTEXT, width)(places)
-    normed = layers.LayerNormalization()(hidden)
-    hidden += layers.MultiHeadAttention(2, width // 2)(normed, normed, use_causal_mask=True)
-    hidden += layers.Dense(width)(layers.Dense(2 * width, "relu")(layers.LayerNormalization()(hidden)))
+    hidden = _causal_blocks(codes, width, blocks=1, heads=2, inner=2 * width)
     model = keras.Model(codes, layers.Dense(CHARACTERS)(hidden))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+LONG_CONTEXT, TEXT_BATCH, RESNET_BATCH = 64, 8, 8
+
+
+def four_blocks() -> keras.Model:
+    """A transformer of 1.8 million weights, for batches of `TEXT_BATCH` rows of `tasks.reviews(LONG_CONTEXT)`."""
+    codes = keras.Input((LONG_CONTEXT,), dtype="int32")
+    hidden = layers.LayerNormalization()(_causal_blocks(codes, 192, blocks=4, heads=4, inner=768))
+    model = keras.Model(codes, layers.Dense(CHARACTERS)(hidden))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return model
+
+
+def resnet18() -> keras.Model:
+    """He et al. (2016), with the usual stem for small images: a 3 x 3 convolution, and no pool.
+
+    It has 11.2 million weights, and takes batches of `RESNET_BATCH` rows. The stem for large images would leave maps
+    that are smaller than the kernels, whose gradients take oneDNN seventy times as long.
+    """
+
+    def convolved(images: Any, filters: int, size: int, strides: int = 1) -> Any:
+        convolution = layers.Conv2D(filters, size, strides, "same", use_bias=False)
+        return layers.BatchNormalization(momentum=0.9, epsilon=1e-5)(convolution(images))
+
+    pixels = keras.Input((784,))
+    hidden = layers.ReLU()(convolved(layers.Reshape((28, 28, 1))(pixels), 64, 3))
+    for filters in (64, 64, 128, 128, 256, 256, 512, 512):
+        strides = filters // hidden.shape[-1]
+        shortcut = hidden if strides == 1 else convolved(hidden, filters, 1, strides)
+        hidden = convolved(layers.ReLU()(convolved(hidden, filters, 3, strides)), filters, 3)
+        hidden = layers.ReLU()(hidden + shortcut)
+    model = keras.Model(pixels, layers.Dense(10, "softmax")(layers.GlobalAveragePooling2D()(hidden)))
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
