@@ -52,9 +52,10 @@ OF_OTHERS = {
     "pyspark:SparkContext": "_gateway _jsc _jvm",
     "pyspark.cloudpickle:Pickler": "_dynamic_function_reduce",
     "pyspark.ml.param:Params": "_dummy _resetUid _set _setDefault",
+    "redis:Connection": "_sock",
     "redis:SSLConnection": "_wrap_socket_with_ssl",
     "redis.connection": "DefaultParser",
-    "redis.connection:DefaultParser": "EXCEPTION_CLASSES",
+    "redis.connection:DefaultParser": "EXCEPTION_CLASSES parse_error",
 }
 # Ours, those of Python's named tuples, and those that the code does without where a release lacks them.
 NOT_NEEDED = {"_distkeras_former_key", "_distkeras_owner", "_distkeras_tracked", "_self_", "_fields", "_replace"}

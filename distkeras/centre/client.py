@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import aligned_empty, all_finite, coarsen
 from distkeras.centre.base import Centre, Ids, NotFinite, RowsRead, Window, checked_update, read_only
+from distkeras.centre.blocks import KEEP_ONLY_THE_START, TAKE_BLOCKS, Block, Pieces, blocks
 from distkeras.centre.rows import Merged, RowMerger
 from distkeras.embeddings.ids import hashed, parts_of
 from distkeras.embeddings.rows import Rows
@@ -25,6 +26,7 @@ from distkeras.staleness.state import MergeState, State
 
 T = TypeVar("T")
 Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights, and the other "state"
+Ended = Mapping[str, np.ndarray | Pieces]  # the same, as a replica has left them
 ShardRows = Mapping[int, Sequence[Rows]]  # by the index of a shard of rows, and then for each table
 Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
 _IDS_AT_ONCE = 2**13  # how many rows a validation reads in one request
@@ -42,7 +44,7 @@ class View:
     read: Mapping[int, RowsRead] = field(default_factory=dict)  # what the centre had for those ids
 
     def start_at(self, shard: Shard) -> np.ndarray:
-        return _stretch(self.start, shard)
+        return np.empty(0, shard.dtype) if shard.part == "rows" else self.start[shard.part][shard.span]
 
     def blank(self) -> View:
         """The same view with a new, unfilled `start`."""
@@ -56,7 +58,7 @@ class Trained:
 
     window: Window
     began: View
-    end: Weights
+    end: Ended
     alone: bool = False  # it replaces the centre, whatever the rule
     rows: ShardRows = field(default_factory=dict)  # those of `began`, as they were at the end
 
@@ -77,9 +79,9 @@ class _Outcome:
     """How a commit or a read went at one shard."""
 
     after: Stored
-    before: Stored | None = None  # None if the shard was only read
+    is_commit: bool = False  # else the shard was only read
     update: Update = field(default_factory=lambda: Update(np.empty(0)))
-    staleness: int = 0
+    squared_distance: float = 0.0  # by which its weights had moved since the window began
     merged: Sequence[Merged] = ()  # at a shard of rows
 
 
@@ -156,17 +158,19 @@ class Committer:
 
         A shard that has the window from an earlier attempt is only read. If that is the first, there is no receipt.
         """
+        following = view.blank()
 
         def commit(index: int) -> _Outcome:
             if index in trained.rows:
                 change = partial(self._change_rows, index, trained)
                 done = self._centre.commit_rows(index, trained.window, trained.began.read[index], change)
             else:
-                done = self._centre.commit(index, trained.window, partial(self._change, index, view, trained))
+                start = following.start_at(self._centre.shards[index])
+                done = self._centre.commit(index, trained.window, partial(self._change, index, view, trained, start))
             return done or _Outcome(self._centre.read(index))
 
         outcomes = list(self._at_each(range(len(view.stored)), commit).values())
-        return self._filled(view.blank(), outcomes), self._receipt(trained, outcomes)
+        return self._filled(following, outcomes), self._receipt(trained, outcomes)
 
     def foresee(self, view: View, trained: Trained) -> View:
         """Estimate where a window is to begin while `trained` is being committed."""
@@ -176,9 +180,9 @@ class Committer:
                 ahead.start_at(shard)[:] = view.start_at(shard)
                 continue
             shards[index] = replace(stored, commits=stored.commits + 1)
-            rule, commit = self._rule_and_commit(index, view, trained, stored)
+            commit = Commit(**self._fields(index, view, trained, stored))
             with np.errstate(all="ignore"):  # the commit itself is checked
-                ahead.start_at(shard)[:] = rule.foresee(commit)
+                ahead.start_at(shard)[:] = self._rule_for(index, trained).foresee(commit)
         return View(shards, ahead.start, view.state, rows=view.rows, read=view.read)
 
     def as_centre(self, view: View, *, whole: bool) -> CentreState:
@@ -227,41 +231,57 @@ class Committer:
             for table, (merger, rows) in enumerate(zip(self._mergers, found, strict=True))
         ]
         after = self._after(stored, trained.window, stored.values)
-        return [each.rows for each in merged], _Outcome(after, stored, merged=merged)
+        return [each.rows for each in merged], _Outcome(after, True, merged=merged)
 
     def _after(self, stored: Stored, window: Window, values: np.ndarray) -> Stored:
         windows = stored.windows | {self._rank: window.number}
         return Stored(read_only(values), stored.commits + 1, stored.rows + window.rows, windows)
 
-    def _rule_and_commit(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[Rule, Commit]:
+    def _rule_for(self, index: int, trained: Trained) -> Rule:
         shard = self._centre.shards[index]
-        rule = Overwrite() if trained.alone or not stored.values.size else self._rules[index]
-        return rule, Commit(
-            centre=stored.values[0],
-            start=read_only(trained.began.start_at(shard)),
-            end=read_only(_stretch(trained.end, shard)),
-            staleness=measures.steps(stored.commits, trained.began.stored[index].commits),
-            number=stored.commits,
-            workers=self._workers,
-            window=self._window,
-            centre_state=dict(zip(self._rules[index].centre_state, stored.values[1:], strict=True)),
-            worker_state={name: read_only(view.state[name][shard.span]) for name in rule.worker_state},
-        )
+        return Overwrite() if trained.alone or shard.start == shard.stop else self._rules[index]
 
-    def _change(self, index: int, view: View, trained: Trained, stored: Stored) -> tuple[np.ndarray, _Outcome]:
-        shard, window = self._centre.shards[index], trained.window
-        rule, commit = self._rule_and_commit(index, view, trained, stored)
-        names = list(commit.centre_state)
+    def _fields(
+        self, index: int, view: View, trained: Trained, stored: Stored, block: slice = slice(None)
+    ) -> dict[str, Any]:
+        """The fields of the `Commit` to a shard, or to a block of it."""
+        shard, (centre, *state) = self._centre.shards[index], stored.values[:, block]
+        span = slice(first := shard.start + (block.start or 0), first + len(centre))
+        own = self._rule_for(index, trained).worker_state
+        return {
+            "centre": centre,
+            "start": read_only(trained.began.start_at(shard)[block]),
+            "end": centre if shard.part == "rows" else read_only(trained.end[shard.part][span]),
+            "staleness": measures.steps(stored.commits, trained.began.stored[index].commits),
+            "number": stored.commits,
+            "workers": self._workers,
+            "window": self._window,
+            "centre_state": dict(zip(self._rules[index].centre_state, state, strict=True)),
+            "worker_state": {name: read_only(view.state[name][span]) for name in own},
+        }
+
+    def _change(
+        self, index: int, view: View, trained: Trained, start: np.ndarray, stored: Stored
+    ) -> tuple[np.ndarray, _Outcome]:
+        """The shard after a window. `start` is its room in the next view, which may be filled here already."""
+        shard, rule = self._centre.shards[index], self._rule_for(index, trained)
+        fields, pulled = partial(self._fields, index, view, trained, stored), trained.began.stored[index].values[0]
         with np.errstate(all="ignore"):  # the result is checked instead
-            update = checked_update(rule, commit)
-            arrays = [update.centre, *({**commit.centre_state, **update.centre_state}[name] for name in names)]
-            values = (np.stack(arrays) if names else update.centre[None]).astype(shard.dtype, copy=False)
-        if not all_finite(values.reshape(-1)):
-            raise NotFinite
+            if type(rule) in TAKE_BLOCKS:
+                values = start[None] if type(rule) in KEEP_ONLY_THE_START else np.empty(shard.shape, shard.dtype)
+                update, distance = _apply_in_blocks(rule, fields, pulled, values, start)
+            else:
+                commit = Commit(**fields())
+                update, distance = checked_update(rule, commit), _squared_distance(commit, pulled)
+                state = [update.centre_state.get(name, old) for name, old in commit.centre_state.items()]
+                values = np.stack([update.centre, *state]) if state else update.centre[None]
+                values = values.astype(shard.dtype, copy=False)
+                if not all_finite(values.reshape(-1)):
+                    raise NotFinite
         if shard.coarse:
             coarsen(values[1:].reshape(-1), stored.commits)
-        after = self._after(stored, window, values)
-        return after.values, _Outcome(after, stored, update, commit.staleness)
+        after = self._after(stored, trained.window, values)
+        return after.values, _Outcome(after, True, update, distance)
 
     def _filled(self, view: View, outcomes: Sequence[_Outcome]) -> View:
         """Fill the `start` of a view that `blank` has made."""
@@ -270,28 +290,48 @@ class Committer:
             values = outcome.after.values
             if (weights := outcome.update.start) is None:
                 weights = rule.pull(values[0], dict(zip(rule.centre_state, values[1:], strict=True)), self._workers)
-            view.start_at(shard)[:] = weights
+            view.start_at(shard)[:] = weights  # which costs nothing if they are there already
             for name, own in outcome.update.worker_state.items():
                 state[name][shard.span] = own
         own_starts = frozenset(index for index, outcome in enumerate(outcomes) if outcome.update.start is not None)
         return View([outcome.after for outcome in outcomes], view.start, state, own_starts)
 
     def _receipt(self, trained: Trained, outcomes: Sequence[_Outcome]) -> Receipt | None:
-        if (first := outcomes[0].before) is None:
+        if not outcomes[0].is_commit:
             return None
         squared_distance = scale = 0.0
-        for shard, pulled, outcome in zip(self._centre.shards, trained.began.stored, outcomes, strict=True):
-            if outcome.before and shard.part == "trainable":
-                scale += float(outcome.update.scale) * outcome.before.values.shape[1]
-                if outcome.staleness:
-                    squared_distance += measures.squared_distance(outcome.before.values[0], pulled.values[0])
+        for shard, outcome in zip(self._centre.shards, outcomes, strict=True):
+            if outcome.is_commit and shard.part == "trainable":
+                scale += float(outcome.update.scale) * (shard.stop - shard.start)
+                squared_distance += outcome.squared_distance
         merged = [each for outcome in outcomes for each in outcome.merged]
         squared_distance += sum(each.squared_distance for each in merged)
         scale += sum(each.scale * each.weights for each in merged)
         weights = len(trained.end["trainable"]) + sum(each.weights for each in merged)
         measured = math.sqrt(squared_distance), scale / max(weights, 1)
-        return Receipt(first.commits, first.rows, outcomes[0].staleness, *measured)
+        number, rows_before = outcomes[0].after.commits - 1, outcomes[0].after.rows - trained.window.rows
+        return Receipt(number, rows_before, measures.steps(number, trained.began.stored[0].commits), *measured)
 
 
-def _stretch(weights: Weights, shard: Shard) -> np.ndarray:
-    return np.empty(0, shard.dtype) if shard.part == "rows" else weights[shard.part][shard.span]
+def _apply_in_blocks(
+    rule: Rule, fields: Callable[[slice], dict[str, Any]], pulled: np.ndarray, values: np.ndarray, start: np.ndarray
+) -> tuple[Update, float]:
+    """Write the shard's new `values`, and the `start` if the rule gives one. Also returns `_squared_distance`."""
+    scale = distance = 0.0
+    for block in blocks(len(start)):
+        commit = Block(**fields(block), out=values[0, block])
+        distance += _squared_distance(commit, pulled[block])
+        update = rule.apply(commit)
+        for row, new in zip(values[:, block], [update.centre, *update.centre_state.values()], strict=True):
+            row[:] = new
+            if not all_finite(row):
+                raise NotFinite
+        if update.start is not None:
+            start[block] = update.start
+        scale += update.scale * (len(commit.centre) / len(start))
+    return Update(values[0], scale, None if update.start is None else start), distance
+
+
+def _squared_distance(commit: Commit, pulled: np.ndarray) -> float:
+    """How far the centre has moved since it was `pulled`."""
+    return measures.squared_distance(commit.centre, pulled) if commit.staleness else 0.0

@@ -27,7 +27,12 @@ class DownpourAdagrad(Rule):
     centre_state = ("squares",)
 
     def apply(self, commit: Commit) -> Update:
-        delta = commit.delta
-        squares = commit.centre_state["squares"] + delta**2
-        centre = commit.centre + self.rate * delta / (np.sqrt(squares) + self.epsilon)
+        centre = commit.delta
+        squares = centre**2
+        squares += commit.centre_state["squares"]
+        divisor = np.sqrt(squares)
+        divisor += self.epsilon
+        centre *= self.rate
+        centre /= divisor
+        centre += commit.centre
         return Update(centre, centre_state={"squares": squares})

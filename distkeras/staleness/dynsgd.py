@@ -10,4 +10,7 @@ class DynSgd(Rule):
 
     def apply(self, commit: Commit) -> Update:
         scale = 1 / (commit.staleness + 1)
-        return Update(commit.centre + commit.delta * scale, scale=scale)
+        centre = commit.delta
+        centre *= scale
+        centre += commit.centre
+        return Update(centre, scale=scale)

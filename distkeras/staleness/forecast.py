@@ -28,9 +28,15 @@ class Forecast(Rule):
     def apply(self, commit: Commit) -> Update:
         n = commit.workers
         b = 1 - 1 / math.sqrt(n)
-        corrected = commit.delta - self.mu * (commit.centre - commit.start)
-        velocity = b ** (1 / n) * commit.centre_state["velocity"] + corrected / n
-        return Update(commit.centre + (corrected + b * velocity) / n, centre_state={"velocity": velocity})
+        corrected = commit.delta
+        corrected -= self.mu * (commit.centre - commit.start)
+        velocity = corrected / n
+        velocity += b ** (1 / n) * commit.centre_state["velocity"]
+        centre = corrected
+        centre += b * velocity
+        centre /= n
+        centre += commit.centre
+        return Update(centre, centre_state={"velocity": velocity})
 
     def pull(self, centre: np.ndarray, state: Arrays, workers: int) -> np.ndarray:
         return centre + (workers - 1) / workers * state["velocity"]

@@ -219,7 +219,7 @@ class RedisCentre(Centre):
     def _read(self, index: int, reads: Sequence[Call]) -> tuple[Stored, Fields, list[Any]]:
         """The shard, its fields, and the replies to `reads` at the same moment."""
         calls = _transaction(self._value_call(index), ["HGETALL", self._key(index, "meta")], *reads)
-        value, words, *replies = self._client(index).run(*calls)[-1]
+        value, words, *replies = self._client(index).run(*calls, few_words=not reads)[-1]
         stored = self._stored(index, value, fields := _paired(words))
         if int(fields[b"stamp"]) < self._stamps[index]:
             raise self._lost(index, "has lost commits")
@@ -238,7 +238,8 @@ class RedisCentre(Centre):
             if (lease := self._acquire(index, window, reads)) is None:
                 return scripts.APPLIED
             calls, result = writes(lease)
-            status, *standing = self._checked(index, self._client(index).ask(*_transaction(*calls))[-1][1])
+            replies = self._client(index).ask(*_transaction(*calls), few_words=True)[-1]
+            status, *standing = self._checked(index, replies[1])
             if standing:
                 self.standing = Standing(*standing)
             return status
@@ -261,7 +262,7 @@ class RedisCentre(Centre):
                 ["EVAL", scripts.UNHIDE, 2, value, staged],
                 *([["HGETALL", meta]] if wants_fields else []),
             )
-            reply, fetched, *replies = client.ask(*calls)[-1]
+            reply, fetched, *replies = client.ask(*calls, few_words=True)[-1]
             status, *lease = self._checked(index, reply)
             if status == scripts.APPLIED:
                 return None

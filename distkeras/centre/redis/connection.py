@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import redis
 
 from distkeras.centre.redis import internals
+from distkeras.centre.redis.replies import read_reply
 from distkeras.centre.redis.sentinels import Sentinels
 from distkeras.centre.redis.url import Node, parse
 from distkeras.errors import LostError, RunError
@@ -25,7 +26,7 @@ T = TypeVar("T")
 Call = Sequence[Any]  # a command's words: text, numbers, bytes, or views of bytes
 _CONNECT_SECONDS = 5.0
 _SENTINEL_SECONDS = 1.0  # between questions to the Sentinels. A primary that they have replaced may still take writes
-_READ_BYTES = 2**20  # at a time; with redis-py's default, a large commit takes a tenth longer
+_READ_BYTES = 2**20  # at a time; with redis-py's default, a large reply takes a tenth longer
 _LONG_WORD = 2**13  # bytes
 _NO_PRIMARY = "Name a primary in `redis_url`. If a fail-over takes longer, raise `ClusterOptions(timeout=...)`."
 _BUSY = "If that is to be expected, raise `ClusterOptions(timeout=...)`."
@@ -108,18 +109,20 @@ class RedisClient:
         """Ask the Sentinels, if there are any, before the next attempt."""
         self._sentinels_due = 0.0
 
-    def ask(self, *calls: Call) -> list[Any]:
-        """Send the calls once, in one round trip, and raise the first refusal. Use it inside `attempt`."""
+    def ask(self, *calls: Call, few_words: bool = False) -> list[Any]:
+        """Send the calls once, in one round trip, and raise the first refusal. Use it inside `attempt`.
+
+        Replies that have `few_words`, however long, are quicker to read without redis-py.
+        """
         if (connection := self._connections.get(self.server)) is None:
             connection = self._connections[self.server] = self._connect()
-        replies = []
         try:
             connection.send_packed_command(_packed(calls), check_health=False)
-            for _ in calls:
-                try:
-                    replies.append(connection.read_response())
-                except redis.ResponseError as refusal:
-                    replies.append(refusal)
+            if few_words:
+                with internals.stream_of(connection) as stream:
+                    replies = [read_reply(stream) for _ in calls]
+            else:
+                replies = [_parsed_reply(connection) for _ in calls]
         except BaseException:  # the rest of this reply would pass for the next
             self._hang_up()
             raise
@@ -141,9 +144,9 @@ class RedisClient:
         self.ask(probe)
         return None
 
-    def run(self, *calls: Call) -> list[Any]:
+    def run(self, *calls: Call, few_words: bool = False) -> list[Any]:
         """Send idempotent calls until the server has taken them."""
-        return self.attempt(lambda: self.ask(*calls))
+        return self.attempt(lambda: self.ask(*calls, few_words=few_words))
 
     def attempt(self, action: Callable[[], T], patience: float | None = None) -> T:
         """Run an idempotent action, again and again for `patience` seconds while the server is away or not ready.
@@ -293,6 +296,13 @@ class RedisClient:
     def _error(self, kind: type[RunError], verb: str, cause: object, remedy: str) -> RunError:
         where = f"{self.address} (its server {self.server[0]}:{self.server[1]})" if self.server else self.address
         return kind(f"{self._who} {verb} Redis at {where}: {self._url.quote(cause)}. {remedy}")
+
+
+def _parsed_reply(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except redis.ResponseError as refusal:
+        return refusal
 
 
 def _packed(calls: Sequence[Call]) -> list[bytes | memoryview]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, BinaryIO
 
 import redis
 from redis.connection import DefaultParser
@@ -13,6 +13,16 @@ _CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() i
 def reply_of(error: Exception) -> str:
     """The server's own words. redis-py takes some codes out of the message, and gives each a class instead."""
     return f"{_CODES.get(type(error), '')} {error}".lstrip()
+
+
+def refusal(reply: str) -> Exception:
+    """The error that redis-py makes of a server's words."""
+    return DefaultParser.parse_error(reply)
+
+
+def stream_of(connection: Any) -> BinaryIO:
+    """What the server sends next, past redis-py's parser. Close it after the last reply that is due."""
+    return connection._sock.makefile("rb")
 
 
 class NamedConnection(redis.SSLConnection):
