@@ -100,6 +100,9 @@ class SimulatedEnvironment:
     def open_exchange(self, workers: int) -> Exchange:
         return SimulatedExchange(self.rank, workers, self._fabric, self.link, self.passing)
 
+    def open_devices(self, exchange: Exchange) -> None:
+        return None
+
     def open_centre(self, shards: Sequence[Shard]) -> Centre:
         return SimulatedCentre(self._fabric.host.connect(shards), self._fabric, self.rank, self.passing)
 

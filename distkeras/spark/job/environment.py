@@ -20,6 +20,7 @@ from distkeras.centre.redis.centre import RedisCentre
 from distkeras.protocol.centre import Shard
 from distkeras.transport.collectives import Exchange, SocketExchange
 from distkeras.transport.control import WorkerLink
+from distkeras.transport.devices import DeviceExchange
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Interrupted
 from distkeras.work_stealing.row_server import RowServer, Serve, SocketRowServer
@@ -113,6 +114,9 @@ class TaskEnvironment:
         exchange = SocketExchange(self._rank, workers, self._network, self._check)
         self.link.while_idle = lambda: exchange.check_peers() if self._background.is_at_rest() else None
         return self._stack.enter_context(closing(exchange))
+
+    def open_devices(self, exchange: Exchange) -> DeviceExchange:
+        return self._stack.enter_context(closing(DeviceExchange(exchange, self._network, self._check)))
 
     def open_centre(self, shards: Sequence[Shard]) -> Centre:
         assert self._redis is not None
