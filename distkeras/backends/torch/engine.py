@@ -21,6 +21,7 @@ from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spe
 from distkeras.backends.protocols import Swap
 from distkeras.backends.torch.fused_adam import fuse
 from distkeras.backends.torch.rows import ParameterResizer
+from distkeras.backends.torch.shortcuts import shorten
 from distkeras.data.binding import Batch, Binding
 from distkeras.errors import ModelError
 from distkeras.model import internals
@@ -61,13 +62,18 @@ class TorchEngine(Engine):
         if model.training != training and not internals.is_stateless():
             model.train(training)
         drawing = nullcontext() if internals.is_stateless() else _drawing_from(internals.global_seed_state())
-        with torch.set_grad_enabled(training), drawing:
+        # A backward pass may wait for peers. It must not hold the one thread that PyTorch has for each GPU meanwhile.
+        with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False), drawing:
             return getattr(model, method)(data)
 
     def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
         if model.jit_compile:
             vars(model)["call"] = torch.compile(model.call)
-        return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
+        if model.run_eagerly:
+            return False
+        optimizers = [optimizer for optimizer, _ in parts.optimizers]
+        shorten(model, optimizers)
+        return fuse(*optimizers)
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function)
@@ -79,9 +85,32 @@ class TorchEngine(Engine):
             arrays = function(*map(_to_numpy, tensors))
         return [_shared(array, dtype).to(self._device) for array, (_, dtype) in zip(arrays, results, strict=True)]
 
+    def on_device(
+        self, function: Callable[..., Sequence[Any]], tensors: Sequence[Any], results: Sequence[Spec]
+    ) -> list[Any]:
+        found = function(*(tensor.detach().contiguous() for tensor in tensors))
+        return [torch.as_tensor(each, device=self._device) for each in found]
+
+    def sent_ahead(self, array: np.ndarray, rows: int) -> Any:
+        if self._device.type != "cuda":
+            return _to_tensor(array, self._device)
+        with torch.cuda.stream(self._copy_stream):
+            tensor = _to_tensor(array, self._device)
+            self._copy_stream.synchronize()
+        tensor.record_stream(torch.cuda.default_stream(self._device))
+        return tensor
+
+    @cached_property
+    def gpu(self) -> int | None:
+        return self._device.index if self._device.type == "cuda" else None
+
     @cached_property
     def _device(self) -> torch.device:
         return keras.ops.zeros(()).device
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
 
     def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
         return _WithGradient.apply(source, value, backward)
@@ -136,13 +165,17 @@ class TorchEngine(Engine):
 
     def join(self, layout: FlatLayout, tensors: Sequence[Any] | None = None) -> Any:
         """Keras's operations cost ten times as much as PyTorch's, and here they would run in every step."""
-        tensors = list(map(_tensor_of, layout.variables if tensors is None else tensors))
         dtype = getattr(torch, layout.dtype)
-        return torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors]) if tensors else super().join(layout, [])
+        parts = [_tensor_of(each).reshape(-1) for each in (layout.variables if tensors is None else tensors)]
+        parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
+        if len(parts) == 1 and tensors is not None:  # a variable must be copied, as later steps write to it
+            return parts[0]
+        return torch.cat(parts) if parts else super().join(layout, [])
 
     def load(self, layout: FlatLayout, values: Any) -> None:
-        for tensor, span in zip(map(_tensor_of, layout.variables), layout.spans, strict=True):
-            tensor.data.copy_(values[span].reshape(tensor.shape))
+        parts = values.split_with_sizes([span.stop - span.start for span in layout.spans])
+        for tensor, part in zip(map(_tensor_of, layout.variables), parts, strict=True):
+            tensor.data.copy_(part.view_as(tensor))
 
     def detached(self, tensor: Any) -> Any:
         return tensor.detach().clone()  # a later layer may work in place
@@ -234,10 +267,13 @@ class _WithGradient(torch.autograd.Function):
 
 
 def _shared(array: np.ndarray, dtype: str) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, dtype, "W"))
+    array = np.asarray(array, dtype)
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def _to_tensor(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):  # it was sent ahead
+        return array
     if array.dtype in (np.float32, np.int32, np.int64):  # a copy, as a model may write to its input
         return torch.from_numpy(array.copy()).to(device)
     return keras.ops.convert_to_tensor(array.copy())
