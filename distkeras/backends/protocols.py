@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -92,6 +92,14 @@ class LocalReplica(Replica, Protocol):
         """Take a step on each batch. With tables that is one step, which changes the values of `rows` in place."""
 
 
+class Bucket(NamedTuple):
+    """Some dense gradients that travel together."""
+
+    name: str  # tells optimizers apart
+    number: int
+    size: int
+
+
 class Collectives(Protocol):
     """The other workers, as a step of AllReduce calls them. All make the same calls, in the same order.
 
@@ -116,14 +124,17 @@ class Collectives(Protocol):
     def scatter(self, array: np.ndarray) -> np.ndarray:
         """Like `own_rows`, of the sum of the workers' arrays."""
 
-    def reduce_scatter(self, name: str, gradient: np.ndarray) -> np.ndarray:
-        """This worker's slice of the summed gradient, padded to the longest. `name` tells gradients apart."""
+    def send_gradient(self, bucket: Bucket, gradient: np.ndarray) -> None:
+        """Begin a `reduce_scatter`. It waits for nobody."""
 
-    def all_gather(self, name: str, own: np.ndarray, size: int) -> np.ndarray:
-        """Every worker's slice, as one vector of that size."""
+    def own_sum(self, bucket: Bucket) -> np.ndarray:
+        """End it. Returns this worker's slice of the summed gradient, padded to the longest."""
 
-    def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
-        """The whole of the summed gradient."""
+    def send_slice(self, bucket: Bucket, own: np.ndarray) -> None:
+        """Begin an `all_gather`. It waits for nobody."""
+
+    def whole(self, bucket: Bucket) -> np.ndarray:
+        """End it. Returns every worker's slice, as one vector."""
 
     def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
         """Add up the gradient of a look-up that all workers make alike. One gets the sum, and the others no rows."""
@@ -149,6 +160,7 @@ class SplitReplica(Replica, Protocol):
 
     owns_rows: bool  # whether a row is stepped by its owner alone. If not, all workers step the same `rows`, alike
     aligns: bool  # whether a step pads its batch to the longest row of the combined batch
+    repeats: bool  # whether `steps` may be called
     can_be_shared: bool  # whether several workers' steps can be under way on it at once, each with its own variables
 
     def weights(self) -> np.ndarray: ...
@@ -164,11 +176,17 @@ class SplitReplica(Replica, Protocol):
         rows, for a worker that has no `groups`, need none.
         """
 
+    def steps(self, batches: Batch, peers: Collectives) -> list[tuple[np.ndarray, float]]:
+        """Like `step` on each of several batches, which lie end to end. Each step has the same `peers.rows`.
+
+        The steps end early at a loss that is not finite.
+        """
+
     def unmerged(self) -> list[tuple[str, np.ndarray]]:
         """By name, the variables that no step is known to write, and that all workers must therefore have alike."""
 
     def slice_state(self, rank: int) -> dict[str, np.ndarray]:
-        """The sliced optimizers' state. Per-weight arrays are flat, under keys such as "momentum/"."""
+        """The sliced optimizers' state. Under "momentum/3" is this worker's flat piece of that array, if any."""
 
     def set_slice_state(self, rank: int, state: Mapping[str, np.ndarray]) -> None:
         """Take this worker's slices out of the state of whole optimizers."""

@@ -27,6 +27,7 @@ _ROUND = 2**19  # values of a slice that travel at once, so that buffers stay sm
 
 Merge = Callable[[list[np.ndarray]], np.ndarray]  # element by element, from each worker's values to one
 Arrival = Callable[[], list[np.ndarray]]  # waits for a round's end, and returns what each worker gave to this one
+_Begin = Callable[[Sequence[np.ndarray]], Arrival]
 
 
 def rounds(length: int) -> list[slice]:
@@ -57,30 +58,73 @@ class Exchange(ABC):
         """Begin a round. An exchange that can send in the background does so here."""
         return partial(self._all_to_all, parts)
 
+    def _send_ahead(self, parts: Sequence[np.ndarray]) -> Arrival:
+        """Like `_begin`, for a round that any number of others may overtake."""
+        return partial(self._all_to_all, parts)
+
     def reduce_scatter(self, vector: np.ndarray, merge: Merge | None = None) -> np.ndarray:
         """Send each slice to its owner. Returns this worker's, merged, and padded with zeros to the longest.
 
         By default the slices are added up, in the order of the workers, so that a seed repeats.
         """
-        parts = [vector[part] for part in slices(len(vector), self.workers)]
-        merged = aligned_empty(parts[0].shape, vector.dtype)
-        own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
-        padding[:] = 0
-        for span in rounds(len(merged)):
-            arrived = self.all_to_all([part[span] for part in parts])
-            if merge or len(arrived) == 1:
-                own[span] = merge(arrived) if merge else arrived[0]
-            else:
-                reduce(partial(np.add, out=own[span]), arrived)
-        return merged
+        return self._scattering(vector, merge, self._on_demand)()
+
+    def begin_reduce_scatter(self, vector: np.ndarray) -> Callable[[], np.ndarray]:
+        """Let the slices travel while the caller works. Returns what waits for the result of `reduce_scatter`.
+
+        Several may be under way, beside other collectives. All workers begin them in one order, and end them in one.
+        """
+        return self._scattering(vector, None, self._ahead)
 
     def all_gather_into(self, own: np.ndarray, vector: np.ndarray) -> None:
         """Fill `vector` with every worker's `own` slice of it. Do not write to `own` afterwards."""
+        self._gathering(own, len(vector), self._on_demand)(vector)
+
+    def begin_all_gather(self, own: np.ndarray, size: int) -> Callable[[np.ndarray], None]:
+        """Like `begin_reduce_scatter`. What it returns fills a vector of that size."""
+        return self._gathering(own, size, self._ahead)
+
+    def _scattering(self, vector: np.ndarray, merge: Merge | None, begin: _Begin) -> Callable[[], np.ndarray]:
         parts = [vector[part] for part in slices(len(vector), self.workers)]
-        own = own[: len(parts[self.rank])]
-        for span in rounds(len(parts[0])):
-            for part, received in zip(parts, self.all_to_all([own[span]] * self.workers), strict=True):
-                part[span] = received
+        arrivals = [(span, begin([part[span] for part in parts])) for span in rounds(len(parts[0]))]
+
+        def end() -> np.ndarray:
+            merged = aligned_empty(parts[0].shape, vector.dtype)
+            own, padding = merged[: len(parts[self.rank])], merged[len(parts[self.rank]) :]
+            padding[:] = 0
+            for span, arrival in arrivals:
+                arrived = arrival()
+                if merge or len(arrived) == 1:
+                    own[span] = merge(arrived) if merge else arrived[0]
+                else:
+                    reduce(partial(np.add, out=own[span]), arrived)
+            return merged
+
+        return end
+
+    def _gathering(self, own: np.ndarray, size: int, begin: _Begin) -> Callable[[np.ndarray], None]:
+        spans = slices(size, self.workers)
+        own = own[: spans[self.rank].stop - spans[self.rank].start]
+        arrivals = [(span, begin([own[span]] * self.workers)) for span in rounds(spans[0].stop)]
+
+        def end(vector: np.ndarray) -> None:
+            for span, arrival in arrivals:
+                for part, received in zip(spans, arrival(), strict=True):
+                    vector[part][span] = received
+
+        return end
+
+    def _on_demand(self, parts: Sequence[np.ndarray]) -> Arrival:
+        return partial(self.all_to_all, parts)
+
+    def _ahead(self, parts: Sequence[np.ndarray]) -> Arrival:
+        arrival = self._send_ahead(parts)
+
+        def end() -> list[np.ndarray]:
+            self._end_posted()
+            return self._counted(parts, arrival())
+
+        return end
 
     def all_gather(self, part: np.ndarray) -> np.ndarray:
         """Send `part`, of any length, to all. Returns every worker's, end to end. Do not write to it afterwards."""
@@ -128,7 +172,7 @@ class SocketExchange(Exchange):
         self._generation = self._round = 0
         self._sealer, self._encrypted = Sealer(network.secret), network.encrypted
         self._names: list[bytes] = []  # of each worker's sealer
-        self._arrived: dict[tuple[int, int, int, bytes], list[Any]] = {}  # a fast peer can be one round ahead
+        self._arrived: dict[tuple[int, int, int, bytes], list[Any]] = {}  # a fast peer can be some rounds ahead
         self._neighbours: dict[int, Neighbour] = {}
         self._announced: dict[tuple[int, ...], tuple[int, int]] = {}
         advertised, own = network.worker_hosts()
@@ -193,30 +237,48 @@ class SocketExchange(Exchange):
         return self._begin(parts)()
 
     def _begin(self, parts: Sequence[np.ndarray]) -> Arrival:
-        if len(self._peers) < self.workers - 1:
-            raise LostError(f"Worker {self.rank} lost its connection to a peer.")
+        return self._send_near(parts, self._send_far(parts))
+
+    def _send_ahead(self, parts: Sequence[np.ndarray]) -> Arrival:
+        """Neighbours have no link to wait for. They get their parts when those are wanted, which saves memory."""
+        number = self._send_far(parts)
+        return lambda: self._send_near(parts, number)()
+
+    def _send_far(self, parts: Sequence[np.ndarray]) -> int:
+        """Returns the number of the round."""
+        self._check_connected()
         self._round += 1
-        ranks = ((self.rank + step) % self.workers for step in range(1, self.workers))  # so no one peer is swamped
-        far = [rank for rank in ranks if rank not in self._neighbours]
-        is_for_everyone = bool(far) and all(part is parts[0] for part in parts)
-        shared = self._message(_EVERYONE, parts[0]) if is_for_everyone else None  # which is sealed only once
-        for rank in far:
-            self._peers[rank].send(shared or self._message(rank, parts[rank]))
+        if len(self._neighbours) < len(self._peers):
+            ranks = ((self.rank + step) % self.workers for step in range(1, self.workers))  # so no peer is swamped
+            is_for_everyone = all(part is parts[0] for part in parts)
+            shared = self._message(_EVERYONE, parts[0]) if is_for_everyone else None  # which is sealed only once
+            for rank in ranks:
+                if rank not in self._neighbours:
+                    self._peers[rank].send(shared or self._message(rank, parts[rank]))
+        return self._round
+
+    def _send_near(self, parts: Sequence[np.ndarray], number: int) -> Arrival:
+        self._check_connected()
         if self._neighbours:
             near = {neighbour: parts[rank] for rank, neighbour in self._neighbours.items()}
-            self._neighbourhood.send((self._generation, self._round, self.rank), near)
-        return partial(self._received, parts[self.rank])
+            self._neighbourhood.send((self._generation, number, self.rank), near)
+        return partial(self._received, parts[self.rank], number)
 
-    def _received(self, own: np.ndarray) -> list[np.ndarray]:
-        return [own if rank == self.rank else joined(self._receive(rank), own.dtype) for rank in range(self.workers)]
+    def _check_connected(self) -> None:
+        if len(self._peers) < self.workers - 1:
+            raise LostError(f"Worker {self.rank} lost its connection to a peer.")
+
+    def _received(self, own: np.ndarray, number: int) -> list[np.ndarray]:
+        ranks = range(self.workers)
+        return [own if rank == self.rank else joined(self._receive(rank, number), own.dtype) for rank in ranks]
 
     def _message(self, receiver: int, part: np.ndarray) -> list[Any]:
         header = _HEADER.pack(self._generation, self._round, self.rank, receiver)
         body = self._sealer.seal(self._generation, header, pieces(part)) if self._encrypted else pieces(part)
         return [header, *body]
 
-    def _receive(self, sender: int) -> Sequence[Any]:
-        key = self._generation, self._round, sender
+    def _receive(self, sender: int, number: int) -> Sequence[Any]:
+        key = self._generation, number, sender
         if sender in self._neighbours:
             while key not in self._announced:
                 if not (notices := self._neighbourhood.notices(POLL_MS)):

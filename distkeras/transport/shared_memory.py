@@ -68,13 +68,14 @@ class Neighbourhood:
             self._poller.register(self._pipe, select.POLLIN)
             self.address = f"{token}/{os.getpid()}/{self._memory}/{self._pipe}"
         self._bytes = np.empty(0, np.uint8)
-        self._regions = [range(0), range(0)]
+        self._regions, self._parity = [range(0), range(0)], 0
 
     def send(self, key: Key, parts: Mapping[Neighbour, np.ndarray]) -> None:
         """Rounds alternate between two regions: a neighbour is done with one round before it sends the next."""
         distinct = {id(part): part for part in parts.values()}
         lengths = {name: -(-part.nbytes // ALIGNMENT) * ALIGNMENT for name, part in distinct.items()}
-        start, starts = self._region(key[1] % 2, sum(lengths.values())), {}
+        self._parity = 1 - self._parity
+        start, starts = self._region(self._parity, sum(lengths.values())), {}
         for name, part in distinct.items():
             self._bytes[start : start + part.nbytes].view(part.dtype)[:] = part
             starts[name], start = start, start + lengths[name]

@@ -30,6 +30,7 @@ from distkeras.workers.context import WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, SingleWorker, SynchronousWorker
 
 _AHEAD_BYTES = 2**24  # of batches whose ids are sent to their owners at once
+_CALL_SECONDS = 0.1  # that a call of several steps should take. Only between calls can a worker report or be stopped
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         super().__init__(context, replica, compression)
         self._prefetcher = Prefetcher(self.owned, owns_rows=replica.owns_rows)
         self._peers = StepCollectives(self.exchange, self._prefetcher, self.compressed, self.lap, self.book_halves)
+        self._steps_a_call = 1
 
     def answer(self, question: Question) -> Reply:
         if (isinstance(question, GiveModel | GiveState) and not self.rank) or isinstance(question, Validate):
@@ -85,15 +87,46 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         self.replica.set_weights(self.rank, weights)
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
+        if not self.replica.repeats:
+            self._step_one_by_one(steps, batches, rows)
+            return
+        first = 0
+        for step_rows, alike in groupby(rows.T.tolist()):
+            part = slice(first, first := first + len(list(alike)))
+            if step_rows[self.rank]:
+                self._peers.begin(step_rows, partial(self.assignment.owners, steps[part][0], step_rows))
+                self._step_together(batches[part], step_rows[self.rank])
+            else:
+                self._step_one_by_one(steps[part], batches[part], rows[:, part])
+
+    def _step_one_by_one(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         taken = self._with_rows(_groups(self, batches, len(steps)), len(steps))
         for step, step_rows, (groups, table_rows) in zip(steps, rows.T.tolist(), taken, strict=True):
             self._peers.begin(step_rows, cache(partial(self.assignment.owners, step, step_rows)))
-            metrics, loss = self.replica.step(groups, self._peers, table_rows)
-            self.lap("compute")
+            self._count([self.replica.step(groups, self._peers, table_rows)], groups, self._lap_began)
+
+    def _step_together(self, batches: Sequence[range], size: int) -> None:
+        """Take steps on batches of one size, several in a call. Where a call ends changes no bit."""
+        for chunk in self.chunks(batches):
+            self.lap("data")
+            arrays = chunk.arrays
+            while len(arrays[0]):
+                began, length = self._lap_began, self._steps_a_call * size
+                own, arrays = [array[:length] for array in arrays], [array[length:] for array in arrays]
+                taken = self.replica.steps(own, self._peers)
+                self._count(taken, [[array[:size] for array in own]] * len(taken), began)
+                fitting = _CALL_SECONDS * len(taken) / max(self._lap_began - began, 1e-6)
+                self._steps_a_call = int(min(max(fitting, 1), STEPS_AT_ONCE))
+
+    def _count(self, taken: Sequence[tuple[np.ndarray, float]], batches: Sequence[Batch], began: float) -> None:
+        """Count the steps of one call, which are taken to have been equally long."""
+        self.lap("compute")
+        each, rows = (self._lap_began - began) / len(taken), self._peers.rows[self.rank]
+        for number, (metrics, loss) in enumerate(taken, 1):
             self.exchanges += 1
-            self.count_steps(1, step_rows[self.rank], loss, metrics)
-            self.pace.note(groups)
+            self.count_steps(1, rows, loss, metrics, ago=each * (len(taken) - number))
             self.add_progress(metrics)
+        self.pace.note(batches)
 
     def optimizer_slice(self) -> Arrays:
         return self.replica.slice_state(self.rank)

@@ -201,10 +201,11 @@ class Worker(ABC, Generic[R]):
             loss_sum, count = loss_sum + steps.loss * size, count + size
         return weights, self.replica.tally.merged(states), loss_sum / max(count, 1)
 
-    def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray) -> None:
+    def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray, ago: float = 0.0) -> None:
+        """Count steps that ended that many seconds `ago`, before the last lap."""
         self.steps_taken += steps
         self.rows_trained += rows
-        self.step_log.add(self.steps_taken, self._lap_began - self._began, metrics)
+        self.step_log.add(self.steps_taken, self._lap_began - self._began - ago, metrics)
         if not math.isfinite(loss):
             raise self.diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}")
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from distkeras.arrays import Merge, Moment, aligned_empty, raw
+from distkeras.backends.protocols import Bucket
 from distkeras.embeddings.gradients import combined
 from distkeras.embeddings.sharding.messages import SparseGradient
 from distkeras.embeddings.sharding.prefetching import Prefetcher
@@ -37,12 +38,15 @@ class StepCollectives:
         book: Callable[[float, float], None] = lambda *_: None,
     ) -> None:
         self._exchange, self._prefetcher, self._compressed = exchange, prefetcher, compressed
-        self._lap, self._book, self._scattering = lap, book, 0.0
+        self._lap, self._book, self._scattering, self._gathering = lap, book, 0.0, 0.0
+        self._sums: dict[Bucket, Callable[[], np.ndarray]] = {}  # what ends each collective that is under way
+        self._wholes: dict[Bucket, tuple[np.dtype, Callable[[np.ndarray], None]]] = {}
         self.rank, self.rows = exchange.rank, list[int]()
 
     def begin(self, rows: Sequence[int], owners: Callable[[], np.ndarray]) -> None:
-        """Begin a step. `owners` gives the worker of each row of the combined batch."""
+        """Begin a step, or several. `owners` gives the worker of each row of the (first) combined batch."""
         self.rows, self._owners = list(rows), owners
+        self._sums, self._wholes = {}, {}  # a fault may have left some
 
     def meet(self, site: int, flags: np.ndarray) -> np.ndarray:
         with self._timing("waiting"):
@@ -81,29 +85,38 @@ class StepCollectives:
             total = np.array(merged("sum", arrived, self.rows))
         return total.reshape(self.rows[self.rank], *array.shape[1:])
 
-    def reduce_scatter(self, name: str, gradient: np.ndarray) -> np.ndarray:
+    def send_gradient(self, bucket: Bucket, gradient: np.ndarray) -> None:
         self._lap("compute")
         gradient = self._counted(gradient)
-        own = (
-            self._compressed.reduce_scatter(gradient, name)
-            if self._compressed
-            else self._exchange.reduce_scatter(gradient)
-        )
-        self._scattering = self._lap(None)
+        if self._compressed:
+            self._sums[bucket] = partial(self._compressed.reduce_scatter, gradient, bucket.name)
+        else:
+            self._sums[bucket] = self._exchange.begin_reduce_scatter(gradient)
+        self._scattering += self._lap(None)
+
+    def own_sum(self, bucket: Bucket) -> np.ndarray:
+        self._lap("compute")
+        own = self._sums.pop(bucket)()
+        self._scattering += self._lap(None)
         return own
 
-    def all_gather(self, name: str, own: np.ndarray, size: int) -> np.ndarray:
+    def send_slice(self, bucket: Bucket, own: np.ndarray) -> None:
         self._lap("compute")
-        whole = aligned_empty((size,), own.dtype)
         if self._compressed:
-            self._compressed.all_gather_into(own, whole, name)
+            self._wholes[bucket] = own.dtype, partial(self._compressed.all_gather_into, own, name=bucket.name)
         else:
-            self._exchange.all_gather_into(own, whole)
-        self._book(self._scattering, self._lap(None))
-        return whole
+            self._wholes[bucket] = own.dtype, self._exchange.begin_all_gather(own, bucket.size)
+        self._gathering += self._lap(None)
 
-    def all_reduce(self, name: str, gradient: np.ndarray) -> np.ndarray:
-        return self.all_gather(name, self.reduce_scatter(name, gradient), len(gradient))
+    def whole(self, bucket: Bucket) -> np.ndarray:
+        self._lap("compute")
+        dtype, fill = self._wholes.pop(bucket)
+        fill(whole := aligned_empty((bucket.size,), dtype))
+        self._gathering += self._lap(None)
+        if not self._wholes:
+            self._book(self._scattering, self._gathering)
+            self._scattering = self._gathering = 0.0
+        return whole
 
     def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
         """A worker with shorter rows has looked up only the first of the positions."""

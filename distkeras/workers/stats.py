@@ -32,7 +32,7 @@ class Pace:
         self.timed = Work(0, 0.0)  # of the calls that did not compile
 
     def note(self, batches: Iterable[Batch]) -> None:
-        """Call this after each compiled call, or step of AllReduce, with the batches that it trained on."""
+        """Call this after each compiled call, with the batches that it trained on."""
         shapes = [tuple(array.shape for array in batch) for batch in batches]
         rows, busy = sum(shape[0][0] for shape in shapes), self._seconds["data"] + self._seconds["compute"]
         if not self._rows or (self._jit_compile and not self._shapes.issuperset(shapes)):
@@ -51,7 +51,8 @@ class Pace:
         batches, seconds = np.reshape(self._calls, (-1, 2)).T
         if not batches.any():
             return {"step_seconds": math.nan, "step_jitter": math.nan}
-        mean, usual = seconds.sum() / batches.sum(), seconds[batches >= np.median(batches[batches > 0])]
+        is_usual = batches >= np.median(batches[batches > 0])
+        mean, usual = seconds.sum() / batches.sum(), seconds[is_usual] / batches[is_usual]
         return {"step_seconds": float(mean), "step_jitter": float(usual.std() / (usual.mean() or 1))}
 
 

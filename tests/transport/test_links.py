@@ -203,3 +203,25 @@ def test_an_idle_worker_hears_that_its_exchange_in_the_background_has_failed(ope
     with pytest.raises(LostError, match="cut"):
         background.is_at_rest()
     assert background.is_at_rest()
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 3])
+def test_collectives_that_are_begun_ahead_may_be_overtaken_by_others(opened, hosts):
+    exchanges = [opened(SocketExchange(rank, 3, on_host(rank % hosts), lambda: None)) for rank in range(3)]
+    vectors = [np.arange(size, dtype=np.float32) % 97 for size in (3 * 2**19 + 50, 7, 1000)]
+
+    def work(exchange):
+        exchange.connect([each.endpoint for each in exchanges], 0)
+        for turn in range(4):
+            sums = [exchange.begin_reduce_scatter(vector * exchange.rank + turn) for vector in vectors]
+            posted = exchange.post([np.array([exchange.rank])] * 3)
+            fills = [exchange.begin_all_gather(own(), len(vector)) for own, vector in zip(sums, vectors, strict=True)]
+            assert list(exchange.all_gather(np.array([exchange.rank]))) == list(np.concatenate(posted())) == [0, 1, 2]
+            for fill, vector in zip(fills, vectors, strict=True):
+                fill(total := np.empty_like(vector))
+                np.testing.assert_array_equal(total, 3 * (vector + turn))
+        return exchange.bytes_out
+
+    with ThreadPoolExecutor(3) as pool:
+        sent = list(pool.map(work, exchanges, timeout=60))
+    assert sum(sent) == 4 * (2 * 2 * sum(vector.nbytes for vector in vectors) + 3 * 2 * 2 * 8)

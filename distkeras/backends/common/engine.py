@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
 Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Piece = tuple[Any, Any]  # of a sparse gradient: the ids that one look-up took, and a row for each
 HostFunction = Callable[..., Sequence[np.ndarray]]
+Early = Callable[[Sequence[Any]], AbstractContextManager[Any]]  # see `Engine.early`
 is_hasty = ContextVar("is_hasty", default=False)  # see `Engine.hastily`
 
 
@@ -51,6 +53,46 @@ class Compiled(Protocol):
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         """See to it that the function's Python has run once. That may write its variables."""
+
+
+class Repeated(Protocol):
+    """A step that is taken on several batches in turn. It returns a flat vector and the loss.
+
+    Its first argument has the type of that vector, and its last ones are the batch.
+    """
+
+    def __call__(self, rows: int, *arrays: np.ndarray) -> Sequence[Sequence[np.ndarray]]:
+        """The results of a step on each `rows` of the batch's arrays, up to the first loss that is not finite."""
+
+    @property
+    def waits_freely(self) -> bool:
+        """See `Compiled`."""
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        """See `Compiled`."""
+
+
+@dataclass(frozen=True)
+class OneByOne:
+    """Implements `Repeated` with a compiled call for each step."""
+
+    once: Compiled
+    batch_arrays: int
+
+    def __call__(self, rows: int, *arrays: np.ndarray) -> list[list[np.ndarray]]:
+        common, batches, found = arrays[: -self.batch_arrays], arrays[-self.batch_arrays :], []
+        for start in range(0, len(batches[0]), rows):
+            found.append(self.once(*common, *(array[start : start + rows] for array in batches)))
+            if not math.isfinite(found[-1][-1]):
+                break
+        return found
+
+    @property
+    def waits_freely(self) -> bool:
+        return self.once.waits_freely
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        self.once.rehearse(*arrays)
 
 
 class Gate(Protocol):
@@ -139,6 +181,20 @@ class Engine(ABC):
     ) -> Compiled:
         """Like `compiled`, for a function that waits for other workers in `on_host`."""
         return self.compiled(function, specs, touched, xla=False, eager=eager)
+
+    def repeated(
+        self, step: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, batch_arrays: int
+    ) -> Repeated:
+        """Like `pausing`, for a step that stays inside compiled code from batch to batch if the backend can."""
+        return OneByOne(self.pausing(step, specs, touched, eager=False), batch_arrays)
+
+    def early(self) -> Early:
+        """Inside a compiled function, after a backward pass: returns what moves work into that pass.
+
+        What is done inside `early(gradients)` runs as soon as those gradients exist, and before the pass goes on. It
+        uses no later gradient, and ends with a call of `on_host`. By default nothing is moved.
+        """
+        return lambda _: nullcontext()
 
     @contextmanager
     def forgetting(self, weights: Sequence[keras.Variable]) -> Iterator[None]:

@@ -42,6 +42,34 @@ class Compiled:
         """There is nothing to do: the function was traced when it was made."""
 
 
+class Loop:
+    """Implements `engine.Repeated` by a loop of the graph. One step runs the same graph, so it gives the same bits."""
+
+    waits_freely = True
+
+    def __init__(self, step: Callable[..., list[Any]], specs: Sequence[Spec], batch_arrays: int) -> None:
+        def loop(rows: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+            common, batches = arguments[:-batch_arrays], arguments[-batch_arrays:]
+            length, dtype = tf.shape(batches[0])[0], specs[0][1]
+
+            def body(start: tf.Tensor, _: tf.Tensor, kept: tf.TensorArray) -> tuple[Any, ...]:
+                stop = start + rows
+                values, loss = step(*common, *(array[start:stop] for array in batches))
+                row = tf.concat([values, [tf.cast(loss, dtype)]], 0)
+                return stop, (stop < length) & tf.math.is_finite(loss), kept.write(start // rows, row)
+
+            first = tf.constant(0), tf.constant(True), tf.TensorArray(dtype, 0, dynamic_size=True)
+            return [tf.while_loop(lambda _, goes_on, __: goes_on, body, first, parallel_iterations=1)[2].stack()]
+
+        self._loop = Compiled(loop, [((), "int32"), *specs])
+
+    def __call__(self, rows: int, *arrays: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(row[:-1], row[-1]) for row in self._loop(np.array(rows, np.int32), *arrays)[0]]
+
+    def rehearse(self, *arrays: np.ndarray) -> None:
+        """There is nothing to do: the loop was traced when it was made."""
+
+
 def called(function: Callable[[list[tf.Tensor]], list[tf.Tensor]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [to_numpy(tensor) for tensor in function([_to_tensor(array) for array in arrays])]
 

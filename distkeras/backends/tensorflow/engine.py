@@ -15,17 +15,19 @@ import tensorflow as tf
 from distkeras.backends.common.draws import fixed_like, replacing
 from distkeras.backends.common.engine import (
     Compiled,
+    Early,
     Engine,
     Gate,
     HostFunction,
     Piece,
+    Repeated,
     Spec,
     Step,
     Touched,
     is_hasty,
 )
 from distkeras.backends.protocols import Swap
-from distkeras.backends.tensorflow import compiled, embeddings, states
+from distkeras.backends.tensorflow import compiled, embeddings, ordering, states
 from distkeras.backends.tensorflow.fused_adam import fuse
 from distkeras.backends.tensorflow.internals import RANDOM_MODULES, is_inside_xla, seeding_operations
 from distkeras.backends.tensorflow.rows import OpenResizer
@@ -47,6 +49,16 @@ class GraphEngine(Engine):
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
     ) -> Compiled:
         return compiled.Compiled(function, specs, xla=xla, eager=eager)
+
+    def repeated(
+        self, step: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, batch_arrays: int
+    ) -> Repeated:
+        if is_hasty.get():
+            return super().repeated(step, specs, touched, batch_arrays)
+        return compiled.Loop(step, specs, batch_arrays)
+
+    def early(self) -> Early:
+        return super().early() if tf.executing_eagerly() or is_hasty.get() else ordering.Early()
 
     def loop(self, step: Step, arguments: Sequence[Any], touched: Touched, *, stops: bool) -> tuple[Any, Any]:
         bounds, *arrays = arguments

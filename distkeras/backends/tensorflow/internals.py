@@ -60,6 +60,10 @@ def set_handle(variable: tf.Variable, handle: tf.Tensor) -> None:
     variable._handle = handle
 
 
+def add_control_input(operation: tf.Operation, earlier: tf.Operation) -> None:
+    operation._add_control_input(earlier)
+
+
 def is_inside_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 

@@ -335,12 +335,12 @@ class SynchronousCoordinator(Coordinator):
         model = answers[0].model
         assert model is not None
         optimizer = dict(model.optimizer)
-        for key, value in answers[0].optimizer_slice.items():
-            if key.endswith("/"):
-                whole = concatenated([answer.optimizer_slice[key] for answer in answers])
-                places = self.layout.applied_by(key)
-                arrays = FlatLayout([self.layout.trainable.variables[place] for place in places]).split(whole)
-                optimizer |= {f"{key}{place}": array for place, array in zip(places, arrays, strict=True)}
-            else:
-                optimizer[key] = value
+        owned = [answer.optimizer_slice for answer in answers]
+        optimizer |= {key: value for key, value in owned[0].items() if "/" not in key}
+        for kind in dict.fromkeys(key.partition("/")[0] for key in owned[0] if "/" in key):
+            places = self.layout.applied_by(kind)
+            keys = [f"{kind}/{place}" for place in places]
+            whole = concatenated([pieces[key] for key in keys for pieces in owned if key in pieces])
+            layout = FlatLayout([self.layout.trainable.variables[place] for place in places])
+            optimizer.update(zip(keys, layout.split(whole), strict=True))
         return replace(model, optimizer=optimizer)

@@ -11,12 +11,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched
+from distkeras.backends.common.engine import Compiled, Engine, Repeated, Spec, Touched
 from distkeras.backends.common.replica import refuse_write
 from distkeras.backends.common.split.gathering import Gatherer, fraction_of, host_spec
 from distkeras.backends.common.split.groups import PartialStep
 from distkeras.backends.common.split.host import Host
-from distkeras.backends.common.split.optimizers import Context, SlicedExchange, WholeExchange
+from distkeras.backends.common.split.optimizers import Context, WholeExchange
+from distkeras.backends.common.split.sliced import SlicedExchange
 from distkeras.backends.protocols import Collectives, Team, Waiting
 from distkeras.data.binding import Batch, Binding, Feed
 from distkeras.data.loading.dataset import Chunk
@@ -53,11 +54,15 @@ class CollectiveReplica(PartialStep):
         self._written = [(layout.writable[place], how) for place, how in sorted(split.merges.items())]
         needs_one_shape = split.way != "split" or any(feed.pads for feed in binding.feeds)
         self.aligns = needs_one_shape and not binding.by_shape and any(None in feed.shape for feed in binding.feeds)
+        self._loops = not (self.is_eager or self.tables or binding.by_shape)  # whether the step is a `Repeated`
+        needs_host = team.is_shared or self.aligns or split.waits_for_peers or self.tally.replayed  # between steps
+        self.repeats = self._loops and not needs_host
         self.can_be_shared = not (self.is_eager or may_differ)
         if self.can_be_shared and not binding.by_shape:
             arguments = self._arguments(1.0, 1, parts.example, self._bound.no_rows)
-            self._host.run(partial(self._run.rehearse, *arguments), None)
-            self.can_be_shared = self._run.waits_freely
+            compiled = self._repeated if self._loops else self._once
+            self._host.run(partial(compiled.rehearse, *arguments), None)
+            self.can_be_shared = compiled.waits_freely
 
     def variables(self) -> list[Any]:
         touched = self._touched(applies=True)
@@ -121,6 +126,12 @@ class CollectiveReplica(PartialStep):
             return np.concatenate([self.tally.empty(), state[len(self.tally.empty()) :] if records else []]), 0.0
         return state, loss
 
+    def steps(self, batches: Batch, peers: Collectives) -> list[tuple[np.ndarray, float]]:
+        fraction = fraction_of(peers)
+        arguments = self._arguments(fraction, sum(peers.rows), batches, ())
+        taken = self._host.run(partial(self._repeated, peers.rows[peers.rank], *arguments), peers)
+        return [(self._part_of_metrics(self._metric_state(values), fraction), float(loss)) for values, loss in taken]
+
     def warm_up(self, rows: int, *, validates: bool) -> None:
         variables = self.variables()
         before = [as_array(variable).copy() for variable in variables]
@@ -152,7 +163,7 @@ class CollectiveReplica(PartialStep):
         )
 
     def _arguments(self, fraction: float, combined: int, batch: Batch, rows: Sequence[Rows]) -> list[np.ndarray]:
-        """Those of `_run`. The second has the length of the combined batch, which JAX must know."""
+        """Those of `_one_step`. The second has the length of the combined batch, which JAX must know."""
         [batch], tables = self._with_rows([batch], combined, rows)
         return [np.array(fraction, self._wide), np.zeros(combined, np.int32), *tables, *batch]
 
@@ -162,31 +173,40 @@ class CollectiveReplica(PartialStep):
         batch_rows = -(-combined // self._team.workers) if self.owns_rows else combined
         return self._bound.arguments(groups, rows, trains=True, batch_rows=batch_rows)
 
-    def _call(self, *arguments: np.ndarray) -> list[np.ndarray]:
+    def _call(self, *arguments: np.ndarray) -> Sequence[np.ndarray]:
+        if self._loops:
+            return self._repeated(len(arguments[-1]), *arguments)[0]
         with ExitStack() as stack:
             if self._team.is_eager:  # also in what the user has marked for compiling
                 stack.enter_context(self.engine.eagerly())
             if self.is_eager:
                 stack.enter_context(internals.eager_float8(self.model))
-            return self._run(*arguments)
+            return self._once(*arguments)
 
     @cached_property
-    def _run(self) -> Compiled:
-        def run(fraction: Any, combined: Any, *rest: Any) -> list[Any]:
-            self.engine.assign(self._fraction, fraction)
-            self._gatherer.combined = combined.shape[0] or (
-                self.binding.rows and self.binding.rows * self._team.workers
-            )
-            self._reset_metrics()
-            with self._holding(rest) as batch, self._merging_writes():
-                loss = self._jitted_step(batch) if self._is_jitted else self._open_step(batch)
-                stepped = self._bound.stepped()
-            if not self._scales_first:
-                self._host.ask("end", lambda _: [], [], [])
-            return [self.engine.join(self._metrics), loss, *stepped]
+    def _once(self) -> Compiled:
+        touched = self._touched(self._fraction, applies=True)
+        return self.engine.pausing(self._one_step, self._step_specs(), touched, eager=self.is_eager)
 
-        specs: list[Spec] = [((), self._wide), ((None,), "int32"), *self._bound.training_specs, *self._batch_specs]
-        return self.engine.pausing(run, specs, self._touched(self._fraction, applies=True), eager=self.is_eager)
+    @cached_property
+    def _repeated(self) -> Repeated:
+        touched = self._touched(self._fraction, applies=True)
+        return self.engine.repeated(self._one_step, self._step_specs(), touched, len(self._batch_specs))
+
+    def _step_specs(self) -> list[Spec]:
+        return [((), self._wide), ((None,), "int32"), *self._bound.training_specs, *self._batch_specs]
+
+    def _one_step(self, fraction: Any, combined: Any, *rest: Any) -> list[Any]:
+        """Inside a compiled function: returns the metrics' values, the loss, and the tables' values."""
+        self.engine.assign(self._fraction, fraction)
+        self._gatherer.combined = combined.shape[0] or (self.binding.rows and self.binding.rows * self._team.workers)
+        self._reset_metrics()
+        with self._holding(rest) as batch, self._merging_writes():
+            loss = self._jitted_step(batch) if self._is_jitted else self._open_step(batch)
+            stepped = self._bound.stepped()
+        if not self._scales_first:
+            self._host.ask("end", lambda _: [], [], [])
+        return [self.engine.join(self._metrics), loss, *stepped]
 
     def _open_step(self, batch: Sequence[Any]) -> Any:
         """The step, with every exchange at its own place inside."""
@@ -304,7 +324,8 @@ class CollectiveReplica(PartialStep):
 
     def _touched(self, *more: Any, applies: bool) -> Touched:
         """The weights last too, if the function `applies` the optimizers."""
-        touched, own = super()._touched(*more, applies=applies), [each.slice for each in self._sliced.values()]
+        touched = super()._touched(*more, applies=applies)
+        own = [variable for exchange in self._sliced.values() for variable in exchange.slices]
         return Touched([*touched.kept, *self.layout.trainable.variables, *own], touched.others) if applies else touched
 
 
