@@ -154,13 +154,15 @@ def test_memory_is_left_out_where_the_system_does_not_tell_it(monkeypatch):
     [
         ("yarn", (1, 1), ""),
         ("yarn", (1, 0), "for CUDA"),
-        ("yarn", (0, 4), "spark.executor.resource.gpu.amount=4"),
+        ("yarn", (0, 1), "spark.executor.resource.gpu.amount=4"),
+        ("local[8]", (0, 1), ""),
+        ("local[8] executor.resource.gpu.amount=2", (0, 0), ""),
         ("yarn executor.resource.gpu.amount=2", (1, 1), "spark.python.worker.reuse=false"),
         ("yarn executor.resource.gpu.amount=2 python.worker.reuse=false", (1, 1), ""),
     ],
 )
 def test_gpus(given, gpus, remedy):
-    finding = findings.gpus(settings(given), [replace(SEEN, gpus_given=gpus[0], gpus_found=gpus[1])])
+    finding = findings.gpus(settings(given), [replace(SEEN, gpus_given=gpus[0], gpus_found=gpus[1], gpus_there=4)])
     assert (finding.level == "ok", remedy in finding.remedy) == (not remedy, True)
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or Keras starts CUDA, which does not survive a fork
     with suppress(ImportError):  # Spark's own jobs may run in another Python
         import keras  # noqa: F401
     from pyspark import daemon

@@ -148,18 +148,29 @@ def gpus(setting: slots.Settings, seen: Sequence[Seen]) -> Finding:
         text = f"Spark gives each task a GPU, but {backend} finds none on {_hosts(blind)}, and would use the processor."
         return Finding("GPUs", "warning", text, f"Install NVIDIA's driver there, and a build of {backend} for CUDA.")
     if free := [each for each in loaded if each.gpus_found and not each.gpus_given]:
-        amount = max(each.gpus_found for each in free)
+        amount = max(max(each.gpus_there, each.gpus_found) for each in free)
+        if slots.is_one_process(setting("master")):
+            text = (
+                f"This machine has {amount}, and each worker takes one. To predict, all task slots load the model onto "
+                "them, so raise `spark.task.cpus` if their memory runs out."
+            )
+            return Finding("GPUs", "ok", text)
         remedy = (
             f"Set `spark.executor.resource.gpu.amount={amount}`, its `discoveryScript`, and "
             "`spark.task.resource.gpu.amount=1`."
         )
-        text = f"There are GPUs on {_hosts(free)}, but Spark does not hand them out, so all tasks would use the first."
+        text = f"There are GPUs on {_hosts(free)}, but Spark does not hand them out, so several tasks may use one."
         return Finding("GPUs", "warning", text, remedy)
-    if int(setting("executor.resource.gpu.amount") or 0) > 1 and setting("python.worker.reuse").lower() != "false":
+    has_several = int(setting("executor.resource.gpu.amount") or 0) > 1 and any(each.gpus_given for each in seen)
+    if has_several and setting("python.worker.reuse").lower() != "false":
         text = "An executor has several GPUs, and a Python worker that is reused cannot change from one to another."
         return Finding("GPUs", "problem", text, "Set `spark.python.worker.reuse=false`.")
-    has_one = any(each.gpus_found for each in seen)
-    return Finding("GPUs", "ok", "Each task finds its GPU." if has_one else "None: workers use the processor.")
+    if any(each.gpus_found for each in seen):
+        return Finding("GPUs", "ok", "Each task finds its GPU.")
+    if unused := [each for each in loaded if each.gpus_there]:
+        text = f"Workers use the processor. For the GPUs on {_hosts(unused)}, install a build of {backend} for CUDA."
+        return Finding("GPUs", "ok", text)
+    return Finding("GPUs", "ok", "None: workers use the processor.")
 
 
 def _hosts(seen: Sequence[Seen]) -> str:

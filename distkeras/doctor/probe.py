@@ -20,7 +20,7 @@ from distkeras.centre.redis.address import RedisAddress
 from distkeras.centre.redis.centre import try_out
 from distkeras.errors import DistKerasError, LostError
 from distkeras.spark.job.environment import peak_memory
-from distkeras.spark.job.gpus import configure_backend
+from distkeras.spark.job.gpus import cards_of_executor, configure_backend
 from distkeras.spark.session.base import Batches
 from distkeras.transport.network import Network
 from distkeras.transport.sealing import Envelope
@@ -38,7 +38,8 @@ class Seen(msgspec.Struct):
     memory: int = 0  # bytes that the machine or the container has; 0 if the system does not say
     resident: float = 0  # bytes that this process takes, with Keras loaded
     gpus_given: int = 0
-    gpus_found: int = 0
+    gpus_found: int = 0  # by the backend, once the task has taken its own
+    gpus_there: int = 0  # of which the executor could take one
     endpoint: str = ""  # where it listened for its peers
     cannot_listen: str = ""
     reaches_driver: bool = False
@@ -108,6 +109,7 @@ def _load_backend(seen: Seen) -> None:
     context = TaskContext.get()
     given = context.resources().get("gpu") if context else None
     seen.gpus_given = len(given.addresses) if given else 0
+    seen.gpus_there = len(cards_of_executor())
     try:
         configure_backend()
         seen.versions, seen.gpus_found = versions(), backends.load().gpus()

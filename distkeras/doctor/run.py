@@ -20,12 +20,11 @@ from distkeras.doctor.findings import Finding, Level, Report
 from distkeras.doctor.probe import Probe, Seen
 from distkeras.errors import DistKerasError
 from distkeras.model.keras_names import check_keras
-from distkeras.spark.session.base import Cluster, Job
+from distkeras.spark.session.base import Cluster, Job, UnscheduledGpusError
 from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.errors import failure_of
 from distkeras.spark.session.internals import spark_types
 from distkeras.spark.session.options import ClusterOptions
-from distkeras.spark.session.slots import DEFAULT_WORKERS_AT_MOST
 from distkeras.transport.sealing import Envelope
 from distkeras.transport.sockets import Sockets
 
@@ -54,7 +53,7 @@ def _findings(spark: SparkSession, options: ClusterOptions, urls: list[str], dea
         cluster, own = cluster_of(spark), probe.versions()
         check_keras()
     except DistKerasError as error:
-        yield Finding("versions", "problem", str(error))
+        yield Finding("GPUs" if isinstance(error, UnscheduledGpusError) else "versions", "problem", str(error))
         return
     except ImportError as error:
         remedy = "Install it, or set KERAS_BACKEND to the one of tensorflow, jax and torch that is there."
@@ -87,7 +86,7 @@ def _slots(cluster: Cluster) -> tuple[int, Finding]:
         text = f"{count} of the {request.slots} task slots that were asked for are there after {_SLOT_SECONDS:g} s."
         return tasks, Finding("slots", "warning", text, "Raise `ClusterOptions(start_timeout=...)`, or ask for fewer.")
     text = f"{count} task slots to begin with" if request.on_demand else f"{count} task slots"
-    workers = min(count, DEFAULT_WORKERS_AT_MOST)
+    workers = cluster.default_workers(count)
     return tasks, Finding("slots", "ok", f"{text}, so `num_workers` is {workers} by default.")
 
 

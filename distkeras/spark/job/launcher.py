@@ -142,7 +142,7 @@ class SparkLauncher:
         self._launches += 1
         (rows, worker), tasks = self._rows, self._size.tasks
         task = self._task(self._launches, self.workers, tasks)
-        self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task)
+        self._job = self._cluster.launch(versions.partitioned(rows, tasks, worker % tasks), task, tasks)
         self._state = JobState.SILENT
         self._standby = StandbyTasks(self._cluster, self._link, self._ports.network, self._launches)
         self._checked = self._waiting_since = time.monotonic()

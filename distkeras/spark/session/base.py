@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 import secrets
 import threading
 import time
@@ -21,6 +22,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from distkeras import backends
+from distkeras.backends import cards
 from distkeras.errors import RunError
 from distkeras.replication.modules.adoption import adopting
 from distkeras.spark.session import shipping, slots, versions
@@ -32,11 +34,18 @@ from distkeras.transport.network import Network
 
 Batches = Iterator[pa.RecordBatch]
 Fetch = Callable[[], Sequence[bytes]]
+POOL = "DISTKERAS_POOL"  # Spark keeps a pool of Python workers for each set of environment variables
 _SHARED_AT_MOST = 3  # a pipeline may hold several models
 _CANCEL_SECONDS = 15.0
+_TRIAL_SECONDS = 10.0
+_run_tasks: WeakSet[SparkSession] = WeakSet()  # although their master is local, and their tasks ask for GPUs
 _have_the_package: WeakSet[SparkSession] = WeakSet()
 _shared: WeakKeyDictionary[SparkSession, dict[bytes, Fetch]] = WeakKeyDictionary()  # by digest, the latest last
 _sharing = threading.Lock()
+
+
+class UnscheduledGpusError(RunError):
+    """Tasks ask for GPUs that their master does not hand out."""
 
 
 class Tasks(NamedTuple):
@@ -51,7 +60,7 @@ class Cluster(ABC):
         self._spark = spark
         self._master = self.setting("master")
         self.is_local = self._master.startswith("local")
-        self._is_one_process = self.is_local and not self._master.startswith("local-cluster")
+        self._is_one_process = slots.is_one_process(self._master)
         self._tag = f"distkeras-{secrets.token_hex(8)}"
 
     @abstractmethod
@@ -104,6 +113,10 @@ class Cluster(ABC):
         """Python functions that are given to Spark in the block run in the caller's interpreter, where they can."""
         return nullcontext()
 
+    def _in_pool(self, name: str) -> AbstractContextManager[None]:
+        """Python functions that are given to Spark in the block get Python workers apart, where they can."""
+        return nullcontext()
+
     def _is_on_this_machine(self) -> bool:
         """Whether all executors are known to run here. A Connect server may be at the far end of a tunnel."""
         return False
@@ -124,14 +137,41 @@ class Cluster(ABC):
             return slots.Request(now := self.slots_now(), now)
         return slots.request(self.setting)
 
+    @cached_property
+    def local_gpus(self) -> int:
+        """How many GPUs the workers of a local master share out. Zero on any other master."""
+        if not (self._is_one_process and self._is_on_this_machine()):
+            return 0
+        there = len(cards.listed(os.environ.get(cards.VISIBLE)))
+        return there and min(there, backends.load().gpus())
+
+    def default_workers(self, task_slots: int) -> int:
+        return min(task_slots, self.local_gpus or task_slots, DEFAULT_WORKERS_AT_MOST)
+
+    def check_gpu_settings(self) -> None:
+        """Spark's local master never starts a task that asks for a GPU. A platform's may, so this tries one."""
+        amount = self._is_one_process and float(self.setting("task.resource.gpu.amount") or 0)
+        if not amount or self._spark in _run_tasks:
+            return
+        with self.own_jobs():
+            job = Job(self, self.empty_partitions(1).selectExpr("id AS result"))
+            job.end(_TRIAL_SECONDS)
+        if not job.results:
+            raise UnscheduledGpusError(
+                f"`spark.task.resource.gpu.amount` is set, but the master {self._master} hands out no GPUs, so no task "
+                "ever starts. Start Spark without the `resource.gpu` settings. On a local master, distkeras gives "
+                "each worker a GPU by itself."
+            )
+        _run_tasks.add(self._spark)
+
     def workers(self, wanted: int | None, start_timeout: float) -> int:
         """How many workers to run. They all need a slot at once."""
         request, least = self.request, wanted or 1
         if request.most is not None and request.most < least and self.slots_now() < least:
             raise RunError(self.too_few_slots(least, request.most))
-        needed = wanted or min(request.slots or 0, DEFAULT_WORKERS_AT_MOST)
+        needed = wanted or self.default_workers(request.slots or 0)
         if (there := self.await_slots(needed, start_timeout)) is None:  # the launcher waits for them
-            return needed or max(1, min(self.slots_now(), DEFAULT_WORKERS_AT_MOST))
+            return needed or max(1, self.default_workers(self.slots_now()))
         waited = f"did not start in {start_timeout:g} s, which is `ClusterOptions(start_timeout=...)`."
         if there < least:
             raise RunError(f"{self.too_few_slots(least, there)} The rest {waited}")
@@ -141,11 +181,11 @@ class Cluster(ABC):
                 f"{there} workers. Give `num_workers` to fix that number.",
                 stacklevel=2,
             )
-        return wanted or min(there, DEFAULT_WORKERS_AT_MOST)
+        return wanted or self.default_workers(there)
 
     def elastic(self, wanted: int | None, least: int, start_timeout: float) -> tuple[int, int]:
         """The workers of a run with `min_workers`, and the tasks to begin with."""
-        wanted = wanted or min(self.request.slots or 0, DEFAULT_WORKERS_AT_MOST) or self.workers(None, start_timeout)
+        wanted = wanted or self.default_workers(self.request.slots or 0) or self.workers(None, start_timeout)
         self.workers(least, start_timeout)  # which raises if there are fewer slots than that
         tasks = max(min(wanted, self.request.most or wanted), least)
         there = self.await_slots(tasks, patience(start_timeout))
@@ -210,9 +250,16 @@ class Cluster(ABC):
         with self._python() as portable:
             return versions.struct_udf(self._spark, partial(adopting, function), kind, portable)(row)
 
-    def launch(self, frame: DataFrame, task: Callable[[Batches], bytes | None]) -> Job:
-        """Run `task` on each partition, in the background. What the tasks return becomes the job's `results`."""
-        return Job(self, self.map_partitions(frame, partial(_run_and_drain, task), "result binary"))
+    def launch(self, frame: DataFrame, task: Callable[[Batches], bytes | None], workers: int = 0) -> Job:
+        """Run `task` on each partition, in the background. What the tasks return becomes the job's `results`.
+
+        `workers` is the number of tasks, if they train. A local master's Python workers keep their GPUs, and any few of
+        them may have the same one. So a job that needs only a few has a pool in which there are just that many.
+        """
+        is_apart = 0 < workers < (self.request.slots or 0) and self.local_gpus > 1
+        with self._in_pool(str(workers)) if is_apart else nullcontext():
+            results = self.map_partitions(frame, partial(_run_and_drain, task), "result binary")
+        return Job(self, results)
 
     @contextmanager
     def _python(self) -> Iterator[Callable[[Any], Any]]:

@@ -18,7 +18,7 @@ from pyspark import InheritableThread
 from pyspark.sql import SparkSession
 
 from distkeras.spark.session import internals, versions
-from distkeras.spark.session.base import Cluster, Fetch, Tasks
+from distkeras.spark.session.base import POOL, Cluster, Fetch, Tasks
 from distkeras.spark.session.slots import DEFAULT_WORKERS_AT_MOST
 
 _QUIET_SECONDS = 5.0  # without a new executor, after which all are taken to be there if their number is not known
@@ -72,6 +72,11 @@ class ClassicCluster(Cluster):
     def own_interpreter(self) -> Iterator[None]:
         is_free = self.is_local and "PYSPARK_PYTHON" not in os.environ  # Spark would take `python3` from PATH
         with _interpreter_lock, internals.interpreter(self._context, sys.executable) if is_free else nullcontext():
+            yield
+
+    @contextmanager
+    def _in_pool(self, name: str) -> Iterator[None]:
+        with _interpreter_lock, internals.with_variable(self._context, POOL, name):
             yield
 
     @contextmanager

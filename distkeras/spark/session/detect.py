@@ -13,4 +13,6 @@ from distkeras.spark.session.connect import ConnectCluster
 def cluster_of(spark: SparkSession) -> Cluster:
     is_client = ".connect." in type(spark).__module__
     versions.check(spark, is_client=is_client)
-    return ConnectCluster(spark) if is_client else ClassicCluster(spark)
+    cluster = ConnectCluster(spark) if is_client else ClassicCluster(spark)
+    cluster.check_gpu_settings()
+    return cluster

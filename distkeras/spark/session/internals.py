@@ -119,6 +119,16 @@ def interpreter(context: SparkContext, executable: str) -> Iterator[None]:
         context.pythonExec = before
 
 
+@contextmanager
+def with_variable(context: SparkContext, name: str, value: str) -> Iterator[None]:
+    """Python functions that are given to Spark in the block run in processes that have that environment variable."""
+    before, context.environment = context.environment, context.environment | {name: value}
+    try:
+        yield
+    finally:
+        context.environment = before
+
+
 def broadcast(context: Any, value: Any) -> Any:
     """Make a broadcast that `remove_unused_broadcasts` can remove later."""
     made, java = context.broadcast(value), context._jvm.java.lang.ref

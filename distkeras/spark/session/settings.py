@@ -12,6 +12,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from distkeras.errors import DataError
+from distkeras.spark.session.slots import is_one_process
 
 _wanted: WeakKeyDictionary[SparkSession, dict[str, tuple[str, list[int]]]] = WeakKeyDictionary()  # see `at_most`
 _lock = threading.Lock()
@@ -97,8 +98,7 @@ def batches_for(spark: SparkSession, row_bytes: int) -> Iterator[None]:
 
 def heap_setting(spark: SparkSession) -> str:
     """The name of the setting that sizes the heap in which tasks run."""
-    is_one_process = re.fullmatch(r"local(\[.*\])?", setting(spark, "spark.master"))
-    return f"spark.{'driver' if is_one_process else 'executor'}.memory"
+    return "spark.driver.memory" if is_one_process(setting(spark, "spark.master")) else "spark.executor.memory"
 
 
 def check_width(spark: SparkSession, row_bytes: int, table: str) -> None:

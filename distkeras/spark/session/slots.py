@@ -25,6 +25,11 @@ class Request:
     on_demand: bool = False  # executors come only when tasks wait for them
 
 
+def is_one_process(master: str) -> bool:
+    """Whether tasks run in the driver's own JVM."""
+    return master.startswith("local") and not master.startswith("local-cluster")
+
+
 def task_cpus(setting: Settings) -> Fraction:
     return Fraction(setting("task.cpus") or 1)
 
