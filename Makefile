@@ -9,7 +9,7 @@ NEWEST = test-newest-tensorflow test-newest-jax test-newest-torch
 GENERATED = test-generated-tensorflow test-generated-jax test-generated-torch
 
 .PHONY: demo test test-all test-cluster test-core test-newest $(NEWEST) test-oldest test-oldest-all test-middle test-jax
-.PHONY: test-torch test-valkey environments soak lint bench bench-backends bench-costs bench-waiting notebooks setup
+.PHONY: test-torch test-valkey environments soak lint bench bench-costs bench-waiting notebooks setup
 .PHONY: bench-large-tables peers system-packages test-serving test-generated $(GENERATED)
 
 demo: setup
@@ -102,12 +102,11 @@ lint: setup
 	$(VENV)/bin/mypy
 
 # The tables of docs/performance.md. Run nothing beside these.
-bench: setup peers
+bench: setup peers .venvs/newest/.installed
 	for name in speed encryption embeddings whole_runs start_up predicting recommending; do $(VENV)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
-
-bench-backends: .venvs/others/.installed
-	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.backends $(ARGS) || exit; done
-	for name in jax torch; do KERAS_BACKEND=$$name .venvs/others/bin/python -m benchmarks.embeddings --sections trainers $(ARGS) || exit; done
+	scripts/isolated.sh $(VENV)/bin/python -m benchmarks.buckets $(ARGS)
+	for name in jax torch; do KERAS_BACKEND=$$name .venvs/newest/bin/python -m benchmarks.speed --contenders DDP AllReduce ceiling DOWNPOUR tuned fit $(ARGS) || exit; done
+	for name in jax torch; do KERAS_BACKEND=$$name .venvs/newest/bin/python -m benchmarks.embeddings --sections trainers $(ARGS) || exit; done
 
 # 8 GB of rows on 4 workers. It fails if a process takes more memory than it may. ARGS="--gigabytes 1" is smaller.
 bench-large-tables: setup

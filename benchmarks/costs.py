@@ -1,4 +1,4 @@
-"""What each trainer costs, what threads and snapshots are worth, and what a slow worker does. Run nothing beside it."""
+"""What each trainer costs, what snapshots cost, and what a slow worker does. Run nothing beside it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pyspark import TaskContext
 
 from benchmarks.models import BATCH, REFERENCE
 from benchmarks.ratios import heading, line
-from benchmarks.session import WORKERS, in_new_process, local_session, step_seconds, timed
+from benchmarks.session import WORKERS, local_session, step_seconds, timed
 from distkeras import ClusterOptions, datasets
 from distkeras.driver.coordinators.synchronous import SynchronousCoordinator
 from distkeras.trainers import ADAG, AEASGD, AGN, DOWNPOUR, AllReduce, AveragingTrainer, DiLoCo, DynSGD, Forecast
@@ -73,22 +73,8 @@ def snapshots(train: Any) -> None:
         line(kind.__name__, f"{1000 * cost:.0f}", f"{cost / 20:.1%}")
 
 
-def milliseconds_a_step(workers: int) -> list[str]:
-    """Of 128 rows, on both cores. A process can choose its threads only once."""
-    train = datasets.fashion_mnist(local_session(**{"spark.task.cpus": str(WORKERS // workers)}))[0]
-    found = []
-    for name, steps in (("mlp", 400), ("cnn", 150), ("big", 50)):
-        trainer = AllReduce(REFERENCE[name](), num_workers=workers, batch_size=WORKERS * BATCH // workers, verbose=0)
-        trainer.train(train.limit(steps * WORKERS * BATCH))
-        found.append(f"{1000 * step_seconds(trainer):.1f}")
-    return found
-
-
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    heading("AllReduce, ms for 128 rows", *REFERENCE)
-    line("one worker with two threads", *in_new_process(milliseconds_a_step, 1))
-    line("two workers with one", *in_new_process(milliseconds_a_step, 2))
     train, test = datasets.fashion_mnist(local_session())
     AllReduce(REFERENCE["mlp"](), **OPTIONS).train(test)
     each_trainer(train, test)

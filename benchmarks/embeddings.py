@@ -20,8 +20,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from benchmarks.models import NCF_BATCH, NCF_WIDTH, ncf, ncf_on
-from benchmarks.peers import peer
-from benchmarks.ratios import Repeat, Table, heading, line, record
+from benchmarks.peers import Peer
+from benchmarks.ratios import Repeat, Table, flat, heading, line, record
 from benchmarks.session import WORKERS, local_session, step_seconds, timed
 from distkeras.layers import DynamicEmbedding
 from distkeras.trainers import ADAG, DOWNPOUR, AllReduce, AveragingTrainer, Forecast
@@ -67,11 +67,10 @@ def race(spark: SparkSession, kinds: Sequence[Any], peers: Sequence[str], repeat
     rows, backend = pairs(spark, USUAL, STEPS), keras.config.backend()
     columns: dict[str, list[Repeat]] = {kind.__name__: [] for kind in kinds}
     with ExitStack() as stack:
-        askers = {name: stack.enter_context(peer(PEERS[name])) for name in peers}
+        started = {name: stack.enter_context(Peer(PEERS[name])) for name in peers}
+        request = {"ids": USUAL, "width": NCF_WIDTH, "batch": NCF_BATCH, "steps": STEPS // 2}
         for _ in range(repeats):
-            others = {"fit": fit(USUAL)}
-            for name, ask in askers.items():
-                others[name] = ask(ids=USUAL, width=NCF_WIDTH, batch=NCF_BATCH, steps=STEPS // 2)["seconds"]
+            others = {"fit seconds": fit(USUAL)} | flat({name: peer.ask(**request) for name, peer in started.items()})
             for kind in kinds:
                 run = train(kind, ncf(USUAL), rows)
                 others.setdefault("AllReduce", run["step"])  # which comes first
@@ -80,8 +79,9 @@ def race(spark: SparkSession, kinds: Sequence[Any], peers: Sequence[str], repeat
     table.row(f"{backend}: ms a step, {USUAL:,} ids", lambda run: 1000 * run["step"], ".1f")
     table.ratio("that time, divided by AllReduce's", "step", "AllReduce")
     for name in ("fit", *peers):
-        table.ratio(f"speed over {name}", name, "step")
+        table.ratio(f"speed over {name}", f"{name} seconds", "step")
     table.row("bytes sent, divided by the bytes of the rows looked up", lambda run: run["bytes"] / TOUCHED_BYTES)
+    table.restarts()
 
 
 def dynamic_ncf(spark: SparkSession, ids: int, table_dir: str, length: int = 500) -> keras.Model:

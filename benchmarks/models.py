@@ -90,7 +90,7 @@ LONG_CONTEXT, TEXT_BATCH, RESNET_BATCH = 64, 8, 8
 
 
 def four_blocks() -> keras.Model:
-    """A transformer of 1.8 million weights, for batches of `TEXT_BATCH` rows of `tasks.reviews(LONG_CONTEXT)`."""
+    """A transformer of 1.8 million weights, for batches of `TEXT_BATCH` rows of `tasks.manual`."""
     codes = keras.Input((LONG_CONTEXT,), dtype="int32")
     hidden = layers.LayerNormalization()(_causal_blocks(codes, 192, blocks=4, heads=4, inner=768))
     model = keras.Model(codes, layers.Dense(CHARACTERS)(hidden))

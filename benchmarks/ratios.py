@@ -30,9 +30,9 @@ def summary(values: Sequence[float], form: str) -> str:
 class Table:
     """Prints a Markdown table with a column for each list of repeats."""
 
-    def __init__(self, columns: Mapping[str, Sequence[Repeat]]) -> None:
+    def __init__(self, columns: Mapping[str, Sequence[Repeat]], title: str = "median (95 % interval)") -> None:
         self._columns = columns
-        heading("median (95 % interval)", *columns)
+        heading(title, *columns)
 
     def row(self, title: str, value: Callable[[Repeat], float], form: str = ".2f") -> None:
         line(title, *(summary([value(repeat) for repeat in repeats], form) for repeats in self._columns.values()))
@@ -42,6 +42,22 @@ class Table:
 
     def plain(self, title: str, name: str, form: str) -> None:
         line(title, *(f"{median(repeat[name] for repeat in repeats):{form}}" for repeats in self._columns.values()))
+
+    def milliseconds(self, title: str, name: str) -> None:
+        self.row(title, lambda repeat: 1000 * repeat[name], ".1f")
+
+    def restarts(self) -> None:
+        """Prints a row for each peer that has crashed or hung. Its figures are those of the attempts that ended."""
+        columns = self._columns.values()
+        for name in sorted({name for repeats in columns for repeat in repeats for name in repeat}):
+            counts = [int(sum(repeat[name] for repeat in repeats)) for repeats in columns if name.endswith(" restarts")]
+            if any(counts):
+                line(f"{name.removesuffix(' restarts')} crashed or hung, and was started again: times", *counts)
+
+
+def flat(runs: Mapping[str, Repeat]) -> Repeat:
+    """One turn, from each contender's run."""
+    return {f"{who} {what}": value for who, run in runs.items() for what, value in run.items()}
 
 
 def heading(*titles: object) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import math
 import multiprocessing
 import os
 import sys
@@ -42,10 +44,30 @@ def timed(call: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - began, result
 
 
-def step_seconds(trainer: Any) -> float:
-    """Of the last run, as its workers' own clocks saw it: without the first tenth, which warms up, or the last."""
-    times = []
-    for log in trainer._steps.workers:
-        first, last = np.searchsorted(log.step, log.step[-1] * np.array([0.1, 0.9]))
-        times.append((log.seconds[last] - log.seconds[first]) / (log.step[last] - log.step[first]))
-    return float(np.mean(times))
+def step_seconds(trainer: Any, warm_up: float = 0.1) -> float:
+    """Of the last run, as its workers' own clocks saw it. NaN if the run had too few compiled calls to tell.
+
+    It leaves out the first call, the part `warm_up` of the steps, and the last tenth, in which some workers have ended.
+    """
+    return float(np.mean([steady_seconds(log.step, log.seconds, warm_up) for log in trainer._steps.workers]))
+
+
+def steady_seconds(steps: np.ndarray, seconds: np.ndarray, warm_up: float) -> float:
+    """The steps of one compiled call are recorded with the same time, which is right only for the last of them."""
+    ends_call = np.diff(seconds, append=np.inf) > 0
+    steps, seconds = steps[ends_call], seconds[ends_call]
+    first, last = np.searchsorted(steps, np.round(steps[-1] * np.array([warm_up, 0.9])))
+    if (last := max(last, first + 1)) == len(steps):
+        return math.nan
+    return (seconds[last] - seconds[first]) / (steps[last] - steps[first])
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """The type of an option that counts."""
+
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return count

@@ -1,123 +1,116 @@
-"""Steady-state steps of two workers, beside PyTorch DDP, Keras `fit` and the ceiling. Run nothing beside it."""
+"""Steady-state steps on the backend in use, beside PyTorch DDP, Keras `fit` and the ceiling. Run nothing beside it.
+
+Each figure is printed when it is taken, and the table after each turn.
+"""
 
 from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import keras
-import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import SparkSession
 
-from benchmarks.models import BATCH, REFERENCE
-from benchmarks.peers import peer
-from benchmarks.ratios import Repeat, Table, record
-from benchmarks.session import WORKERS, local_session, step_seconds
-from distkeras import datasets
+from benchmarks.contenders import Ceiling, OverTcp, ddp, fit, timed_run, train, trainer_for, tuned
+from benchmarks.peers import Peer
+from benchmarks.ratios import Repeat, Table, flat, record
+from benchmarks.session import WORKERS, at_least, local_session, timed
+from benchmarks.workloads import WORKLOADS, Workload
 from distkeras.trainers import ADAG, AGN, DOWNPOUR, AllReduce, AveragingTrainer
-from distkeras.workers.allreduce import AllReduceScheme
 
-STEPS = {"mlp": 300, "cnn": 50, "big": 25}  # in an epoch
-EPOCHS = 2
-WINDOWED = {DOWNPOUR: 5, AGN: 5, ADAG: 5, AveragingTrainer: 50}
-
-
-class _WithoutSharedMemory(AllReduceScheme):
-    def worker(self, context: Any) -> Any:
-        worker: Any = super().worker(context)
-        worker.exchange._neighbourhood.address = ""
-        return worker
-
-
-class OverTcp(AllReduce):
-    """As between hosts, and as DDP's Gloo does on one."""
-
-    def _scheme(self, workers: int) -> Any:
-        return _WithoutSharedMemory()
-
-
-def fit(name: str, x: Any, y: Any, *, tuned: bool) -> Repeat:
-    """On the combined batch and all cores. The first epochs are slow, so it is the median of three more."""
-    model, ends = REFERENCE[name](), []
-    if tuned:
-        model.compile("adam", model.loss, metrics=["accuracy"], steps_per_execution=25, jit_compile=name != "cnn")
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    logs = model.fit(x, y, batch_size=WORKERS * BATCH, epochs=4, callbacks=[clock], verbose=0).history
-    return {"seconds": float(np.median(np.diff(ends))) / STEPS[name], "accuracy": logs["accuracy"][EPOCHS - 1]}
+WINDOWS = {DOWNPOUR: 5, AGN: 5, ADAG: 5, AveragingTrainer: 50}
+TITLES = {  # by the contender's name in --contenders, in the order of a turn
+    "DDP": "DDP",
+    "encrypted": "AllReduce with encrypted TCP",
+    "TCP": "AllReduce with plain TCP",
+    "AllReduce": "AllReduce",
+    "ceiling": "the ceiling",
+    **{kind.__name__: kind.__name__ for kind in WINDOWS},
+    "alone": "one worker",
+    "alone-tuned": "one worker with the tuned model",
+    "tuned": "tuned fit",
+    "fit": "fit",
+}
+RATIOS = [
+    *(("AllReduce", other) for other in ("DDP", "fit", "tuned")),
+    *((name, "DDP") for name in ("encrypted", "TCP")),
+    ("DOWNPOUR", "fit"),
+    *((name, "tuned") for name in ("alone", "alone-tuned")),
+]
+OF_ONE_WORKER = ["AllReduce", "ceiling", "DOWNPOUR", "tuned", "fit"]
 
 
-def train(kind: Any, name: str, rows: DataFrame, **options: Any) -> Repeat:
-    trainer = kind(REFERENCE[name](), num_workers=WORKERS, batch_size=BATCH, num_epoch=EPOCHS, verbose=0, **options)
-    trainer.train(rows)
-    totals = trainer.history.workers.sum()
+def contenders(workload: Workload, spark: SparkSession, peer: Peer, workers: int) -> dict[str, Callable[[], Repeat]]:
+    ours = partial(train, workload=workload, spark=spark, workers=workers)
     return {
-        "seconds": step_seconds(trainer),
-        "accuracy": trainer.history.epochs["accuracy"].iloc[-1],
-        "compute": totals["compute_seconds"] / totals["steps"],
+        "DDP": partial(ddp, workload, peer),
+        "encrypted": partial(ours, OverTcp, encrypt=True),
+        "TCP": partial(ours, OverTcp),
+        "AllReduce": partial(ours, AllReduce),
+        "ceiling": partial(ours, Ceiling),
+        **{kind.__name__: partial(ours, kind, communication_window=window) for kind, window in WINDOWS.items()},
+        "alone": partial(ours, AllReduce, workers=1),
+        "alone-tuned": lambda: timed_run(trainer_for(AllReduce, workload, tuned(workload), 1), workload, spark),
+        "tuned": lambda: fit(workload, tuned(workload)),
+        "fit": lambda: fit(workload, workload.model()),
     }
 
 
-def report(times: dict[str, list[Repeat]]) -> None:
-    table = Table(times)
-    for name in ("DDP", "fit", "tuned fit"):
-        table.ratio(f"AllReduce over {name}", f"{name} seconds", "AllReduce seconds")
-    table.ratio("AllReduce with TCP over DDP", "DDP seconds", "TCP seconds")
-    ours = ["AllReduce", *(kind.__name__ for kind in WINDOWED)]
-    for name in ours:
-        table.ratio(f"{name}, share of the ceiling", "ceiling", f"{name} seconds", ".0%")
-    table.row("the ceiling, ms a step", lambda repeat: 1000 * repeat["ceiling"], ".1f")
-    for name in ("DDP", "fit", *ours):
-        table.plain(f"{name}, training accuracy", f"{name} accuracy", ".1%")
+def report(times: dict[str, list[Repeat]], names: list[str]) -> None:
+    """Prints the rows that those contenders give."""
+    table = Table(times, f"{keras.config.backend()}, median (95 % interval)")
+    for name, other in RATIOS:
+        if name in names and other in names:
+            table.ratio(f"{TITLES[name]} over {TITLES[other]}", f"{other} seconds", f"{name} seconds")
+    for name in ("AllReduce", *(kind.__name__ for kind in WINDOWS)):
+        if name in names and "ceiling" in names:
+            table.ratio(f"{name}, share of the ceiling", "ceiling seconds", f"{name} seconds", ".0%")
+    for name in names:
+        table.milliseconds(f"{TITLES[name]}, ms a step", f"{name} seconds")
+    for name in names:
+        if name in ("DDP", "AllReduce", "AveragingTrainer", "fit"):
+            table.plain(f"{name}, training accuracy", f"{name} accuracy", ".1%")
+    table.restarts()
 
 
-def beside_the_ceiling(name: str, rows: DataFrame, longer: DataFrame, kinds: Iterable[Any]) -> Repeat:
-    """The ceiling is two replicas side by side. Only the time inside their compiled steps counts."""
-    found = {"ceiling": train(AveragingTrainer, name, rows, communication_window="epoch")["compute"]}
-    for kind in kinds:
-        data = rows if WINDOWED[kind] < STEPS[name] else longer  # a window of AveragingTrainer ends with its epoch
-        found |= flat({kind.__name__: train(kind, name, data, communication_window=WINDOWED[kind])})
-    return found
-
-
-def flat(runs: dict[str, Repeat]) -> Repeat:
-    return {f"{who} {what}": value for who, run in runs.items() for what, value in run.items()}
-
-
-def asynchronous_alone(frame: DataFrame, models: list[str], repeats: int) -> None:
-    kinds, times = (DOWNPOUR, AGN, ADAG), {}
-    for name in models:
-        rows = frame.limit(STEPS[name] * WORKERS * BATCH).repartition(WORKERS).cache()
-        times[name] = [record("ceiling", name, beside_the_ceiling(name, rows, rows, kinds)) for _ in range(repeats)]
-    table = Table(times)
-    for name in (kind.__name__ for kind in kinds):
-        table.ratio(f"{name}, share of the ceiling", "ceiling", f"{name} seconds", ".0%")
-    table.row("the ceiling, ms a step", lambda repeat: 1000 * repeat["ceiling"], ".1f")
+def parsed() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=TITLES, help="by default all that suit the workers")
+    parser.add_argument("--workers", type=int, choices=[1, WORKERS], default=WORKERS, help="1 suits a single GPU")
+    parser.add_argument("--repeats", type=at_least(1), default=5)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no turn that would end later")
+    parser.add_argument("--steps", type=at_least(1), help="in an epoch, in place of each model's own")
+    parser.add_argument("--epochs", type=at_least(2), help="in place of each model's own. The first is not timed")
+    options = parser.parse_args()
+    suited = OF_ONE_WORKER if options.workers == 1 else TITLES
+    if unsuited := set(options.contenders or ()) - set(suited):
+        parser.error(f"With one worker, choose among {', '.join(suited)}. Received: {', '.join(sorted(unsuited))}.")
+    options.contenders = [name for name in TITLES if name in (options.contenders or suited)]
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=REFERENCE, default=list(REFERENCE))
-    parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--asynchronous", action="store_true", help="only those trainers, and the ceiling")
-    options = parser.parse_args()
-    frame, (x, y) = datasets.fashion_mnist(local_session())[0], datasets.fashion_mnist_arrays()[0]
-    if options.asynchronous:
-        return asynchronous_alone(frame, options.models, options.repeats)
+    options, backend, began = parsed(), keras.config.backend(), time.monotonic()
+    lengths = {name: length for name in ("steps", "epochs") if (length := getattr(options, name))}
     times: dict[str, list[Repeat]] = {name: [] for name in options.models}
-    with peer("torch") as ddp:
-        for name, repeats in times.items():
-            size = STEPS[name] * WORKERS * BATCH
-            rows, longer = (
-                frame.limit(n).repartition(WORKERS).cache() for n in (size, max(size, 50 * WORKERS * BATCH))
-            )
-            for _ in range(options.repeats):
-                runs = {"DDP": ddp(model=name, steps=STEPS[name], epochs=EPOCHS)}
-                runs["TCP"], runs["AllReduce"] = train(OverTcp, name, rows), train(AllReduce, name, rows)
-                runs["fit"], runs["tuned fit"] = (fit(name, x[:size], y[:size], tuned=tuned) for tuned in (False, True))
-                repeats.append(record("speed", name, flat(runs) | beside_the_ceiling(name, rows, longer, WINDOWED)))
-    report(times)
+    with Peer("torch", needed="DDP" in options.contenders) as peer:
+        spark = local_session(options.workers)
+        for turn in range(1, options.repeats + 1):
+            turn_began = time.monotonic()
+            for model, repeats in times.items():
+                calls, runs = contenders(replace(WORKLOADS[model], **lengths), spark, peer, options.workers), {}
+                for name in options.contenders[:: 1 if turn % 2 else -1]:  # so that a drift favours none
+                    seconds, runs[name] = timed(calls[name])
+                    step = f"{1000 * runs[name]['seconds']:.2f} ms a step"
+                    print(f"turn {turn}, {model}, {TITLES[name]}: {step}, measured in {seconds:.0f} s", flush=True)
+                repeats.append(record(f"speed-{backend}", model, flat(runs)))
+            report(times, options.contenders)
+            if 2 * time.monotonic() - turn_began > began + 60 * options.minutes:
+                break
 
 
 if __name__ == "__main__":

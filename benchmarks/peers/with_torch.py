@@ -1,6 +1,7 @@
 """PyTorch DDP over Gloo, which is what Spark's TorchDistributor runs, here without Spark's overhead.
 
-It gets a fused Adam, a static graph, gradients as views of their buckets, channels last and flushed denormals.
+It gets a fused Adam, a static graph, gradients as views of their buckets, channels last, fused attention and flushed
+denormals.
 """
 
 from __future__ import annotations
@@ -10,16 +11,64 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import distributed, nn
 
-BATCH = 64
+
+def convolved(inputs: int, filters: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, filters: int) -> None:
+        super().__init__()
+        stride = filters // inputs
+        self.first, self.second = convolved(inputs, filters, 3, stride), convolved(filters, filters, 3)
+        self.shortcut = nn.Identity() if stride == 1 else convolved(inputs, filters, 1, stride)
+
+    def forward(self, images: Any) -> Any:
+        return self.second(self.first(images).relu_()).add_(self.shortcut(images)).relu_()
+
+
+class CausalBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.projected = heads, nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attended = nn.Linear(width, width)
+        dense = nn.Linear(width, 4 * width), nn.ReLU(inplace=True), nn.Linear(4 * width, width)
+        self.dense = nn.Sequential(nn.LayerNorm(width), *dense)
+
+    def forward(self, hidden: Any) -> Any:
+        parts = self.projected(hidden).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        heads = nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+        hidden = hidden + self.attended(heads.transpose(1, 2).flatten(2))
+        return hidden + self.dense(hidden)
+
+
+class Transformer(nn.Module):
+    def __init__(self, characters: int = 64, context: int = 64, width: int = 192) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(characters, width), nn.Embedding(context, width)
+        blocks = [CausalBlock(width, heads=4) for _ in range(4)]
+        self.rest = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, characters))
+
+    def forward(self, codes: Any) -> Any:
+        return self.rest(self.tokens(codes) + self.places.weight).flatten(0, 1)
 
 
 def build(name: str) -> nn.Module:
+    """The twin of that workload's Keras model."""
+    if name == "transformer":
+        return Transformer()
+    if name == "resnet":
+        stem = nn.Unflatten(1, (1, 28, 28)), convolved(1, 64, 3), nn.ReLU(inplace=True)
+        residuals = starmap(Residual, pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)))
+        top = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+        return nn.Sequential(*stem, *residuals, *top).to(memory_format=torch.channels_last)
     if name == "cnn":
         blocks = [each for a, b in ((1, 16), (16, 32)) for each in (nn.Conv2d(a, b, 3), nn.ReLU(), nn.MaxPool2d(2))]
         head = nn.Flatten(), nn.Linear(800, 128), nn.ReLU(), nn.Linear(128, 10)
@@ -29,19 +78,25 @@ def build(name: str) -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(widths[-1], 10))
 
 
-def train(x: Any, y: Any, model: str, steps: int, epochs: int) -> dict[str, float]:
-    net = nn.parallel.DistributedDataParallel(build(model), gradient_as_bucket_view=True, static_graph=True)
+def train(x: Any, y: Any, model: str, batch: int, epochs: int) -> dict[str, float]:
+    """The first epoch is not timed. Like our workers, the replicas do not exchange moving statistics in each step."""
+    tuning = {"gradient_as_bucket_view": True, "static_graph": True, "forward_sync_buffers": False}
+    net = nn.parallel.DistributedDataParallel(build(model), **tuning)
     optimizer, ends = torch.optim.Adam(net.parameters(), 1e-3, fused=True), []
     for _ in range(epochs):
         right = 0
-        for rows in torch.randperm(steps * BATCH).split(BATCH):
+        for rows in torch.randperm(len(x)).split(batch):
             optimizer.zero_grad()
-            scores = net(x[rows])
-            nn.functional.cross_entropy(scores, y[rows]).backward()
+            scores, labels = net(x[rows]), y[rows].flatten()
+            nn.functional.cross_entropy(scores, labels).backward()
             optimizer.step()
-            right += int((scores.argmax(1) == y[rows]).sum())
-            ends.append(time.perf_counter())
-    return {"seconds": step_seconds(ends), "accuracy": right / (steps * BATCH)}
+            right += int((scores.argmax(1) == labels).sum())
+        ends.append(time.perf_counter())
+    return {
+        "seconds": (ends[-1] - ends[0]) / (epochs - 1) / (len(x) // batch),
+        "accuracy": right / y.numel(),
+        "weights": sum(weight.numel() for weight in net.parameters()),
+    }
 
 
 class NcfHead(nn.Module):
