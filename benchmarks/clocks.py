@@ -74,7 +74,8 @@ def straggler(repeats: int) -> None:
 
 
 def link(repeats: int) -> None:
-    with slow_links.two_hosts() as (cluster, rows):
+    with slow_links.two_hosts() as (cluster, spark):
+        rows = datasets.fashion_mnist(spark)[0]
         predict(partial(slow_links.trainer_on, cluster, 1e8), rows, len(cluster.workers), repeats)
 
 

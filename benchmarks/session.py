@@ -49,17 +49,13 @@ def step_seconds(trainer: Any, warm_up: float = 0.1) -> float:
 
     It leaves out the first call, the part `warm_up` of the steps, and the last tenth, in which some workers have ended.
     """
-    return float(np.mean([steady_seconds(log.step, log.seconds, warm_up) for log in trainer._steps.workers]))
-
-
-def steady_seconds(steps: np.ndarray, seconds: np.ndarray, warm_up: float) -> float:
-    """The steps of one compiled call are recorded with the same time, which is right only for the last of them."""
-    ends_call = np.diff(seconds, append=np.inf) > 0
-    steps, seconds = steps[ends_call], seconds[ends_call]
-    first, last = np.searchsorted(steps, np.round(steps[-1] * np.array([warm_up, 0.9])))
-    if (last := max(last, first + 1)) == len(steps):
-        return math.nan
-    return (seconds[last] - seconds[first]) / (steps[last] - steps[first])
+    times = []
+    for log in trainer._steps.workers:
+        first, last = np.searchsorted(log.step, np.round(log.step[-1] * np.array([warm_up, 0.9])))
+        if (last := max(last, first + 1)) == len(log.step):
+            return math.nan
+        times.append((log.seconds[last] - log.seconds[first]) / (log.step[last] - log.step[first]))
+    return float(np.mean(times))
 
 
 def at_least(least: int) -> Callable[[str], int]:

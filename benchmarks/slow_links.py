@@ -49,12 +49,12 @@ def sleeping(seconds: float, columns: Any) -> Any:
 
 
 @contextmanager
-def two_hosts() -> Iterator[tuple[Standalone, DataFrame]]:
+def two_hosts() -> Iterator[tuple[Standalone, SparkSession]]:
     with ExitStack() as stack:
         cluster = Standalone(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), WORKERS)
         settings: dict[str, Any] = {**SECURITY, "spark.ui.showConsoleProgress": "false", "spark.ui.enabled": "false"}
         spark = stack.enter_context(SparkSession.builder.master(cluster.master_url).config(map=settings).getOrCreate())
-        yield cluster, datasets.fashion_mnist(spark)[0]
+        yield cluster, spark
 
 
 def shape(cluster: Standalone, bits: float | None) -> None:
@@ -119,7 +119,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a part of the names of the remedies to measure, and nothing else")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    with two_hosts() as (cluster, rows):
+    with two_hosts() as (cluster, spark):
+        rows = datasets.fashion_mnist(spark)[0]
         if not options.only:
             steps(cluster, rows.limit(50 * WORKERS * BATCH).cache(), options.repeats)
         remedies(cluster, rows, [name for name in REMEDIES if options.only in name], options.repeats)
