@@ -15,6 +15,7 @@ from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.ids import LookUp
 from distkeras.embeddings.rows import Rows
 from distkeras.protocol.tables import TableSpec
+from distkeras.transport.devices import Device
 
 if TYPE_CHECKING:
     import keras
@@ -104,6 +105,7 @@ class Collectives(Protocol):
     """The other workers, as a step of AllReduce calls them. All make the same calls, in the same order.
 
     A worker that has no rows takes the step on stand-in rows. What it gives is left out.
+    For a replica that has a `device`, the values of a bucket may also be the backend's tensors.
     """
 
     rank: int
@@ -136,6 +138,9 @@ class Collectives(Protocol):
     def whole(self, bucket: Bucket) -> np.ndarray:
         """End it. Returns every worker's slice, as one vector."""
 
+    def own_slice(self, vector: np.ndarray) -> np.ndarray:
+        """This worker's slice of a vector that it has itself, padded to the longest."""
+
     def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
         """Add up the gradient of a look-up that all workers make alike. One gets the sum, and the others no rows."""
 
@@ -161,6 +166,9 @@ class SplitReplica(Replica, Protocol):
     owns_rows: bool  # whether a row is stepped by its owner alone. If not, all workers step the same `rows`, alike
     aligns: bool  # whether a step pads its batch to the longest row of the combined batch
     repeats: bool  # whether `steps` may be called
+    is_on_gpu: bool
+    device: Device | None  # on which the buckets stay, if the other workers' can too
+    on_host_because: str  # why there is no such device
     can_be_shared: bool  # whether several workers' steps can be under way on it at once, each with its own variables
 
     def weights(self) -> np.ndarray: ...
@@ -181,6 +189,9 @@ class SplitReplica(Replica, Protocol):
 
         The steps end early at a loss that is not finite.
         """
+
+    def sent_ahead(self, batches: Batch, rows: int) -> Batch:
+        """Copy batches of `rows` to the GPU, for `steps`. Another thread may call this during a step."""
 
     def unmerged(self) -> list[tuple[str, np.ndarray]]:
         """By name, the variables that no step is known to write, and that all workers must therefore have alike."""

@@ -22,7 +22,8 @@ class Work(Record, frozen=True):
 
 
 class Connected(Message, frozen=True):
-    pass
+    collectives: str = ""  # what carries AllReduce's dense gradients: "nccl" or "host"
+    on_host_because: str = ""
 
 
 class Trained(Message, frozen=True):

@@ -42,6 +42,8 @@ class Device(Protocol):
 
     gpu: int
 
+    def dtype(self, tensor: Any) -> str: ...
+
     def zeros(self, size: int, dtype: str) -> Any:
         """A tensor that shares its memory with no other, so that a transfer may write to it."""
 
@@ -53,6 +55,9 @@ class Device(Protocol):
 
     def summed(self, tensor: Any, parts: int) -> Any:
         """Cut the tensor into equal parts, and add those up from the first to the last."""
+
+    def cut(self, tensor: Any, span: slice, room: int) -> Any:
+        """A part of the tensor, padded with zeros to `room` values."""
 
 
 class Communicator(Protocol):
@@ -127,21 +132,21 @@ class DeviceExchange:
             return str(found)
         return ""
 
-    def reduce_scatter(self, vector: Any, size: int, dtype: str) -> Callable[[], Any]:
+    def reduce_scatter(self, vector: Any) -> Callable[[], Any]:
         """Send each slice to its owner. Returns what waits for this worker's sum, which is padded to the longest."""
         assert self._group is not None
         device, workers = self._group.device, self._exchange.workers
-        parts = slices(size, workers)
+        parts = slices(len(vector), workers)
         own, room = parts[self._exchange.rank], parts[0].stop
         places = [slice(first, first + own.stop - own.start) for first in range(0, room * workers, room)]
-        arrival = self._transfer(vector, parts, room * workers, places, dtype)
+        arrival = self._transfer(vector, parts, room * workers, places)
         return lambda: device.summed(arrival(), workers)
 
-    def all_gather(self, own: Any, size: int, dtype: str) -> Callable[[], Any]:
+    def all_gather(self, own: Any, size: int) -> Callable[[], Any]:
         """Send this worker's slice to all. Returns what waits for the whole vector. Until then, leave `own` alone."""
         parts = slices(size, self._exchange.workers)
         part = parts[self._exchange.rank]
-        return self._transfer(own, [slice(0, part.stop - part.start)] * len(parts), size, parts, dtype)
+        return self._transfer(own, [slice(0, part.stop - part.start)] * len(parts), size, parts)
 
     def close(self) -> None:
         """Abort what is under way. The group cannot be used again."""
@@ -149,11 +154,10 @@ class DeviceExchange:
             self._group = None
             group.abort(self._network.timeout)
 
-    def _transfer(
-        self, source: Any, sent: Sequence[slice], size: int, received: Sequence[slice], dtype: str
-    ) -> Callable[[], Any]:
+    def _transfer(self, source: Any, sent: Sequence[slice], size: int, received: Sequence[slice]) -> Callable[[], Any]:
         group, exchange = self._group, self._exchange
         assert group is not None
+        dtype = group.device.dtype(source)
         transfer = group.start(source, sent, group.device.zeros(size, dtype), received)
         self._await(group, group.is_ready)
         exchange.bytes_out += _bytes_of_others(sent, exchange.rank, dtype)

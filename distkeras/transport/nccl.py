@@ -58,6 +58,7 @@ class Nccl:
             nccl.group_end()
 
     def mark(self) -> Callable[[], bool]:
+        self._device.set_current()
         event = self._stream.record()
         return lambda: event.is_done
 

@@ -6,11 +6,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from distkeras.arrays import Merge, Moment, aligned_empty, raw
+from distkeras.arrays import Merge, Moment, aligned_empty, aligned_zeros, raw, slices
 from distkeras.backends.protocols import Bucket
 from distkeras.embeddings.gradients import combined
 from distkeras.embeddings.sharding.messages import SparseGradient
@@ -19,6 +20,7 @@ from distkeras.errors import ModelError
 from distkeras.staleness.averaging import merged
 from distkeras.transport.collectives import Exchange
 from distkeras.transport.compression import CompressedExchange
+from distkeras.transport.devices import Device, DeviceExchange
 
 _AT_ONCE = 2**15  # values from all workers together, up to which each sends all its own in one round, and not in two
 
@@ -40,7 +42,7 @@ class StepCollectives:
         self._exchange, self._prefetcher, self._compressed = exchange, prefetcher, compressed
         self._lap, self._book, self._scattering, self._gathering = lap, book, 0.0, 0.0
         self._sums: dict[Bucket, Callable[[], np.ndarray]] = {}  # what ends each collective that is under way
-        self._wholes: dict[Bucket, tuple[np.dtype, Callable[[np.ndarray], None]]] = {}
+        self._wholes: dict[Bucket, Callable[[], np.ndarray]] = {}
         self.rank, self.rows = exchange.rank, list[int]()
 
     def begin(self, rows: Sequence[int], owners: Callable[[], np.ndarray]) -> None:
@@ -87,11 +89,7 @@ class StepCollectives:
 
     def send_gradient(self, bucket: Bucket, gradient: np.ndarray) -> None:
         self._lap("compute")
-        gradient = self._counted(gradient)
-        if self._compressed:
-            self._sums[bucket] = partial(self._compressed.reduce_scatter, gradient, bucket.name)
-        else:
-            self._sums[bucket] = self._exchange.begin_reduce_scatter(gradient)
+        self._sums[bucket] = self._begin_sum(bucket, gradient)
         self._scattering += self._lap(None)
 
     def own_sum(self, bucket: Bucket) -> np.ndarray:
@@ -102,21 +100,23 @@ class StepCollectives:
 
     def send_slice(self, bucket: Bucket, own: np.ndarray) -> None:
         self._lap("compute")
-        if self._compressed:
-            self._wholes[bucket] = own.dtype, partial(self._compressed.all_gather_into, own, name=bucket.name)
-        else:
-            self._wholes[bucket] = own.dtype, self._exchange.begin_all_gather(own, bucket.size)
+        self._wholes[bucket] = self._begin_whole(bucket, own)
         self._gathering += self._lap(None)
 
     def whole(self, bucket: Bucket) -> np.ndarray:
         self._lap("compute")
-        dtype, fill = self._wholes.pop(bucket)
-        fill(whole := aligned_empty((bucket.size,), dtype))
+        whole = self._wholes.pop(bucket)()
         self._gathering += self._lap(None)
         if not self._wholes:
             self._book(self._scattering, self._gathering)
             self._scattering = self._gathering = 0.0
         return whole
+
+    def own_slice(self, vector: np.ndarray) -> np.ndarray:
+        spans = slices(len(vector), len(self.rows))
+        own, padded = vector[spans[self.rank]], aligned_zeros(spans[0].stop, vector.dtype)
+        padded[: len(own)] = own
+        return padded
 
     def shared_look_up(self, gradient: SparseGradient) -> SparseGradient:
         """A worker with shorter rows has looked up only the first of the positions."""
@@ -142,8 +142,19 @@ class StepCollectives:
         with self._timing("communication"):
             return self._prefetcher.hand_in(tables, gradients)
 
-    def _counted(self, values: np.ndarray) -> np.ndarray:
-        return values if self.rows[self.rank] else np.zeros_like(values)
+    def _begin_sum(self, bucket: Bucket, gradient: np.ndarray) -> Callable[[], np.ndarray]:
+        gradient = gradient if self.rows[self.rank] else np.zeros_like(gradient)
+        if self._compressed:
+            return partial(self._compressed.reduce_scatter, gradient, bucket.name)
+        return self._exchange.begin_reduce_scatter(gradient)
+
+    def _begin_whole(self, bucket: Bucket, own: np.ndarray) -> Callable[[], np.ndarray]:
+        fill: Callable[[np.ndarray], None]
+        if self._compressed:
+            fill = partial(self._compressed.all_gather_into, own, name=bucket.name)
+        else:
+            fill = self._exchange.begin_all_gather(own, bucket.size)
+        return partial(_filled, fill, bucket.size, own.dtype)
 
     def _in_halves(
         self, values: np.ndarray, merge: Callable[[list[np.ndarray]], np.ndarray] | None = None
@@ -160,6 +171,43 @@ class StepCollectives:
         self._lap("compute")
         yield
         self._lap(activity)
+
+
+class DeviceCollectives(StepCollectives):
+    """Keeps buckets on the GPU. They go through the host if the workers have no group, or if they come from there."""
+
+    def __init__(self, device: Device, devices: DeviceExchange, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._device, self._devices = device, devices
+
+    def own_slice(self, vector: Any) -> Any:
+        if isinstance(vector, np.ndarray):
+            return super().own_slice(vector)
+        spans = slices(len(vector), len(self.rows))
+        return self._device.cut(vector, spans[self.rank], spans[0].stop)
+
+    def _begin_sum(self, bucket: Bucket, gradient: Any) -> Callable[[], Any]:
+        if not self._stays(gradient):
+            return super()._begin_sum(bucket, self._on_host(gradient))
+        if not self.rows[self.rank]:
+            gradient = self._device.zeros(bucket.size, self._device.dtype(gradient))
+        return self._devices.reduce_scatter(gradient)
+
+    def _begin_whole(self, bucket: Bucket, own: Any) -> Callable[[], Any]:
+        if not self._stays(own):
+            return super()._begin_whole(bucket, self._on_host(own))
+        return self._devices.all_gather(own, bucket.size)
+
+    def _stays(self, values: Any) -> bool:
+        return self._devices.library is not None and not isinstance(values, np.ndarray)
+
+    def _on_host(self, values: Any) -> np.ndarray:
+        return values if isinstance(values, np.ndarray) else self._device.to_host(values)
+
+
+def _filled(fill: Callable[[np.ndarray], None], size: int, dtype: np.dtype) -> np.ndarray:
+    fill(whole := aligned_empty((size,), dtype))
+    return whole
 
 
 def in_order(rows: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -29,6 +29,9 @@ class Arrays:
     def __init__(self, gpu):
         self.gpu = gpu
 
+    def dtype(self, tensor):
+        return tensor.dtype.name
+
     def summed(self, tensor, parts):
         return reduce(np.add, np.split(tensor, parts))
 
@@ -110,8 +113,8 @@ def test_several_collectives_at_once_give_the_bits_and_the_byte_counts_of_the_wa
         exchange, end, random = team.exchanges[rank], team.ends[rank], np.random.default_rng(rank)
         vectors = [(random.normal(size=size) * 10.0 ** random.integers(-4, 4, size)).astype(dtype) for size in sizes]
         counts = [(exchange.bytes_in, exchange.bytes_out)]
-        sums = [arrival() for arrival in [end.reduce_scatter(vector, len(vector), dtype) for vector in vectors]]
-        arrivals = [end.all_gather(own, size, dtype) for own, size in zip(sums, sizes, strict=True)]
+        sums = [arrival() for arrival in list(map(end.reduce_scatter, vectors))]
+        arrivals = [end.all_gather(own, size) for own, size in zip(sums, sizes, strict=True)]
         wholes = [arrival() for arrival in arrivals]
         counts.append((exchange.bytes_in, exchange.bytes_out))
         for vector, own, whole in zip(vectors, sums, wholes, strict=True):
@@ -178,7 +181,7 @@ def test_a_peer_may_be_slower_than_the_time_limit(workers):
 
     def work(rank):
         time.sleep(1.5 * rank)
-        return team.ends[rank].reduce_scatter(np.ones(32), 32, "float64")().tolist()
+        return team.ends[rank].reduce_scatter(np.ones(32))().tolist()
 
     assert team.each(work) == [[2] * 16] * 2
 
@@ -192,19 +195,19 @@ def test_a_transfer_that_never_ends_is_aborted_and_the_next_generation_has_a_new
 
     def work(rank):
         with pytest.raises(LostError, match="transfer between GPUs"):
-            team.ends[rank].all_gather(np.ones(16), 32, "float64")()
+            team.ends[rank].all_gather(np.ones(16), 32)()
 
     team.each(work)
     assert all(communicator._transfers is None for communicator in first)
     team.allow(10.0)
     assert not team.connect(1)
-    assert team.each(lambda rank: team.ends[rank].all_gather(np.full(16, rank), 17, "int64")().sum()) == [1, 1]
+    assert team.each(lambda rank: team.ends[rank].all_gather(np.full(16, rank), 17)().sum()) == [1, 1]
 
 
 def test_a_transfer_is_aborted_while_its_worker_is_held_up_elsewhere(workers):
     team = workers()
     assert not team.connect()
-    arrival = team.ends[0].all_gather(np.ones(16), 32, "float64")
+    arrival = team.ends[0].all_gather(np.ones(16), 32)
     team.is_interrupted = True
     eventually(lambda: sum(communicator._transfers is None for communicator in team.made) == 1)
     with pytest.raises(Interrupted):

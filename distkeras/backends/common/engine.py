@@ -30,6 +30,7 @@ Spec = tuple[Sequence[int | None], str]  # the shape and the type of an argument
 Step = Callable[..., Any]  # from a batch's tensors to the mean loss so far
 Piece = tuple[Any, Any]  # of a sparse gradient: the ids that one look-up took, and a row for each
 HostFunction = Callable[..., Sequence[np.ndarray]]
+DeviceFunction = Callable[..., Sequence[Any]]  # see `Engine.on_device`
 Early = Callable[[Sequence[Any]], AbstractContextManager[Any]]  # see `Engine.early`
 is_hasty = ContextVar("is_hasty", default=False)  # see `Engine.hastily`
 
@@ -95,6 +96,19 @@ class OneByOne:
         self.once.rehearse(*arrays)
 
 
+@dataclass(frozen=True)
+class StepArrays:
+    """An array of several steps' batches, for `OneByOne`, that is already cut into those."""
+
+    parts: Sequence[Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self.parts[rows.start // len(self.parts[0])]
+
+
 class Gate(Protocol):
     """Lets a compiled function wait without holding one of the backend's threads."""
 
@@ -151,6 +165,26 @@ class Engine(ABC):
     @abstractmethod
     def tell_host(self, function: Callable[..., None], tensors: Sequence[Any]) -> None:
         """Inside a compiled function: call `function` with the tensors as arrays, in order. It must not keep them."""
+
+    @property
+    def gpu(self) -> int | None:
+        """CUDA's number for the GPU that holds the model. None on any other device."""
+        return None
+
+    def on_device(self, function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
+        """Like `on_host`, but the function gets the backend's flat tensors where they are, and may return such.
+
+        It may keep them until the step ends. In a place where that cannot be done, it gets NumPy arrays.
+        """
+        return self.on_host(function, tensors, results)
+
+    def exported(self, tensor: Any) -> Any:
+        """One of those tensors, as an object of the DLPack protocol."""
+        return tensor
+
+    def sent_ahead(self, array: np.ndarray, rows: int) -> Any:
+        """Copy batches of `rows` to the device, in any thread. A `Repeated` takes the result in place of the array."""
+        return array
 
     def await_told(self) -> None:  # noqa: B027
         """After a compiled function has returned: wait for the calls that `tell_host` has still to make."""

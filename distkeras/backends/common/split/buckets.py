@@ -154,7 +154,8 @@ class Pipeline:
                 call(peers, *islice(rest, count))
             return exchange(peers)
 
-        return self._host.ask(site, after_those_due, [tensor for _, tensors in due for tensor in tensors], results)
+        sent = [tensor for _, tensors in due for tensor in tensors]
+        return self._host.ask_on_device(site, after_those_due, sent, results)
 
 
 def times(values: Any, factor: Any) -> Any:

@@ -46,10 +46,12 @@ class Host:
     or add up what does not belong together.
     """
 
-    def __init__(self, engine: Engine, *, is_shared: bool, is_eager: bool, may_branch: bool) -> None:
+    def __init__(
+        self, engine: Engine, *, is_shared: bool, is_eager: bool, may_branch: bool, has_device: bool = False
+    ) -> None:
         self._engine, self._is_shared, self._may_branch = engine, is_shared, may_branch
         self._gate = engine.gate() if is_shared and not is_eager else None
-        self._step = _Step()
+        self._step, self._has_device = _Step(), has_device
 
     def run(self, step: Callable[[], T], peers: Collectives | None, waiting: Waiting = nullcontext) -> T:
         """Call `step`, which calls a compiled function. Without peers, every exchange gives zeros."""
@@ -81,6 +83,16 @@ class Host:
             return self._engine.on_host(post_and_wait if self._is_shared else call, tensors, results)
         token = self._gate.wait(self._engine.on_host(post, tensors, [((), "int32")])[0])
         return self._engine.on_host(lambda _: self._step.replies.get(), [token], results)
+
+    def ask_on_device(
+        self, site: str | None, exchange: Exchange, tensors: Sequence[Any], results: Sequence[Spec]
+    ) -> list[Any]:
+        """Like `ask`, for the values of buckets. If the replica has a device, they stay there."""
+        if not self._has_device:
+            return self.ask(site, exchange, tensors, results)
+        if site is not None and self._may_branch:
+            exchange = partial(_after_meeting, site, exchange)
+        return self._engine.on_device(lambda *own: self._answer(self._step, exchange, own, results), tensors, results)
 
     def agree(self, site: str, flags: Sequence[int]) -> list[int]:
         """In a step that runs eagerly: the maximum of each flag over the workers. It also serves as their meeting."""
