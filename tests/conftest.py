@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 import re
 import sys
+import zlib
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -13,8 +15,9 @@ os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSeri
 
 from contextlib import closing
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import redis
 from hypothesis import settings
@@ -81,6 +84,17 @@ def compiled_once(monkeypatch):
 
     replicas, compile_anew = {}, launcher.compiled
     monkeypatch.setattr(launcher, "compiled", compiled)
+
+
+@pytest.fixture(autouse=True)
+def repeatable(request, monkeypatch):
+    """A model or a trainer without a seed draws one. Each test gets the same draws every time."""
+    from distkeras.trainers import base
+
+    seed = zlib.crc32(f"{request.path.name} {request.node.name}".encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    monkeypatch.setattr(base, "secrets", SimpleNamespace(randbits=random.Random(seed).getrandbits))
 
 
 @pytest.fixture(autouse=True)

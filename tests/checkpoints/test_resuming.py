@@ -252,10 +252,13 @@ def test_folds_and_settings_have_a_folder_each(spark, tmp_path):
 
 
 def counting_steps(folder, **options):
-    """Each step adds exactly 1 to the bias, and an epoch of 64 rows has two steps."""
+    """Each step adds exactly 1 to the bias, and an epoch of 64 rows has two steps.
+
+    The seed keeps simulated workers abreast. One that fell an epoch behind would rightly make a resumed run longer.
+    """
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(1.0), "mae")
-    return DOWNPOUR(model, num_workers=2, communication_window=1, checkpoint_dir=folder, verbose=0, **options)
+    return DOWNPOUR(model, num_workers=2, communication_window=1, checkpoint_dir=folder, seed=0, verbose=0, **options)
 
 
 def stop_and_resume(folder, train, epochs, lag=0):
