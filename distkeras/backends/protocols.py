@@ -33,7 +33,6 @@ Outputs = dict[str, np.ndarray]  # what `predict_step` returns, flat and by name
 class Steps:
     """The result of the steps over a chunk. They end early at a loss that is not finite."""
 
-    weights: np.ndarray
     metrics: np.ndarray  # the state of the loss and the metrics, for these steps alone
     loss: float  # the mean over these steps
     count: int
@@ -42,8 +41,8 @@ class Steps:
 class Replica(Protocol):
     """The compiled functions of a model, and the state that is a worker's own.
 
-    Only a `SplitReplica` keeps the trainable weights. Any other is given them in each call, as one flat array.
-    None keeps a table. A call is given `rows`: for each table, at least those of its `look_ups`, with ascending ids.
+    The trainable weights stay in the backend from call to call. They come and go as one flat array.
+    No replica keeps a table. A call is given `rows`: for each table, at least those of its `look_ups`, by ascending id.
     """
 
     tally: Tally
@@ -89,7 +88,15 @@ class Replica(Protocol):
 class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def load_weights(self, weights: np.ndarray) -> None:
+        """The backend may read that array in place. Do not write to it while these weights are in use."""
+
+    def weights(self) -> np.ndarray: ...
+
+    def weights_by_variable(self) -> list[np.ndarray]:
+        """Like `weights`, in flat parts that may be read-only. That saves a copy. No later step changes them."""
+
+    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         """Take a step on each batch. With tables that is one step, which changes the values of `rows` in place."""
 
 

@@ -49,7 +49,7 @@ class Pieces:
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
         if start >= stop:
-            return self._arrays[0][:0]
+            return np.zeros(0, np.float32)
         places = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
         parts = [self._arrays[i][max(start - self._starts[i], 0) : stop - self._starts[i]] for i in places]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -128,13 +128,14 @@ class Trials:
             runs = (twin, replace(start, weights=off), self.noisy), (replica, start, self.whole)
             for occupant, (view, own, taken) in zip(occupants[::-1], runs, strict=True):
                 occupant.begin(view, own)
-                steps = view.train(own.weights.copy(), Chunk(batch, np.array([0, len(batch[0])], np.int32)))
+                view.load_weights(own.weights)
+                steps, ended = view.train(Chunk(batch, np.array([0, len(batch[0])], np.int32))), view.weights()
                 backends.load().engine.await_told()
                 self.watched |= self.findings.assigned
-                taken.append(self._taken(occupant.notes, steps.metrics, own, steps.weights, view))
+                taken.append(self._taken(occupant.notes, steps.metrics, own, ended, view))
             self._starts.append(start)
-            if gain == 1 and np.isfinite(steps.weights).all():
-                weights, moving, counters = np.array(steps.weights), replica.moving(), replica.counters()
+            if gain == 1 and np.isfinite(ended).all():
+                weights, moving, counters = ended, replica.moving(), replica.counters()
 
     def _steps(self, varied: Batch, repeated: Batch) -> Iterator[tuple[Batch, float]]:
         """Yield the batch and the gain of each step."""

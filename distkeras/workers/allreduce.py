@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from distkeras.arrays import raw
-from distkeras.backends.protocols import LocalReplica, SplitReplica, Team
+from distkeras.backends.protocols import SplitReplica, Team
 from distkeras.data.binding import Batch, Feed
 from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.ids import counted, no_ids
@@ -27,7 +27,7 @@ from distkeras.transport.compression import Compression
 from distkeras.workers.base import Planned
 from distkeras.workers.collectives import StepCollectives, decoded, encoded, in_order
 from distkeras.workers.context import WorkerContext
-from distkeras.workers.synchronous import STEPS_AT_ONCE, SingleWorker, SynchronousWorker
+from distkeras.workers.synchronous import STEPS_AT_ONCE, LocalWorker, SingleWorker, SynchronousWorker
 
 _AHEAD_BYTES = 2**24  # of batches whose ids are sent to their owners at once
 _CALL_SECONDS = 0.1  # that a call of several steps should take. Only between calls can a worker report or be stopped
@@ -180,7 +180,7 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         return aligned
 
 
-class WholeWorker(SynchronousWorker[LocalReplica]):
+class WholeWorker(LocalWorker):
     """For a step that cannot be split. All workers prepare their rows, and the first takes the step on all of them.
 
     The others get its model only to validate.
@@ -205,7 +205,7 @@ class WholeWorker(SynchronousWorker[LocalReplica]):
         window.fetch([each.look_ups for each in planned])
         self.lap("communication")
         if planned:
-            self.weights[:], metrics, _ = self.train_on(self.weights, planned, window.stores)
+            metrics, _ = self.train_on(planned, window.stores)
         else:
             self.count_steps(1, 0, 0.0, metrics := self.replica.tally.empty())
         window.hand_in([1, *[0] * (self.exchange.workers - 1)])

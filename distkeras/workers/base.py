@@ -180,26 +180,25 @@ class Worker(ABC, Generic[R]):
         raise NotImplementedError
 
     def train_on(
-        self: Worker[LocalReplica], weights: np.ndarray, planned: Iterable[Planned], stores: Sequence[WorkingRows] = ()
-    ) -> tuple[np.ndarray, np.ndarray, float]:
-        """Step from `weights`, and in the tables' `stores`. Returns the new weights, the metrics and the mean loss."""
+        self: Worker[LocalReplica], planned: Iterable[Planned], stores: Sequence[WorkingRows] = ()
+    ) -> tuple[np.ndarray, float]:
+        """Step the replica's weights, and the tables' `stores`. Returns the metrics and the mean loss."""
         states = []
         loss_sum, count = 0.0, 0
         for chunk, look_ups in planned:
             self.lap("data")
             places = [store.see(each) for store, each in zip(stores, look_ups, strict=True)]
             rows = [store.read(each.ids, at) for store, each, at in zip(stores, look_ups, places, strict=True)]
-            steps = self.replica.train(weights, chunk, rows)
+            steps = self.replica.train(chunk, rows)
             for store, at, stepped in zip(stores, places, rows, strict=True):
                 store.write(at, stepped.values)
             self.lap("compute")
             size = int(chunk.bounds[-1])
             self.count_steps(steps.count, size, steps.loss, steps.metrics)
             self.pace.note(chunk.batches())
-            weights = steps.weights
             states.append(steps.metrics)
             loss_sum, count = loss_sum + steps.loss * size, count + size
-        return weights, self.replica.tally.merged(states), loss_sum / max(count, 1)
+        return self.replica.tally.merged(states), loss_sum / max(count, 1)
 
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray, ago: float = 0.0) -> None:
         """Count steps that ended that many seconds `ago`, before the last lap."""

@@ -57,7 +57,7 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         super().__init__(context, replica, scheme.compression)
         self._scheme = scheme
         self._velocity: np.ndarray | None = None  # of this worker's slice
-        self._local: np.ndarray | None = None  # the weights so far, in the middle of a window
+        self._is_in_window = False  # if so, the replica has the weights so far
         self._window_rows = np.zeros(self.assignment.workers, int)
         self._tables = WindowRows(self.owned)
         self._float8 = scheme.state.where(lambda each: each.kind == "float8")
@@ -78,12 +78,13 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
                 planned = list(planned)
                 self.lap("data")
                 self._fetch([each.look_ups for each in planned])
-            weights = self._start() if self._local is None else self._local
+            if not self._is_in_window:
+                self.replica.load_weights(self._start())
+                self.lap("compute")
             self._note_sums()
             if own:
-                weights, metrics, _ = self.train_on(weights, planned, self._tables.stores)
-                self.add_progress(metrics)
-            self._local, self._window_rows = weights, self._window_rows + rows[:, part].sum(axis=1)
+                self.add_progress(self.train_on(planned, self._tables.stores)[0])
+            self._is_in_window, self._window_rows = True, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
                 self._close_window()
 
@@ -93,13 +94,14 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         self._merge_state("sync point", self._unsynced_rows.tolist())
 
     def _close_window(self) -> None:
-        if self._local is not None and self._window_rows.any():
+        if self._is_in_window and self._window_rows.any():
             self.exchanges += 1
-            rows = self._window_rows.tolist()
+            weights, rows = self.replica.weights(), self._window_rows.tolist()
+            self.lap("compute")
             self._merge_state("window", rows)
             self._merge_tables(rows)
-            self._end_window(self._with_largest_scales(self._local, rows), rows)
-            self._local, self._window_rows = None, np.zeros_like(self._window_rows)
+            self._end_window(self._with_largest_scales(weights, rows), rows)
+            self._is_in_window, self._window_rows = False, np.zeros_like(self._window_rows)
 
     def _merge_tables(self, rows: list[int]) -> None:
         """A long window's rows go home in as many rounds as they came in."""
@@ -123,9 +125,10 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         return rows * (np.ceil((into + 1) * paces) > np.ceil(into * paces))
 
     def own_state(self) -> WorkerState:
-        window = OpenWindow(self._local, self._window_rows, self._velocity, dict(self._sums))
+        weights = self.replica.weights() if self._is_in_window else None
+        window = OpenWindow(weights, self._window_rows, self._velocity, dict(self._sums))
         own = super().own_state()
-        carried = own.carried if self._local is None else own.carried | as_arrays(self._tables.rows())
+        carried = own.carried if weights is None else own.carried | as_arrays(self._tables.rows())
         return replace(own, optimizer=self.optimizer_state(), window=window, carried=carried)
 
     def restore(self, command: Restore) -> None:
@@ -138,7 +141,10 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
         super().restore_own(replace(own, carried=others))
         assert own.window is not None
         self._sums = dict(own.window.sums)
-        self._local, self._window_rows, self._velocity = own.window.weights, own.window.rows, own.window.velocity
+        self._is_in_window = own.window.weights is not None
+        self._window_rows, self._velocity = own.window.rows, own.window.velocity
+        if own.window.weights is not None:
+            self.replica.load_weights(own.window.weights)
 
     def _fetch(self, steps: Sequence[Sequence[LookUp]]) -> None:
         """Get the rows of the tables that those steps look up."""

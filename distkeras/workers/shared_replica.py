@@ -104,9 +104,9 @@ class _View:
         with self._uncached():
             return self._shared.given_to(self._occupant).evaluate(weights, moving, chunks, rows)
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         with self._uncached():
-            steps = self._shared.given_to(self._occupant).train(weights, chunk, rows)
+            steps = self._shared.given_to(self._occupant).train(chunk, rows)
         self._occupant.spend(steps.count)
         return steps
 

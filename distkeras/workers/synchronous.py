@@ -259,13 +259,27 @@ class SingleScheme:
         return SingleWorker(context, context.replicas.local())
 
 
-class SingleWorker(SynchronousWorker[LocalReplica]):
+class LocalWorker(SynchronousWorker[LocalReplica]):
+    """Leaves the weights in its replica, so `weights` is filled only to answer the driver."""
+
+    def answer(self, question: Question) -> Reply:
+        if isinstance(question, GiveModel | GiveState | Validate):
+            self.weights = self.replica.weights()
+        try:
+            return super().answer(question)
+        finally:
+            self.weights = np.empty(0)
+
+    def restore_weights(self, weights: np.ndarray) -> None:
+        self.replica.load_weights(weights)
+
+
+class SingleWorker(LocalWorker):
     """Trains alone, as `fit` does."""
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
             planned = self.planned(self.chunks(batches[first : first + STEPS_AT_ONCE]))
-            self.weights, metrics, _ = self.train_on(self.weights, planned, self.owned.stores)
-            self.add_progress(metrics)
+            self.add_progress(self.train_on(planned, self.owned.stores)[0])
         if steps.stop == self.epoch_steps:
             self.exchanges += 1

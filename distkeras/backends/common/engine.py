@@ -285,7 +285,7 @@ class Engine(ABC):
         """Compile one step, as `jit_compile=True` does."""
         return step
 
-    def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:  # noqa: B027
+    def warm_up(self, loop: Compiled, binding: Binding) -> None:  # noqa: B027
         """Do what a loop's first call would, if that can be done without a step."""
 
     def assign(self, variable: keras.Variable, value: Any) -> None:

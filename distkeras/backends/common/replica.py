@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.backends.common.embeddings import BoundTables
-from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
+from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
 from distkeras.backends.common.metric_updates import UpdateRecorder
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
@@ -32,28 +32,6 @@ from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct, is_seed
 from distkeras.protocol.tables import TableSpec
-
-
-@dataclass(frozen=True)
-class FlatWeights:
-    """How the weights go into a compiled call and come out. With no `layout`, they stay in the model instead."""
-
-    engine: Engine
-    layout: FlatLayout | None = None
-
-    @property
-    def specs(self) -> list[Spec]:
-        return [((self.layout.size,), self.layout.dtype)] if self.layout else []
-
-    def loaded(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """Inside a compiled function: load the weights from the first of its arguments. Returns the others."""
-        if self.layout:
-            self.engine.load(self.layout, arguments[0])
-        return arguments[len(self.specs) :]
-
-    def dump(self) -> Any:
-        assert self.layout is not None
-        return self.engine.join(self.layout)
 
 
 class BaseReplica:
@@ -79,14 +57,14 @@ class BaseReplica:
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
-        self._weights = FlatWeights(engine, self.layout.trainable.without_tables())
+        self._dense = self.layout.trainable.without_tables()
         self.tables: Sequence[TableSpec] = parts.tables
         self._bound = BoundTables(engine, model, parts.tables, binding, self._row_states(), self.layout.optimizers)
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
     def variables(self) -> list[Any]:
-        return distinct([*self._own, *self._optimizer_variables()])
+        return distinct([*self._own, *self._optimizer_variables(), *self._dense.variables])
 
     def look_ups(self, batches: Sequence[Batch], method: str) -> list[LookUp]:
         return self._bound.look_ups.of(batches, method) if self.tables else []
@@ -101,6 +79,9 @@ class BaseReplica:
     def reseed(self, seed: int, rank: int) -> None:
         for index, variable in enumerate(self._seeds):
             variable.assign(np.array([derive_seed(seed, rank, index), 0]))
+
+    def load_weights(self, weights: np.ndarray) -> None:
+        self._load(weights)
 
     def moving(self) -> np.ndarray:
         return self.layout.moving.read()
@@ -141,7 +122,8 @@ class BaseReplica:
     ) -> np.ndarray:
         own = self.moving()
         self.set_moving(moving)
-        states = [state for chunk in chunks for state in self._evaluated([weights], chunk, rows)]
+        self.load_weights(weights)
+        states = [state for chunk in chunks for state in self._evaluated(chunk, rows)]
         self.set_moving(own)
         return self.tally.merged(states)
 
@@ -171,11 +153,20 @@ class BaseReplica:
             for spec, state in zip(self.layout.parts.tables, states, strict=True)
         ]
 
-    def _evaluated(self, weights: Sequence[np.ndarray], chunk: Chunk, rows: Sequence[Rows]) -> Iterator[np.ndarray]:
+    def _evaluated(self, chunk: Chunk, rows: Sequence[Rows]) -> Iterator[np.ndarray]:
         """Yield the state of the metrics after each compiled call on a part of the chunk."""
         [arrays], tables = self._bound.arguments([chunk.arrays], rows)
         for _, piece in self.engine.pieces(self.model, replace(chunk, arrays=arrays)):
-            yield self._metric_state(self._evaluate(*weights, *tables, *piece)[0])
+            yield self._metric_state(self._evaluate(*tables, *piece)[0])
+
+    @cached_property
+    def _load(self) -> Compiled:
+        def load(weights: Any) -> list[Any]:
+            self.engine.load(self._dense, weights)
+            return []
+
+        specs, touched = [((self._dense.size,), self._dense.dtype)], Touched(self._dense.variables, [])
+        return self.engine.compiled(load, specs, touched, xla=False, eager=self.is_eager)
 
     @cached_property
     def _evaluate(self) -> Compiled:
@@ -185,11 +176,11 @@ class BaseReplica:
         return [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
 
     def _touched(self, *more: Any, applies: bool) -> Touched:
-        """The variables that a step touches. `applies` says whether it changes the optimizers."""
+        """The variables that a step touches. `applies` says whether it changes the optimizers and the weights."""
         own, state = self._own, self._optimizer_variables()
         layout, tracker = self.layout, internals.loss_tracker(self.model)
         others = [*layout.trainable.variables, *layout.frozen, *layout.metrics.variables, *tracker.variables, *more]
-        return Touched([*own, *state], others) if applies else Touched(own, [*others, *state])
+        return Touched([*own, *state, *self._dense.variables], others) if applies else Touched(own, [*others, *state])
 
     def _loop(self, method: str, *, training: bool) -> Compiled:
         """Compile `model.<method>` over the batches of a piece."""
@@ -198,12 +189,12 @@ class BaseReplica:
 
         def loop(*arguments: Any) -> list[Any]:
             self._reset_metrics()
-            with self._holding(self._weights.loaded(arguments)) as piece:
+            with self._holding(arguments) as piece:
                 count, loss = self.engine.loop(step, piece, touched, stops=training)
             metrics = self.engine.join(self._metrics)
-            return [self._weights.dump(), metrics, loss, count] if training else [metrics]
+            return [metrics, loss, count] if training else [metrics]
 
-        specs = [*self._weights.specs, *self._bound.specs, ((None,), "int32"), *self._batch_specs]
+        specs = [*self._bound.specs, ((None,), "int32"), *self._batch_specs]
         return self.engine.compiled(loop, specs, touched, xla=False, eager=self.is_eager)
 
     def _step(self, method: str, *batch: Any) -> Any:
@@ -264,11 +255,6 @@ class BaseReplica:
         values = values.astype(np.float64, copy=False)
         return self._updates.appended_to(values) if counts_records else values
 
-    def _steps(self, weights: np.ndarray, metrics: np.ndarray, loss: Any, count: Any) -> Steps:
-        """Convert what a compiled call has returned."""
-        weights = weights.astype(self.layout.trainable.dtype, copy=False)
-        return Steps(weights, self._metric_state(metrics), float(loss), int(count))
-
 
 class LoopingReplica(BaseReplica):
     """Implements `protocols.LocalReplica`, with as many steps in each compiled call as the backend allows."""
@@ -280,38 +266,62 @@ class LoopingReplica(BaseReplica):
             self._train = self._step_on_rows()
         else:
             self._train = self._loop("train_step", training=True)
-            engine.warm_up(self._train, [self.layout.trainable.read()], binding)  # before the clock starts
+            engine.warm_up(self._train, binding)  # before the clock starts
 
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def weights(self) -> np.ndarray:
+        return self._dense.join(self._read())
+
+    def weights_by_variable(self) -> list[np.ndarray]:
+        return [each.astype(self._dense.dtype, copy=False) for each in self._read()]
+
+    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         if self.tables:
             [batch], tables = self._bound.arguments([chunk.arrays], rows, trains=True)
-            weights, values, scalar, *stepped = self._train(weights, *tables, *batch)
+            values, scalar, *stepped = self._train(*tables, *batch)
             self._bound.keep(rows, stepped)
-            return self._steps(weights, values, scalar, 1)
-        done: list[tuple[Steps, float]] = []
-        for count, piece in self.engine.pieces(self.model, chunk):
-            steps = self._steps(*self._train(weights, *piece))
-            done.append((steps, count / int(chunk.bounds[-1])))
-            weights = steps.weights
-            if not math.isfinite(steps.loss):
+            return Steps(self._metric_state(values), float(scalar), 1)
+        states, loss, steps = [], 0.0, 0
+        for length, piece in self.engine.pieces(self.model, chunk):
+            values, scalar, count = self._train(*piece)
+            states.append(self._metric_state(values))
+            loss, steps = loss + float(scalar) * (length / int(chunk.bounds[-1])), steps + int(count)
+            if not math.isfinite(loss):
                 break
-        metrics = self.tally.merged([each.metrics for each, _ in done])
-        loss = sum(each.loss * part for each, part in done)
-        return Steps(weights, metrics, loss, sum(each.count for each, _ in done))
+        return Steps(self.tally.merged(states), loss, steps)
+
+    def evaluate(
+        self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()
+    ) -> np.ndarray:
+        own = self.weights()
+        try:
+            return super().evaluate(weights, moving, chunks, rows)
+        finally:
+            self.load_weights(own)
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
-        self.train(weights, chunk, self._bound.no_rows)
+        self.train(chunk, self._bound.no_rows)
+        self._read()
+        self.load_weights(weights)
+
+    @cached_property
+    def _read(self) -> Compiled:
+        """Each variable is returned apart, which on TensorFlow copies nothing in the host's memory."""
+        layouts = [FlatLayout([variable], self._dense.dtype) for variable in self._dense.variables]
+        touched = Touched([], self._dense.variables)
+        return self.engine.compiled(
+            lambda: list(map(self.engine.join, layouts)), [], touched, xla=False, eager=self.is_eager
+        )
 
     def _step_on_rows(self) -> Compiled:
         """Compile a single step. In a loop, an optimizer would also move the rows of the other steps."""
 
         def step(*arguments: Any) -> list[Any]:
             self._reset_metrics()
-            with self._holding(self._weights.loaded(arguments)) as batch:
+            with self._holding(arguments) as batch:
                 loss = self._step("train_step", *batch)
-                return [self._weights.dump(), self.engine.join(self._metrics), loss, *self._bound.stepped()]
+                return [self.engine.join(self._metrics), loss, *self._bound.stepped()]
 
-        specs = [*self._weights.specs, *self._bound.training_specs, *self._batch_specs]
+        specs = [*self._bound.training_specs, *self._batch_specs]
         return self.engine.compiled(step, specs, self._touched(applies=True), xla=False, eager=self.is_eager)
 
 

@@ -157,12 +157,12 @@ class GraphEngine(Engine):
     def jitted(self, step: Step) -> Step:
         return tf.function(lambda *batch: step(*batch), autograph=False, jit_compile=True)
 
-    def warm_up(self, loop: Compiled, weights: Sequence[np.ndarray], binding: Binding) -> None:
+    def warm_up(self, loop: Compiled, binding: Binding) -> None:
         """TensorFlow optimises a graph at its first call."""
         if is_hasty.get():
             return
         nothing = [np.zeros((0, *(n or 1 for n in feed.shape)), feed.numpy_dtype) for feed in binding.feeds]
-        loop(*weights, np.zeros(1, np.int32), *nothing)
+        loop(np.zeros(1, np.int32), *nothing)
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         (variable if isinstance(variable, tf.Variable) else variable.value).assign(value, read_value=False)

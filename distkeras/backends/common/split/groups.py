@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.backends.common.engine import Compiled, Engine, Spec, as_rows
-from distkeras.backends.common.replica import BaseReplica, FlatWeights, LoopingReplica
+from distkeras.backends.common.replica import BaseReplica, LoopingReplica
 from distkeras.backends.common.split.losses import LossTerms
 from distkeras.backends.common.split.optimizers import in_pieces
 from distkeras.backends.protocols import Steps
@@ -41,7 +41,6 @@ class PartialStep(BaseReplica):
         super().__init__(engine, model, parts, binding)
         self.split = parts.split or Split()
         self._terms, self._scales_first = LossTerms(model, self.split, self._wide), not overrides(model, "train_step")
-        self._own_weights = FlatWeights(engine)  # how they go into a training step
         self._kinds: Kinds = ()  # of the last gradient that was traced
         self._appliers: dict[Kinds, Compiled] = {}
         powers, spans = self.split.metric_powers, self.layout.metrics.spans
@@ -88,36 +87,29 @@ class PartialStep(BaseReplica):
         with internals.as_global_generator(self._generator):
             return self._terms.divisors(self.engine.nested(self.binding, batch))
 
-    def _weight_specs(self) -> list[Spec]:
-        """Those of the first arguments of each call: the weights, unless they stay in the model, and the tables."""
-        return [*self._own_weights.specs, *self._bound.training_specs]
-
-    def _take_weights(self, arguments: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
-        return self._holding(self._own_weights.loaded(arguments))
-
-    def _apply(self, gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> None:
         """Inside a compiled function: apply the sum of the groups' gradients."""
         raise NotImplementedError
 
     def _step_by_shape(
         self,
-        weights: Sequence[np.ndarray],
+        tables: Sequence[np.ndarray],
         groups: Sequence[Batch],
         combined: int,
         total: Callable[[np.ndarray], np.ndarray],
     ) -> tuple[list[np.ndarray], np.ndarray, float]:
         """Step on groups that are part of `combined` rows. `total` adds the losses' divisors up over all who have some.
 
-        Returns what `_apply` does followed by the tables' values, the metrics' state, and the loss.
+        Returns the tables' values, the metrics' state, and the loss.
         """
         totals = np.zeros(0)
         if self.split.measures:
-            totals = total(np.sum([self._measure(*weights, *group)[0] for group in groups], axis=0))
+            totals = total(np.sum([self._measure(*tables, *group)[0] for group in groups], axis=0))
         rows, summed, states, loss = sum(len(group[0]) for group in groups), None, [], 0.0
         for group in groups:
             fraction = len(group[0]) / combined
             scales = np.array([fraction, *totals], self._wide)
-            metrics, own_loss, *arrays = self._gradient(*weights, scales, *group)
+            metrics, own_loss, *arrays = self._gradient(*tables, scales, *group)
             own = self._unpacked(arrays)
             summed = own if summed is None else list(map(self._added, range(len(own)), summed, own))
             states.append(self._part_of_metrics(self._metric_state(metrics), fraction))
@@ -125,21 +117,21 @@ class PartialStep(BaseReplica):
         assert summed is not None
         kinds = _kinds_of(summed)
         flat = [array for array in keras.tree.flatten(summed) if array is not None]
-        return self._applier(kinds)(*weights, *flat), self.tally.merged(states), loss
+        return self._applier(kinds)(*tables, *flat), self.tally.merged(states), loss
 
     @cached_property
     def _measure(self) -> Compiled:
         def measure(*arguments: Any) -> list[Any]:
-            with self._take_weights(arguments) as batch:
+            with self._holding(arguments) as batch:
                 return [self._divisors_of(*batch)]
 
-        specs = [*self._weight_specs(), *self._batch_specs]
+        specs = [*self._bound.training_specs, *self._batch_specs]
         return self.engine.compiled(measure, specs, self._touched(applies=False), xla=False, eager=self.is_eager)
 
     @cached_property
     def _gradient(self) -> Compiled:
         def gradient(*arguments: Any) -> list[Any]:
-            with self._take_weights(arguments) as (scales, *batch):
+            with self._holding(arguments) as (scales, *batch):
                 self._reset_metrics()
                 loss, gradients = self._gradients(scales[0], scales[1:], *batch)
             factor, flat = self._factor(0, scales[0]), []
@@ -152,7 +144,7 @@ class PartialStep(BaseReplica):
                     flat += [values] if ids is None else [ops.cast(ids, "int64"), values]
             return [self.engine.join(self._metrics), loss, *flat]
 
-        specs = [*self._weight_specs(), ((None,), self._wide), *self._batch_specs]
+        specs = [*self._bound.training_specs, ((None,), self._wide), *self._batch_specs]
         return self.engine.compiled(gradient, specs, self._touched(applies=False), xla=False, eager=self.is_eager)
 
     def _unpacked(self, arrays: Sequence[Any], kinds: Kinds | None = None) -> list[Any]:
@@ -187,11 +179,12 @@ class PartialStep(BaseReplica):
             return gradient if gradient is None else ops.cast(ops.reshape(gradient, shape), variable.dtype)
 
         def apply(*arguments: Any) -> list[Any]:
-            with self._take_weights(arguments) as flat:
-                return [*self._apply(list(map(shaped, self._unpacked(flat, kinds), known))), *self._bound.stepped()]
+            with self._holding(arguments) as flat:
+                self._apply(list(map(shaped, self._unpacked(flat, kinds), known)))
+                return self._bound.stepped()
 
         if kinds not in self._appliers:
-            specs = self._weight_specs()
+            specs = self._bound.training_specs
             for kind, variable in zip(kinds, known, strict=True):
                 values: Spec = (None,), FlatLayout([variable]).dtype
                 specs += [((None,), "int64"), values] * kind if kind else [] if kind is None else [values]
@@ -202,22 +195,17 @@ class PartialStep(BaseReplica):
 class GroupingReplica(PartialStep, LoopingReplica):
     """Implements `protocols.LocalReplica` for a model whose rows run by shape."""
 
-    def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
-        super().__init__(engine, model, parts, binding)
-        self._own_weights = self._weights
-
-    def train(self, weights: np.ndarray, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
         if not chunk.groups:
-            return super().train(weights, chunk, rows)
+            return super().train(chunk, rows)
         combined, (groups, tables) = int(chunk.bounds[-1]), self._bound.arguments(chunk.groups, rows, trains=True)
-        [new, *stepped], metrics, loss = self._step_by_shape([weights, *tables], groups, combined, lambda own: own)
+        stepped, metrics, loss = self._step_by_shape(tables, groups, combined, lambda own: own)
         self._bound.keep(rows, stepped)
-        return Steps(new.astype(weights.dtype, copy=False), metrics, loss, 1)
+        return Steps(metrics, loss, 1)
 
-    def _apply(self, gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> None:
         [(optimizer, known)] = self.layout.parts.optimizers
         for number, (gradient, variable) in enumerate(zip(gradients, known, strict=True)):
             if isinstance(gradient, list):
                 gradients[number] = self.engine.sparse(variable, *map(ops.concatenate, zip(*gradient, strict=True)))
         self.engine.apply(optimizer, gradients, known)
-        return [self._weights.dump()]

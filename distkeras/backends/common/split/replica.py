@@ -263,11 +263,10 @@ class CollectiveReplica(PartialStep):
         specs = [host_spec(variable) for variable, how in self._written if how == "sum"]
         return self.engine.pausing(end, specs, self._touched(applies=True), eager=self.is_eager)
 
-    def _apply(self, gradients: list[Any]) -> list[Any]:
+    def _apply(self, gradients: list[Any]) -> None:
         [(optimizer, known)] = self.layout.parts.optimizers
         with self._exchanges[0].exchanging(None):
             self.engine.apply(optimizer, gradients, known)
-        return []
 
     def _total(self, own: Any) -> Any:
         def total(peers: Collectives, array: np.ndarray) -> list[np.ndarray]:

@@ -1,0 +1,74 @@
+"""A local replica's weights stay in the backend, and what has come out of it does not change."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from distkeras.arrays import aligned_copy
+from distkeras.backends.common.replica import LoopingReplica
+from distkeras.data.loading.dataset import Chunk
+from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
+from distkeras.workers import local_sgd, synchronous
+from tests.support import blobs, classifier, distance
+
+OPTIONS = {"batch_size": 2, "seed": 0, "verbose": 0}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The name, the replica and the arguments of each call of a local replica that moves or steps its weights."""
+
+    def noted(name, method):
+        return lambda replica, *arguments: found.append((name, replica, arguments)) or method(replica, *arguments)
+
+    found = []
+    for name in ("load_weights", "weights", "weights_by_variable", "train"):
+        monkeypatch.setattr(LoopingReplica, name, noted(name, getattr(LoopingReplica, name)))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(AllReduce, {"num_workers": 1}), (AveragingTrainer, {"num_workers": 2, "communication_window": "epoch"})],
+    ids=["alone", "averaging"],
+)
+def test_more_calls_do_not_move_the_weights_more_often(monkeypatch, calls, kind, options):
+    found = []
+    for steps in (100, 1):
+        for module in (synchronous, local_sgd):
+            monkeypatch.setattr(module, "STEPS_AT_ONCE", steps)
+        calls.clear()
+        found.append(
+            (kind(classifier(), **options, **OPTIONS).simulate(blobs(24)), Counter(name for name, *_ in calls))
+        )
+    (first, few), (second, many) = found
+    assert many.pop("train") >= few.pop("train") + 10
+    assert many == few
+    assert distance(first, second) == 0
+
+
+@pytest.mark.contract
+def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls):
+    DOWNPOUR(classifier(), num_workers=1, communication_window=2, **OPTIONS).simulate(blobs(8))
+    assert [name for name, *_ in calls[-6:]] == ["load_weights", "train", "weights_by_variable"] * 2
+    _, replica, (chunk, _) = calls[-2]
+    chunk = Chunk([array.copy() for array in chunk.arrays], chunk.bounds)
+
+    given = aligned_copy(replica.weights() + 1)
+    kept = given.copy()
+    replica.load_weights(given)
+    replica.train(chunk)
+    pieces, stepped = replica.weights_by_variable(), replica.weights()
+    assert np.array_equal(given, kept)
+    assert not np.array_equal(stepped, kept)
+
+    others, own = (replica.evaluate(weights, replica.moving(), [chunk]) for weights in (given, stepped))
+    assert not np.array_equal(others, own)
+    replica.evaluate(given, replica.moving(), [chunk])
+    assert np.array_equal(replica.weights(), stepped)
+
+    pieces += replica.weights_by_variable()
+    replica.train(chunk)
+    replica.load_weights(given)
+    assert np.array_equal(np.concatenate(pieces), np.tile(stepped, 2))
