@@ -43,7 +43,7 @@ OF_BACKENDS = {
         "jax._src.xla_bridge": "backends_are_initialized",
         "keras:Model": "_get_jax_state _purge_model_variables",
     },
-    "torch": {},
+    "torch": {"torch:Tensor": "_post_accumulate_grad_hooks _version"},
 }
 OF_OTHERS = {
     "pyspark:Broadcast": "_jbroadcast _path",

@@ -109,6 +109,20 @@ class StepArrays:
         return self.parts[rows.start // len(self.parts[0])]
 
 
+class BackwardPass(Protocol):
+    """An eager backward pass that is about to run, and that completes each gradient once."""
+
+    @property
+    def reached(self) -> Sequence[bool]:
+        """For each variable, whether it will get a gradient."""
+
+    def followed(self, ready: Callable[[int, Sequence[Any]], None]) -> AbstractContextManager[None]:
+        """Inside, the pass calls `ready(first, gradients)` when no gradient from place `first` on is still to come."""
+
+    def check(self, gradients: Sequence[Any]) -> None:
+        """After the pass: raise unless these are the gradients that it has announced."""
+
+
 class Gate(Protocol):
     """Lets a compiled function wait without holding one of the backend's threads."""
 
@@ -123,6 +137,8 @@ class Engine(ABC):
     resizer: Resizer
     wide = "float32"  # the widest float that every device has
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
+    # From a loss and some variables to the pass that is about to run, or None if it cannot safely be followed.
+    backward_pass: Callable[[Any, Sequence[Any]], BackwardPass | None] | None = None
     # Traces a step without running it, which makes the variables that it needs. None if the backend cannot.
     trace: Callable[[Callable[[Any], Any], Binding], Any] | None = None
     as_ragged: Callable[[Any, Any], Any] | None = None  # see `Binding`. None if the backend has no ragged tensors

@@ -19,6 +19,7 @@ from torch.nn import functional
 from distkeras.backends.common.draws import are_fixed, fixed_like, replacing
 from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched
 from distkeras.backends.protocols import Swap
+from distkeras.backends.torch.backward import hooked_pass
 from distkeras.backends.torch.fused_adam import fuse
 from distkeras.backends.torch.rows import ParameterResizer
 from distkeras.backends.torch.shortcuts import shorten
@@ -41,6 +42,7 @@ _outside: ContextVar[tuple[torch.Tensor, ...]] = ContextVar("outside", default=(
 class TorchEngine(Engine):
     resizer = ParameterResizer()
     branches_freely = True
+    backward_pass = staticmethod(hooked_pass)
 
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool

@@ -210,8 +210,9 @@ class CollectiveReplica(PartialStep):
 
     def _open_step(self, batch: Sequence[Any]) -> Any:
         """The step, with every exchange at its own place inside."""
-        split, gatherer, fraction = self.split, self._gatherer, self._fraction + 0
-        layers, metrics = internals.all_layers(self.model), self.layout.step_metrics()
+        split, gatherer, fraction = self.split, self._gatherer, self._fraction.value + 0
+        layers = internals.all_layers(self.model) if split.synchronized else []  # an eager step comes here every time
+        metrics = self.layout.step_metrics() if split.gathered_metrics else []
         left_alone = self.engine.uncompiled if self.jit_compile else lambda function: function
         with ExitStack() as stack:
             stack.enter_context(self._terms.weighted(fraction, lambda _, own: self._total(own), gatherer))

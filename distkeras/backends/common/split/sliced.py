@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import aligned_zeros, release_spilled
-from distkeras.backends.common.engine import unflattened
+from distkeras.backends.common.engine import BackwardPass, unflattened
 from distkeras.backends.common.split.buckets import Buckets, Pipeline
 from distkeras.backends.common.split.optimizers import DENSE, NONE, Context, as_dense, in_pieces
 from distkeras.errors import ModelError
@@ -48,6 +49,10 @@ class SlicedExchange:
         self._appliers = [partial(_apply_to, optimizer.apply, each) for each in self.slices]
         if not (fused or context.may_differ) and sum(shape[0] for shape in shapes if shape[0]) >= _FUSE_FROM:
             self._appliers = list(map(context.engine.jitted, self._appliers))
+        # Only Keras's own step is known to apply the gradients of one backward pass as they are, and it never reloads.
+        is_plain = not (self._reloads or context.split.waits_for_peers)
+        self._backward_pass = context.engine.backward_pass if is_plain and len(self.buckets.stages) > 1 else None
+        self._begun: tuple[Pipeline, BackwardPass | None] | None = None
 
     @contextmanager
     def exchanging(self, factor: Any) -> Iterator[None]:
@@ -55,7 +60,13 @@ class SlicedExchange:
         with (
             patched(self._optimizer, "apply", partial(self._stateful, factor)),
             patched(self._optimizer, "stateless_apply", partial(self._stateless, factor)),
+            ExitStack() as stack,
         ):
+            if self._backward_pass:  # Keras scales the loss just before the pass
+                scale, self._begun = self._optimizer.scale_loss, None
+                stack.enter_context(
+                    patched(self._optimizer, "scale_loss", lambda loss: self._begin(factor, stack, scale(loss)))
+                )
             yield
 
     def set_weights(self, rank: int, weights: np.ndarray) -> None:
@@ -98,11 +109,39 @@ class SlicedExchange:
             padded[within] = arrays[place].reshape(-1)[piece]
         return padded
 
+    def _begin(self, factor: Any, stack: ExitStack, loss: Any) -> Any:
+        """Have the eager backward pass of this loss take the buckets' stages, if all workers' passes can be followed.
+
+        A worker that takes a stage later than the others only holds them up, as the order stays the same.
+        """
+        assert self._backward_pass is not None
+        context, buckets, variables = self._context, self.buckets, self.buckets.variables
+        backward = self._backward_pass(loss, variables)
+        own = backward.reached if backward else [False] * len(variables)
+        is_late, *reached = context.host.agree(f"backward {self._index}", [backward is None, *own])
+        if is_late:
+            return loss
+        step = partial(self._step, [], [not each for each in reached], [])
+        pipeline = Pipeline(context.engine, context.host, buckets, None, factor, step)
+        self._begun, stages = (pipeline, backward), deque(buckets.stages[:-1])
+
+        def ready(first: int, gradients: Sequence[Any]) -> None:
+            while stages and stages[0].after >= first:
+                dense = list(gradients)
+                for place in (place for number in stages.popleft().sends for place in buckets.places[number]):
+                    dense[place] = as_dense(context.engine, gradients[place], variables[place])
+                pipeline.take_stage(dense)
+
+        if backward:  # a worker without rows has no say in the agreement
+            stack.enter_context(backward.followed(ready))
+        return loss
+
     def _stateful(self, factor: Any, grads: Any, trainable_variables: Any = None) -> None:
         known = self.buckets.variables
         given = dict(zip(map(id, known if trainable_variables is None else trainable_variables), grads, strict=True))
         gradients = [given.get(id(variable)) for variable in known]
-        for number, flat in self._stepped(factor, gradients, [variable.value for variable in known]):
+        weights = [variable.value for variable in known] if self._reloads else []
+        for number, flat in self._stepped(factor, gradients, weights):
             self._context.engine.load(self.buckets.layouts[number], flat)
 
     def _stateless(self, factor: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
@@ -120,6 +159,12 @@ class SlicedExchange:
     def _stepped(self, factor: Any, gradients: list[Any], weights: list[Any]) -> Iterator[tuple[int, Any]]:
         """Yield each bucket's number and its new flat weights."""
         context, buckets = self._context, self.buckets
+        if self._begun:
+            (pipeline, backward), self._begun = self._begun, None
+            if backward:
+                backward.check(gradients)
+            yield from pipeline.results(list(map(partial(as_dense, context.engine), gradients, buckets.variables)))
+            return
         gradients = in_pieces(context.engine, gradients)
         site, kinds = context.kinds(f"optimizer {self._index}", gradients)
         if not context.may_differ and set(kinds) != {DENSE}:
@@ -130,18 +175,19 @@ class SlicedExchange:
             yield number, self._joined(weights, number) + flat if context.team.compresses else flat
 
     def _step(self, weights: list[Any], idle: Sequence[bool], shared: list[Any], number: int, gradient: Any) -> Any:
-        """Apply the optimizer to one slice. `shared` keeps the common state as it was before the step's first."""
+        """Apply the optimizer to one slice. Until the last, the common state is put back to what `shared` keeps."""
         context, variable, dtype = self._context, self.slices[number], self.buckets.layouts[number].dtype
-        if shared:
-            for each, value in zip(self._shared.values(), shared, strict=True):
-                context.engine.assign(each, value)
-        elif len(self.slices) > 1:
+        is_last = number == len(self.slices) - 1
+        if not (shared or is_last):
             shared += [ops.copy(each.value) for each in self._shared.values()]
         if self._reloads:
             old = self._own(number, self._joined(weights, number))
             context.engine.assign(variable, ops.cast(old, variable.dtype))
         with self._leaving_alone(number, idle):
             self._appliers[number](ops.cast(gradient, variable.dtype))
+        if not is_last:
+            for each, value in zip(self._shared.values(), shared, strict=True):
+                context.engine.assign(each, value)
         new = ops.cast(variable.value, dtype)
         # Under compression the change travels, as a rounded weight would lose a small step.
         return new - old if context.team.compresses else new
