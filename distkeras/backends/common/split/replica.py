@@ -13,6 +13,7 @@ from keras import ops
 
 from distkeras.backends.common.engine import Compiled, Engine, Repeated, Spec, Touched
 from distkeras.backends.common.replica import refuse_write
+from distkeras.backends.common.split.device import device_of
 from distkeras.backends.common.split.gathering import Gatherer, fraction_of, host_spec
 from distkeras.backends.common.split.groups import PartialStep
 from distkeras.backends.common.split.host import Host
@@ -40,7 +41,14 @@ class CollectiveReplica(PartialStep):
         self.is_eager = self.is_eager or team.is_eager
         may_differ = engine.branches_freely or (self.is_eager and engine.trace is not None)
         may_branch = self.is_eager or may_differ or not self._scales_first
-        self._host = Host(engine, is_shared=team.is_shared, is_eager=self.is_eager, may_branch=may_branch)
+        self.is_on_gpu, (self.device, self.on_host_because) = engine.gpu is not None, device_of(engine, team)
+        self._host = Host(
+            engine,
+            is_shared=team.is_shared,
+            is_eager=self.is_eager,
+            may_branch=may_branch,
+            has_device=bool(self.device),
+        )
         self._gatherer = Gatherer(engine, self._host, self._factor(0, 1.0) is not None, len(parts.example[0]))
         self._fraction = keras.Variable("ones", shape=(), dtype=self._wide, trainable=False, autocast=False)
         self.owns_rows = bool(self.tables) and not self._needs_all_rows()
@@ -131,6 +139,9 @@ class CollectiveReplica(PartialStep):
         arguments = self._arguments(fraction, sum(peers.rows), batches, ())
         taken = self._host.run(partial(self._repeated, peers.rows[peers.rank], *arguments), peers)
         return [(self._part_of_metrics(self._metric_state(values), fraction), float(loss)) for values, loss in taken]
+
+    def sent_ahead(self, batches: Batch, rows: int) -> Batch:
+        return [self.engine.sent_ahead(array, rows) for array in batches]
 
     def warm_up(self, rows: int, *, validates: bool) -> None:
         variables = self.variables()

@@ -198,14 +198,8 @@ class SlicedExchange:
 
     def _own(self, number: int, flat: Any) -> Any:
         """This worker's slice of a bucket. Only the host knows which worker is taking the step."""
-        spans = self.buckets.spans[number]
-
-        def cut(peers: Any, array: np.ndarray) -> list[np.ndarray]:
-            own, padded = array[spans[peers.rank]], aligned_zeros(spans[0].stop, array.dtype)
-            padded[: len(own)] = own
-            return [padded]
-
-        return self._context.host.ask(None, cut, [flat], [self.buckets.slice_spec(number)])[0]
+        specs = [self.buckets.slice_spec(number)]
+        return self._context.host.ask_on_device(None, lambda peers, whole: [peers.own_slice(whole)], [flat], specs)[0]
 
     @contextmanager
     def _leaving_alone(self, number: int, idle: Sequence[bool]) -> Iterator[None]:
