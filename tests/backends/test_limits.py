@@ -12,7 +12,7 @@ from distkeras import DistKerasError, Trainer
 from distkeras.backends.common.factory import ModelReplicas
 from distkeras.predictors import ModelPredictor
 from distkeras.trainers import DOWNPOUR
-from tests.support import blobs, classifier, frame, on_tensorflow, run_python, slow_except, tf
+from tests.support import blobs, classifier, frame, on_tensorflow, run_python, slow_except
 
 pytestmark = pytest.mark.contract
 
@@ -99,20 +99,20 @@ def test_an_optimizer_of_torchs_own_is_refused():
 
 @on_tensorflow
 @pytest.mark.parametrize(
-    ("driver", "given", "suits", "wanted"),
+    ("driver", "worker", "given", "wanted"),
     [
-        pytest.param(True, "auto", True, False, marks=pytest.mark.beyond_core),
-        (False, "auto", True, True),
-        pytest.param(False, "auto", False, False, marks=pytest.mark.beyond_core),
-        pytest.param(True, False, True, False, marks=pytest.mark.beyond_core),
+        pytest.param(True, False, "auto", False, marks=pytest.mark.beyond_core),
+        pytest.param(True, True, "auto", True, marks=pytest.mark.beyond_core),
+        (False, True, False, False),
+        pytest.param(True, True, False, False, marks=pytest.mark.beyond_core),
     ],
 )
-def test_automatic_jit_is_resolved_where_the_worker_runs(monkeypatch, driver, given, suits, wanted):
-    """A GPU is mocked, on one side."""
+def test_a_worker_uses_xla_only_if_the_drivers_model_does(monkeypatch, driver, worker, given, wanted):
+    """A GPU is mocked on the sides that are True."""
 
     def local(replicas):
-        with monkeypatch.context() as worker:
-            worker.setattr(keras.Model, "_resolve_auto_jit_compile", lambda model: not driver or given is False)
+        with monkeypatch.context() as patch:
+            patch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda model: worker)
             replica = real(replicas)
         found.append(replica.model.jit_compile)
         return replica
@@ -120,9 +120,8 @@ def test_automatic_jit_is_resolved_where_the_worker_runs(monkeypatch, driver, gi
     real, found = ModelReplicas.local, []
     monkeypatch.setattr(ModelReplicas, "local", local)
     monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda model: driver)
-    as_text = layers.Lambda(lambda x: tf.strings.to_number(tf.strings.as_string(x)))
-    model = classifier(hidden=lambda: [] if suits else [as_text], jit_compile=given)
-    trained = DOWNPOUR(model, num_workers=1, verbose=0).simulate(blobs())
+    model = classifier(jit_compile=given)
+    trained = DOWNPOUR(model, num_workers=1, seed=0, verbose=0).simulate(blobs())
     assert found == [wanted]
     assert trained.jit_compile == model.jit_compile
 

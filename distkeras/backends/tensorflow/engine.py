@@ -148,8 +148,9 @@ class GraphEngine(Engine):
         return compiled.nested(binding, batch)
 
     def prepare(self, model: keras.Model, parts: StepParts, binding: Binding) -> bool:
-        if parts.auto_jit and model.jit_compile != internals.automatic_jit(model):
-            model.jit_compile = not model.jit_compile and _suits_xla(model, parts, binding)
+        """XLA is never switched on: on a driver without a GPU, Keras keeps the same for "auto" as for False."""
+        if parts.auto_jit and not internals.automatic_jit(model):
+            model.jit_compile = False
         if parts.metric_rules.replays:  # XLA cannot call back into Python
             model.jit_compile = False
         return not model.run_eagerly and fuse(*(optimizer for optimizer, _ in parts.optimizers))
@@ -192,18 +193,6 @@ class GraphEngine(Engine):
 
     def own_draws(self, seed: int) -> AbstractContextManager[Sequence[Any]]:
         return seeding_operations(seed)
-
-
-def _suits_xla(model: keras.Model, parts: StepParts, binding: Binding) -> bool:
-    """On a driver without a GPU, "auto" looks the same as a False that was given because XLA refuses the model."""
-    step = tf.function(
-        lambda *batch: model.test_step(compiled.nested(binding, batch)), autograph=False, jit_compile=True
-    )
-    try:
-        step.experimental_get_compiler_ir(*map(tf.constant, parts.example))("hlo")
-    except Exception:  # the user's code may raise anything
-        return False
-    return True
 
 
 def _pieces(ids: tf.Tensor, rows: tf.Tensor) -> list[Piece]:
