@@ -21,7 +21,9 @@ OF_BACKENDS = {
         "_inference_function",
         "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function": "_autograph _jit_compile "
         "_reduce_retracing",
+        "tensorflow.python.framework.config": "disable_op_determinism is_op_determinism_enabled",
         "tensorflow.python.framework.ops:EagerTensor": "_numpy",
+        "tensorflow.python.framework.ops:Operation": "_add_control_input",
         "tensorflow.python.framework.random_seed": "get_seed",
         "tensorflow.python.autograph.core": "config",
         "tensorflow.python.autograph.core.config": "CONVERSION_RULES DoNotConvert",

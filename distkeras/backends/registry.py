@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from distkeras.backends.protocols import Objects
 
 if TYPE_CHECKING:
     from distkeras.backends.common.engine import Engine
+
+
+class Settings(Protocol):
+    """The backend's settings that hold for a whole process, and change results."""
+
+    def current(self) -> dict[str, Any]:
+        """This process's settings, as plain data."""
+
+    def adopt(self, settings: Mapping[str, Any]) -> None:
+        """Take over what `current` gave, here or in another process."""
 
 
 class Backend:
@@ -27,6 +37,10 @@ class Backend:
     @cached_property
     def objects(self) -> Objects:
         return import_module(f"{self._package}.pickling").OBJECTS
+
+    @cached_property
+    def settings(self) -> Settings:
+        return cast(Settings, import_module(f"{self._package}.settings"))
 
     @cached_property
     def engine(self) -> Engine:

@@ -152,7 +152,7 @@ def _versions() -> list[str]:
 def _settings() -> list[Any]:
     config = keras.config
     of_keras = config.floatx(), config.epsilon(), config.image_data_format(), config.dtype_policy().name
-    return [config.backend(), *of_keras, backends.load().engine.settings()]
+    return [config.backend(), *of_keras, backends.load().settings.current()]
 
 
 def _cluster(trainer: BaseTrainer, task: Task) -> list[Any]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import config, random_seed
 from tensorflow.python.ops import (
     gen_random_ops,
     gen_stateful_random_ops,
@@ -107,6 +107,15 @@ def seeding_operations(seed: int) -> Iterator[list[Any]]:
     made: list[Any] = []
     with patched(random_seed, "get_seed", get_seed):
         yield made
+
+
+def is_deterministic() -> bool:
+    """Whether `enable_op_determinism` is in force."""
+    return config.is_op_determinism_enabled()
+
+
+def disable_determinism() -> None:
+    config.disable_op_determinism()
 
 
 def default_of(table: Any) -> tf.Tensor:
