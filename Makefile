@@ -66,6 +66,31 @@ test-oldest-all: .venvs/oldest/.installed
 test-jax test-torch: test-%: .venvs/others/.installed
 	KERAS_BACKEND=$* $(call pytest_in,.venvs/others) $(TESTS) $(ARGS)
 
+# On a machine with an NVIDIA card: the tests that need one, the contract suite and a turn of the benchmark.
+# Each backend has an environment of its own, because their libraries of CUDA overwrite each other.
+.PHONY: test-gpu has-gpu
+GPU_BACKEND = $(or $(KERAS_BACKEND),tensorflow)
+GPU_VENV = .venvs/gpu-$(GPU_BACKEND)
+GPU_BENCH = $(GPU_VENV)/bin/python -m benchmarks.speed --repeats 1 --steps 100 --epochs 3
+test-gpu: PROCESSES = 6
+test-gpu: has-gpu $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m pytest tests/gpu
+	$(call pytest_in,$(GPU_VENV)) -p tests.gpu.conftest $(TESTS) $(ARGS)
+	$(GPU_BENCH) --workers 1 --models mlp resnet transformer --contenders AllReduce ceiling tuned
+	$(GPU_BENCH) --workers 2 --models resnet --contenders AllReduce
+
+has-gpu:
+	@nvidia-smi --list-gpus || { echo "This machine has no NVIDIA GPU, or no driver for it."; exit 1; }
+
+.venvs/gpu-tensorflow/.installed: FOR_GPU = --editable ".[cu12]" "tensorflow[and-cuda]"
+.venvs/gpu-jax/.installed: FOR_GPU = --editable ".[jax,cu13]" "jax[cuda13]"
+.venvs/gpu-torch/.installed: FOR_GPU = --editable ".[torch,cu13]"
+.venvs/gpu-%/.installed: setup.cfg requirements/core.txt requirements/default.txt requirements/testing.txt | has-gpu system-packages
+	@echo "Installing distkeras and $* for CUDA into $(@D)"
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/testing.txt $(FOR_GPU)
+	@touch $@
+
 # The tests of Redis against Valkey, whose package from conda-forge also has a `redis-server`.
 test-valkey: setup .venvs/valkey
 	PATH=$(CURDIR)/.venvs/valkey/bin:$$PATH $(PYTEST) -m "not slow" tests/centre $(ARGS)
