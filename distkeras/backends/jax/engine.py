@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from itertools import groupby, islice
 from typing import Any
 
@@ -15,9 +16,21 @@ from jax.experimental import io_callback
 
 from distkeras.arrays import aligned_empty
 from distkeras.backends.common.draws import fixed_like, replacing
-from distkeras.backends.common.engine import Compiled, Engine, HostFunction, Spec, Step, Touched, is_hasty
+from distkeras.backends.common.engine import (
+    Compiled,
+    DeviceFunction,
+    Early,
+    Engine,
+    HostFunction,
+    Spec,
+    Step,
+    StepArrays,
+    Touched,
+    is_hasty,
+)
 from distkeras.backends.jax import compiled, embeddings, internals, pausing
 from distkeras.backends.jax.compiled import holding, narrowed
+from distkeras.backends.jax.cutting import HostCall
 from distkeras.backends.jax.internals import set_values, values_of
 from distkeras.backends.jax.rows import RoundingResizer
 from distkeras.backends.protocols import Swap
@@ -44,10 +57,15 @@ _DRAWS = [
 ]
 _SMALL = 12_000  # values, which have less than 100 kB in any type of up to 64 bits
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
+_anchors = ContextVar[Sequence[Any]]("anchors", default=())  # see `HostCall`
 
 
 class JaxEngine(Engine):
     resizer = RoundingResizer()
+
+    @property
+    def gpu(self) -> int | None:
+        return 0 if jax.default_backend() == "gpu" else None
 
     def compiled(
         self, function: Callable[..., list[Any]], specs: Sequence[Spec], touched: Touched, *, xla: bool, eager: bool
@@ -128,14 +146,16 @@ class JaxEngine(Engine):
         set_values([*variables, *optimizer.variables], [*weights, *state])
 
     def on_host(self, function: HostFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
-        shapes = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in results]
-        concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
-        if all(each is not None for each in concrete):
-            return list(map(jnp.array, pausing.HostCall(function, shapes)(*concrete[1:])))
-        tensors = list(map(jax.lax.stop_gradient, tensors))
-        if not internals.is_outermost():  # then it stays a callback
-            function, tensors = _in_small_pieces(function, tensors)
-        return io_callback(pausing.HostCall(function, shapes), shapes, *tensors, ordered=True)
+        return _calling(function, tensors, results, on_device=False)
+
+    def on_device(self, function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
+        return _calling(function, tensors, results, on_device=True)
+
+    def sent_ahead(self, array: np.ndarray, rows: int) -> Any:
+        return StepArrays(jax.device_put(np.split(narrowed(array), range(rows, len(array), rows))))
+
+    def early(self) -> Early:
+        return _anchored
 
     def with_gradient(self, source: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
         replaced = jax.custom_vjp(lambda _, value: value)
@@ -164,6 +184,11 @@ class JaxEngine(Engine):
 
     def eagerly(self, variables: Sequence[Any] = ()) -> AbstractContextManager[None]:
         return jax.disable_jit()
+
+    def rehearsing(self, model: keras.Model, seed: int, *, gradients: bool) -> AbstractContextManager[None]:
+        """A step may have left NumPy arrays in the variables, which a layer's eager code does not expect."""
+        set_values(model.variables, list(map(jnp.asarray, values_of(model.variables))))
+        return self.eagerly()
 
     def swap(self, variables: Sequence[Any]) -> Swap:
         return _Swap(variables)
@@ -196,6 +221,28 @@ class JaxEngine(Engine):
         for name, value in settings.items():
             if getattr(jax.config, name) != value:
                 jax.config.update(name, value)
+
+
+def _calling(function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec], *, on_device: bool) -> Any:
+    shapes = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in results]
+    concrete = list(map(internals.concrete, [jnp.add(0, 0), *tensors]))  # the first is traced if anything is
+    if all(each is not None for each in concrete):
+        return list(map(jnp.array, HostCall(function, shapes, on_device=on_device)(*concrete[1:])))
+    tensors = [each if internals.is_outside(each) else jax.lax.stop_gradient(each) for each in tensors]
+    if not internals.is_outermost():  # then it stays a callback
+        function, tensors = _in_small_pieces(function, tensors)
+        return io_callback(HostCall(function, shapes), shapes, *tensors, ordered=True)
+    call = HostCall(function, shapes, len(anchors := _anchors.get()), on_device)
+    return io_callback(call, shapes, *anchors, *tensors, ordered=True)
+
+
+@contextmanager
+def _anchored(gradients: Sequence[Any]) -> Iterator[None]:
+    token = _anchors.set(list(filter(internals.is_outside, gradients)))
+    try:
+        yield
+    finally:
+        _anchors.reset(token)
 
 
 def _stateful(model: keras.Model, method: str, step: Callable[[Any], tuple[Any, Any]]) -> Any:

@@ -48,6 +48,11 @@ def outside(value: Any) -> Any:
     return value
 
 
+def is_outside(value: Any) -> bool:
+    """Whether the value belongs to the `outermost` trace, and so has no derivative."""
+    return isinstance(value, jax.core.Tracer) and value._trace is _outermost.get()
+
+
 def callback_of(equation: Any) -> Any:
     """The function that an equation of `io_callback` calls. None for any other equation."""
     return equation.params["callback"].callback_func if equation.primitive.name == "io_callback" else None

@@ -7,30 +7,20 @@ threads while it waits, so that several workers in one process would block each 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from distkeras.backends.common.engine import HostFunction, Touched
+from distkeras.arrays import ALIGNMENT, aligned_copy
+from distkeras.backends.common.engine import Touched
 from distkeras.backends.jax import internals
 from distkeras.backends.jax.compiled import Compiled
-
-
-@dataclass(frozen=True, eq=False)
-class HostCall:
-    """A function of `Engine.on_host`. The traced program is cut wherever it calls one."""
-
-    function: HostFunction
-    results: Sequence[jax.ShapeDtypeStruct]
-
-    def __call__(self, *arrays: Any) -> list[np.ndarray]:
-        returned = self.function(*map(np.asarray, arrays))
-        return [np.asarray(array, like.dtype) for array, like in zip(returned, self.results, strict=True)]
+from distkeras.backends.jax.cutting import Cut, host_call, variables_among, waits_inside
+from distkeras.backends.jax.products import quicker
 
 
 class Pausing(Compiled):
@@ -43,7 +33,7 @@ class Pausing(Compiled):
 
     def rehearse(self, *arrays: np.ndarray) -> None:
         program = self._program(*self._arguments(arrays))
-        self.waits_freely = not any(map(_waits_inside, program.traced.jaxpr.eqns))
+        self.waits_freely = not any(map(waits_inside, program.traced.jaxpr.eqns))
 
     def _run(self, kept: list[Any], others: list[Any], arguments: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs = self._program(kept, others, arguments)([*kept, *others, *arguments])
@@ -61,50 +51,84 @@ class Pausing(Compiled):
         return self._programs[key]
 
 
+class _Stage(NamedTuple):
+    """The values are named by their places in one list."""
+
+    function: Callable[..., Sequence[Any]]
+    arguments: list[int]
+    results: list[int]
+    done: list[int]  # what no later stage reads
+
+
 class _Program:
-    """A traced function whose first `kept` inputs are state, and whose last outputs are the new values of that."""
+    """A traced function whose first `kept` inputs are state, and whose last outputs are the new values of that.
+
+    On a CPU, state that comes from the host stays in NumPy's memory, where XLA reads it.
+    """
 
     def __init__(self, traced: Any, kept: int, options: dict[str, Any] | None) -> None:
-        self.traced, whole = traced, traced.jaxpr
-        self._constants = dict(zip(whole.constvars, map(jnp.asarray, traced.consts), strict=True))
-        state = list(zip(whole.invars[:kept], whole.outvars[len(whole.outvars) - kept :], strict=True))
-        needed, made = dict.fromkeys(_variables(whole.outvars)), set()
-        self._stages: list[tuple[Callable[..., Sequence[Any]], list[Any], list[Any], list[Any]]] = []
-        for stretch in reversed(list(_stretches(whole.eqns))):
-            own = {variable for equation in stretch for variable in equation.outvars}
-            if function := _host_call(stretch[0]):
-                inputs, outputs = stretch[0].invars, stretch[0].outvars
+        self.traced, whole, cut = traced, traced.jaxpr, Cut(traced.jaxpr)
+        self._places: dict[int, int] = {}
+        self._start: list[Any] = []
+        self._placed(whole.invars)
+        for place, value in zip(self._placed(whole.constvars), traced.consts, strict=True):
+            self._start[place] = jnp.asarray(value)
+        first = len(whole.outvars) - kept
+        state = list(zip(whole.invars[:kept], whole.outvars[first:], strict=True))
+        self._views = {place: cut.view(each) for place, each in enumerate(whole.outvars) if cut.stays(each)}
+        sources = [self._views[i].source if i in self._views else each for i, each in enumerate(whole.outvars)]
+        self._outputs, needed, made = self._placed(sources), dict.fromkeys(variables_among(sources)), set()
+        self._stages: list[_Stage] = []
+        lent = set(variables_among(each for call in whole.eqns if _is_on_device(call) for each in call.invars))
+        for stretch in reversed(cut.stretches):
+            if host_call(stretch[0]):
+                (inputs, function), outputs = cut.operands(stretch[0]), stretch[0].outvars
             else:
-                used = _variables([each for equation in stretch for each in equation.invars])
-                inputs = [each for each in dict.fromkeys(used) if each not in own]
-                outputs = [each for each in needed if each in own]
+                outputs = [each for equation in stretch for each in equation.outvars if each in needed]
+                if not (equations := cut.computing(stretch, outputs)):
+                    continue
                 made.update(outputs)
-                spent = {old for old, new in state if old not in needed and not isinstance(new, Literal) and new in own}
-                donated = [place for place, each in enumerate(inputs) if each in spent]
-                plain = internals.as_function(whole, inputs, stretch, outputs)
+                own = {each for equation in equations for each in equation.outvars}
+                used = variables_among(each for equation in equations for each in equation.invars)
+                inputs = [each for each in dict.fromkeys(used) if each not in own]
+                fresh = set(map(id, outputs))
+                spent = {old for old, new in state if old not in needed and id(new) in fresh}
+                donated = [place for place, each in enumerate(inputs) if each in spent and each not in lent]
+                plain = internals.as_function(whole, inputs, list(map(quicker, equations)), outputs)
                 function = jax.jit(plain, donate_argnums=donated, compiler_options=options)
-                if any(equation.effects for equation in stretch):
+                if any(equation.effects for equation in equations):
                     function = partial(_with_its_effects, function)
-            done = [each for each in dict.fromkeys(_variables(inputs)) if each not in needed]
-            self._stages.insert(0, (function, inputs, outputs, done))
+            done = [each for each in dict.fromkeys(variables_among(inputs)) if each not in needed]
+            self._stages.insert(0, _Stage(function, *map(self._placed, (inputs, outputs, done))))
             needed.update(dict.fromkeys(done))
-        self._copied = list(_not_their_own(state, made, len(whole.outvars) - kept))
+        self._copied = [place for place in _not_their_own(state, made, first) if place not in self._views]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        whole = self.traced.jaxpr
-        values = self._constants | dict(zip(whole.invars, inputs, strict=True))
-
-        def read(variable: Any) -> Any:
-            return np.asarray(variable.val, variable.aval.dtype) if isinstance(variable, Literal) else values[variable]
-
+        values = inputs + self._start[len(inputs) :]
         for function, arguments, results, done in self._stages:
-            values.update(zip(results, function(*map(read, arguments)), strict=True))
-            for variable in done:
-                del values[variable]
-        outputs = list(map(read, whole.outvars))
+            for place, value in zip(results, function(*map(values.__getitem__, arguments)), strict=True):
+                values[place] = value
+            for place in done:
+                values[place] = None
+        outputs = [values[place] for place in self._outputs]
+        for place, view in self._views.items():
+            outputs[place] = view.of(outputs[place])
+            if view.span.start * outputs[place].itemsize % ALIGNMENT:  # JAX would copy it for each use
+                outputs[place] = aligned_copy(outputs[place])
         for place in self._copied:
             outputs[place] = jnp.array(outputs[place])
         return outputs
+
+    def _placed(self, atoms: Sequence[Any]) -> list[int]:
+        for each in atoms:
+            if id(each) not in self._places:
+                self._places[id(each)] = len(self._start)
+                self._start.append(np.asarray(each.val, each.aval.dtype) if isinstance(each, Literal) else None)
+        return [self._places[id(each)] for each in atoms]
+
+
+def _is_on_device(equation: Any) -> bool:
+    return bool((call := host_call(equation)) and call.on_device)
 
 
 def _with_its_effects(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
@@ -122,29 +146,3 @@ def _not_their_own(state: Sequence[tuple[Any, Any]], made: set[Any], first: int)
             yield place
         else:
             seen.add(new)
-
-
-def _stretches(equations: Sequence[Any]) -> Iterator[list[Any]]:
-    """Yield each host call by itself, and the equations between them together."""
-    stretch: list[Any] = []
-    for equation in equations:
-        if _host_call(equation):
-            yield from filter(None, [stretch, [equation]])
-            stretch = []
-        else:
-            stretch.append(equation)
-    if stretch:
-        yield stretch
-
-
-def _host_call(equation: Any) -> Any:
-    return function if isinstance(function := internals.callback_of(equation), HostCall) else None
-
-
-def _waits_inside(equation: Any) -> bool:
-    inner = [each for program in internals.inner_programs(equation) for each in program.eqns]
-    return any(_host_call(each) or _waits_inside(each) for each in inner)
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [each for each in atoms if not isinstance(each, Literal)]
