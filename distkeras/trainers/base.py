@@ -78,7 +78,8 @@ class BaseTrainer:
     Args:
         keras_model: The model to start from. It is never changed.
         worker_optimizer, loss, metrics: As in `compile`. By default those the model was compiled with.
-        num_workers: Replicas, each one Spark task. By default the task slots there are, at most 8.
+        num_workers: Replicas, each one Spark task. By default the task slots there are, at most 8, and on a local
+            master at most one for each GPU.
         min_workers: The run may go on with as few task slots as this, and grows back when more are free. Its
             `num_workers` replicas then share those slots, so the result is the same.
         batch_size: Rows in a step, for each worker.

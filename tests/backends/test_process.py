@@ -41,7 +41,7 @@ def task(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("visible", "addresses", "wanted"),
-    [(None, "1", "1"), ("4,6", "1", "6"), ("4,6,7", "02", "4,7"), ("GPU-a,GPU-b", "0", "GPU-a"), ("4,6", "6", "6")],
+    [(None, "1", "1"), ("4,6", "1", "6"), ("4,6,7", "02", "4,7"), ("GPU-a,GPU-b", "0", "GPU-a"), ("-1", "0", "-1")],
 )
 def test_an_address_counts_among_the_cards_that_the_executor_sees(task, visible, addresses, wanted):
     os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})

@@ -20,6 +20,7 @@ from distkeras.errors import RunError
 from distkeras.spark.session.base import POOL
 
 _OF_EXECUTOR = "DISTKERAS_EXECUTOR_GPUS"  # keeps what VISIBLE was before this Python worker changed it
+_MOST_PROCESSES = 1024  # in one pool of Python workers
 _locks: list[Any] = []  # which this process holds until it ends
 
 
@@ -50,20 +51,19 @@ def _least_used(choice: Sequence[str]) -> str:
     from filelock import FileLock, Timeout  # other executors do without it
 
     folder = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or tempfile.gettempdir()
-    turn = 0
-    while True:
+    for turn in range(_MOST_PROCESSES):
         lock = FileLock(Path(folder, f"distkeras-gpu-{os.environ.get(POOL, 'all')}-{turn}"), thread_local=False)
         with suppress(Timeout):
             lock.acquire(timeout=0)
             _locks.append(lock)
             return choice[turn % len(choice)]
-        turn += 1
+    return choice[os.getpid() % len(choice)]  # the file system grants no lock
 
 
 def _see_only(addresses: Sequence[str], backend: Backend) -> None:
     """Spark names a task's GPUs, but leaves all of them visible."""
     visible = os.environ.get(VISIBLE)
-    of_executor = cards.listed(os.environ.setdefault(_OF_EXECUTOR, visible or ""))
+    of_executor = os.environ.setdefault(_OF_EXECUTOR, visible or "").replace(",", " ").split()
     wanted = ",".join(_card(address, of_executor) if of_executor else address for address in addresses)
     taken = backend.gpus() if backend.has_started() else 0
     if visible != wanted and taken and (taken > 1 or visible is not None):
