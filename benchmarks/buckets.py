@@ -43,7 +43,7 @@ class AfterTheBackwardPass(AllReduce):
         return _NothingEarly()
 
 
-class _AsInTraining(keras.Model):
+class AsInTraining(keras.Model):
     def __init__(self, model: keras.Model) -> None:
         super().__init__()
         self.model = model
@@ -60,7 +60,7 @@ def backward_seconds(workload: Workload) -> float:
 
     model, (x, y) = workload.model(), (array[: workload.batch] for array in workload.arrays())
     model.compile("sgd", model.loss)
-    return seconds(partial(model.train_on_batch, x, y)) - seconds(partial(_AsInTraining(model).predict_on_batch, x))
+    return seconds(partial(model.train_on_batch, x, y)) - seconds(partial(AsInTraining(model).predict_on_batch, x))
 
 
 def exchanged_bits(workload: Workload) -> float:

@@ -60,10 +60,11 @@ class Ceiling(AveragingTrainer):
 
 
 def tuned(workload: Workload) -> keras.Model:
-    """With many steps in a call, and on TensorFlow with XLA where that pays."""
-    model = workload.model()
-    jit = True if workload.suits_xla and keras.config.backend() == "tensorflow" else "auto"
-    steps = max(n for n in range(1, _STEPS_PER_EXECUTION + 1) if workload.steps % n == 0)
+    """With many steps in a call and with XLA, where those pay. JAX always has XLA, and PyTorch stays eager."""
+    model, backend = workload.model(), keras.config.backend()
+    jit = True if workload.suits_xla and backend == "tensorflow" else "auto"
+    most = 1 if backend == "jax" and not workload.suits_xla else _STEPS_PER_EXECUTION
+    steps = max(n for n in range(1, most + 1) if workload.steps % n == 0)
     model.compile("adam", model.loss, metrics=["accuracy"], steps_per_execution=steps, jit_compile=jit)
     return model
 

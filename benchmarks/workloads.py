@@ -31,7 +31,7 @@ class Workload:
     batch: int  # rows a step for each of `WORKERS`
     steps: int  # in an epoch
     epochs: int
-    suits_xla: bool  # on a CPU, where XLA's convolutions are slower than oneDNN's
+    suits_xla: bool  # on a CPU, where XLA's convolutions are slower than oneDNN's, and slower still inside a loop
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows of one epoch."""
