@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import keras
 from pyspark.sql import SparkSession
@@ -32,9 +32,13 @@ _PAYLOAD = 1448 / 1514  # of a full Ethernet frame with TCP. `tc` counts the hea
 
 class _NothingEarly(AllReduceScheme):
     def worker(self, context: Any) -> Any:
-        """The engine serves this process's later runs too, so it is changed only for the length of this one."""
-        worker: Any = super().worker(context)
-        worker.run = patch.object(type(backends.load().engine), "early", Engine.early)(worker.run)
+        """The engine serves this process's later runs too, so it is changed only while this worker is made and runs."""
+        engine = backends.load().engine
+        early = Mock(side_effect=partial(Engine.early, engine))
+        unmoved = patch.object(engine, "early", early)
+        worker: Any = unmoved(super().worker)(context)
+        assert early.called, "The step was made without `Engine.early`, so there is nothing to compare."
+        worker.run = unmoved(worker.run)
         return worker
 
 
