@@ -35,9 +35,9 @@ class _NothingEarly(AllReduceScheme):
         """The engine serves this process's later runs too, so it is changed only while this worker is made and runs."""
         engine = backends.load().engine
         early = Mock(side_effect=partial(Engine.early, engine))
-        unmoved = patch.object(engine, "early", early)
+        unmoved = patch.multiple(engine, early=early, backward_pass=None)
         worker: Any = unmoved(super().worker)(context)
-        assert early.called, "The step was made without `Engine.early`, so there is nothing to compare."
+        assert early.called or engine.backward_pass, "This step sends nothing early, so there is nothing to compare."
         worker.run = unmoved(worker.run)
         return worker
 
