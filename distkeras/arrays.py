@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import math
 import mmap
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any, Literal
+from itertools import accumulate
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,7 +21,8 @@ from numpy.typing import DTypeLike
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort on a buffer that is aligned to less
 _GRAIN = 16  # slices start at multiples of this many values, which keeps them aligned
 _DRAWS = 2**16
-SPILL_FROM = 2**27  # bytes
+SPILL_FROM = 2**24  # bytes
+_PART_BYTES = 2**22  # of a spilled buffer, that a pass over it holds in memory
 
 Merge = Literal["mean", "sum", "max", "min"]  # how the workers' arrays become one
 Moment = Literal["sum", "square", "absolute"]  # see `embeddings.gradients`
@@ -61,7 +64,7 @@ def slices(size: int, workers: int) -> Sequence[slice]:
 def all_finite(array: np.ndarray) -> bool:
     """Whether a flat array is free of NaN and infinity; one fast pass in the usual case."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return bool(np.isfinite(np.dot(array, array)) or np.isfinite(array).all())
+        return all(np.isfinite(np.dot(part, part)) or np.isfinite(part).all() for part in in_parts(array))
 
 
 def coarsen(values: np.ndarray, key: int) -> None:
@@ -81,28 +84,94 @@ def _draws() -> np.ndarray:
     return np.tile(np.random.default_rng(0).permutation(_DRAWS).astype(np.uint32), 2)
 
 
-def spilled(pieces: Sequence[Any]) -> Any:
-    """Buffers end to end, in a temporary file that has no name and so goes with the result.
+class Spool:
+    """Collects `size` bytes in a temporary file, which has no name and so goes with the result.
 
-    The result is read-only. It stays in memory if it is small, or would take half the free disk.
+    They stay in memory if they are few, if they would take half the free disk, or if the file cannot be written.
     """
-    size = sum(memoryview(piece).nbytes for piece in pieces)
-    with suppress(OSError):
-        if SPILL_FROM <= size <= shutil.disk_usage(tempfile.gettempdir()).free // 2:
-            with tempfile.TemporaryFile(prefix="distkeras-") as file:
-                for piece in pieces:
-                    file.write(piece)
-                    release_spilled()
-                file.flush()
-                with _lock:
-                    _mapped.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-                return mapped
-    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def __init__(self, size: int) -> None:
+        self.size, self.written = size, 0
+        self._file: IO[bytes] = io.BytesIO()
+        with suppress(OSError):
+            if SPILL_FROM <= size <= shutil.disk_usage(tempfile.gettempdir()).free // 2:
+                self._file = tempfile.TemporaryFile(buffering=0, prefix="distkeras-")  # noqa: SIM115
+        self._close = weakref.finalize(self, self._file.close)
+
+    def write(self, data: Any) -> None:
+        for part in in_parts(np.frombuffer(data, np.uint8)):
+            while len(part):
+                try:
+                    count = self._file.write(part.data)
+                except OSError:
+                    self._move_to_memory()
+                else:
+                    self.written, part = self.written + count, part[count:]
+
+    def result(self) -> Any:
+        """The bytes, as a read-only buffer. Call it once."""
+        try:
+            if not isinstance(self._file, io.BytesIO):
+                with suppress(OSError), _lock:
+                    _mapped.add(mapped := mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+                    return mapped
+            self._file.seek(0)
+            return self._file.read()
+        finally:
+            self._close()
+
+    def _move_to_memory(self) -> None:
+        self._file.seek(0)
+        self._file = io.BytesIO(self._file.read())
+        self._file.seek(self.written)
+        self._close()
+
+
+def spilled(pieces: Iterable[Any], size: int | None = None) -> Any:
+    """Buffers end to end, in a `Spool`. Given their `size` in bytes, it holds only one of them at a time."""
+    if size is None:
+        pieces = list(pieces)
+        size = sum(memoryview(piece).nbytes for piece in pieces)
+    if size < SPILL_FROM:
+        return b"".join(pieces)
+    spool = Spool(size)
+    for piece in pieces:
+        spool.write(piece)
+        release_spilled()
+    return spool.result()
 
 
 def concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Flat arrays end to end, in a read-only one that is spilled if it is large."""
-    return np.frombuffer(spilled(list(map(raw, arrays))), arrays[0].dtype)
+    return np.frombuffer(spilled(map(raw, arrays)), arrays[0].dtype)
+
+
+def packed(buffers: Sequence[Any]) -> list[Any]:
+    """The pieces of one buffer that has all of these, each aligned, after their number and their lengths."""
+    lengths = [memoryview(buffer).nbytes for buffer in buffers]
+    head = np.array([len(buffers), *lengths], "<u8").tobytes()
+    sized = zip([head, *buffers], [len(head), *lengths], strict=True)
+    return [piece for buffer, length in sized for piece in (buffer, bytes(-length % ALIGNMENT))]
+
+
+def unpacked(buffer: Any) -> list[memoryview]:
+    """The reverse of `packed`, as views of the joined pieces. Raises ValueError for any other bytes."""
+    data = memoryview(buffer)
+    count = int.from_bytes(data[:8], "little")
+    lengths = [8 + 8 * count, *np.frombuffer(data[8 : 8 + 8 * count], "<u8").tolist()]
+    starts = list(accumulate((length + -length % ALIGNMENT for length in lengths), initial=0))
+    if starts[-1] != len(data):
+        raise ValueError("Malformed buffers.")
+    return [data[start : start + length] for start, length in zip(starts[1:], lengths[1:], strict=False)]
+
+
+def in_parts(flat: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a flat array a part at a time. If it is spilled, each part leaves memory before the next is read."""
+    length = _PART_BYTES // flat.itemsize
+    for start in range(0, len(flat), length):
+        yield flat[start : start + length]
+        if len(flat) > length:
+            release_spilled()
 
 
 def release_spilled() -> None:

@@ -7,17 +7,20 @@ import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
 
+from distkeras.arrays import spilled
 from distkeras.checkpoints.locations import Location, open_location
 
 FAILURES = (OSError, pa.ArrowException)  # what every method of `Files` may raise
 DRAFT = re.compile(r"\.draft-[0-9a-f]{8}\.distkeras")
 _RENAMING = ("local", "hdfs")  # a store shows an object only once it is whole, and may not be able to move one
 _FLAT = ("s3", "gcs")  # have no folders. Making one asks for the bucket, which a role with only a prefix may not do
+_READ_BYTES = 2**23
 _WAITING_BYTES = 2**26  # Arrow uploads to S3 in the background, and holds all that it has not yet sent
 
 
@@ -40,9 +43,10 @@ class Files:
         found = self._system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return {info.base_name: Stamp(info.size, (info.mtime_ns or 0) / 1e9) for info in found}
 
-    def read(self, name: str) -> bytes:
-        with self._system.open_input_stream(self._file(name)) as stream:
-            return stream.read()
+    def read(self, name: str) -> Any:
+        """The file's bytes. Those of a large one are spilled."""
+        with self._system.open_input_file(self._file(name)) as file:
+            return spilled(iter(partial(file.read, _READ_BYTES), b""), file.size())
 
     def put(self, name: str, pieces: Iterable[Any]) -> None:
         """Write the whole file, or leave none."""

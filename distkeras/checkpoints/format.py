@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from distkeras.arrays import in_parts, release_spilled, spilled
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
 from distkeras.history.commit_log import CommitTotals
@@ -126,13 +127,16 @@ def encode(message: Message) -> Iterator[Any]:
     for piece in (MAGIC, VERSION.to_bytes(4), *framed):
         digest.update(piece)
         yield piece
+        release_spilled()
     yield digest.digest()
 
 
-def decode(data: bytes, kind: type[codec.M]) -> codec.M:
+def decode(data: Any, kind: type[codec.M]) -> codec.M:
     """Raises ValueError if `data` is damaged, and CheckpointError if it is whole but of a later version."""
-    body = memoryview(data)[:-_DIGEST_BYTES]
-    if not data.startswith(MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
+    body, digest = memoryview(data)[:-_DIGEST_BYTES], hashlib.sha256()
+    for part in in_parts(np.frombuffer(body, np.uint8)):
+        digest.update(part.data)
+    if body[: len(MAGIC)] != MAGIC or digest.digest() != data[-_DIGEST_BYTES:]:
         raise ValueError("Its checksum is wrong.")
     frames, at = [], len(MAGIC) + 4
     if (version := int.from_bytes(body[len(MAGIC) : at])) not in range(1, VERSION + 1):
@@ -145,7 +149,7 @@ def decode(data: bytes, kind: type[codec.M]) -> codec.M:
         at += length
     if at != len(body):
         raise ValueError("Its last frame is cut short.")
-    fields = codec.from_frames(frames)
+    fields = codec.from_frames(frames, spilled)
     try:
         return msgspec.convert(version_1.upgraded(fields) if version == 1 else fields, kind, str_keys=True)
     except (AttributeError, LookupError, TypeError) as error:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.arrays import concatenated
 from distkeras.driver.callbacks.hooks import Hooks
 from distkeras.driver.callbacks.resumable import ResumableHooks
 from distkeras.driver.coordinators.base import Arrival, Coordinator
@@ -106,7 +105,7 @@ class EpochLoop:
         spec, coordinator = self._spec, self._coordinator
         has_state = resumed or any(as_array(step_counter(leaf)) for leaf in leaf_optimizers(*self._layout.optimizers))
         model = self._layout.read(optimizer=bool(has_state))
-        model = replace(model, trainable=concatenated([model.trainable]), tables=coordinator.mirror.first_tables())
+        model = replace(model, tables=coordinator.mirror.first_tables())
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
         rows, steps = self._assignment.training_rows, self._assignment.epoch_steps

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +10,6 @@ from functools import partial
 
 import keras
 
-from distkeras.arrays import SPILL_FROM, spilled
 from distkeras.data.binding import Binding
 from distkeras.data.holdout import HeldOut
 from distkeras.data.partitioning import RowAssignment
@@ -30,7 +28,7 @@ from distkeras.model.optimizers.traits import leaf_optimizers
 from distkeras.proof.search import Proof, prove
 from distkeras.replication import pickling
 from distkeras.replication.build import Built, build, continue_optimizers
-from distkeras.replication.clone import Copy, SentModel, receive, send_for_run
+from distkeras.replication.clone import Copy, SentModel, free_copies, receive, send_for_run
 from distkeras.replication.verify import check
 from distkeras.seeding import seeded
 from distkeras.workers.allreduce import AllReduceScheme
@@ -71,14 +69,13 @@ def prepare(spec: RunSpec, tables: Tables, workers: int, *, simulated: bool = Fa
         specs, dense_notes = planned_tables(spec, built, validates=bool(assignment.validation_rows))
         built = replace(built, layout=ModelLayout(built.layout.model, replace(built.layout.parts, tables=specs)))
         checked = check(spec.model, spec.given, built, built.match.binding.rows or spec.batch_size)
-        if len(checked.sent.archive) >= SPILL_FROM:
-            gc.collect()  # the replica that was checked
-        continue_optimizers(built, spec.given)
         scheme, binding, proof = spec.scheme, built.match.binding, None
         if combines or binding.by_shape:
             proof = prove(checked, built.match, assignment if combines else None)
-        scheme, state_notes = with_state(scheme, checked.layout, checked.sent, built.match, workers)
         expected = None if simulated else Expected.of(checked.sent, built.match)
+        free_copies(checked.sent)
+        continue_optimizers(built, spec.given)  # only now, so that their state and the trials' copies do not add up
+        scheme, state_notes = with_state(scheme, checked.layout, checked.sent, built.match, workers)
     if combines and proof:
         scheme, binding, assignment = _in_proven_way(proof, scheme, binding, assignment)
     readers = built.match.readers["training"], built.match.readers[list(named)[-1]]
@@ -106,7 +103,7 @@ def sent_again(prepared: Prepared) -> Prepared:
         example = receive(SentModel(prepared.archive, plan.recipe))[1].example
         sent = send_for_run(layout, example)
         expected = plan.expected and Expected.of(sent, prepared.match)
-    return replace(prepared, plan=replace(plan, recipe=sent.recipe, expected=expected), archive=spilled([sent.archive]))
+    return replace(prepared, plan=replace(plan, recipe=sent.recipe, expected=expected), archive=sent.archive)
 
 
 def _built(spec: RunSpec, tables: Tables, named: Mapping[str, Table], assignment: RowAssignment) -> Built:

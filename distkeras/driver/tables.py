@@ -178,7 +178,8 @@ class _Planner:
         """The layers for which the optimizer gets no gradient, or one for rows that were not looked up."""
         spare = self._spare(plain)
         spare.parts.build_optimizers()
-        seen = Subject(spare.model, spare.parts.optimizers, []).observe(as_tensors(self._binding, self._batch(5)))
+        data = as_tensors(self._binding, self._batch(5))
+        seen = Subject(spare.model, spare.parts.optimizers, []).observe(data, sketches=False)
         layers, is_dense_anyway = internals.all_layers(spare.model), keras.config.backend() != "tensorflow"
         sparse = {
             id(variable)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import keras
 import numpy as np
 
-from distkeras.arrays import aligned_empty, release_spilled
+from distkeras.arrays import SPILL_FROM, aligned_empty, raw, spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.keyed import KeyedLayer
@@ -19,7 +19,7 @@ from distkeras.model.metrics.saving import keeping
 from distkeras.model.metrics.tally import Tally
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, assign, distinct
+from distkeras.model.variables import as_array, as_view, assign, distinct, write
 from distkeras.protocol.snapshots import ModelState
 
 
@@ -51,13 +51,22 @@ class FlatLayout:
         return [flat[span].reshape(shape) for span, shape in zip(self.spans, self._shapes, strict=True)]
 
     def read(self) -> np.ndarray:
-        return self.join(() if id(each) in self._tables else each.numpy() for each in self.variables)
+        return self.join(self._values())
+
+    def read_spilled(self) -> np.ndarray:
+        """Like `read`, but a large vector is spilled to disk, and is then read-only."""
+        if (size := self.size * np.dtype(self.dtype).itemsize) < SPILL_FROM:
+            return self.read()
+        pieces = (raw(np.asarray(value, self.dtype)) for value in self._values())
+        return np.frombuffer(spilled(pieces, size), self.dtype)
 
     def write(self, flat: np.ndarray) -> None:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
             if id(variable) not in self._tables:
-                variable.assign(value.astype(variable.dtype))
-                release_spilled()
+                write(variable, value)
+
+    def _values(self) -> Iterator[Any]:
+        return (() if id(each) in self._tables else as_view(each) for each in self.variables)
 
 
 class ModelLayout:
@@ -75,7 +84,8 @@ class ModelLayout:
             for weight in internals.own_weights(layer)
         } - set(map(id, self.parts.thawed))
         others = [weight for weight in model.non_trainable_weights if id(weight) not in frozen]
-        self.trainable = FlatLayout(model.trainable_weights, tables=[each.embeddings for each in self.table_layers])
+        without_room = [*(each.embeddings for each in self.table_layers), *self.parts.still]
+        self.trainable = FlatLayout(model.trainable_weights, tables=without_room)
         self.moving = FlatLayout([weight for weight in others if "float" in weight.dtype])
         self.counters = [weight for weight in others if "float" not in weight.dtype]
         self.frozen = [weight for weight in model.non_trainable_weights if id(weight) in frozen]
@@ -145,7 +155,7 @@ class ModelLayout:
 
     def read(self, *, optimizer: bool = True) -> ModelState:
         optimizer_state = read_variables(self.optimizer_variables()) if optimizer else {}
-        return ModelState(self.trainable.read(), self.moving.read(), self.read_counters(), optimizer_state)
+        return ModelState(self.trainable.read_spilled(), self.moving.read(), self.read_counters(), optimizer_state)
 
     def write(self, state: ModelState) -> None:
         self.trainable.write(state.trainable)
@@ -209,11 +219,10 @@ def _is_idle(tracker: keras.metrics.Mean, model: keras.Model) -> bool:
 
 
 def read_variables(variables: Mapping[str, keras.Variable]) -> dict[str, np.ndarray]:
-    return {key: np.asarray(variable.numpy()) for key, variable in variables.items()}
+    return {key: np.asarray(as_view(variable)) for key, variable in variables.items()}
 
 
 def write_variables(variables: Mapping[str, keras.Variable], values: Mapping[str, np.ndarray]) -> None:
     """Set the variables that have a value. A worker's optimizer may keep other state than the user's."""
     for key in variables.keys() & values.keys():
-        variables[key].assign(values[key])
-        release_spilled()
+        write(variables[key], np.asarray(values[key]))

@@ -35,6 +35,7 @@ class StepParts:
     auto_jit: bool = False  # whether `jit_compile` is what "auto" gives on the driver, which is all that Keras keeps
     split: Split | None = None  # what the proof has found, if it has run and the step can be split
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered for each training step, by the proof
+    still: list[keras.Variable] = field(default_factory=list)  # trainable weights that the proof's steps leave alone
 
     def build_optimizers(self) -> None:
         for optimizer, variables in self.optimizers:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
+
+from distkeras.arrays import SPILL_FROM, in_parts, release_spilled
+
+_LARGE = 2**14  # values
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -16,11 +21,36 @@ def as_array(value: Any) -> np.ndarray:
     return np.asanyarray(value.numpy() if isinstance(value, keras.Variable) else keras.ops.convert_to_numpy(value))
 
 
+def as_view(value: Any) -> np.ndarray:
+    """Like `as_array`, but the result may be read-only. Later writes to a variable do not change it.
+
+    A large value is not copied on TensorFlow and JAX, which never write to memory that something else refers to.
+    """
+    is_plain = isinstance(value, keras.Variable) or (keras.ops.is_tensor(value) and not hasattr(value, "assign"))
+    is_large = is_plain and dtype_of(value) == "float32" and math.prod(n or 0 for n in value.shape) >= _LARGE
+    if is_large and keras.config.backend() != "torch":
+        return np.asarray(keras.ops.stop_gradient(keras.ops.convert_to_tensor(value)))
+    return as_array(value)
+
+
 def assign(variable: Any, value: np.ndarray) -> None:
     if hasattr(variable, "assign"):
         variable.assign(value)
     else:
         variable.data.copy_(keras.ops.convert_to_tensor(np.array(value)))
+
+
+def write(variable: keras.Variable, value: np.ndarray) -> None:
+    """Assign a copy of an array that may be spilled.
+
+    A large one goes to the backend in parts. Whole, it would be in memory three times beside the backend's own copy.
+    """
+    if value.nbytes < SPILL_FROM:
+        variable.assign(value.astype(variable.dtype))
+        release_spilled()
+        return
+    parts = (keras.ops.convert_to_tensor(part.astype(variable.dtype)) for part in in_parts(value.reshape(-1)))
+    variable.assign(keras.ops.reshape(keras.ops.concatenate(list(parts)), value.shape))
 
 
 def distinct(variables: Iterable[Any]) -> list[Any]:

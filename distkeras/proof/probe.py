@@ -23,7 +23,8 @@ from distkeras.model import gathering, internals
 from distkeras.model.inspection import overrides, patched
 from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
-from distkeras.model.variables import as_array, assign, dtype_of
+from distkeras.model.step import StepParts
+from distkeras.model.variables import as_view, assign, dtype_of, write
 from distkeras.replication.clone import SentModel, receive
 
 _SKETCH, _ROW_SKETCH = 2**13, 2**8  # values that are kept of a gradient, and of a row of a layer's output
@@ -78,9 +79,13 @@ class Probe:
     that is all zeros gets small values, since it could hide what is multiplied by it. In a step of the user's own,
     `gain` multiplies the weights' gradients, to set off any clipping that the first steps would not. If it `widens`,
     layers in mixed precision compute in the type of their variables, since their rounding would hide a small mismatch.
+
+    The weights at the places `still` have their gradients noted like any other, but the optimizer is not given them.
     """
 
-    def __init__(self, sent: SentModel, per_worker: Collection[int], widens: bool, findings: Findings) -> None:
+    def __init__(
+        self, sent: SentModel, per_worker: Collection[int], widens: bool, still: Collection[int], findings: Findings
+    ) -> None:
         self.model, parts = receive(sent)
         self._engine, self._findings, self._per_worker = backends.load().engine, findings, per_worker
         self._layers, self._losses = internals.all_layers(self.model), internals.compiled_losses(self.model)
@@ -91,6 +96,7 @@ class Probe:
             _nudge(variable)
         self._writable, self._places = writable, {id(variable): place for place, variable in enumerate(writable)}
         self._gain = keras.Variable("ones", shape=(), dtype="float32", trainable=False, autocast=False)
+        parts = holding_still(parts, [writable[place] for place in still])
         self.parts = replace(parts, held=[*parts.held, self._gain], around=self._watching, auto_jit=False)
         if keras.config.backend() != "jax":  # which has no other way to compile
             self.model.jit_compile = False
@@ -98,6 +104,13 @@ class Probe:
             vars(optimizer)["scale_loss"] = lambda loss: loss  # or half precision would overflow in the first steps
         self._calls: Counter[tuple[str, int]] = Counter()
         self._is_early, self._is_in_loss, self._is_applying = True, False, False
+
+    def still_sketches(self) -> list[np.ndarray]:
+        return [sketch(as_view(variable)) for variable in self.parts.still]
+
+    def change_still(self, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        for variable in self.parts.still:
+            write(variable, change(as_view(variable)))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -183,6 +196,8 @@ class Probe:
     ) -> Any:
         grads, variables = list(grads), trainable_variables and list(trainable_variables)
         with self._applying(index, grads, variables or known):
+            if self.parts.still:
+                grads, variables = _of(known, variables, grads), known
             return apply(grads, variables)
 
     def _stateless_apply(
@@ -194,8 +209,14 @@ class Probe:
         grads: Any,
         trainable_variables: Any,
     ) -> Any:
-        with self._applying(index, grads, known):
-            return apply(optimizer_variables, grads, trainable_variables)
+        if self._is_applying or not self.parts.still:
+            with self._applying(index, grads, known):
+                return apply(optimizer_variables, grads, trainable_variables)
+        weights = self.model.trainable_weights
+        with self._applying(index, grads, weights):
+            own = (_of(known, weights, each) for each in (grads, trainable_variables))
+            stepped, state = apply(optimizer_variables, *own)
+        return _of(weights, [*weights, *known], [*trainable_variables, *stepped]), state
 
     @contextmanager
     def _applying(self, index: int, gradients: Sequence[Any], variables: Sequence[Any]) -> Iterator[None]:
@@ -240,6 +261,18 @@ class Probe:
             self._engine.peek(lambda *arrays: note(findings.notes, *map(np.asarray, arrays)), wide)
 
 
+def holding_still(parts: StepParts, still: Sequence[keras.Variable]) -> StepParts:
+    ids = set(map(id, still))
+    optimizers = [(each, [one for one in known if id(one) not in ids]) for each, known in parts.optimizers]
+    return replace(parts, optimizers=optimizers, still=list(still)) if still else parts
+
+
+def _of(wanted: Sequence[Any], variables: Any, values: Sequence[Any]) -> list[Any]:
+    """Of the values, which go with the variables, those of the `wanted` ones. The last for a variable counts."""
+    found = dict(zip(map(id, variables), values, strict=True))
+    return [found[id(each)] for each in wanted]
+
+
 def is_mixed(layer: keras.Layer) -> bool:
     return layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode
 
@@ -277,10 +310,9 @@ def _amplified(gain: Any, tensor: Any) -> Any:
 
 
 def _nudge(variable: Any) -> None:
-    is_small = np.prod(variable.shape) <= 2**24
-    if is_small and "float" in dtype_of(variable) and not (zeros := as_array(variable)).any():
-        values = _NUDGE * (0.5 + np.arange(zeros.size) * 0.618 % 1)
-        assign(variable, values.reshape(zeros.shape).astype(zeros.dtype))
+    if "float" in dtype_of(variable) and not (zeros := as_view(variable)).any():
+        values = _NUDGE * (0.5 + np.arange(min(zeros.size, 2**16)) * 0.618 % 1)
+        assign(variable, np.resize(values.astype(zeros.dtype), zeros.shape))
 
 
 def _is_numeric(thing: Any) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import keras
@@ -22,7 +24,7 @@ from distkeras.model.inputs.matching import Match
 from distkeras.model.inputs.nesting import as_tensors
 from distkeras.model.inspection import is_from_keras, overrides
 from distkeras.model.layout import ModelLayout
-from distkeras.model.optimizers.traits import is_element_wise
+from distkeras.model.optimizers.traits import is_element_wise, leaf_optimizers, stock_name
 from distkeras.model.step import Split
 from distkeras.proof.batches import Batches
 from distkeras.proof.judging import Judge, Mismatch
@@ -35,6 +37,7 @@ from distkeras.replication.verify import Checked
 _FEW_VALUES = 16  # a BatchNormalization whose statistics would rest on fewer takes those of the combined batch
 _COSTLY_VALUES = 2**26  # outputs of a combined batch from which a loss is gathered only if it has to be
 _MOST_TRIALS = 8
+_STEPPED_VALUES = 2**20  # see `_Search._still`
 _MOST_ROWS, _TRIAL_VALUES = 256, 2**23  # of a trial's batch, and of all its layers' outputs together
 # How far the noisy run's weights are off, and the tolerance beside that. A GPU may round products to TF32.
 _FINE, _ON_A_GPU, _COARSE = (2**-16, 1e-4), (2**-10, 2e-3), (2**-8, 2e-2)
@@ -120,7 +123,9 @@ class _Search:
 
         def begin(widens: bool, bounds: tuple[float, float]) -> None:
             probe, self._tolerance = partial(Probe, checked.sent, per_worker, widens), bounds[1]
-            self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0])
+            self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0], self._still())
+            if self._trials.writes_still:
+                self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0])
 
         narrow = [layer for layer in self._layers if "16" in layer.compute_dtype or layer.quantization_mode]
         fine = _ON_A_GPU if backends.load().gpus() else _FINE
@@ -132,6 +137,28 @@ class _Search:
                 if not self._trials.findings.has_halves:
                     return
         begin(False, _COARSE)
+
+    def _still(self) -> list[int]:
+        """The largest weights of a large model, where stepping them would show nothing that their gradients do not.
+
+        Keras's own step ends with its optimizer, and one of Keras's makes the same of equal dense gradients. Two
+        workers that stepped all the weights in this process would take some twenty times the model's memory.
+        """
+        layout, model = self._layout, self._model
+        if overrides(model, "train_step"):
+            return []
+        leaf, *others = leaf_optimizers(model.optimizer)
+        if others or not (stock_name(leaf) and stock_name(model.optimizer)):
+            return []
+        sizes = {
+            place: math.prod(weight.shape)
+            for place, weight in enumerate(layout.trainable.variables)
+            if place in self._checked.dense - self._checked.written
+            and not (weight.constraint or weight.overwrite_with_gradient)
+        }
+        places = sorted(sizes, key=sizes.__getitem__)
+        totals = zip(places, accumulate(map(sizes.__getitem__, places)), strict=True)
+        return [place for place, total in totals if total > _STEPPED_VALUES and place != places[0]]
 
     def obstacle_to_groups(self, found: Split | Mismatch) -> str | None:
         """Groups of rows take a step one after another, so none can wait for what another computes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +24,9 @@ from distkeras.model.inspection import overrides
 from distkeras.model.layout import ModelLayout
 from distkeras.model.step import Split
 from distkeras.proof.batches import Batches
-from distkeras.proof.probe import Findings, Notes, Probe, sketch
+from distkeras.proof.probe import Findings, Notes, Probe, holding_still, sketch
+from distkeras.protocol.snapshots import ModelState
+from distkeras.replication.trial_step import is_identical
 from distkeras.transport.collectives import Exchange
 from distkeras.workers.collectives import StepCollectives
 from distkeras.workers.shared_replica import ReplicaViews, SharedReplicas
@@ -60,6 +62,8 @@ class Trials:
     """Runs the combined batch at once. `whole` has its steps, and `noisy` the same from weights that are a little off.
 
     The difference between those two shows how much of a difference rounding can make in this model.
+
+    The trainable weights at the places `still` are not stepped, so all workers share them, and they need no state.
     """
 
     def __init__(
@@ -67,16 +71,19 @@ class Trials:
         layout: ModelLayout,
         binding: Binding,
         batches: Batches,
-        probe: Callable[[Findings], Probe],
+        probe: Callable[[Collection[int], Findings], Probe],
         noise: float,
+        still: Collection[int] = (),
     ) -> None:
-        self._probe, self._layout = probe, layout
+        self._probe, self._still = partial(probe, still), still
+        self._layout = ModelLayout(layout.model, holding_still(layout.parts, [layout.writable[at] for at in still]))
         self._binding, self.findings = replace(binding, by_shape=False), Findings()
         self.owners, self.rows = batches.owners, np.bincount(batches.owners).tolist()
         self.watched: set[int] = set()  # the trainable weights of which `Taken` has whole values
         self._starts: list[Start] = []
         self.whole: list[Taken] = []
         self.noisy: list[Taken] = []
+        self.writes_still = False  # whether a step writes any of those after all, which makes the trials void
         self._run_whole(batches, noise)
 
     def split(self, split: Split) -> list[list[Taken]]:
@@ -101,41 +108,53 @@ class Trials:
         _in_turns([partial(work, rank) for rank in range(len(self.rows))], mail)
         return [[parts[0], parts[1]] for parts in taken]
 
-    def _replicas(self, binding: Binding, split: Split | None) -> ModelReplicas:
-        probe = self._probe(self.findings)
+    def _replicas(self, binding: Binding, split: Split | None, probe: Probe | None = None) -> ModelReplicas:
+        probe = probe or self._probe(self.findings)
         parts = replace(probe.parts, split=split, example=for_trial(binding, probe.parts.example))
-        if split is None:
-            self._first = ModelLayout(probe.model, parts).read(optimizer=False)
         return ModelReplicas(backends.load().engine, probe.model, parts, binding)
 
     def _run_whole(self, batches: Batches, noise: float) -> None:
         binding = replace(self._binding, rows=self._binding.rows and len(self.owners))
-        new, random = partial(self._replicas, binding, None), np.random.default_rng(0)
-        occupants, shared = (_Occupant(self.findings), _Occupant(self.findings)), SharedReplicas(new)
-        replica = ReplicaViews(shared, occupants[0], 1).local()
-        if replica.is_eager or backends.load().engine.branches_freely:  # such a model may count its steps in Python
-            shared = SharedReplicas(new)
-        twin = ReplicaViews(shared, occupants[1], 1).local()
-        varied, repeated = batches.varied, batches.repeated
-        weights, moving, counters = self._first.trainable, self._first.moving, self._first.counters
-        del self._first
-        self.rounding = 1e-4 * float(
-            np.sqrt(np.square(weights).sum())
-        )  # a change of the weights below this is hardly stored
-        for batch, gain in self._steps(varied, repeated):
+        probe = self._probe(self.findings)
+        shared, sketches = SharedReplicas(partial(self._replicas, binding, None, probe)), probe.still_sketches()
+        first = ModelLayout(probe.model, probe.parts).read(optimizer=False)
+        is_eager = self._run_exact(shared, batches, first)
+        has_changed = not all(map(is_identical, sketches, probe.still_sketches()))
+        self.writes_still = has_changed or not self.findings.assigned.isdisjoint(self._still)
+        if is_eager or backends.load().engine.branches_freely:  # such a model may count its steps in Python
+            del probe, shared
+            probe = self._probe(self.findings)
+            shared = SharedReplicas(partial(self._replicas, binding, None, probe))
+        random, occupant = np.random.default_rng(0), _Occupant(self.findings)
+        probe.change_still(partial(_a_little_off, noise, np.random.default_rng(1)))
+        twin = ReplicaViews(shared, occupant, 1).local()
+        for start in self._starts:
+            off = replace(start, weights=_a_little_off(noise, random, start.weights))
+            self._take(twin, occupant, off, self.noisy)
+
+    def _run_exact(self, shared: SharedReplicas, batches: Batches, first: ModelState) -> bool:
+        """Fill `whole`, and note what each of its steps begins with. Returns whether they run eagerly."""
+        replica = ReplicaViews(shared, occupant := _Occupant(self.findings), 1).local()
+        weights, moving, counters = first.trainable, first.moving, first.counters
+        self.rounding = 1e-4 * float(np.sqrt(np.square(weights).sum()))  # a smaller change is hardly stored
+        for batch, gain in self._steps(batches.varied, batches.repeated):
             start = Start(batch, weights, moving, [*counters[:-1], np.array(gain, np.float32)], len(self._starts))
-            off = weights * np.resize((1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype), len(weights))
-            runs = (twin, replace(start, weights=off), self.noisy), (replica, start, self.whole)
-            for occupant, (view, own, taken) in zip(occupants[::-1], runs, strict=True):
-                occupant.begin(view, own)
-                view.load_weights(own.weights)
-                steps, ended = view.train(Chunk(batch, np.array([0, len(batch[0])], np.int32))), view.weights()
-                backends.load().engine.await_told()
-                self.watched |= self.findings.assigned
-                taken.append(self._taken(occupant.notes, steps.metrics, own, ended, view))
+            stepped = self._take(replica, occupant, start, self.whole)
             self._starts.append(start)
-            if gain == 1 and np.isfinite(ended).all():
-                weights, moving, counters = ended, replica.moving(), replica.counters()
+            if gain == 1 and np.isfinite(stepped).all():
+                weights, moving, counters = stepped, replica.moving(), replica.counters()
+        return replica.is_eager
+
+    def _take(self, replica: Any, occupant: _Occupant, start: Start, taken: list[Taken]) -> np.ndarray:
+        """Take a step on the combined batch, and add it to `taken`. Returns the new weights."""
+        occupant.begin(replica, start)
+        replica.load_weights(start.weights)
+        steps = replica.train(Chunk(start.batch, np.array([0, len(start.batch[0])], np.int32)))
+        ended = replica.weights()
+        backends.load().engine.await_told()
+        self.watched |= self.findings.assigned
+        taken.append(self._taken(occupant.notes, steps.metrics, start, ended, replica))
+        return ended
 
     def _steps(self, varied: Batch, repeated: Batch) -> Iterator[tuple[Batch, float]]:
         """Yield the batch and the gain of each step."""
@@ -163,6 +182,11 @@ class Trials:
         before = state(start.weights, start.moving, start.counters)
         after = state(weights, replica.moving(), replica.counters())
         return Taken(notes, np.array(metrics[: layout.metrics.size]), changes, before, after)
+
+
+def _a_little_off(noise: float, random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
+    factors = np.resize((1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype), weights.shape)
+    return np.multiply(weights, factors, out=factors)
 
 
 class _Occupant:

@@ -38,8 +38,11 @@ class Message(Record, frozen=True, tag=True, tag_field="kind"):
 M = TypeVar("M", bound=Message)
 
 
-def encode(message: Any) -> list[Any]:
-    """The frames of nested records, arrays and plain values. Large arrays are not copied."""
+def encode(message: Any, *, cuts: bool = True) -> list[Any]:
+    """The frames of nested records, arrays and plain values. Large arrays are not copied.
+
+    Unless it `cuts` them, each array is one frame, however long.
+    """
     buffers: list[memoryview] = []
 
     def refer(value: Any) -> Any:
@@ -50,15 +53,15 @@ def encode(message: Any) -> list[Any]:
             return {"kind": value.__struct_config__.tag, **fields} if isinstance(value, Message) else fields
         if not isinstance(value, np.ndarray) or not _NUMERIC.fullmatch(value.dtype.name):
             raise TypeError(f"A message cannot carry {value!r}.")
-        buffers.extend(pieces(value))
+        buffers.extend(pieces(value) if cuts else [raw(value)])
         return {_ARRAY: [value.dtype.name, value.shape]}
 
     return [json.dumps(message, default=refer).encode(), *buffers]
 
 
-def decode(frames: Sequence[Any], kind: type[M], join: Join = b"".join) -> M:
+def decode(frames: Sequence[Any], kind: type[M]) -> M:
     """Raises ValueError unless the frames are those of a message of that kind."""
-    return msgspec.convert(from_frames(frames, join), kind, str_keys=True)
+    return msgspec.convert(from_frames(frames), kind, str_keys=True)
 
 
 def from_frames(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
@@ -71,8 +74,9 @@ def from_frames(frames: Sequence[Any], join: Join = b"".join) -> dict[str, Any]:
         name, shape = fields[_ARRAY]
         if not _NUMERIC.fullmatch(name) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("Malformed array.")
-        count = -(-math.prod(shape) * np.dtype(name).itemsize // FRAME_BYTES)
-        return joined([next(rest), *islice(rest, max(count - 1, 0))], np.dtype(name), join).reshape(shape)
+        first = next(rest)
+        more = -(-(math.prod(shape) * np.dtype(name).itemsize - len(first)) // FRAME_BYTES)
+        return joined([first, *islice(rest, max(more, 0))], np.dtype(name), join).reshape(shape)
 
     try:
         message = json.loads(bytes(frames[0]), object_hook=resolve)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ import keras
 import msgspec
 
 from distkeras import backends
+from distkeras.arrays import SPILL_FROM, packed, release_spilled, spilled, unpacked
 from distkeras.data.binding import Batch
 from distkeras.model import internals
 from distkeras.model.checks import recompile
@@ -84,7 +86,7 @@ def send(model: keras.Model, parts: StepParts | None = None, shrunk: Sequence[ke
     settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
     pickled = dump((model, parts or StepParts()), with_modules=True, changes=changes_for(shrunk))
     recipe = msgspec.msgpack.encode([pickled.stream, settings, backends.load().engine.settings()])
-    return SentModel(msgspec.msgpack.encode(pickled.buffers), recipe, pickled.own_code)
+    return SentModel(spilled(packed(pickled.buffers)), recipe, pickled.own_code)
 
 
 def send_for_run(layout: ModelLayout, example: Batch) -> SentModel:
@@ -96,6 +98,13 @@ def plain_tables(layout: ModelLayout) -> list[keras.layers.Embedding]:
     return [layer for layer in layout.table_layers if not isinstance(layer, KeyedLayer)]
 
 
+def free_copies(sent: SentModel) -> None:
+    """Free the copies of a large model that are no longer used. A model refers to itself, so they would linger."""
+    if len(sent.archive) >= SPILL_FROM:
+        gc.collect()
+        gc.collect()  # TensorFlow's finalizers have only now let go of the variables
+
+
 def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:
     """Unpickle a model. `adapt` may change or replace each optimizer. The process takes the sender's settings."""
     stream, (floatx, epsilon, image_format), of_backend = msgspec.msgpack.decode(sent.recipe)
@@ -103,7 +112,9 @@ def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple
     keras.config.set_epsilon(epsilon)
     keras.config.set_image_data_format(image_format)
     backends.load().engine.adopt(of_backend)
-    model, parts = load(Pickled(stream, msgspec.msgpack.decode(sent.archive, type=list[memoryview])))[0]
+    free_copies(sent)
+    model, parts = load(Pickled(stream, unpacked(sent.archive)))[0]
+    release_spilled()
     for optimizer, _ in parts.optimizers:
         if adapt and (adapted := adapt(optimizer)) is not optimizer:  # in place, for whatever refers to it
             object.__setattr__(optimizer, "__class__", type(adapted))

@@ -1,7 +1,8 @@
 """Pickles live Keras objects, with every attribute that they have.
 
 Keras's objects are first written hollow, and their attributes follow in later pickles of the same stream. So a graph
-of any depth takes no recursion. Arrays and long lists stay outside the stream, which alone holds code.
+of any depth takes no recursion. Arrays and long lists stay outside the stream, which alone holds code. The
+stream begins with a list that says which of those buffers were read-only, as a large weight's is. They are not copied.
 
 Code that can be imported travels by its name. The values that it reads from the user's modules go with it.
 """
@@ -17,7 +18,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +29,7 @@ import msgspec
 from pyspark import cloudpickle
 
 from distkeras import backends
+from distkeras.arrays import release_spilled
 from distkeras.embeddings.versions import Version
 from distkeras.errors import ModelError
 from distkeras.model.inspection import is_from_keras, overrides
@@ -218,7 +220,8 @@ class _Pickler(cloudpickle.Pickler):
         stored = {id(internals.storage_of(each)) for each in self._hollow if isinstance(each, keras.Variable)}
         contents = [*self._hollow, *(each for each in self._others if id(each) not in stored)]
         self.dump((None, contents, of_modules))
-        return Pickled(self._stream.getvalue(), self._buffers, self._shared, contents, own_code)
+        stream = pickle.dumps([buffer.readonly for buffer in self._buffers]) + self._stream.getvalue()
+        return Pickled(stream, self._buffers, self._shared, contents, own_code)
 
     def _live_among(self, reads: Reads, known: dict[Address, Any]) -> dict[Address, Any]:
         """The further values that hold a variable or a layer. They must be in the same pickle as the model."""
@@ -311,11 +314,19 @@ class _Pickler(cloudpickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: Pickled) -> None:
-        super().__init__(io.BytesIO(pickled.stream), buffers=map(bytearray, pickled.buffers))
+        stream = io.BytesIO(pickled.stream)
+        super().__init__(stream, buffers=_own_buffers(pickled.buffers, pickle.load(stream)))
         self._shared = pickled.shared
 
     def persistent_load(self, reference: Any) -> Any:
         return self._shared[reference] if isinstance(reference, int) else msgspec.msgpack.decode(reference)
+
+
+def _own_buffers(buffers: Sequence[Any], were_read_only: Sequence[bool]) -> Iterator[Any]:
+    """Yield a copy of each buffer that could be written. The unpickler holds all that it is given until its end."""
+    for buffer, is_read_only in zip(buffers, were_read_only, strict=True):
+        release_spilled()
+        yield buffer if is_read_only else bytearray(buffer)
 
 
 def _can_dump(value: Any, shares: Callable[[Any], bool] | None) -> bool:

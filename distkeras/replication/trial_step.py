@@ -13,14 +13,15 @@ import keras
 import numpy as np
 
 from distkeras import backends
+from distkeras.arrays import SPILL_FROM, all_finite, in_parts
 from distkeras.embeddings.steps import keeping_counts
 from distkeras.model import internals
 from distkeras.model.inspection import patched
 from distkeras.model.optimizers.traits import intercepted
-from distkeras.model.variables import as_array, assign
+from distkeras.model.variables import as_view, assign
 from distkeras.seeding import seeded
 
-_SAMPLE = 2**20  # values of a gradient that are kept
+_SKETCH = 16381  # sums that are kept of a gradient. As a prime, it does not line up with the rows of a weight
 
 
 @dataclass
@@ -33,11 +34,12 @@ class Observation:
     def tensors(self) -> tuple[list[Any], ...]:
         return list(self.outputs.values()), [each for each, _ in self.gradients]
 
-    def settle(self, values: tuple[list[Any], ...]) -> None:
+    def settle(self, values: tuple[list[Any], ...], *, sketches: bool) -> None:
         """Replace the `tensors`, which may have been only traced, by their values."""
         outputs, gradients = values
         self.outputs = dict(zip(self.outputs, outputs, strict=True))
-        self.gradients = list(zip(map(_sample, gradients), (variable for _, variable in self.gradients), strict=True))
+        gradients = list(map(_sketch, gradients)) if sketches else gradients
+        self.gradients = list(zip(gradients, (variable for _, variable in self.gradients), strict=True))
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Subject:
     variables: Sequence[Any]  # all that the step could write
     tables: Sequence[Any] = ()  # the weights whose gradients are left out
 
-    def observe(self, data: Any) -> Observation:
-        """Take the step. The optimizers are given the gradients, but do not apply them."""
+    def observe(self, data: Any, *, sketches: bool = True) -> Observation:
+        """Take the step. The optimizers do not apply its gradients. Of a large one, it keeps a sketch by default."""
         seen, engine, tables = Observation(), backends.load().engine, set(map(id, self.tables))
 
         def apply(gradients: list[Any], variables: list[Any]) -> None:
@@ -72,7 +74,7 @@ class Subject:
                 stack.enter_context(patched(layer, "call", partial(_call, layer.call, seen, place)))
             self.model.reset_metrics()
             logs, values = engine.trial(self.model, "train_step", data, seen.tensors)
-            seen.settle(values)
+            seen.settle(values, sketches=sketches)
             seen.loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
         return seen
 
@@ -81,7 +83,7 @@ class Subject:
 def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
     """Undo writes to the variables, then fill the yielded dict with them by place. The global random state is last."""
     variables = [*variables, internals.global_seed_state()]
-    before = list(map(as_array, variables))
+    before = list(map(as_view, variables))
     written: dict[int, np.ndarray] = {}
     assigned: set[int] = set()
     try:
@@ -89,20 +91,35 @@ def undoing(variables: Sequence[Any]) -> Iterator[dict[int, np.ndarray]]:
             yield written
     finally:
         for place, (variable, value) in enumerate(zip(variables, before, strict=True)):
-            if not is_identical(now := as_array(variable), value) or id(variable) in assigned:
+            if not is_identical(now := as_view(variable), value) or id(variable) in assigned:
                 written[place] = now
                 assign(variable, value)
 
 
 def is_identical(this: Any, that: Any) -> bool:
+    is_large = isinstance(this, np.ndarray) and isinstance(that, np.ndarray) and this.nbytes >= SPILL_FROM
+    if is_large and (this.shape, this.dtype) == (that.shape, that.dtype):
+        return all(map(_are_equal, in_parts(this.reshape(-1)), in_parts(that.reshape(-1))))
+    return _are_equal(this, that)
+
+
+def _are_equal(this: Any, that: Any) -> bool:
     return np.array_equal(this, that) or np.asarray(this).tobytes() == np.asarray(that).tobytes()  # NaN
 
 
-def _sample(gradient: Any) -> Any:
-    """Keep only some values of a large gradient. The check holds several steps', each as large as the model."""
-    if backends.load().engine.sparse_parts(gradient) or (size := math.prod(gradient.shape)) <= _SAMPLE:
+def _sketch(gradient: Any) -> Any:
+    """Fold a large gradient into few sums. The check holds several steps', each as large as the model.
+
+    Every value counts, and the random signs keep the norm of a gradient, and of the difference between two.
+    """
+    if backends.load().engine.sparse_parts(gradient) or math.prod(gradient.shape) <= 4 * _SKETCH:
         return gradient
-    return as_array(gradient).reshape(-1)[np.random.default_rng(0).integers(size, size=_SAMPLE)]
+    values = as_view(gradient).reshape(-1)
+    values = values.astype(np.float64 if values.itemsize == 8 else np.float32, copy=False)
+    values = values if all_finite(values) else np.nan_to_num(values, posinf=0, neginf=0)
+    folds, rest = divmod(len(values), _SKETCH)
+    signs = np.random.default_rng(0).choice([-1, 1], folds).astype(values.dtype)
+    return np.concatenate([signs @ values[rest:].reshape(folds, _SKETCH), values[:rest]])
 
 
 def _call(call: Callable[..., Any], seen: Observation, place: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,6 @@ import keras
 import numpy as np
 
 from distkeras import backends
-from distkeras.arrays import release_spilled, spilled
 from distkeras.errors import ModelError
 from distkeras.model import internals
 from distkeras.model.checks import needs_own_compile, stateful_layers
@@ -35,6 +34,7 @@ class Checked:
     sent: SentModel
     row_values: Mapping[int, float]  # for a layer's place, how many values it puts out for each row
     written: frozenset[int]  # what the step writes beside applying optimizers, by place in `layout.writable`
+    dense: frozenset[int]  # the variables that have a dense gradient, by the same places
 
 
 def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_size: int) -> Checked:
@@ -53,10 +53,8 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
     layout = _with_thawed(built, callers, expected)
     few_rows = [array[: rows if is_fixed else 2].copy() for array in batch]
     sent = send_for_run(layout, few_rows)
-    sent = replace(sent, archive=spilled([sent.archive]))
 
     own = ModelLayout(*receive(sent))
-    release_spilled()
     replica = Subject(own.model, own.parts.optimizers, [*own.writable, *_seeds(own)])
     layers = internals.all_layers(own.model)
     replica = replace(replica, tables=[layers[each.layer].embeddings for each in layout.parts.tables if each.size])
@@ -71,7 +69,10 @@ def check(original: keras.Model, given: Mapping[str, Any], built: Built, batch_s
 
     seen = found if isinstance(found, Observation) else Observation()
     sizes = {place: sum(math.prod(filter(None, t.shape)) for t in each) / rows for place, each in seen.outputs.items()}
-    return Checked(layout, sent, sizes, frozenset(seen.written) & frozenset(range(len(own.writable))))
+    places, engine = {id(each): place for place, each in enumerate(own.writable)}, backends.load().engine
+    dense = {places.get(id(variable)) for gradient, variable in seen.gradients if not engine.sparse_parts(gradient)}
+    known = frozenset(range(len(own.writable)))
+    return Checked(layout, sent, sizes, known.intersection(seen.written), known.intersection(dense))
 
 
 def _differ(these: Sequence[Any], those: Sequence[Any]) -> bool:

@@ -1,4 +1,8 @@
-"""The control link between the driver and each worker: commands go one way, and reports the other."""
+"""The control link between the driver and each worker: commands go one way, and reports the other.
+
+ZeroMQ hands a message over only when it has all of it in memory. So a large one goes as many small ones: first its
+size, and then its parts, which the receiver spills to disk as they come.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +11,26 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from traceback import walk_stack
 from types import FrameType
-from typing import Any
+from typing import Any, Generic
 
 import zmq
 
-from distkeras.arrays import release_spilled, spilled
+from distkeras.arrays import Spool, packed, release_spilled, unpacked
 from distkeras.errors import RunError
 from distkeras.protocol import codec
-from distkeras.protocol.codec import FRAME_BYTES, Join
+from distkeras.protocol.codec import FRAME_BYTES
 from distkeras.protocol.commands import Command, Dismiss, ToWorker
 from distkeras.protocol.reports import FromWorker, Heartbeat, Report
 from distkeras.transport.network import Network
 from distkeras.transport.queues import Aborted, Dismissed, Inbox
 from distkeras.transport.sockets import POLL_MS, Sockets
+
+_SIZE, _PART = b"size", b"part"
+_PART_BYTES = 2**20
 
 
 class DriverLink:
@@ -37,12 +44,14 @@ class DriverLink:
             self.close()
             raise
         self._socket.router_mandatory = True
+        self._reports = _Decoder(FromWorker, "A worker")
         self.endpoint = f"tcp://{network.driver_host}:{port}"
 
     def send(self, routing_id: bytes, command: Command) -> bool:
         """Returns False if that connection has ended."""
         try:
-            self._socket.send_multipart([routing_id, *codec.encode(ToWorker(command))], copy=False)
+            for frames in _encoded(ToWorker(command)):
+                self._socket.send_multipart([routing_id, *frames], copy=False)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
@@ -52,10 +61,14 @@ class DriverLink:
     def receive(self, wait_ms: int = POLL_MS) -> tuple[bytes, FromWorker] | None:
         """The next report after its routing id, or None if there is none yet."""
         release_spilled()  # of what ZeroMQ has sent
-        if not self._socket.poll(wait_ms):
-            return None
-        routing_id, *body = self._socket.recv_multipart(copy=False)
-        return routing_id.bytes, _decoded(body, FromWorker, "A worker", spilled)
+        deadline = time.monotonic() + max(wait_ms, POLL_MS) / 1000
+        while self._socket.poll(wait_ms):
+            routing_id, *body = self._socket.recv_multipart(copy=False)
+            if report := self._reports.add(body, routing_id.bytes):
+                return routing_id.bytes, report
+            if time.monotonic() > deadline:
+                break
+        return None
 
     def close(self) -> None:
         self._sockets.close()
@@ -72,7 +85,7 @@ class WorkerLink:
         self._rank, self._inbox, self._heartbeat_seconds = rank, Inbox(), heartbeat_seconds
         self._lock = threading.RLock()  # a socket may be used by one thread at a time
         self._closed, self._worker = threading.Event(), threading.get_ident()
-        self._sockets = Sockets(network)
+        self._sockets, self._commands = Sockets(network), _Decoder(ToWorker, "The driver")
         self._connection = self._sockets.connect(zmq.DEALER, endpoint)
         self._socket = self._connection.socket
         if not self._connection.made(int(network.timeout * 1000)):
@@ -89,7 +102,8 @@ class WorkerLink:
     def send(self, report: Report, generation: int = 0) -> None:
         """Large arrays are not copied. Leave them as they are until the driver has replied."""
         with self._lock:
-            self._connection.send(codec.encode(FromWorker(self._rank, generation, report)))
+            for frames in _encoded(FromWorker(self._rank, generation, report)):
+                self._connection.send(frames)
 
     def progressed(self) -> None:
         self._leader.progressed_at = time.monotonic()
@@ -145,9 +159,15 @@ class WorkerLink:
         with self._lock:
             self._inbox.check_end()
             cut = self._connection.cut()
+            if wait_ms:
+                release_spilled()  # of what ZeroMQ has sent
             while self._socket.poll(wait_ms):
                 wait_ms = 0
-                self._inbox.add(_decoded(self._socket.recv_multipart(copy=False), ToWorker, "The driver").command)
+                if message := self._commands.add(self._socket.recv_multipart(copy=False)):
+                    self._inbox.add(message.command)
+                else:  # the parts of a large one may keep coming for long
+                    self.progressed()
+                    self._beat_if_due()
             if cut:
                 raise Dismissed(f"The connection to the driver at {self._connection.endpoint} was lost.")
             self.progressed()
@@ -165,21 +185,49 @@ class WorkerLink:
             self.send(Heartbeat(now - self._leader.progressed_at, stack_summary(self._worker)))
 
 
-def _decoded(frames: list[Any], kind: type[codec.M], sender: str, join: Join = b"".join) -> codec.M:
-    """Decode `frames`, and empty the list. Strangers are never heard, so a malformed message is an error."""
-    try:
-        message = codec.decode(frames, kind, join)
-    except ValueError as error:
-        raise RunError(
-            f"{sender} sent a message that this release of distkeras does not understand: {error}. "
-            "Install the same release on the driver and the executors, or none on the executors."
-        ) from None
-    large = sum(map(len, frames)) > FRAME_BYTES
-    frames.clear()
-    if large:  # glibc would keep the frames' memory, a whole copy of the model, for ZeroMQ's thread alone
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-    return message
+def _encoded(message: codec.Message) -> Iterator[list[Any]]:
+    """Yield the frames of each of the messages that ZeroMQ is to send for this one."""
+    frames = codec.encode(message, cuts=False)
+    if sum(map(len, frames)) <= FRAME_BYTES:
+        yield frames
+        return
+    pieces = list(map(memoryview, packed(frames)))
+    yield [_SIZE, sum(map(len, pieces)).to_bytes(8)]
+    for piece in pieces:
+        for start in range(0, len(piece), _PART_BYTES):
+            yield [_PART, piece[start : start + _PART_BYTES]]
+
+
+class _Decoder(Generic[codec.M]):
+    """The reverse of `_encoded`. Strangers are never heard, so a malformed message is an error."""
+
+    def __init__(self, kind: type[codec.M], sender: str) -> None:
+        self._kind, self._sender = kind, sender
+        self._spools: dict[bytes, Spool] = {}  # by connection
+
+    def add(self, frames: Sequence[Any], connection: bytes = b"") -> codec.M | None:
+        """Take in one of ZeroMQ's messages. Returns ours, if that is now whole."""
+        try:
+            whole = self._whole(frames, connection)
+            return None if whole is None else codec.decode(whole, self._kind)
+        except ValueError as error:
+            raise RunError(
+                f"{self._sender} sent a message that this release of distkeras does not understand: {error}. "
+                "Install the same release on the driver and the executors, or none on the executors."
+            ) from None
+
+    def _whole(self, frames: Sequence[Any], connection: bytes) -> Sequence[Any] | None:
+        if len(frames) != 2 or (label := frames[0].buffer) not in (_SIZE, _PART):
+            return frames
+        if label == _SIZE:
+            self._spools[connection] = Spool(int.from_bytes(frames[1].bytes))
+        elif spool := self._spools.get(connection):  # else the message began on a connection that has ended
+            spool.write(frames[1])
+            if spool.written >= spool.size:
+                with suppress(OSError, AttributeError):  # glibc would keep the parts' memory for ZeroMQ's thread alone
+                    ctypes.CDLL(None).malloc_trim(0)
+                return unpacked(self._spools.pop(connection).result())
+        return None
 
 
 def stack_summary(worker: int) -> str:

@@ -16,7 +16,6 @@ import keras
 import numpy as np
 
 from distkeras import backends
-from distkeras.arrays import release_spilled
 from distkeras.data.binding import Binding, row_count, taken
 from distkeras.data.columns.ragged import Values
 from distkeras.errors import ModelError
@@ -122,7 +121,6 @@ class _Trial:
     def __init__(self, sent: SentModel | None, binding: Binding, columns: dict[str, Values] | None) -> None:
         self._binding, self._rows = binding, dump((binding.preprocess, columns)) if columns else None
         self._layout = ModelLayout(*receive(sent)) if sent else None
-        release_spilled()
         self._layers = internals.all_layers(self._layout.model) if self._layout else []
         self.is_coarse = any("16" in layer.compute_dtype or layer.quantization_mode for layer in self._layers)
 

@@ -55,7 +55,8 @@ class GraphObjects(Objects):
 
 def _value(tensor: Any) -> tuple[np.ndarray, tf.DType]:
     """The value as plain bits, which pickle keeps out of its stream whatever the type."""
-    array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+    value = tf.convert_to_tensor(tensor) if tensor.dtype == tf.float32 else tensor.numpy()  # which copies
+    array = np.asarray(value, object if tensor.dtype == tf.string else None)
     return array if array.dtype == object else array.view(f"V{array.itemsize}"), tensor.dtype
 
 

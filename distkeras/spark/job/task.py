@@ -121,7 +121,7 @@ def _work(plan: Plan, batches: Batches, space: Space, environments: dict[int, Ta
         plan.scheme.worker(context).run()
 
 
-def _archive(link: WorkerLink) -> bytes:
+def _archive(link: WorkerLink) -> Any:
     model = link.receive()
     assert isinstance(model, Model)
-    return model.archive.tobytes()
+    return model.archive.data
