@@ -303,7 +303,10 @@ class SynchronousCoordinator(Coordinator):
         """Bring all the workers, old and new, to where the run is."""
         ready = self.group.await_everyone()
         skipped = np.concatenate([report.skipped for report in ready])
-        self.group.ask(Connect(self._shares, [report.endpoint for report in ready], skipped), Connected)
+        connected = self.group.ask(Connect(self._shares, [report.endpoint for report in ready], skipped), Connected)[0]
+        if connected.collectives:
+            settings = self.recorder.history.settings
+            settings["collectives"], settings["on_host_because"] = connected.collectives, connected.on_host_because
         self._owners.forget()
         self._replay()
         self.phase = Phase.TRAINING
