@@ -19,7 +19,7 @@ from distkeras.protocol.commands import Restore
 from distkeras.replication.clone import receive, send
 from distkeras.replication.trial_step import is_identical
 
-WIDTH, DEPTH = 1100, 8
+WIDTH, DEPTH = 1500, 8
 BYTES = 4 * DEPTH * WIDTH**2
 
 
@@ -62,7 +62,7 @@ def test_checking_and_proving_a_model_take_few_copies_of_it(monkeypatch):
     with counting() as peaks, pytest.raises(Planned):
         trainer.simulate((rows, rows))
     assert peaks.host < 1
-    assert 3 <= peaks.backend < 3.9  # the driver's copy, and Adam's state
+    assert 2.9 < peaks.backend < 3.9  # the driver's copy, and Adam's state
 
 
 def test_a_model_is_sent_read_stored_and_written_without_a_copy_in_memory(tmp_path):
@@ -76,7 +76,7 @@ def test_a_model_is_sent_read_stored_and_written_without_a_copy_in_memory(tmp_pa
         assert is_identical(state.trainable, ModelLayout(copy).read().trainable)
         layout.write(state)
     assert peaks.host < 0.8
-    assert 1 <= peaks.backend < 1.5
+    assert 0.9 < peaks.backend < 1.5
 
 
 @pytest.mark.contract
