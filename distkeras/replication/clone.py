@@ -21,6 +21,7 @@ from distkeras.model.step import StepParts
 from distkeras.model.variables import is_seed
 from distkeras.replication.closures import parts_of
 from distkeras.replication.internals import storage_of
+from distkeras.replication.modules import settings
 from distkeras.replication.pickling import OwnCode, Pickled, dump, load
 from distkeras.replication.stand_ins import changes_for
 
@@ -83,9 +84,8 @@ class SentModel:
 
 def send(model: keras.Model, parts: StepParts | None = None, shrunk: Sequence[keras.Layer] = ()) -> SentModel:
     """The `shrunk` layers are plain Embeddings that are tables. They go without their rows."""
-    settings = keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
     pickled = dump((model, parts or StepParts()), with_modules=True, changes=changes_for(shrunk))
-    recipe = msgspec.msgpack.encode([pickled.stream, settings, backends.load().engine.settings()])
+    recipe = msgspec.msgpack.encode([pickled.stream, settings.current()])
     return SentModel(spilled(packed(pickled.buffers)), recipe, pickled.own_code)
 
 
@@ -107,11 +107,8 @@ def free_copies(sent: SentModel) -> None:
 
 def receive(sent: SentModel, adapt: Callable[[Any], Any] | None = None) -> tuple[keras.Model, StepParts]:
     """Unpickle a model. `adapt` may change or replace each optimizer. The process takes the sender's settings."""
-    stream, (floatx, epsilon, image_format), of_backend = msgspec.msgpack.decode(sent.recipe)
-    keras.config.set_floatx(floatx)
-    keras.config.set_epsilon(epsilon)
-    keras.config.set_image_data_format(image_format)
-    backends.load().engine.adopt(of_backend)
+    stream, of_sender = msgspec.msgpack.decode(sent.recipe)
+    settings.adopt(of_sender)
     free_copies(sent)
     model, parts = load(Pickled(stream, unpacked(sent.archive)))[0]
     release_spilled()
