@@ -20,7 +20,7 @@ from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.embeddings.sharding.window import WindowRows
 from distkeras.errors import ModelError
-from distkeras.protocol.commands import GiveModel, GiveState, Question, Validate
+from distkeras.protocol.commands import GiveModel, GiveState, Question
 from distkeras.protocol.reports import Reply
 from distkeras.protocol.snapshots import Arrays
 from distkeras.transport.compression import Compression
@@ -64,7 +64,7 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         self._steps_a_call = 1
 
     def answer(self, question: Question) -> Reply:
-        if (isinstance(question, GiveModel | GiveState) and not self.rank) or isinstance(question, Validate):
+        if isinstance(question, GiveModel | GiveState) and not self.rank:
             self.weights = self.replica.weights()
         try:
             return super().answer(question)

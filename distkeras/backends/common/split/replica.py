@@ -77,7 +77,12 @@ class CollectiveReplica(PartialStep):
         return distinct([*touched.kept, *self.layout.metrics.variables, *self._loss_variables(), self._fraction])
 
     def weights(self) -> np.ndarray:
-        return self.layout.trainable.read()
+        return self.layout.trainable.read_spilled()
+
+    def load_weights(self, weights: np.ndarray) -> None:
+        """A validation gives an empty vector for the weights that the model has already."""
+        if len(weights):
+            super().load_weights(weights)
 
     def set_weights(self, rank: int, weights: np.ndarray) -> None:
         self.layout.trainable.write(weights)

@@ -20,7 +20,7 @@ from distkeras.errors import ModelError
 from distkeras.model.inspection import patched
 from distkeras.model.layout import write_variables
 from distkeras.model.optimizers.traits import state_variables
-from distkeras.model.variables import as_array
+from distkeras.model.variables import as_array, as_view, write
 
 _FUSE_FROM = 50_000  # weights in a worker's slices; XLA's one pass over them then repays its compile time
 
@@ -74,15 +74,14 @@ class SlicedExchange:
             arrays = self._context.layout.trainable.split(weights)
             own = [arrays[place] for place in self._context.layout.applied_by(self._prefix)]
             for number, variable in enumerate(self.slices):
-                variable.assign(self._slice_of(own, number, rank).astype(variable.dtype, copy=False))
-                release_spilled()
+                write(variable, self._slice_of(own, number, rank))
 
     def state(self, rank: int) -> dict[str, np.ndarray]:
         found = {key: as_array(variable) for key, variable in self._shared.items()}
         places = self._context.layout.applied_by(self._prefix)
         for number, state in enumerate(self._states):
             for key, variable in state.items():
-                values = as_array(variable)
+                values = as_view(variable)
                 found |= {f"{key}{places[i]}": values[within] for i, _, within in self._pieces(number, rank)}
         return found
 
@@ -92,8 +91,7 @@ class SlicedExchange:
         for number, own in enumerate(self._states):
             for key, variable in own.items():
                 if f"{key}{places[0]}" in state:
-                    variable.assign(self._slice_of([state[f"{key}{place}"] for place in places], number, rank))
-                    release_spilled()
+                    write(variable, self._slice_of([state[f"{key}{place}"] for place in places], number, rank))
 
     def _pieces(self, number: int, rank: int) -> Iterator[tuple[int, slice, slice]]:
         """Yield each variable that reaches into a worker's slice of a bucket, and where the piece lies in both."""
@@ -107,6 +105,7 @@ class SlicedExchange:
         padded = aligned_zeros(self.buckets.spans[number][0].stop, self.buckets.layouts[number].dtype)
         for place, piece, within in self._pieces(number, rank):
             padded[within] = arrays[place].reshape(-1)[piece]
+        release_spilled()
         return padded
 
     def _begin(self, factor: Any, stack: ExitStack, loss: Any) -> Any:
