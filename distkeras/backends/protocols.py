@@ -36,6 +36,7 @@ class Steps:
     metrics: np.ndarray  # the state of the loss and the metrics, for these steps alone
     loss: float  # the mean over these steps
     count: int
+    weights: Sequence[np.ndarray] = ()  # if asked for: a flat array for each variable, which no later step changes
 
 
 class Replica(Protocol):
@@ -93,11 +94,13 @@ class LocalReplica(Replica, Protocol):
 
     def weights(self) -> np.ndarray: ...
 
-    def weights_by_variable(self) -> list[np.ndarray]:
-        """Like `weights`, in flat parts that may be read-only. That saves a copy. No later step changes them."""
+    def train(
+        self, chunk: Chunk, rows: Sequence[Rows] = (), start: np.ndarray | None = None, reads: bool = False
+    ) -> Steps:
+        """Take a step on each batch. With tables that is one step, which changes the values of `rows` in place.
 
-    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
-        """Take a step on each batch. With tables that is one step, which changes the values of `rows` in place."""
+        First it loads `start`, if that is given, and last it `reads` the weights. That is quicker than in other calls.
+        """
 
 
 class Bucket(NamedTuple):

@@ -16,7 +16,7 @@ from distkeras.staleness.dynsgd import DynSgd
 from distkeras.staleness.elastic import Elastic
 from distkeras.staleness.forecast import Forecast
 
-_BLOCK = 2**16  # values
+_BLOCK = 2**17  # values. With fewer, Python takes more time than the cache saves
 # Subclasses do not count: a user's rule is promised whole shards, and a new array for each `delta`.
 KEEP_ONLY_THE_START = (Downpour, Agn, Adag, DynSgd)  # all that they store is where the next window begins
 TAKE_BLOCKS = (*KEEP_ONLY_THE_START, DownpourAdagrad, Elastic, Forecast)

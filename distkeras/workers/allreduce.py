@@ -205,7 +205,7 @@ class WholeWorker(LocalWorker):
         window.fetch([each.look_ups for each in planned])
         self.lap("communication")
         if planned:
-            metrics, _ = self.train_on(planned, window.stores)
+            metrics = self.train_on(planned, window.stores).metrics
         else:
             self.count_steps(1, 0, 0.0, metrics := self.replica.tally.empty())
         window.hand_in([1, *[0] * (self.exchange.workers - 1)])

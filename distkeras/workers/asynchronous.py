@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.backends.protocols import LocalReplica
+from distkeras.backends.protocols import LocalReplica, Steps
 from distkeras.centre.base import Centre, Ids, NotFinite, Window
 from distkeras.centre.blocks import Pieces
 from distkeras.centre.client import Committer, Ended, Receipt, Trained, View
@@ -256,13 +256,11 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self.lap("data")
         pulls = pulls or cursor.position in self._orders.pulls
         view = self._pull(ids) if pulls else self._go_on(ids)
-        rounding = self._load(view)
-        self.lap("compute")
+        start, rounding = self._load_state(view)
         stores = list(map(WindowRows, self.replica.tables, zip(*view.rows.values(), strict=True)))
-        metrics, loss = self._steps(task, planned, stores)
+        steps = self._steps(task, start, planned, stores)
         rows = dict(zip(view.rows, zip(*(store.parts() for store in stores), strict=True), strict=True))
-        end = self._end_of_window(view, rounding)
-        self.lap("compute")
+        end = self._end_of_window(view, Pieces(steps.weights), rounding)
         self._settle()
         cursor.advance()
         record = CommitRecord(
@@ -270,8 +268,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
             staleness_steps=0,
             worker=self.rank,
             rows=task.rows,
-            loss=loss,
-            metrics=metrics,
+            loss=steps.loss,
+            metrics=steps.metrics,
             seconds=self._elapsed(),
             lead=lead,
             window=cursor.position,
@@ -294,37 +292,34 @@ class AsynchronousWorker(Worker[LocalReplica]):
         tables = zip(*(step.look_ups for step in planned), strict=True)
         return planned, [counted(np.concatenate([each.ids for each in look_ups])).ids for look_ups in tables]
 
-    def _load(self, view: View) -> np.ndarray:
-        """Give the replica the window's first weights and state. Returns what the state's types round off."""
+    def _load_state(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """Give the replica the window's first state. Returns the weights, and what the state's types round off."""
         if not (state := self._scheme.state):
-            self.replica.load_weights(view.start["trainable"])
-            return view.start["state"]
+            return view.start["trainable"], view.start["state"]
         model = state.written(self._model_with(view.start["trainable"]), view.start["state"])
         self.replica.set_moving(model.moving)
         self.replica.set_counters(model.counters)
-        self.replica.load_weights(model.trainable)
-        return view.start["state"] - state.read(model)
+        return model.trainable, view.start["state"] - state.read(model)
 
-    def _end_of_window(self, view: View, rounding: np.ndarray) -> Ended:
+    def _end_of_window(self, view: View, weights: Pieces, rounding: np.ndarray) -> Ended:
         """The rule sees no change in the state that lies among the weights."""
         if not (state := self._scheme.state):
-            weights = Pieces(self.replica.weights_by_variable())
             return {"trainable": weights, "moving": self.replica.moving(), "state": rounding}
-        model, among = self._model_with(self.replica.weights()), state.where(lambda each: each.part == "trainable")
+        model, among = self._model_with(weights[:]), state.where(lambda each: each.part == "trainable")
         flat = among.written(model, among.read(replace(model, trainable=view.start["trainable"]))).trainable
         return {"trainable": flat, "moving": state.other_moving(model), "state": state.read(model) + rounding}
 
     def _model_with(self, weights: np.ndarray) -> ModelState:
         return ModelState(weights, self.replica.moving(), self.replica.counters(), {})
 
-    def _steps(self, task: Task, planned: Iterable[Planned], stores: Sequence[WindowRows]) -> tuple[np.ndarray, float]:
+    def _steps(self, task: Task, start: np.ndarray, planned: Iterable[Planned], stores: Sequence[WindowRows]) -> Steps:
         """Train on one window. A learning-rate schedule gives it the rate that its owner would have had."""
         counts = self.steps_taken, self.rows_trained
         try:
             with self._counting(task.step if self._orders.has_schedule else self.steps_taken):
                 if self.replica.scaled_rate:
                     self.replica.place_rate(task.steps, task.epoch_steps)
-                return self.train_on(planned, stores)
+                return self.train_on(planned, stores, start, len(task.steps))
         except OutOfReach:
             self._count_from(*counts)
             raise

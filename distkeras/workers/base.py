@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from distkeras.arrays import aligned_copy
-from distkeras.backends.protocols import LocalReplica, Replica
+from distkeras.backends.protocols import LocalReplica, Replica, Steps
 from distkeras.data.loading.dataset import Chunk, Share, chunked
 from distkeras.embeddings import rows as table_rows
 from distkeras.embeddings.ids import LookUp
@@ -180,16 +180,24 @@ class Worker(ABC, Generic[R]):
         raise NotImplementedError
 
     def train_on(
-        self: Worker[LocalReplica], planned: Iterable[Planned], stores: Sequence[WorkingRows] = ()
-    ) -> tuple[np.ndarray, float]:
-        """Step the replica's weights, and the tables' `stores`. Returns the metrics and the mean loss."""
+        self: Worker[LocalReplica],
+        planned: Iterable[Planned],
+        stores: Sequence[WorkingRows] = (),
+        start: np.ndarray | None = None,
+        read_after: int | None = None,
+    ) -> Steps:
+        """Take at least one step, in the tables' `stores` too, from `start` or else from the replica's weights.
+
+        The result has the weights if `read_after` is the number of steps.
+        """
         states = []
-        loss_sum, count = 0.0, 0
+        loss_sum, count, taken = 0.0, 0, 0
         for chunk, look_ups in planned:
             self.lap("data")
             places = [store.see(each) for store, each in zip(stores, look_ups, strict=True)]
             rows = [store.read(each.ids, at) for store, each, at in zip(stores, look_ups, places, strict=True)]
-            steps = self.replica.train(chunk, rows)
+            taken += len(chunk.bounds) - 1
+            steps, start = self.replica.train(chunk, rows, start, taken == read_after), None
             for store, at, stepped in zip(stores, places, rows, strict=True):
                 store.write(at, stepped.values)
             self.lap("compute")
@@ -198,7 +206,7 @@ class Worker(ABC, Generic[R]):
             self.pace.note(chunk.batches())
             states.append(steps.metrics)
             loss_sum, count = loss_sum + steps.loss * size, count + size
-        return self.replica.tally.merged(states), loss_sum / max(count, 1)
+        return Steps(self.replica.tally.merged(states), loss_sum / max(count, 1), taken, steps.weights)
 
     def count_steps(self, steps: int, rows: int, loss: float, metrics: np.ndarray, ago: float = 0.0) -> None:
         """Count steps that ended that many seconds `ago`, before the last lap."""

@@ -78,25 +78,28 @@ class AveragingWorker(SynchronousWorker[LocalReplica]):
                 planned = list(planned)
                 self.lap("data")
                 self._fetch([each.look_ups for each in planned])
-            if not self._is_in_window:
-                self.replica.load_weights(self._start())
-                self.lap("compute")
+            start, ended = None if self._is_in_window else self._start(), None
             self._note_sums()
             if own:
-                self.add_progress(self.train_on(planned, self._tables.stores)[0])
+                taken = self.train_on(planned, self._tables.stores, start, len(own) if last == window_end else None)
+                self.add_progress(taken.metrics)
+                ended = np.concatenate(taken.weights) if taken.weights else None
+            elif start is not None:
+                self.replica.load_weights(start)
             self._is_in_window, self._window_rows = True, self._window_rows + rows[:, part].sum(axis=1)
             if last == window_end:
-                self._close_window()
+                self._close_window(ended)
 
     def reach_sync_point(self) -> None:
         """Only a callback asks for the model in the middle of a window."""
         self._close_window()
         self._merge_state("sync point", self._unsynced_rows.tolist())
 
-    def _close_window(self) -> None:
+    def _close_window(self, ended: np.ndarray | None = None) -> None:
+        """`ended` has the replica's weights, if the last step has returned them."""
         if self._is_in_window and self._window_rows.any():
             self.exchanges += 1
-            weights, rows = self.replica.weights(), self._window_rows.tolist()
+            weights, rows = self.replica.weights() if ended is None else ended, self._window_rows.tolist()
             self.lap("compute")
             self._merge_state("window", rows)
             self._merge_tables(rows)

@@ -104,9 +104,11 @@ class _View:
         with self._uncached():
             return self._shared.given_to(self._occupant).evaluate(weights, moving, chunks, rows)
 
-    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def train(
+        self, chunk: Chunk, rows: Sequence[Rows] = (), start: np.ndarray | None = None, reads: bool = False
+    ) -> Steps:
         with self._uncached():
-            steps = self._shared.given_to(self._occupant).train(chunk, rows)
+            steps = self._shared.given_to(self._occupant).train(chunk, rows, start, reads)
         self._occupant.spend(steps.count)
         return steps
 

@@ -280,6 +280,6 @@ class SingleWorker(LocalWorker):
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         for first in range(0, len(batches), STEPS_AT_ONCE):
             planned = self.planned(self.chunks(batches[first : first + STEPS_AT_ONCE]))
-            self.add_progress(self.train_on(planned, self.owned.stores)[0])
+            self.add_progress(self.train_on(planned, self.owned.stores).metrics)
         if steps.stop == self.epoch_steps:
             self.exchanges += 1

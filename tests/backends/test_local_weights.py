@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import keras
 import numpy as np
 import pytest
 
@@ -23,7 +24,7 @@ def calls(monkeypatch):
         return lambda replica, *arguments: found.append((name, replica, arguments)) or method(replica, *arguments)
 
     found = []
-    for name in ("load_weights", "weights", "weights_by_variable", "train"):
+    for name in ("load_weights", "weights", "train"):
         monkeypatch.setattr(LoopingReplica, name, noted(name, getattr(LoopingReplica, name)))
     return found
 
@@ -39,9 +40,11 @@ def test_more_calls_do_not_move_the_weights_more_often(monkeypatch, calls, kind,
         for module in (synchronous, local_sgd):
             monkeypatch.setattr(module, "STEPS_AT_ONCE", steps)
         calls.clear()
-        found.append(
-            (kind(classifier(), **options, **OPTIONS).simulate(blobs(24)), Counter(name for name, *_ in calls))
-        )
+        trained = kind(classifier(), **options, **OPTIONS).simulate(blobs(24))
+        counts = Counter(name for name, *_ in calls)
+        for *_, start, reads in (arguments for name, _, arguments in calls if name == "train"):
+            counts.update(load_weights=start is not None, weights=reads)
+        found.append((trained, counts))
     (first, few), (second, many) = found
     assert many.pop("train") >= few.pop("train") + 10
     assert many == few
@@ -51,15 +54,14 @@ def test_more_calls_do_not_move_the_weights_more_often(monkeypatch, calls, kind,
 @pytest.mark.contract
 def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls):
     DOWNPOUR(classifier(), num_workers=1, communication_window=2, **OPTIONS).simulate(blobs(8))
-    assert [name for name, *_ in calls[-6:]] == ["load_weights", "train", "weights_by_variable"] * 2
-    _, replica, (chunk, _) = calls[-2]
+    name, replica, (chunk, _, start, reads) = calls[-1]
+    assert [name, calls[-2][0], start is not None, reads] == ["train", "train", True, True], "a window is one call"
     chunk = Chunk([array.copy() for array in chunk.arrays], chunk.bounds)
 
     given = aligned_copy(replica.weights() + 1)
     kept = given.copy()
-    replica.load_weights(given)
-    replica.train(chunk)
-    pieces, stepped = replica.weights_by_variable(), replica.weights()
+    pieces, stepped = list(replica.train(chunk, (), given, True).weights), replica.weights()
+    assert np.abs(stepped - kept).max() < 0.1, "it began with the given weights"
     assert np.array_equal(given, kept)
     assert not np.array_equal(stepped, kept)
 
@@ -68,7 +70,20 @@ def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls):
     replica.evaluate(given, replica.moving(), [chunk])
     assert np.array_equal(replica.weights(), stepped)
 
-    pieces += replica.weights_by_variable()
-    replica.train(chunk)
+    assert not replica.train(chunk).weights
+    assert 0 < np.abs(replica.weights() - stepped).max() < 0.1
     replica.load_weights(given)
-    assert np.array_equal(np.concatenate(pieces), np.tile(stepped, 2))
+    assert np.array_equal(np.concatenate(pieces), stepped)
+
+
+@pytest.mark.parametrize("kind", [DOWNPOUR, AveragingTrainer])
+def test_a_model_may_have_no_weights_but_tables(kind):
+    ids = np.arange(16, dtype="int32") % 4
+    models = []
+    for sparse in (True, False):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(4, 2)])
+        model.compile("sgd", "mse")
+        trainer = kind(model, num_workers=1, communication_window=2, sparse_updates=sparse, **OPTIONS)
+        models.append(trainer.simulate((ids, np.ones((16, 2), "float32"))))
+    assert distance(*models) < 1e-6 < distance(model, models[0])

@@ -107,10 +107,10 @@ def test_blocks_give_the_bits_of_the_formula(monkeypatch, kind, settings, formul
     assert min(lengths) > 7, "a subclass is given whole shards"
 
 
-@pytest.mark.parametrize("place", [0, 2**16, -1])
+@pytest.mark.parametrize("place", [0, 2**17, -1])
 def test_a_value_that_is_not_finite_is_found_in_any_block(place):
-    [worker, *_], [view, *_] = committers(Downpour(), 2**17 + 5, 2**21)
-    end = np.ones(2**17 + 5, np.float32)
+    [worker, *_], [view, *_] = committers(Downpour(), 2**18 + 5, 2**21)
+    end = np.ones(2**18 + 5, np.float32)
     end[place] = np.inf
     with pytest.raises(NotFinite):
         worker.commit(view, Trained(Window(0, 1, 1), view, {"trainable": end}))

@@ -136,6 +136,7 @@ class Gate(Protocol):
 class Engine(ABC):
     resizer: Resizer
     wide = "float32"  # the widest float that every device has
+    has_slow_calls = False  # whether a compiled call costs more than a branch inside one
     branches_freely = False  # whether a weight may have a gradient for one batch, and none for another
     # From a loss and some variables to the pass that is about to run, or None if it cannot safely be followed.
     backward_pass: Callable[[Any, Sequence[Any]], BackwardPass | None] | None = None
@@ -301,7 +302,7 @@ class Engine(ABC):
         """Compile one step, as `jit_compile=True` does."""
         return step
 
-    def warm_up(self, loop: Compiled, binding: Binding) -> None:  # noqa: B027
+    def warm_up(self, loop: Callable[..., Any], binding: Binding) -> None:  # noqa: B027
         """Do what a loop's first call would, if that can be done without a step."""
 
     def assign(self, variable: keras.Variable, value: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,8 +14,9 @@ import numpy as np
 from keras import ops
 
 from distkeras.backends.common.embeddings import BoundTables
-from distkeras.backends.common.engine import Compiled, Engine, Touched, batch_specs
+from distkeras.backends.common.engine import Compiled, Engine, Spec, Touched, batch_specs
 from distkeras.backends.common.metric_updates import UpdateRecorder
+from distkeras.backends.common.weights import HeldWeights
 from distkeras.backends.protocols import Steps
 from distkeras.data.binding import Batch, Binding
 from distkeras.data.loading.dataset import Chunk
@@ -32,6 +33,8 @@ from distkeras.model.optimizers.lr_scaling import ScaledRate
 from distkeras.model.step import StepParts
 from distkeras.model.variables import as_array, assign, distinct, is_seed
 from distkeras.protocol.tables import TableSpec
+
+_Source = tuple[Callable[..., list[Any]], list[Spec], Touched]  # what an engine compiles
 
 
 class BaseReplica:
@@ -57,14 +60,14 @@ class BaseReplica:
         self._own = [*moving, *seeds, self._generator.state, *parts.held, *parts.seeds]  # the order of checkpoints
         self._wide = "float64" if self.layout.trainable.dtype == "float64" else engine.wide
         self._metrics = FlatLayout(self.layout.metrics.variables, self._wide)
-        self._dense = self.layout.trainable.without_tables()
+        self._weights = HeldWeights(engine, self.layout.trainable.without_tables(), eager=self.is_eager)
         self.tables: Sequence[TableSpec] = parts.tables
         self._bound = BoundTables(engine, model, parts.tables, binding, self._row_states(), self.layout.optimizers)
         self._batch_specs = batch_specs(binding)
         self.jit_compile = bool(model.jit_compile)  # after the engine and the tables, which may change it
 
     def variables(self) -> list[Any]:
-        return distinct([*self._own, *self._optimizer_variables(), *self._dense.variables])
+        return distinct([*self._own, *self._optimizer_variables(), *self._weights.layout.variables])
 
     def look_ups(self, batches: Sequence[Batch], method: str) -> list[LookUp]:
         return self._bound.look_ups.of(batches, method) if self.tables else []
@@ -81,7 +84,7 @@ class BaseReplica:
             variable.assign(np.array([derive_seed(seed, rank, index), 0]))
 
     def load_weights(self, weights: np.ndarray) -> None:
-        self._load(weights)
+        self._weights.load(weights)
 
     def moving(self) -> np.ndarray:
         return self.layout.moving.read()
@@ -160,30 +163,21 @@ class BaseReplica:
             yield self._metric_state(self._evaluate(*tables, *piece)[0])
 
     @cached_property
-    def _load(self) -> Compiled:
-        def load(weights: Any) -> list[Any]:
-            self.engine.load(self._dense, weights)
-            return []
-
-        specs, touched = [((self._dense.size,), self._dense.dtype)], Touched(self._dense.variables, [])
-        return self.engine.compiled(load, specs, touched, xla=False, eager=self.is_eager)
-
-    @cached_property
     def _evaluate(self) -> Compiled:
-        return self._loop("test_step", training=False)
+        return self.engine.compiled(*self._loop("test_step", training=False), xla=False, eager=self.is_eager)
 
     def _optimizer_variables(self) -> list[keras.Variable]:
         return [variable for optimizer in self.layout.optimizers for variable in optimizer.variables]
 
     def _touched(self, *more: Any, applies: bool) -> Touched:
         """The variables that a step touches. `applies` says whether it changes the optimizers and the weights."""
-        own, state = self._own, self._optimizer_variables()
+        own, state, weights = self._own, self._optimizer_variables(), self._weights.layout.variables
         layout, tracker = self.layout, internals.loss_tracker(self.model)
         others = [*layout.trainable.variables, *layout.frozen, *layout.metrics.variables, *tracker.variables, *more]
-        return Touched([*own, *state, *self._dense.variables], others) if applies else Touched(own, [*others, *state])
+        return Touched([*own, *state, *weights], others) if applies else Touched(own, [*others, *state])
 
-    def _loop(self, method: str, *, training: bool) -> Compiled:
-        """Compile `model.<method>` over the batches of a piece."""
+    def _loop(self, method: str, *, training: bool) -> _Source:
+        """The function that runs `model.<method>` over the batches of a piece."""
         plain, touched = partial(self._step, method), self._touched(applies=training)
         step = self.engine.jitted(plain) if self.model.jit_compile else plain
 
@@ -194,8 +188,7 @@ class BaseReplica:
             metrics = self.engine.join(self._metrics)
             return [metrics, loss, count] if training else [metrics]
 
-        specs = [*self._bound.specs, ((None,), "int32"), *self._batch_specs]
-        return self.engine.compiled(loop, specs, touched, xla=False, eager=self.is_eager)
+        return loop, [*self._bound.specs, ((None,), "int32"), *self._batch_specs], touched
 
     def _step(self, method: str, *batch: Any) -> Any:
         """One step, which returns the mean loss so far."""
@@ -262,32 +255,31 @@ class LoopingReplica(BaseReplica):
     def __init__(self, engine: Engine, model: keras.Model, parts: StepParts, binding: Binding) -> None:
         super().__init__(engine, model, parts, binding)
         parts.build_optimizers()
-        if self.tables:
-            self._train = self._step_on_rows()
-        else:
-            self._train = self._loop("train_step", training=True)
-            engine.warm_up(self._train, binding)  # before the clock starts
+        source = self._step_on_rows() if self.tables else self._loop("train_step", training=True)
+        self._train = self._weights.training(*source)
+        if not self.tables:
+            engine.warm_up(partial(self._train, None, False), binding)  # before the clock starts
 
     def weights(self) -> np.ndarray:
-        return self._dense.join(self._read())
+        return self._weights.layout.join(self._weights.read())
 
-    def weights_by_variable(self) -> list[np.ndarray]:
-        return [each.astype(self._dense.dtype, copy=False) for each in self._read()]
-
-    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def train(
+        self, chunk: Chunk, rows: Sequence[Rows] = (), start: np.ndarray | None = None, reads: bool = False
+    ) -> Steps:
         if self.tables:
             [batch], tables = self._bound.arguments([chunk.arrays], rows, trains=True)
-            values, scalar, *stepped = self._train(*tables, *batch)
+            (values, scalar, *stepped), weights = self._train(start, reads, *tables, *batch)
             self._bound.keep(rows, stepped)
-            return Steps(self._metric_state(values), float(scalar), 1)
-        states, loss, steps = [], 0.0, 0
+            return Steps(self._metric_state(values), float(scalar), 1, weights)
+        states, loss, steps, done, total = [], 0.0, 0, 0, int(chunk.bounds[-1])
         for length, piece in self.engine.pieces(self.model, chunk):
-            values, scalar, count = self._train(*piece)
+            done += length
+            (values, scalar, count), weights = self._train(start, reads and done == total, *piece)
             states.append(self._metric_state(values))
-            loss, steps = loss + float(scalar) * (length / int(chunk.bounds[-1])), steps + int(count)
+            start, loss, steps = None, loss + float(scalar) * (length / total), steps + int(count)
             if not math.isfinite(loss):
                 break
-        return Steps(self.tally.merged(states), loss, steps)
+        return Steps(self.tally.merged(states), loss, steps, weights)
 
     def evaluate(
         self, weights: np.ndarray, moving: np.ndarray, chunks: Iterable[Chunk], rows: Sequence[Rows] = ()
@@ -299,21 +291,11 @@ class LoopingReplica(BaseReplica):
             self.load_weights(own)
 
     def _try_step(self, weights: np.ndarray, chunk: Chunk) -> None:
-        self.train(chunk, self._bound.no_rows)
-        self._read()
+        self.train(chunk, self._bound.no_rows, weights, True)
         self.load_weights(weights)
 
-    @cached_property
-    def _read(self) -> Compiled:
-        """Each variable is returned apart, which on TensorFlow copies nothing in the host's memory."""
-        layouts = [FlatLayout([variable], self._dense.dtype) for variable in self._dense.variables]
-        touched = Touched([], self._dense.variables)
-        return self.engine.compiled(
-            lambda: list(map(self.engine.join, layouts)), [], touched, xla=False, eager=self.is_eager
-        )
-
-    def _step_on_rows(self) -> Compiled:
-        """Compile a single step. In a loop, an optimizer would also move the rows of the other steps."""
+    def _step_on_rows(self) -> _Source:
+        """The function of a single step. In a loop, an optimizer would also move the rows of the other steps."""
 
         def step(*arguments: Any) -> list[Any]:
             self._reset_metrics()
@@ -321,8 +303,7 @@ class LoopingReplica(BaseReplica):
                 loss = self._step("train_step", *batch)
                 return [self.engine.join(self._metrics), loss, *self._bound.stepped()]
 
-        specs = [*self._bound.training_specs, *self._batch_specs]
-        return self.engine.compiled(step, specs, self._touched(applies=True), xla=False, eager=self.is_eager)
+        return step, [*self._bound.training_specs, *self._batch_specs], self._touched(applies=True)
 
 
 def refuse_write(weight: keras.Variable) -> None:

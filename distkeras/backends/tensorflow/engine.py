@@ -42,6 +42,7 @@ _DRAWS = re.compile("uniform|normal|gamma(?!_grad)|multinomial|binomial|poisson"
 class GraphEngine(Engine):
     resizer = OpenResizer()
     wide = "float64"
+    has_slow_calls = True
     trace = staticmethod(compiled.trace)
     as_ragged = staticmethod(compiled.as_ragged)
 
@@ -158,7 +159,7 @@ class GraphEngine(Engine):
     def jitted(self, step: Step) -> Step:
         return tf.function(lambda *batch: step(*batch), autograph=False, jit_compile=True)
 
-    def warm_up(self, loop: Compiled, binding: Binding) -> None:
+    def warm_up(self, loop: Callable[..., Any], binding: Binding) -> None:
         """TensorFlow optimises a graph at its first call."""
         if is_hasty.get():
             return

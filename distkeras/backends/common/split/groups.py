@@ -195,13 +195,17 @@ class PartialStep(BaseReplica):
 class GroupingReplica(PartialStep, LoopingReplica):
     """Implements `protocols.LocalReplica` for a model whose rows run by shape."""
 
-    def train(self, chunk: Chunk, rows: Sequence[Rows] = ()) -> Steps:
+    def train(
+        self, chunk: Chunk, rows: Sequence[Rows] = (), start: np.ndarray | None = None, reads: bool = False
+    ) -> Steps:
         if not chunk.groups:
-            return super().train(chunk, rows)
+            return super().train(chunk, rows, start, reads)
+        if start is not None:
+            self.load_weights(start)
         combined, (groups, tables) = int(chunk.bounds[-1]), self._bound.arguments(chunk.groups, rows, trains=True)
         stepped, metrics, loss = self._step_by_shape(tables, groups, combined, lambda own: own)
         self._bound.keep(rows, stepped)
-        return Steps(metrics, loss, 1)
+        return Steps(metrics, loss, 1, self._weights.read() if reads else ())
 
     def _apply(self, gradients: list[Any]) -> None:
         [(optimizer, known)] = self.layout.parts.optimizers
