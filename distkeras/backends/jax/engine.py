@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import groupby, islice
@@ -56,7 +56,6 @@ _DRAWS = [
     "uniform",
 ]
 _SMALL = 12_000  # values, which have less than 100 kB in any type of up to 64 bits
-_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
 _anchors = ContextVar[Sequence[Any]]("anchors", default=())  # see `HostCall`
 
 
@@ -213,14 +212,6 @@ class JaxEngine(Engine):
 
     def detached(self, tensor: Any) -> Any:
         return internals.outside(tensor)
-
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(jax.config, name) for name in _SETTINGS}
-
-    def adopt(self, settings: Mapping[str, Any]) -> None:
-        for name, value in settings.items():
-            if getattr(jax.config, name) != value:
-                jax.config.update(name, value)
 
 
 def _calling(function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec], *, on_device: bool) -> Any:
