@@ -90,7 +90,7 @@ class LocalReplica(Replica, Protocol):
     """Trains with the model's own `train_step` and optimizer."""
 
     def load_weights(self, weights: np.ndarray) -> None:
-        """The backend may read that array in place. Do not write to it while these weights are in use."""
+        """No step writes to that array. The backend may be reading it until the next step has ended."""
 
     def weights(self) -> np.ndarray: ...
 

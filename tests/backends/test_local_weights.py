@@ -11,7 +11,7 @@ from distkeras.backends.common.replica import LoopingReplica
 from distkeras.data.loading.dataset import Chunk
 from distkeras.trainers import DOWNPOUR, AllReduce, AveragingTrainer
 from distkeras.workers import local_sgd, synchronous
-from tests.support import blobs, classifier, distance
+from tests.support import blobs, classifier, distance, slow_except
 
 OPTIONS = {"batch_size": 2, "seed": 0, "verbose": 0}
 
@@ -51,9 +51,25 @@ def test_more_calls_do_not_move_the_weights_more_often(monkeypatch, calls, kind,
     assert distance(first, second) == 0
 
 
+def aligned_model(**options):
+    """Each variable begins at an aligned address of the flat weights, so a backend could use those in place."""
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(16, "tanh"), keras.layers.Dense(16, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy", **options)
+    return model
+
+
+def one_vector():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(16, trainable=False), keras.layers.PReLU()])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
 @pytest.mark.contract
-def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls):
-    DOWNPOUR(classifier(), num_workers=1, communication_window=2, **OPTIONS).simulate(blobs(8))
+@pytest.mark.parametrize("case", slow_except(["aligned", "eager", "one vector"], "aligned"))
+def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls, case):
+    keras.utils.set_random_seed(0)
+    model = one_vector() if case == "one vector" else aligned_model(run_eagerly=case == "eager")
+    DOWNPOUR(model, num_workers=1, communication_window=2, **OPTIONS).simulate(blobs(8))
     name, replica, (chunk, _, start, reads) = calls[-1]
     assert [name, calls[-2][0], start is not None, reads] == ["train", "train", True, True], "a window is one call"
     chunk = Chunk([array.copy() for array in chunk.arrays], chunk.bounds)
@@ -73,7 +89,10 @@ def test_steps_and_validation_change_no_weights_but_the_replicas_own(calls):
     assert not replica.train(chunk).weights
     assert 0 < np.abs(replica.weights() - stepped).max() < 0.1
     replica.load_weights(given)
+    for _ in range(2):
+        replica.train(chunk)
     assert np.array_equal(np.concatenate(pieces), stepped)
+    assert np.array_equal(given, kept)
 
 
 @pytest.mark.parametrize("kind", [DOWNPOUR, AveragingTrainer])

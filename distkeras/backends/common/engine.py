@@ -320,6 +320,10 @@ class Engine(ABC):
         for variable, value in zip(layout.variables, unflattened(layout, values), strict=True):
             self.assign(variable, value)
 
+    def load_copy(self, layout: FlatLayout, values: Any) -> None:
+        """Like `load`, for a vector that its owner goes on using. No later step writes to its memory."""
+        self.load(layout, values)
+
     def id_trace(self, step: TableStep) -> IdFinder | None:
         """What says from a trace which ids the step gives its tables. None if the model runs eagerly."""
         return None

@@ -75,7 +75,7 @@ class HeldWeights:
         return self._engine.compiled(function, specs, touched, xla=False, eager=self._eager)
 
     def _assign(self, weights: Any) -> list[Any]:
-        self._engine.load(self.layout, weights)
+        self._engine.load_copy(self.layout, weights)
         return []
 
     def _values(self) -> list[Any]:

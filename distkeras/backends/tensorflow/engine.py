@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distkeras.arrays import ALIGNMENT
 from distkeras.backends.common.draws import fixed_like, replacing
 from distkeras.backends.common.engine import (
     Compiled,
@@ -25,6 +26,7 @@ from distkeras.backends.common.engine import (
     Step,
     Touched,
     is_hasty,
+    shaped,
 )
 from distkeras.backends.protocols import Swap
 from distkeras.backends.tensorflow import compiled, embeddings, ordering, states
@@ -34,6 +36,7 @@ from distkeras.backends.tensorflow.rows import OpenResizer
 from distkeras.data.binding import Binding
 from distkeras.embeddings.steps import IdFinder, TableStep
 from distkeras.model import internals
+from distkeras.model.layout import FlatLayout
 from distkeras.model.step import StepParts
 
 _DRAWS = re.compile("uniform|normal|gamma(?!_grad)|multinomial|binomial|poisson")
@@ -168,6 +171,12 @@ class GraphEngine(Engine):
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         (variable if isinstance(variable, tf.Variable) else variable.value).assign(value, read_value=False)
+
+    def load_copy(self, layout: FlatLayout, values: Any) -> None:
+        """A slice at an aligned address shares the vector's memory, and the last one left would be written in place."""
+        for variable, span in zip(layout.variables, layout.spans, strict=True):
+            is_shared = span.start * np.dtype(layout.dtype).itemsize % ALIGNMENT == 0
+            self.assign(variable, shaped(tf.raw_ops.DeepCopy(x=values[span]) if is_shared else values[span], variable))
 
     def id_trace(self, step: TableStep) -> IdFinder | None:
         return None if self.is_eager(step.model) else embeddings.IdTrace(step)
