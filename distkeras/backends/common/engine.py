@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -363,13 +363,6 @@ class Engine(ABC):
         What it yields is not empty at the end if a function that was compiled inside has kept that seed.
         """
         return nullcontext(())
-
-    def settings(self) -> dict[str, Any]:
-        """The backend's settings in this process that change results, as plain data."""
-        return {}
-
-    def adopt(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
-        """Take over another process's `settings`."""
 
 
 def batch_specs(binding: Binding) -> list[Spec]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from distkeras.backends.tensorflow.internals import flat_caller, to_numpy
 from distkeras.data.binding import Binding
 from distkeras.model.inputs.nesting import nest
 
+_DLPACK_DEVICES = {"CPU": 1, "GPU": 2}
 _switching = threading.Lock()
 _earlier: list[bool] = []
 
@@ -70,8 +72,22 @@ class Loop:
         """There is nothing to do: the loop was traced when it was made."""
 
 
+@dataclass(frozen=True)
+class Exported:
+    """A tensor under the DLPack protocol. TensorFlow takes no stream, and waits for its own before it exports."""
+
+    tensor: tf.Tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return tf.experimental.dlpack.to_dlpack(self.tensor)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        place = tf.DeviceSpec.from_string(self.tensor.backing_device)
+        return _DLPACK_DEVICES[place.device_type], place.device_index
+
+
 def called(function: Callable[[list[tf.Tensor]], list[tf.Tensor]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return [to_numpy(tensor) for tensor in function([_to_tensor(array) for array in arrays])]
+    return [to_numpy(tensor) for tensor in function([to_tensor(array) for array in arrays])]
 
 
 @contextmanager
@@ -116,7 +132,9 @@ def tensor_specs(specs: Sequence[Spec]) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(*spec) for spec in specs]
 
 
-def _to_tensor(array: np.ndarray) -> tf.Tensor:
+def to_tensor(array: np.ndarray) -> tf.Tensor:
+    if not isinstance(array, (np.ndarray, np.generic)):  # it was sent ahead
+        return array
     if array.dtype.kind not in "fiu" or not array.size:
         return tf.constant(array, tf.string if array.dtype == object else None)
     if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % ALIGNMENT:

@@ -16,6 +16,7 @@ from distkeras.arrays import ALIGNMENT
 from distkeras.backends.common.draws import fixed_like, replacing
 from distkeras.backends.common.engine import (
     Compiled,
+    DeviceFunction,
     Early,
     Engine,
     Gate,
@@ -83,11 +84,40 @@ class GraphEngine(Engine):
         if tf.executing_eagerly():
             returned = function(*(np.asarray(tensor) for tensor in tensors))
             return [tf.constant(array, dtype) for array, (_, dtype) in zip(returned, results, strict=True)]
+        return self._in_order(tf.numpy_function, function, tensors, results)
+
+    @cached_property
+    def gpu(self) -> int | None:
+        return 0 if tf.test.is_built_with_cuda() and tf.config.list_logical_devices("GPU") else None
+
+    def on_device(self, function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec]) -> list[Any]:
+        with tf.device(self._place):
+            if tf.executing_eagerly():
+                return list(map(tf.convert_to_tensor, function(*map(tf.stop_gradient, tensors))))
+            return self._in_order(tf.py_function, function, tensors, results)
+
+    def exported(self, tensor: Any) -> Any:
+        return compiled.Exported(tensor)
+
+    def sent_ahead(self, array: np.ndarray, rows: int) -> Any:
+        if array.dtype == object:  # texts have no place on a GPU
+            return array
+        tensor = compiled.to_tensor(array)
+        with tf.device(self._place):
+            return tf.identity(tensor)
+
+    @cached_property
+    def _place(self) -> str:
+        return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+
+    def _in_order(
+        self, calling: Callable[..., Any], function: DeviceFunction, tensors: Sequence[Any], results: Sequence[Spec]
+    ) -> list[Any]:
         dtypes = [tf.bool, *(tf.as_dtype(dtype) for _, dtype in results)]
         # A graph orders its loops, branches and inner functions only by the variables that they have in common.
         with tf.control_dependencies([self._order.assign(0.0, read_value=False)]):
             arguments = list(map(tf.stop_gradient, tensors))
-            called, *found = tf.nest.flatten(tf.numpy_function(lambda *all: [True, *function(*all)], arguments, dtypes))
+            called, *found = tf.nest.flatten(calling(lambda *all: [True, *function(*all)], arguments, dtypes))
         with tf.control_dependencies([called]):
             self._order.assign(0.0, read_value=False)
         for tensor, (shape, _) in zip(found, results, strict=True):
