@@ -148,6 +148,9 @@ class Collectives(Protocol):
     def whole(self, bucket: Bucket) -> np.ndarray:
         """End it. Returns every worker's slice, as one vector."""
 
+    def abort(self) -> None:
+        """After an error: drop the buckets that are under way."""
+
     def own_slice(self, vector: np.ndarray) -> np.ndarray:
         """This worker's slice of a vector that it has itself, padded to the longest."""
 

@@ -48,7 +48,6 @@ class StepCollectives:
     def begin(self, rows: Sequence[int], owners: Callable[[], np.ndarray]) -> None:
         """Begin a step, or several. `owners` gives the worker of each row of the (first) combined batch."""
         self.rows, self._owners = list(rows), owners
-        self._sums, self._wholes = {}, {}  # a fault may have left some
 
     def meet(self, site: int, flags: np.ndarray) -> np.ndarray:
         with self._timing("waiting"):
@@ -111,6 +110,9 @@ class StepCollectives:
             self._book(self._scattering, self._gathering)
             self._scattering = self._gathering = 0.0
         return whole
+
+    def abort(self) -> None:
+        self._sums, self._wholes = {}, {}
 
     def own_slice(self, vector: np.ndarray) -> np.ndarray:
         spans = slices(len(vector), len(self.rows))
@@ -179,6 +181,11 @@ class DeviceCollectives(StepCollectives):
     def __init__(self, device: Device, devices: DeviceExchange, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._device, self._devices = device, devices
+
+    def abort(self) -> None:
+        """A transfer that a peer never joins would block the rest of the step, if that waits for the whole device."""
+        self._devices.close()
+        super().abort()
 
     def own_slice(self, vector: Any) -> Any:
         if isinstance(vector, np.ndarray):

@@ -115,6 +115,7 @@ class Host:
                     return exchange(step.peers, *arrays)
             except BaseException as error:  # also the end of a simulated worker
                 step.failure = error
+                step.peers.abort()
         return [_blank(*spec) for spec in results]
 
     def _in_own_thread(self, step: Callable[[], T], own: _Step) -> T:
