@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
@@ -20,12 +21,12 @@ from distkeras.embeddings.rows import Rows
 from distkeras.embeddings.sharding.prefetching import Prefetcher
 from distkeras.embeddings.sharding.window import WindowRows
 from distkeras.errors import ModelError
-from distkeras.protocol.commands import GiveModel, GiveState, Question
-from distkeras.protocol.reports import Reply
+from distkeras.protocol.commands import Connect, GiveModel, GiveState, Question
+from distkeras.protocol.reports import Connected, Reply
 from distkeras.protocol.snapshots import Arrays
 from distkeras.transport.compression import Compression
 from distkeras.workers.base import Planned
-from distkeras.workers.collectives import StepCollectives, decoded, encoded, in_order
+from distkeras.workers.collectives import DeviceCollectives, StepCollectives, decoded, encoded, in_order
 from distkeras.workers.context import WorkerContext
 from distkeras.workers.synchronous import STEPS_AT_ONCE, LocalWorker, SingleWorker, SynchronousWorker
 
@@ -60,16 +61,29 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
     def __init__(self, context: WorkerContext, replica: SplitReplica, compression: Compression | None) -> None:
         super().__init__(context, replica, compression)
         self._prefetcher = Prefetcher(self.owned, owns_rows=replica.owns_rows)
-        self._peers = StepCollectives(self.exchange, self._prefetcher, self.compressed, self.lap, self.book_halves)
+        self._devices = self.environment.open_devices(self.exchange)
+        parts = self.exchange, self._prefetcher, self.compressed, self.lap, self.book_halves
+        if self._devices and replica.device:
+            self._peers: StepCollectives = DeviceCollectives(replica.device, self._devices, *parts)
+        else:
+            self._peers = StepCollectives(*parts)
         self._steps_a_call = 1
 
     def answer(self, question: Question) -> Reply:
+        if isinstance(question, Connect) and self._devices:
+            super().answer(question)
+            obstacle = self._devices.connect(self.replica.device, self.replica.on_host_because)
+            return Connected(self._devices.library or "host", obstacle)
         if isinstance(question, GiveModel | GiveState) and not self.rank:
             self.weights = self.replica.weights()
         try:
             return super().answer(question)
         finally:
             self.weights = np.empty(0)
+
+    def drop_work(self) -> None:
+        if self._devices:
+            self._devices.close()
 
     def reach_sync_point(self) -> None:
         """The proof cannot see a write that eager code makes only later. A mean of such values would be wrong."""
@@ -107,16 +121,35 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
 
     def _step_together(self, batches: Sequence[range], size: int) -> None:
         """Take steps on batches of one size, several in a call. Where a call ends changes no bit."""
+        calls = self._calls(batches, size)
+        pairs = self._sent_ahead(calls, size) if self.replica.is_on_gpu else ((own, own) for own in calls)
+        for own, arguments in pairs:
+            began = self._lap_began
+            taken = self.replica.steps(arguments, self._peers)
+            self._count(taken, [[array[:size] for array in own]] * len(taken), began)
+            fitting = _CALL_SECONDS * len(taken) / max(self._lap_began - began, 1e-6)
+            self._steps_a_call = int(min(max(fitting, 1), STEPS_AT_ONCE))
+
+    def _calls(self, batches: Sequence[range], size: int) -> Iterator[Batch]:
+        """Yield the batches of each call, end to end."""
         for chunk in self.chunks(batches):
             self.lap("data")
             arrays = chunk.arrays
             while len(arrays[0]):
-                began, length = self._lap_began, self._steps_a_call * size
+                length = self._steps_a_call * size
                 own, arrays = [array[:length] for array in arrays], [array[length:] for array in arrays]
-                taken = self.replica.steps(own, self._peers)
-                self._count(taken, [[array[:size] for array in own]] * len(taken), began)
-                fitting = _CALL_SECONDS * len(taken) / max(self._lap_began - began, 1e-6)
-                self._steps_a_call = int(min(max(fitting, 1), STEPS_AT_ONCE))
+                yield own
+
+    def _sent_ahead(self, calls: Iterator[Batch], size: int) -> Iterator[tuple[Batch, Batch]]:
+        """Yield each call's batches with their copy on the GPU, while the next call's are being copied."""
+        with ThreadPoolExecutor(1, "distkeras-batches") as thread:
+            begun = ((own, thread.submit(self.replica.sent_ahead, own, size)) for own in calls)
+            following = next(begun, None)
+            while following:
+                (own, copy), following = following, next(begun, None)
+                arguments = copy.result()
+                self.lap("data")
+                yield own, arguments
 
     def _count(self, taken: Sequence[tuple[np.ndarray, float]], batches: Sequence[Batch], began: float) -> None:
         """Count the steps of one call, which are taken to have been equally long."""
