@@ -93,10 +93,20 @@ class OwnStep(keras.Sequential):
         return super().train_step(*arguments)
 
 
+class WithUnused(keras.layers.Layer):
+    def build(self, shape):
+        self.unused = self.add_weight((5,), "ones")
+
+    def call(self, x):
+        return x
+
+
 def trainer_of(width, kind="sliced", workers=2, **options):
     """From a width of 800 on, the model has several buckets. In an epoch's last step one worker has no rows."""
     optimizer = keras.optimizers.Adam(0.01, global_clipnorm=1.0 if kind == "whole" else None)
     model = classifier(optimizer, lambda: [keras.layers.Dense(width, "tanh") for _ in range(2)])
+    if kind == "unused weight":
+        model = keras.Sequential([keras.Input((4,)), *model.layers, WithUnused()])
     if kind == "own step":
         model = OwnStep([keras.Input((4,)), *model.layers])
     model.compile(optimizer, "sparse_categorical_crossentropy", run_eagerly=kind == "eager")
@@ -108,6 +118,7 @@ def trainer_of(width, kind="sliced", workers=2, **options):
     [
         ("sliced", 2),
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [("whole", 3), ("own step", 3), ("eager", 2)]),
+        pytest.param("unused weight", 2, marks=[pytest.mark.slow, pytest.mark.backend("torch")]),
     ],
 )
 def test_the_bits_are_those_of_the_way_through_the_host_and_no_weight_goes_there(spark, tmp_path, kind, workers):
