@@ -143,7 +143,7 @@ def test_the_bytes_that_cross_to_the_host_do_not_grow_with_the_model(spark, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "options", "because"), [("one", {}, "share a GPU"), (None, {"compression": "float16"}, "compressed")]
+    ("card", "options", "because"), [("one", {}, "share a GPU"), (None, {"compression": "bfloat16"}, "compressed")]
 )
 def test_workers_that_cannot_form_a_group_go_through_the_host(spark, tmp_path, card, options, because):
     data = frame(spark, *blobs(41))

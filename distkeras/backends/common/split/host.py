@@ -46,9 +46,7 @@ class Host:
     or add up what does not belong together.
     """
 
-    def __init__(
-        self, engine: Engine, *, is_shared: bool, is_eager: bool, may_branch: bool, has_device: bool = False
-    ) -> None:
+    def __init__(self, engine: Engine, *, is_shared: bool, is_eager: bool, may_branch: bool, has_device: bool) -> None:
         self._engine, self._is_shared, self._may_branch = engine, is_shared, may_branch
         self._gate = engine.gate() if is_shared and not is_eager else None
         self._step, self._has_device = _Step(), has_device
