@@ -63,7 +63,7 @@ def tuned(workload: Workload) -> keras.Model:
     """With many steps in a call and with XLA, where those pay. JAX always has XLA, and PyTorch stays eager."""
     model, backend = workload.model(), keras.config.backend()
     jit = True if workload.suits_xla and backend == "tensorflow" else "auto"
-    most = 1 if backend == "jax" and not workload.suits_xla else _STEPS_PER_EXECUTION
+    most = 1 if backend == "jax" and workload.convolves else _STEPS_PER_EXECUTION
     steps = max(n for n in range(1, most + 1) if workload.steps % n == 0)
     model.compile("adam", model.loss, metrics=["accuracy"], steps_per_execution=steps, jit_compile=jit)
     return model
@@ -124,6 +124,7 @@ def _one_proof(workload: Workload) -> Iterator[None]:
     def remembered(*arguments: Any) -> Any:
         if key not in _proofs:
             _proofs[key] = prove(*arguments)
+        assert _proofs[key].split, _proofs[key].warning  # or one worker would be timed in place of two
         return _proofs[key]
 
     with patch.object(planning, "prove", remembered):

@@ -31,7 +31,8 @@ class Workload:
     batch: int  # rows a step for each of `WORKERS`
     steps: int  # in an epoch
     epochs: int
-    suits_xla: bool  # on a CPU, where XLA's convolutions are slower than oneDNN's, and slower still inside a loop
+    suits_xla: bool = False  # whether TensorFlow's `fit` is faster with XLA on a CPU
+    convolves: bool = False  # then JAX's `fit` is several times slower with many steps in a call
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows of one epoch."""
@@ -48,12 +49,10 @@ WORKLOADS = {
     each.name: each
     for each in (
         Workload("mlp", models.REFERENCE["mlp"], _images, models.BATCH, steps=300, epochs=6, suits_xla=True),
-        Workload("cnn", models.REFERENCE["cnn"], _images, models.BATCH, steps=50, epochs=4, suits_xla=False),
+        Workload("cnn", models.REFERENCE["cnn"], _images, models.BATCH, steps=50, epochs=4, convolves=True),
         Workload("big", models.REFERENCE["big"], _images, models.BATCH, steps=25, epochs=4, suits_xla=True),
-        Workload("resnet", models.resnet18, _images, models.RESNET_BATCH, steps=10, epochs=2, suits_xla=False),
-        Workload(
-            "transformer", models.four_blocks, tasks.manual, models.TEXT_BATCH, steps=15, epochs=3, suits_xla=True
-        ),
+        Workload("resnet", models.resnet18, _images, models.RESNET_BATCH, steps=10, epochs=2, convolves=True),
+        Workload("transformer", models.four_blocks, tasks.manual, models.TEXT_BATCH, steps=15, epochs=3),
     )
 }
 
