@@ -136,7 +136,8 @@ class Cut:
 
 
 def host_call(equation: Any) -> HostCall | None:
-    return function if isinstance(function := internals.callback_of(equation), HostCall) else None
+    callback = internals.callback_of(equation)
+    return callback if isinstance(callback, HostCall) else None
 
 
 def waits_inside(equation: Any) -> bool:
