@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -121,15 +121,17 @@ class DeviceExchange:
         A worker that has no `device` gives the `obstacle`.
         """
         self.close()
-        try:
-            cards, hosts = zip(*self._agreed(partial(self._open, device, obstacle)), strict=True)
-            leaves = len(set(hosts)) > 1
-            self._agreed(partial(self._check_allowed, cards, leaves))
-            with _environment(self._between_hosts() if leaves else _ON_LOOPBACK):
+        with ExitStack() as settings, ExitStack() as undo:
+            undo.callback(self.close)  # while the settings still hold, as NCCL may yet be reading them
+            try:
+                cards, hosts = zip(*self._agreed(partial(self._open, device, obstacle)), strict=True)
+                leaves = len(set(hosts)) > 1
+                self._agreed(partial(self._check_allowed, cards, leaves))
+                settings.enter_context(_environment(self._between_hosts() if leaves else _ON_LOOPBACK))
                 self._form()
-        except _Obstacle as found:
-            self.close()
-            return str(found)
+            except _Obstacle as found:
+                return str(found)
+            undo.pop_all()
         return ""
 
     def reduce_scatter(self, vector: Any) -> Callable[[], Any]:
@@ -138,7 +140,7 @@ class DeviceExchange:
         device, workers = self._group.device, self._exchange.workers
         parts = slices(len(vector), workers)
         own, room = parts[self._exchange.rank], parts[0].stop
-        places = [slice(first, first + own.stop - own.start) for first in range(0, room * workers, room)]
+        places = [slice(peer * room, peer * room + own.stop - own.start) for peer in range(workers)]
         arrival = self._transfer(vector, parts, room * workers, places)
         return lambda: device.summed(arrival(), workers)
 
@@ -239,14 +241,15 @@ class DeviceExchange:
                 time.sleep(_SPIN_SECONDS)
 
         def try_out() -> None:
-            group.start(device.from_host(values[rank].flatten()), parts, device.zeros(values[0].size, "float32"), parts)
+            group.start(device.from_host(sent), parts, device.zeros(len(sent), "float32"), parts)
 
         def compare() -> None:
-            if not np.array_equal(device.to_host(trial.target), values[:, rank].flatten()):
+            if not np.array_equal(device.to_host(trial.target), expected):
                 raise _Obstacle("NCCL's first transfer arrived with other values than were sent.")
 
-        values = np.add.outer(np.arange(workers**2) + 1, np.arange(_TRIAL)).astype("float32")
-        values, parts = values.reshape(workers, workers, -1), slices(workers * _TRIAL, workers)
+        pairs = np.arange(1, workers**2 + 1, dtype="float32").reshape(workers, workers)  # by sender and receiver
+        sent, expected = (np.repeat(each, _TRIAL) for each in (pairs[rank], pairs[:, rank]))
+        parts = slices(len(sent), workers)
         [identity, *_] = self._agreed(lambda: b"" if rank else group.call(communicator.new_id))
         self._agreed(partial(group.call, communicator.join, identity, rank, workers))
         await_all(group.is_ready)

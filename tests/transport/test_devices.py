@@ -106,7 +106,7 @@ def failing(method, action=None):
 def test_several_collectives_at_once_give_the_bits_and_the_byte_counts_of_the_way_through_the_host(
     workers, count, dtype
 ):
-    team, sizes = workers(cards=range(count)), [1, 16, 17, 16 * count, 1003, 70_001]
+    team, sizes = workers(cards=range(count)), [0, 1, 16, 17, 16 * count, 1003, 70_001]
     assert not team.connect()
 
     def work(rank):

@@ -45,7 +45,7 @@ class BackendDevice:
         return ops.pad(tensor[span], [[0, room - (span.stop - span.start)]])
 
 
-def device_of(engine: Engine, team: Team) -> tuple[BackendDevice | None, str]:
+def device_of(engine: Engine, team: Team) -> tuple[devices.Device | None, str]:
     """The device on which a worker's buckets stay, or else why they go through the host."""
     if engine.gpu is None:
         return None, "A worker has no GPU."
