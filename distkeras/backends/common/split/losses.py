@@ -57,7 +57,7 @@ class LossTerms:
     def weighted(self, fraction: Any, total: Total, gatherer: Gatherer | None = None) -> Iterator[None]:
         """Inside, the terms are changed for a worker that has that fraction of the rows."""
         model, split, layers = self._model, self._split, internals.all_layers(self._model)
-        fraction = ops.where(fraction > 0, fraction, ops.ones_like(fraction))  # stand-in rows count for nothing later
+        fraction = fraction + ops.cast(fraction <= 0, fraction.dtype)  # stand-in rows count for nothing later
         with ExitStack() as stack:
             stack.enter_context(internals.intercepted_losses(model, partial(self._compiled, fraction, total, gatherer)))
             for place in {place for place, _ in split.added_powers}:
