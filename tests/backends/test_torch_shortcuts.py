@@ -35,6 +35,7 @@ def test_a_shortened_model_trains_to_keras_bits(policy):
         if resets:
             plain.reset_metrics()
             short.reset_metrics()
+            assert short.get_metrics_result() == plain.get_metrics_result()
     for found, wanted in zip(*([*each.weights, *each.optimizer.variables] for each in models), strict=True):
         np.testing.assert_array_equal(found.numpy(), wanted.numpy())
 

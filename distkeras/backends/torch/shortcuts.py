@@ -26,6 +26,8 @@ def shorten(model: keras.Model, optimizers: list[keras.Optimizer]) -> None:
     for scalar in [*counts, *(variable for mean in means for variable in (mean.total, mean.count))]:
         vars(scalar)["assign"] = partial(_assign, scalar, scalar.value)
         vars(scalar)["assign_add"] = partial(_assign_add, scalar, scalar.value)
+    if type(tracker) is keras.metrics.Mean:
+        vars(tracker)["result"] = partial(_mean, tracker)
     for layer in internals.all_layers(model):
         if _has_large_kernel(layer) and not model.jit_compile:
             vars(layer)["convolution_op"] = partial(_convolve, layer.convolution_op)
@@ -45,6 +47,11 @@ def _assign_add(variable: keras.Variable, tensor: torch.Tensor, value: Any) -> A
     total = tensor + value
     tensor.data.copy_(total.detach())
     return total
+
+
+def _mean(metric: keras.metrics.Mean) -> torch.Tensor:
+    count = metric.count.value
+    return (metric.total.value / count).masked_fill_(count == 0, 0)
 
 
 def _has_large_kernel(layer: keras.Layer) -> bool:
