@@ -208,12 +208,13 @@ class SlicedExchange:
             yield
             return
         layout, variables = self.buckets.layouts[number], [self.slices[number], *self._states[number].values()]
-        whole = np.repeat(np.array(flags, layout.dtype), [span.stop - span.start for span in layout.spans])
-        mask = as_array(self._own(number, ops.convert_to_tensor(whole))) > 0
-        before = [as_array(variable).copy() for variable in variables]
+        sizes = [span.stop - span.start for span in layout.spans]
+        whole = [ops.full([size], int(flag), layout.dtype) for size, flag in zip(sizes, flags, strict=True)]
+        mask = self._own(number, ops.concatenate(whole)) > 0
+        before = [ops.copy(variable.value) for variable in variables]
         yield
         for variable, old in zip(variables, before, strict=True):
-            variable.assign(np.where(mask, old, as_array(variable)))
+            self._context.engine.assign(variable, ops.where(mask, old, variable.value))
 
 
 def _apply_to(apply: Callable[..., Any], variable: keras.Variable, gradient: Any) -> None:
