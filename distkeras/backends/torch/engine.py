@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -185,17 +185,6 @@ class TorchEngine(Engine):
     def seed_process(self, seed: int) -> None:
         super().seed_process(seed)
         torch.manual_seed(seed)
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "precision": torch.get_float32_matmul_precision(),
-            "exact": torch.are_deterministic_algorithms_enabled(),
-        }
-
-    def adopt(self, settings: Mapping[str, Any]) -> None:
-        if settings != self.settings():
-            torch.set_float32_matmul_precision(settings["precision"])
-            torch.use_deterministic_algorithms(settings["exact"])
 
 
 @contextmanager
