@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from keras import layers
 
+from tests.support import run_python
+
 pytestmark = [pytest.mark.contract, pytest.mark.backend("torch")]
 
 
@@ -62,3 +64,19 @@ def test_adam_reads_nothing_back_from_another_device():
         weight, adam = keras.Variable("zeros", shape=(3,)), keras.optimizers.Adam()
         assert fuse(adam)
         adam.apply([torch.zeros(3, device="meta")], [weight])
+
+
+@pytest.mark.slow
+def test_a_worker_reuses_the_pages_of_freed_tensors(tmp_path):
+    code = """
+        import resource, torch
+        from distkeras.backends.torch.process import configure
+
+        configure(1)
+        for _ in range(4):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            tensors = [torch.ones(2**20) for _ in range(30)]
+            del tensors
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    assert int(run_python(code, cwd=tmp_path)) < 3000  # of 30,000 pages
