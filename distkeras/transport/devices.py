@@ -40,8 +40,8 @@ _first_use: dict[str, bool] = {}  # in this process, which Spark may reuse. NCCL
 class Device(Protocol):
     """The backend's flat tensors on a worker's GPU."""
 
-    gpu: int
-
+    @property
+    def gpu(self) -> int: ...
     def dtype(self, tensor: Any) -> str: ...
 
     def zeros(self, size: int, dtype: str) -> Any:
