@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import aligned_zeros, release_spilled
-from distkeras.backends.common.engine import BackwardPass, unflattened
+from distkeras.backends.common.engine import BackwardPass, Step, unflattened
 from distkeras.backends.common.split.buckets import Buckets, Pipeline
 from distkeras.backends.common.split.optimizers import DENSE, NONE, Context, as_dense, in_pieces
 from distkeras.errors import ModelError
@@ -46,8 +46,8 @@ class SlicedExchange:
         for key, variable in state_variables(optimizer, self.slices).items():
             kind, is_of_slice, number = key.partition("/")
             (self._states[int(number)] if is_of_slice else self._shared)[self._prefix + kind + is_of_slice] = variable
-        self._appliers = [partial(_apply_to, optimizer.apply, each) for each in self.slices]
-        if not (fused or context.may_differ) and sum(shape[0] for shape in shapes if shape[0]) >= _FUSE_FROM:
+        self._appliers: list[Step] = [partial(_apply_to, optimizer.apply, each) for each in self.slices]
+        if not (fused or context.may_differ) and sum(spans[0].stop for spans in self.buckets.spans) >= _FUSE_FROM:
             self._appliers = list(map(context.engine.jitted, self._appliers))
         # Only Keras's own step is known to apply the gradients of one backward pass as they are, and it never reloads.
         is_plain = not (self._reloads or context.split.waits_for_peers)
