@@ -16,7 +16,7 @@ from distkeras.centre.base import NotFinite, Window
 from distkeras.centre.blocks import Pieces
 from distkeras.centre.client import Committer, Trained
 from distkeras.centre.memory import MemoryHost
-from distkeras.centre.redis.replies import read_reply
+from distkeras.centre.redis.internals import read_reply
 from distkeras.centre.sharding import cut
 from distkeras.protocol.centre import CentreState, Shard, Stored
 from distkeras.staleness import Update

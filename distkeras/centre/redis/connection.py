@@ -17,7 +17,6 @@ from urllib.parse import urlsplit
 import redis
 
 from distkeras.centre.redis import internals
-from distkeras.centre.redis.replies import read_reply
 from distkeras.centre.redis.sentinels import Sentinels
 from distkeras.centre.redis.url import Node, parse
 from distkeras.errors import LostError, RunError
@@ -119,8 +118,7 @@ class RedisClient:
         try:
             connection.send_packed_command(_packed(calls), check_health=False)
             if few_words:
-                with internals.stream_of(connection) as stream:
-                    replies = [read_reply(stream) for _ in calls]
+                replies = internals.read_replies(connection, len(calls))
             else:
                 replies = [_parsed_reply(connection) for _ in calls]
         except BaseException:  # the rest of this reply would pass for the next

@@ -8,6 +8,7 @@ import redis
 from redis.connection import DefaultParser
 
 _CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() if isinstance(kind, type)}
+_CLOSED = "Connection closed by server."
 
 
 def reply_of(error: Exception) -> str:
@@ -15,14 +16,35 @@ def reply_of(error: Exception) -> str:
     return f"{_CODES.get(type(error), '')} {error}".lstrip()
 
 
-def refusal(reply: str) -> Exception:
-    """The error that redis-py makes of a server's words."""
-    return DefaultParser.parse_error(reply)
+def read_replies(connection: Any, count: int) -> list[Any]:
+    """Read all the replies that are due straight from the socket. redis-py's parsers would copy a shard twice more."""
+    with connection._sock.makefile("rb") as stream:
+        return [read_reply(stream) for _ in range(count)]
 
 
-def stream_of(connection: Any) -> BinaryIO:
-    """What the server sends next, past redis-py's parser. Close it after the last reply that is due."""
-    return connection._sock.makefile("rb")
+def read_reply(stream: BinaryIO) -> Any:
+    """The next reply in version 2 of Redis's protocol, as redis-py gives it. A refusal is returned, and not raised."""
+    line = stream.readline()
+    if not line.endswith(b"\r\n"):
+        raise redis.ConnectionError(_CLOSED)
+    kind, rest = line[:1], line[1:-2]
+    if kind == b"+":
+        return rest
+    if kind == b"-":
+        return DefaultParser.parse_error(rest.decode(errors="replace"))
+    if kind not in b":*$" or not rest.removeprefix(b"-").isdigit():
+        raise redis.InvalidResponse(f"Protocol error: {line[:40]!r}")
+    number = int(rest)
+    if kind == b":":
+        return number
+    if number < 0:
+        return None
+    if kind == b"*":
+        return [read_reply(stream) for _ in range(number)]
+    value = stream.read(number)
+    if stream.read(2) != b"\r\n":
+        raise redis.ConnectionError(_CLOSED)
+    return value
 
 
 class NamedConnection(redis.SSLConnection):
