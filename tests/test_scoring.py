@@ -11,6 +11,7 @@ from pyarrow import parquet
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
 
+from distkeras import arrays
 from distkeras.errors import DataError, ModelError, RunError
 from distkeras.evaluators import AccuracyEvaluator, ModelEvaluator
 from distkeras.predictors import ModelPredictor
@@ -52,6 +53,13 @@ def test_it_is_lazy_and_refuses_what_the_schema_shows(spark):
     with pytest.raises(DataError, match="no column 'features'"):
         predictor.predict(unreadable.drop("features"))
     assert predictor.predict(frame(spark, X).limit(0)).collect() == []
+
+
+def test_a_model_that_is_large_enough_to_be_spilled(spark, monkeypatch):
+    monkeypatch.setattr(arrays, "SPILL_FROM", 1)
+    model = classifier()
+    rows = ModelPredictor(model).predict(frame(spark, X[:5]).coalesce(1)).collect()
+    np.testing.assert_allclose(column(rows), model.predict_on_batch(column(rows, "features")), atol=1e-6)
 
 
 def test_the_model_is_loaded_once_in_each_python_worker(spark, tmp_path):

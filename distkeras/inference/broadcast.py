@@ -30,7 +30,8 @@ class BroadcastModels:
     def of(cls, cluster: Cluster, models: Sequence[SentModel], holders: Any) -> BroadcastModels:
         """The `holders` are the models themselves, and all else that goes to the tasks and may hold a table."""
         tables, blocks = sent_tables(holders)
-        shared = cluster.share([*(each.archive for each in models), *blocks])
+        archives = [bytes(each.archive) for each in models]  # a spilled one cannot be pickled
+        shared = cluster.share([*archives, *blocks])
         return cls(*shared, tuple(each.recipe for each in models), tables)
 
     def load(self, use: Any, make: Callable[[list[Any]], T]) -> T:
