@@ -174,6 +174,16 @@ def in_parts(flat: np.ndarray) -> Iterator[np.ndarray]:
             release_spilled()
 
 
+def in_memory(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """An aligned copy of that type. A spilled array is not held in memory beside it."""
+    copy, done = aligned_empty((array.size,), dtype), 0
+    for part in in_parts(array.reshape(-1)):
+        copy[done : done + len(part)] = part
+        done += len(part)
+    release_spilled()
+    return copy.reshape(array.shape)
+
+
 def release_spilled() -> None:
     """Let what has been read of spilled buffers leave memory again. They stay readable. Windows has no such call."""
     if not hasattr(mmap, "MADV_DONTNEED"):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.arrays import SPILL_FROM, aligned_empty, raw, spilled
+from distkeras.arrays import SPILL_FROM, aligned_empty, in_memory, raw, spilled
 from distkeras.model import internals
 from distkeras.model.inspection import is_from_keras
 from distkeras.model.keyed import KeyedLayer
@@ -19,8 +19,10 @@ from distkeras.model.metrics.saving import keeping
 from distkeras.model.metrics.tally import Tally
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_array, as_view, assign, distinct, write
+from distkeras.model.variables import as_array, as_view, assign, distinct
 from distkeras.protocol.snapshots import ModelState
+
+Convert = Callable[[np.ndarray], Any]  # from a new array to what is assigned to its variable
 
 
 class FlatLayout:
@@ -60,10 +62,10 @@ class FlatLayout:
         pieces = (raw(np.asarray(value, self.dtype)) for value in self._values())
         return np.frombuffer(spilled(pieces, size), self.dtype)
 
-    def write(self, flat: np.ndarray) -> None:
+    def write(self, flat: np.ndarray, convert: Convert = np.asarray) -> None:
         for variable, value in zip(self.variables, self.split(flat), strict=True):
             if id(variable) not in self._tables:
-                write(variable, value)
+                variable.assign(convert(in_memory(value, variable.dtype)))
 
     def _values(self) -> Iterator[Any]:
         return (() if id(each) in self._tables else as_view(each) for each in self.variables)
@@ -157,11 +159,11 @@ class ModelLayout:
         optimizer_state = read_variables(self.optimizer_variables()) if optimizer else {}
         return ModelState(self.trainable.read_spilled(), self.moving.read(), self.read_counters(), optimizer_state)
 
-    def write(self, state: ModelState) -> None:
-        self.trainable.write(state.trainable)
+    def write(self, state: ModelState, of_weights: Convert = np.asarray, of_state: Convert = np.asarray) -> None:
+        self.trainable.write(state.trainable, of_weights)
         self.moving.write(state.moving)
         self.write_counters(state.counters)
-        write_variables(self.optimizer_variables(), state.optimizer)
+        write_variables(self.optimizer_variables(), state.optimizer, of_state)
 
     def metric_results(self, state: np.ndarray) -> dict[str, Any]:
         """The loss and metrics in a state that `tally` has merged."""
@@ -222,7 +224,9 @@ def read_variables(variables: Mapping[str, keras.Variable]) -> dict[str, np.ndar
     return {key: np.asarray(as_view(variable)) for key, variable in variables.items()}
 
 
-def write_variables(variables: Mapping[str, keras.Variable], values: Mapping[str, np.ndarray]) -> None:
+def write_variables(
+    variables: Mapping[str, keras.Variable], values: Mapping[str, np.ndarray], convert: Convert = np.asarray
+) -> None:
     """Set the variables that have a value. A worker's optimizer may keep other state than the user's."""
     for key in variables.keys() & values.keys():
-        write(variables[key], np.asarray(values[key]))
+        variables[key].assign(convert(in_memory(np.asarray(values[key]), variables[key].dtype)))

@@ -9,8 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from distkeras.arrays import SPILL_FROM, in_parts, release_spilled
-
 _LARGE = 2**14  # values
 
 
@@ -38,19 +36,6 @@ def assign(variable: Any, value: np.ndarray) -> None:
         variable.assign(value)
     else:
         variable.data.copy_(keras.ops.convert_to_tensor(np.array(value)))
-
-
-def write(variable: keras.Variable, value: np.ndarray) -> None:
-    """Assign a copy of an array that may be spilled.
-
-    A large one goes to the backend in parts. Whole, it would be in memory three times beside the backend's own copy.
-    """
-    if value.nbytes < SPILL_FROM:
-        variable.assign(value.astype(variable.dtype))
-        release_spilled()
-        return
-    parts = (keras.ops.convert_to_tensor(part.astype(variable.dtype)) for part in in_parts(value.reshape(-1)))
-    variable.assign(keras.ops.reshape(keras.ops.concatenate(list(parts)), value.shape))
 
 
 def distinct(variables: Iterable[Any]) -> list[Any]:

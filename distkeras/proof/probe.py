@@ -24,7 +24,7 @@ from distkeras.model.inspection import overrides, patched
 from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.step import StepParts
-from distkeras.model.variables import as_view, assign, dtype_of, write
+from distkeras.model.variables import as_view, assign, dtype_of
 from distkeras.replication.clone import SentModel, receive
 
 _SKETCH, _ROW_SKETCH = 2**13, 2**8  # values that are kept of a gradient, and of a row of a layer's output
@@ -110,7 +110,7 @@ class Probe:
 
     def change_still(self, change: Callable[[np.ndarray], np.ndarray]) -> None:
         for variable in self.parts.still:
-            write(variable, change(as_view(variable)))
+            assign(variable, self._engine.taken_over(change(as_view(variable))))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

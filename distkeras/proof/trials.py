@@ -14,6 +14,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from distkeras import backends
+from distkeras.arrays import aligned_copy
 from distkeras.backends.common.factory import ModelReplicas
 from distkeras.backends.protocols import Team
 from distkeras.data.binding import Batch, Binding
@@ -185,8 +186,11 @@ class Trials:
 
 
 def _a_little_off(noise: float, random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
-    factors = np.resize((1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype), weights.shape)
-    return np.multiply(weights, factors, out=factors)
+    off, factors = aligned_copy(weights), (1 + noise * random.uniform(-1, 1, 4099)).astype(weights.dtype)
+    flat, whole = off.reshape(-1), off.size // len(factors) * len(factors)
+    flat[:whole].reshape(-1, len(factors))[:] *= factors
+    flat[whole:] *= factors[: len(flat) - whole]
+    return off
 
 
 class _Occupant:

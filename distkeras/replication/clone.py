@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -19,6 +20,7 @@ from distkeras.model.keyed import KeyedLayer
 from distkeras.model.layout import ModelLayout
 from distkeras.model.step import StepParts
 from distkeras.model.variables import is_seed
+from distkeras.protocol.snapshots import ModelState
 from distkeras.replication.closures import parts_of
 from distkeras.replication.internals import storage_of
 from distkeras.replication.modules import settings
@@ -57,6 +59,15 @@ def copy_of(model: keras.Model, given: Mapping[str, Any]) -> Copy:
     (copy, arguments), copies = load(pickled)
     recompile(copy, arguments)
     return Copy(copy, list(pickled.contents), copies)
+
+
+def write_copy(layout: ModelLayout, state: ModelState) -> None:
+    """Give the driver's copy a state. Each value goes into the kind of memory that it frees.
+
+    The weights were unpickled into NumPy's memory, and the optimizer was built in the backend's.
+    """
+    taken_over = backends.load().engine.taken_over
+    layout.write(state, taken_over, partial(taken_over, keeps=False))
 
 
 def new_optimizer(like: keras.Optimizer) -> keras.Optimizer:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from distkeras import Trainer
+from distkeras.backends.common.split import buckets
 from distkeras.checkpoints import format
 from distkeras.checkpoints.files import Files
 from distkeras.driver import run
@@ -18,6 +19,8 @@ from distkeras.model.variables import as_view
 from distkeras.protocol.commands import Restore
 from distkeras.replication.clone import receive, send
 from distkeras.replication.trial_step import is_identical
+from tests.support import BACKEND
+from tests.trainers.test_buckets import assert_same_bits, trained
 
 WIDTH, DEPTH = 1500, 8
 BYTES = 4 * DEPTH * WIDTH**2
@@ -61,8 +64,8 @@ def test_checking_and_proving_a_model_take_few_copies_of_it(monkeypatch):
     trainer = Trainer(large_model(), num_workers=2, batch_size=4, seed=0, verbose=0)
     with counting() as peaks, pytest.raises(Planned):
         trainer.simulate((rows, rows))
-    assert peaks.host < 1
-    assert 2.9 < peaks.backend < 3.9  # the driver's copy, and Adam's state
+    assert 2 < peaks.host < 2.9  # the driver's copy, and one for a trial
+    assert 1.9 < peaks.backend < 2.5  # Adam's state
 
 
 def test_a_model_is_sent_read_stored_and_written_without_a_copy_in_memory(tmp_path):
@@ -75,8 +78,8 @@ def test_a_model_is_sent_read_stored_and_written_without_a_copy_in_memory(tmp_pa
         state = format.decode(files.read("state"), Restore).model
         assert is_identical(state.trainable, ModelLayout(copy).read().trainable)
         layout.write(state)
-    assert peaks.host < 0.8
-    assert 0.9 < peaks.backend < 1.5
+    assert 1 < peaks.host < 1.8  # the copy
+    assert peaks.backend < 0.5
 
 
 @pytest.mark.contract
@@ -88,3 +91,14 @@ def test_a_view_of_a_variable_stays_as_it_is_when_a_step_writes_the_variable():
     model.train_on_batch(np.ones((2, 200), "float32"), np.ones((2, 200), "float32"))
     assert np.array_equal(view, before)
     assert not np.array_equal(as_view(model.weights[0]), before)
+
+
+@pytest.mark.slow
+@pytest.mark.contract
+def test_freeing_the_old_weights_of_each_bucket_at_once_changes_no_bit(monkeypatch):
+    expected = trained(keras.optimizers.Adam)
+    for name, value in {"HUGE": 1, "SMALLEST": 100, "SMALLEST_SLICE": 1}.items():
+        monkeypatch.setattr(buckets, name, value)
+    if BACKEND == "tensorflow":
+        monkeypatch.setattr("distkeras.backends.tensorflow.engine.HUGE", 1)
+    assert_same_bits(trained(keras.optimizers.Adam), expected)

@@ -32,6 +32,7 @@ Piece = tuple[Any, Any]  # of a sparse gradient: the ids that one look-up took, 
 HostFunction = Callable[..., Sequence[np.ndarray]]
 DeviceFunction = Callable[..., Sequence[Any]]  # see `Engine.on_device`
 Early = Callable[[Sequence[Any]], AbstractContextManager[Any]]  # see `Engine.early`
+HUGE = 2**22  # values in a bucket, from which its memory matters more than another call of the host
 is_hasty = ContextVar("is_hasty", default=False)  # see `Engine.hastily`
 
 
@@ -331,6 +332,13 @@ class Engine(ABC):
     def rehearsing(self, model: keras.Model, seed: int, *, gradients: bool) -> AbstractContextManager[None]:
         """Inside, the model runs eagerly, and nothing lasts of what it does beside writing Keras's variables."""
         return self.eagerly()
+
+    def taken_over(self, array: np.ndarray, *, keeps: bool = True) -> Any:
+        """What to assign to a variable for an array that nothing else will use.
+
+        If it `keeps` the array's memory, that may become the variable's. Else the backend's own is used.
+        """
+        return array
 
     def tensors(self, batch: Batch) -> list[Any]:
         """A batch for an eager call."""

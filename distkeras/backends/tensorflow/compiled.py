@@ -18,6 +18,7 @@ from distkeras.data.binding import Binding
 from distkeras.model.inputs.nesting import nest
 
 _DLPACK_DEVICES = {"CPU": 1, "GPU": 2}
+_LARGE = 2**16  # values
 _switching = threading.Lock()
 _earlier: list[bool] = []
 
@@ -126,6 +127,14 @@ def as_ragged(values: tf.Tensor, presence: tf.Tensor) -> tf.RaggedTensor:
         lengths.append(counts if exists is None else tf.boolean_mask(counts, exists))
         exists = reached
     return tf.RaggedTensor.from_nested_row_lengths(tf.gather_nd(values, tf.where(exists)), lengths, validate=False)
+
+
+def taken_over(array: np.ndarray) -> tf.Tensor:
+    """A tensor that keeps the memory of a large array of weights, which must not be written again.
+
+    That memory goes back to the system when it is freed. With oneDNN, TensorFlow keeps its own for ever.
+    """
+    return to_tensor(array) if array.dtype == np.float32 and array.size >= _LARGE else tf.constant(array)
 
 
 def tensor_specs(specs: Sequence[Spec]) -> list[tf.TensorSpec]:

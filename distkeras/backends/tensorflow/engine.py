@@ -15,6 +15,7 @@ import tensorflow as tf
 from distkeras.arrays import ALIGNMENT
 from distkeras.backends.common.draws import fixed_like, replacing
 from distkeras.backends.common.engine import (
+    HUGE,
     Compiled,
     DeviceFunction,
     Early,
@@ -202,11 +203,22 @@ class GraphEngine(Engine):
     def assign(self, variable: keras.Variable, value: Any) -> None:
         (variable if isinstance(variable, tf.Variable) else variable.value).assign(value, read_value=False)
 
+    def load(self, layout: FlatLayout, values: Any) -> None:
+        """The next call of the host waits for a huge write. A graph would else hold all old and new weights at once."""
+        super().load(layout, values)
+        if layout.size >= HUGE and not tf.executing_eagerly():
+            with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()[-1:]):
+                self._order.assign(0.0, read_value=False)
+
     def load_copy(self, layout: FlatLayout, values: Any) -> None:
         """A slice at an aligned address shares the vector's memory, and the last one left would be written in place."""
         for variable, span in zip(layout.variables, layout.spans, strict=True):
             is_shared = span.start * np.dtype(layout.dtype).itemsize % ALIGNMENT == 0
             self.assign(variable, shaped(tf.raw_ops.DeepCopy(x=values[span]) if is_shared else values[span], variable))
+
+    def taken_over(self, array: np.ndarray, *, keeps: bool = True) -> Any:
+        tensor = compiled.taken_over(array)
+        return tensor if keeps else tf.raw_ops.DeepCopy(x=tensor)
 
     def id_trace(self, step: TableStep) -> IdFinder | None:
         return None if self.is_eager(step.model) else embeddings.IdTrace(step)

@@ -10,8 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distkeras.arrays import in_memory
 from distkeras.backends.protocols import Objects
 from distkeras.backends.tensorflow import internals, saved_models
+from distkeras.backends.tensorflow.compiled import taken_over
 
 
 class GraphObjects(Objects):
@@ -65,7 +67,8 @@ def _tensor(bits: np.ndarray, dtype: tf.DType) -> tf.Tensor:
 
 
 def _variable(bits: np.ndarray, dtype: tf.DType, trainable: bool, name: str) -> tf.Variable:
-    return tf.Variable(_tensor(bits, dtype), trainable=trainable, name=name or None)
+    value = taken_over(in_memory(bits.view("float32"), "float32")) if dtype == tf.float32 else _tensor(bits, dtype)
+    return tf.Variable(value, trainable=trainable, name=name or None)
 
 
 def _static_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> tf.lookup.StaticHashTable:

@@ -19,6 +19,7 @@ from distkeras.model.variables import as_array, assign
 from distkeras.protocol.commands import GiveSmallValues, Restore, SetHeld, SetRates
 from distkeras.protocol.snapshots import ModelState
 from distkeras.protocol.tables import StoredTable
+from distkeras.replication.clone import write_copy
 from distkeras.replication.trial_step import is_identical
 
 _SMALL = 1024  # numbers
@@ -93,7 +94,7 @@ class Mirror:
 
     def write(self, state: ModelState) -> None:
         """Give the copy a model that the driver has kept."""
-        self._layout.write(state)
+        write_copy(self._layout, state)
         self._follow(state.tables)
 
     def first_tables(self) -> list[StoredTable]:
@@ -161,7 +162,7 @@ class Mirror:
         if self._is_current:
             return
         state, assigned = self._fetch_model(), self._small_changes()
-        self._layout.write(state)
+        write_copy(self._layout, state)
         self._is_current = True
         if len(state.tables) == len(self.tables):  # else they cost enough to be fetched by themselves
             self._follow(state.tables)

@@ -22,6 +22,7 @@ from distkeras.model.optimizers import traits
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Ready
 from distkeras.protocol.snapshots import AsynchronousSnapshot, ModelState, Snapshot
+from distkeras.replication.clone import write_copy
 from distkeras.workers.asynchronous import AsynchronousScheme
 from distkeras.workers.plan import Scheme
 
@@ -99,7 +100,7 @@ class Checkpointing:
         """Give the driver's copy the checkpoint's weights, optimizers and learning rates. Returns them, with tables."""
         found = self._found
         assert found is not None
-        self._layout.write(found.model)
+        write_copy(self._layout, found.model)
         if found.first_rates == self._first_rates:  # else the user has asked for others since
             traits.set_learning_rates(self._layout.optimizers, found.rates)
         if for_the_last_time:

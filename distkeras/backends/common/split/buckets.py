@@ -15,7 +15,7 @@ import numpy as np
 from keras import ops
 
 from distkeras.arrays import slices
-from distkeras.backends.common.engine import Engine, Spec
+from distkeras.backends.common.engine import HUGE, Engine, Spec
 from distkeras.backends.common.split.host import Exchange, Host
 from distkeras.backends.protocols import Bucket, Collectives
 from distkeras.model.layout import FlatLayout
@@ -123,6 +123,8 @@ class Pipeline:
         for number, layout in enumerate(buckets.layouts):
             [whole] = self._ask(partial(_whole, self._bucket(number)), [((layout.size,), layout.dtype)])
             yield number, whole
+            if layout.size >= HUGE:  # TensorFlow frees the array of the old weights only after its next call
+                self._ask(lambda _: [], [])
 
     def take_stage(self, gradients: Sequence[Any]) -> None:
         """Take the next stage. It needs only the gradients of the buckets that it sends."""

@@ -85,7 +85,7 @@ class CollectiveReplica(PartialStep):
             super().load_weights(weights)
 
     def set_weights(self, rank: int, weights: np.ndarray) -> None:
-        self.layout.trainable.write(weights)
+        self.layout.trainable.write(weights, self.engine.taken_over)
         for exchange in self._sliced.values():
             exchange.set_weights(rank, weights)
 

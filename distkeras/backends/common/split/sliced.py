@@ -20,7 +20,7 @@ from distkeras.errors import ModelError
 from distkeras.model.inspection import patched
 from distkeras.model.layout import write_variables
 from distkeras.model.optimizers.traits import state_variables
-from distkeras.model.variables import as_array, as_view, write
+from distkeras.model.variables import as_array, as_view
 
 _FUSE_FROM = 50_000  # weights in a worker's slices; XLA's one pass over them then repays its compile time
 
@@ -74,7 +74,7 @@ class SlicedExchange:
             arrays = self._context.layout.trainable.split(weights)
             own = [arrays[place] for place in self._context.layout.applied_by(self._prefix)]
             for number, variable in enumerate(self.slices):
-                write(variable, self._slice_of(own, number, rank))
+                variable.assign(self._slice_of(own, number, rank).astype(variable.dtype, copy=False))
 
     def state(self, rank: int) -> dict[str, np.ndarray]:
         found = {key: as_array(variable) for key, variable in self._shared.items()}
@@ -91,7 +91,7 @@ class SlicedExchange:
         for number, own in enumerate(self._states):
             for key, variable in own.items():
                 if f"{key}{places[0]}" in state:
-                    write(variable, self._slice_of([state[f"{key}{place}"] for place in places], number, rank))
+                    variable.assign(self._slice_of([state[f"{key}{place}"] for place in places], number, rank))
 
     def _pieces(self, number: int, rank: int) -> Iterator[tuple[int, slice, slice]]:
         """Yield each variable that reaches into a worker's slice of a bucket, and where the piece lies in both."""
