@@ -196,7 +196,7 @@ class Probe:
     ) -> Any:
         grads, variables = list(grads), trainable_variables and list(trainable_variables)
         with self._applying(index, grads, variables or known):
-            if self.parts.still:
+            if self.parts.still and variables:  # `stateless_apply` names none, and has left those out
                 grads, variables = _of(known, variables, grads), known
             return apply(grads, variables)
 

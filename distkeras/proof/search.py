@@ -123,9 +123,12 @@ class _Search:
 
         def begin(widens: bool, bounds: tuple[float, float]) -> None:
             probe, self._tolerance = partial(Probe, checked.sent, per_worker, widens), bounds[1]
-            self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0], self._still())
-            if self._trials.writes_still:
-                self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0])
+            if still := self._still():
+                with suppress(Exception):  # PyTorch's optimizers, for one, raise if no weight is left to decay
+                    self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0], still)
+                    if not self._trials.writes_still:
+                        return
+            self._trials = Trials(self._layout, binding, self._batches, probe, bounds[0])
 
         narrow = [layer for layer in self._layers if "16" in layer.compute_dtype or layer.quantization_mode]
         fine = _ON_A_GPU if backends.load().gpus() else _FINE

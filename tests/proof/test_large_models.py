@@ -84,8 +84,17 @@ def test_all_weights_are_stepped_in_a_step_of_ones_own(left_alone):
 def test_an_optimizer_that_cannot_be_sliced_is_tried_without_the_large_weights_too(left_alone, scales_loss):
     def make():
         optimizer = keras.optimizers.AdamW(0.01, global_clipnorm=0.5)
-        optimizer.exclude_from_weight_decay(var_names=["bias"])
         return regression(optimizer=keras.optimizers.LossScaleOptimizer(optimizer) if scales_loss else optimizer)
 
     assert_like_fit(make, SPLIT, seed=0)
     assert left_alone == [[0, 1, 2]]
+
+
+@pytest.mark.slow
+def test_it_stays_split_if_none_of_the_small_weights_decays():
+    def make():
+        optimizer = keras.optimizers.AdamW(0.01)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        return regression(optimizer=optimizer)
+
+    assert_like_fit(make, SPLIT, seed=0)
