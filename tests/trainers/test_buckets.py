@@ -1,5 +1,6 @@
 """Gradients that leave in buckets during the backward pass, and steps that share a compiled call."""
 
+import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,21 +10,23 @@ from keras import layers, optimizers
 from distkeras.backends.common.split import buckets
 from distkeras.trainers import AllReduce
 from distkeras.workers.collectives import StepCollectives
-from tests.support import BACKEND, blobs, classifier, frame
+from tests.proof.oracle import SPLIT, assert_like_fit, regression, squared_error
+from tests.support import BACKEND, blobs, classifier, frame, on_tensorflow, slow_except, tf
+from tests.zoo import test_zoo as zoo
 
 
 @pytest.fixture
 def in_buckets(monkeypatch):
     """Call it, and a tiny model has several buckets. Returns the numbers of those that worker 0 sends."""
 
-    def cut_finely():
+    def cut_finely(smallest=100):
         sent, send = [], StepCollectives.send_gradient
 
         def noting(peers, bucket, gradient):
             sent.extend([] if peers.rank else [bucket.number])
             send(peers, bucket, gradient)
 
-        monkeypatch.setattr(buckets, "SMALLEST", 100)
+        monkeypatch.setattr(buckets, "SMALLEST", smallest)
         monkeypatch.setattr(buckets, "SMALLEST_SLICE", 1)
         monkeypatch.setattr(StepCollectives, "send_gradient", noting)
         return sent
@@ -73,6 +76,10 @@ def normalized():
     return [layers.Dense(30), layers.SpectralNormalization(layers.Dense(9)), layers.Dense(20)]
 
 
+def recurrent():
+    return [layers.Dense(12), layers.Reshape((3, 4)), layers.LSTM(5), *deep()]
+
+
 @pytest.mark.contract
 @pytest.mark.beyond_core
 @pytest.mark.parametrize(
@@ -82,6 +89,7 @@ def normalized():
         pytest.param(lambda: optimizers.Adam(loss_scale_factor=2.0), {}, id="an optimizer that is not sliced"),
         slow(optimizers.AdamW, {"scale_learning_rate": True}, id="a scaled rate"),
         slow(optimizers.Adam, {"hidden": normalized}, id="a layer that writes its weight"),
+        slow(optimizers.Adam, {"hidden": recurrent}, id="a recurrent layer"),
         slow(optimizers.Adagrad, {"compiled": {"jit_compile": True}}, id="jit_compile"),
         slow(optimizers.RMSprop, {"compiled": {"run_eagerly": True}}, id="eagerly"),
         slow(optimizers.Adam, {"num_workers": 7, "batch_size": 3}, id="workers without a slice or without rows"),
@@ -106,6 +114,73 @@ def test_an_optimizer_that_writes_all_its_state_at_once_has_one_bucket(in_bucket
 
 
 @pytest.mark.slow
+@on_tensorflow
+def test_a_schedule_that_keeps_a_variable_is_called_once_a_step(in_buckets):
+    class Shrinking(optimizers.schedules.LearningRateSchedule):
+        def __init__(self):
+            self.rate = tf.Variable(0.1, trainable=False)
+
+        def __call__(self, step):
+            return self.rate.assign(0.9 * self.rate)
+
+    in_one = trained(lambda: optimizers.SGD(Shrinking()))
+    sent = in_buckets()
+    assert_same_bits(trained(lambda: optimizers.SGD(Shrinking())), in_one)
+    assert set(sent) == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.PATTERNS)
+def test_the_zoo_in_buckets(in_buckets, name):
+    in_buckets(1)
+    zoo.check(name, zoo.simulate, 2)
+
+
+@on_tensorflow
+def test_the_gradient_of_a_loop_waits_for_no_bucket_that_needs_it(in_buckets):
+    sent = in_buckets(1)
+    assert_like_fit(lambda: regression(layers.Reshape((2, 2)), layers.SimpleRNN(3)), SPLIT, logs=False, seed=0)
+    assert max(sent) >= 2
+
+
+def in_a_branch(model, gradients):
+    tf.cond(model.optimizer.iterations >= 0, lambda: descend(model, gradients), lambda: None)
+
+
+def in_a_function(model, gradients):
+    tf.function(lambda: descend(model, gradients))()
+
+
+def after_all_gradients(model, gradients):
+    with tf.control_dependencies(gradients):
+        descend(model, gradients)
+
+
+def descend(model, gradients):
+    model.optimizer.apply(gradients, model.trainable_weights)
+
+
+@on_tensorflow
+@pytest.mark.parametrize("apply", slow_except([in_a_branch, in_a_function, after_all_gradients], in_a_branch))
+def test_an_own_step_may_apply_its_optimizer(in_buckets, apply):
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = squared_error(data[1], self(data[0]))
+            apply(self, tape.gradient(loss, self.trainable_weights))
+            return {"loss": loss}
+
+    def make():
+        model = regression(kind=Stepping, optimizer=optimizers.SGD(0.1, momentum=0.5))
+        model.optimizer.build(model.trainable_weights)
+        return model
+
+    sent = in_buckets(1)
+    assert_like_fit(make, SPLIT, logs=False, seed=0)
+    assert max(sent) >= 2
+
+
+@pytest.mark.slow
 def test_a_checkpoint_resumes_in_other_buckets(in_buckets, tmp_path):
     whole = trained(optimizers.Adam, num_epoch=3)
     trained(optimizers.Adam, num_epoch=1, checkpoint_dir=tmp_path)
@@ -116,8 +191,6 @@ def test_a_checkpoint_resumes_in_other_buckets(in_buckets, tmp_path):
 
 @pytest.mark.backend("tensorflow")
 def test_a_bucket_leaves_before_the_backward_pass_has_ended(in_buckets):
-    import tensorflow as tf
-
     events = in_buckets()
 
     @tf.custom_gradient

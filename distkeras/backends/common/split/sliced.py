@@ -19,6 +19,7 @@ from distkeras.backends.common.split.optimizers import DENSE, NONE, Context, as_
 from distkeras.errors import ModelError
 from distkeras.model.inspection import patched
 from distkeras.model.layout import write_variables
+from distkeras.model.optimizers.internals import rate_schedule
 from distkeras.model.optimizers.traits import state_variables
 from distkeras.model.variables import as_array, as_view
 
@@ -36,7 +37,10 @@ class SlicedExchange:
         self._optimizer, variables = optimizer, _ = context.layout.parts.optimizers[index]
         self._prefix = "" if optimizer is context.layout.model.optimizer else f"{index}:"
         # With either option, `apply` also writes the state of the variables that it is not given.
-        is_one = bool(context.team.compresses or optimizer.use_ema or optimizer.gradient_accumulation_steps)
+        writes_all = optimizer.use_ema or optimizer.gradient_accumulation_steps
+        # Each bucket calls the schedule, which may keep a variable of its own.
+        may_keep_rate = context.layout.parts.held and rate_schedule(optimizer) is not None
+        is_one = bool(context.team.compresses or writes_all or may_keep_rate)
         self.buckets = Buckets(self._prefix, variables, context.team.workers, is_one=is_one)
         shapes = [self.buckets.slice_spec(number)[0] for number in range(len(self.buckets.places))]
         self.slices = [keras.Variable("zeros", shape=each, dtype=variables[0].dtype, name="slice") for each in shapes]
