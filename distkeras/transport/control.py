@@ -191,7 +191,7 @@ def _encoded(message: codec.Message) -> Iterator[list[Any]]:
     if sum(map(len, frames)) <= FRAME_BYTES:
         yield frames
         return
-    pieces = list(map(memoryview, packed(frames)))
+    pieces = [memoryview(piece) for piece in packed(frames)]
     yield [_SIZE, sum(map(len, pieces)).to_bytes(8)]
     for piece in pieces:
         for start in range(0, len(piece), _PART_BYTES):
