@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, get_args
 
@@ -69,6 +70,19 @@ class Judge:
             if found:
                 break
         return found or next(self._layers(early=False), None) or next(self._weights(), None) or self.split
+
+    def doubts_still(self) -> bool:
+        """Whether a weight that was not stepped has a wrong gradient, though too faint to count beside the others.
+
+        Adam would make a full step of it. Only such a step can tell that from rounding.
+        """
+        firsts = islice(self._applications(0), 1)
+        own = (_under(given, place, None) for given in firsts for place in self.trials.still if place in given.whole)
+        return any(self._gap(each, sum(each.parts), 0, self._wide_tolerance) > 1 for each in map(_as_vectors, own))
+
+    @property
+    def _wide_tolerance(self) -> float:
+        return max(0.02, 10 * self.tolerance)
 
     def _each(self, get: Callable[[Taken], Any]) -> list[Values]:
         steps = zip(self.trials.whole, self.trials.noisy, self.parts, strict=True)
@@ -287,9 +301,7 @@ class Judge:
     def _weights(self) -> Iterator[Mismatch]:
         """The last word: the weights themselves. An optimizer can blow rounding up, so the bound is wide."""
         for step in self._each(lambda taken: np.concatenate([np.zeros(0), *taken.changes.values()])):
-            if any(
-                self._gap(step, part, self.trials.rounding, max(0.02, 10 * self.tolerance)) > 1 for part in step.parts
-            ):
+            if any(self._gap(step, part, self.trials.rounding, self._wide_tolerance) > 1 for part in step.parts):
                 yield Mismatch("the weights after a split step are not those after a step on the whole batch", "")
 
 

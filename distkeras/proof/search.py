@@ -81,8 +81,13 @@ class _Search:
         self._own_rows = assignment.step_rows // assignment.workers if assignment and self._may_gather else 1
         outputs = checked.row_values.get(0, 0) * (assignment.step_rows if assignment else 1)
         self._prefers_gathering = self._may_gather and outputs < _COSTLY_VALUES
+        self._must_step_all = False
 
     def run(self) -> Split | Mismatch:
+        found = self._searched()
+        return self._searched() if self._must_step_all else found
+
+    def _searched(self) -> Split | Mismatch:
         normalizing = {
             place: layer
             for place, layer in enumerate(self._layers)
@@ -148,7 +153,7 @@ class _Search:
         workers that stepped all the weights in this process would take some twenty times the model's memory.
         """
         layout, model = self._layout, self._model
-        if overrides(model, "train_step"):
+        if self._must_step_all or overrides(model, "train_step"):
             return []
         leaf, *others = leaf_optimizers(model.optimizer)
         if others or not (stock_name(leaf) and stock_name(model.optimizer)):
@@ -266,6 +271,7 @@ class _Search:
             )
             found = judge.verdict()
             if isinstance(found, Mismatch) or replace(found, metric_powers={}) == split:
+                self._must_step_all |= isinstance(found, Split) and judge.doubts_still()
                 return found
             split = found
         return Mismatch("no way to split it gave the step of the combined batch", "")

@@ -76,7 +76,7 @@ class Trials:
         noise: float,
         still: Collection[int] = (),
     ) -> None:
-        self._probe, self._still = partial(probe, still), still
+        self._probe, self.still = partial(probe, still), still
         self._layout = ModelLayout(layout.model, holding_still(layout.parts, [layout.writable[at] for at in still]))
         self._binding, self.findings = replace(binding, by_shape=False), Findings()
         self.owners, self.rows = batches.owners, np.bincount(batches.owners).tolist()
@@ -121,7 +121,7 @@ class Trials:
         first = ModelLayout(probe.model, probe.parts).read(optimizer=False)
         is_eager = self._run_exact(shared, batches, first)
         has_changed = not all(map(is_identical, sketches, probe.still_sketches()))
-        self.writes_still = has_changed or not self.findings.assigned.isdisjoint(self._still)
+        self.writes_still = has_changed or not self.findings.assigned.isdisjoint(self.still)
         if is_eager or backends.load().engine.branches_freely:  # such a model may count its steps in Python
             del probe, shared
             probe = self._probe(self.findings)

@@ -51,6 +51,21 @@ def test_a_gradient_that_is_wrong_only_for_a_weight_that_is_not_stepped_is_found
     assert left_alone == [[0, 1, 2, 3]]
 
 
+class Faint(Hiding):
+    def call(self, x):
+        hidden = 1e-7 * ops.stop_gradient(centred(x)) @ self.kernel
+        return x + (hidden - ops.stop_gradient(hidden))
+
+
+@pytest.mark.slow
+def test_all_weights_are_stepped_if_such_a_gradient_is_lost_beside_the_others_but_not_to_the_optimizer(left_alone):
+    def make():
+        return regression(Faint(), optimizer=keras.optimizers.Adam(0.01, epsilon=1e-12))
+
+    assert_like_fit(make, WHOLE, warning="the weights after a split step", seed=0)
+    assert left_alone == [[0, 1, 2, 3], []]
+
+
 class Shrinking(layers.Layer):
     """Writes its weight in every step but the first, which is all that the check before the proof sees."""
 
