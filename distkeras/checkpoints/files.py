@@ -43,8 +43,12 @@ class Files:
         found = self._system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return {info.base_name: Stamp(info.size, (info.mtime_ns or 0) / 1e9) for info in found}
 
-    def read(self, name: str) -> Any:
-        """The file's bytes. Those of a large one are spilled."""
+    def read(self, name: str) -> bytes:
+        with self._system.open_input_stream(self._file(name)) as stream:
+            return stream.read()
+
+    def read_spilled(self, name: str) -> Any:
+        """Like `read`, but a large file gives a buffer that is spilled, and is no `bytes`."""
         with self._system.open_input_file(self._file(name)) as file:
             return spilled(iter(partial(file.read, _READ_BYTES), b""), file.size())
 

@@ -106,7 +106,7 @@ class Folder:
             if not _PART.fullmatch(name):
                 raise ValueError("That is not the name of such a file.")
             with self._naming("read"):
-                data = self._files.read(name)
+                data = self._files.read_spilled(name)
             return format.decode(data, kind)
         except ValueError as error:
             raise CheckpointError(f"{name} in {self.name} is damaged. {error}") from None
@@ -169,11 +169,11 @@ class Folder:
     def _newest_whole(self, numbers: list[int]) -> tuple[int, Checkpoint]:
         for number in numbers:
             name = _name(number)
-            data = self._files.read(name)
+            data = self._files.read_spilled(name)
             try:
                 found = format.decode(data, Checkpoint).with_segments_in(self.segment_folder)
                 if lacking := self._lacking(found):
-                    self._files.read(name)  # which raises if a live run has removed the checkpoint too
+                    self._files.read_spilled(name)  # which raises if a live run has removed the checkpoint too
                     raise ValueError(f"Its file {_SEGMENTS}/{lacking[0]} is missing or cut short.")
                 return number, found
             except CheckpointError as error:

@@ -246,16 +246,24 @@ def test_a_second_run_is_refused_and_a_reader_is_not(place):
     assert len(Files(place).listing()) == 2
 
 
+def test_a_large_file_is_read_as_bytes_unless_it_is_asked_for_spilled(tmp_path, monkeypatch):
+    monkeypatch.setattr("distkeras.arrays.SPILL_FROM", 1)
+    (files := Files(tmp_path)).put("run.json", [b"[1]"])
+    assert files.read("run.json").decode() == "[1]"
+    assert (spilled := files.read_spilled("run.json"))[:] == b"[1]"
+    assert not isinstance(spilled, bytes)
+
+
 def test_a_reader_looks_again_if_the_run_has_moved_on(tmp_path, monkeypatch):
     def overtaken(files, name):
         monkeypatch.undo()
         for content in (2, 3):
             folder.write(checkpoint(content))
-        return files.read(name)
+        return files.read_spilled(name)
 
     with Folder(tmp_path, resume=False) as folder:
         folder.write(checkpoint(1))
-        monkeypatch.setattr(Files, "read", overtaken)
+        monkeypatch.setattr(Files, "read_spilled", overtaken)
         assert Folder(tmp_path, resume=True).found.content == 3
 
 
