@@ -184,6 +184,10 @@ def in_memory(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return copy.reshape(array.shape)
 
 
+def has_spilled() -> bool:
+    return bool(_mapped)
+
+
 def release_spilled() -> None:
     """Let what has been read of spilled buffers leave memory again. They stay readable. Windows has no such call."""
     if not hasattr(mmap, "MADV_DONTNEED"):

@@ -19,7 +19,7 @@ from typing import Any, Generic
 
 import zmq
 
-from distkeras.arrays import Spool, packed, release_spilled, unpacked
+from distkeras.arrays import Spool, has_spilled, packed, release_spilled, unpacked
 from distkeras.errors import RunError
 from distkeras.protocol import codec
 from distkeras.protocol.codec import FRAME_BYTES
@@ -31,6 +31,7 @@ from distkeras.transport.sockets import POLL_MS, Sockets
 
 _SIZE, _PART = b"size", b"part"
 _PART_BYTES = 2**20
+_SENDING_MS = 10  # between releases, as a fast link reads much of a spilled array in `POLL_MS`
 
 
 class DriverLink:
@@ -159,8 +160,9 @@ class WorkerLink:
         with self._lock:
             self._inbox.check_end()
             cut = self._connection.cut()
-            if wait_ms:
+            if wait_ms and has_spilled():
                 release_spilled()  # of what ZeroMQ has sent
+                wait_ms = _SENDING_MS
             while self._socket.poll(wait_ms):
                 wait_ms = 0
                 if message := self._commands.add(self._socket.recv_multipart(copy=False)):

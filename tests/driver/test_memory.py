@@ -75,7 +75,7 @@ def test_a_model_is_sent_read_stored_and_written_without_a_copy_in_memory(tmp_pa
     with counting() as peaks:
         copy = receive(send(model))[0]
         files.put("state", format.encode(Restore(layout.read())))
-        state = format.decode(files.read("state"), Restore).model
+        state = format.decode(files.read_spilled("state"), Restore).model
         assert is_identical(state.trainable, ModelLayout(copy).read().trainable)
         layout.write(state)
     assert 1 < peaks.host < 1.8  # the copy
