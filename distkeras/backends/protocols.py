@@ -15,13 +15,13 @@ from distkeras.data.loading.dataset import Chunk
 from distkeras.embeddings.ids import LookUp
 from distkeras.embeddings.rows import Rows
 from distkeras.protocol.tables import TableSpec
-from distkeras.transport.devices import Device
 
 if TYPE_CHECKING:
     import keras
 
     from distkeras.model.metrics.tally import Tally
     from distkeras.model.optimizers.lr_scaling import ScaledRate
+    from distkeras.transport.devices import Device
 
 
 Waiting = Callable[[], AbstractContextManager[Any]]

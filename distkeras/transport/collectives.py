@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -144,6 +144,15 @@ class Exchange(ABC):
         arrival = self._begin(parts)
         self._posted = posted = cache(lambda: [part.copy() for part in self._counted(parts, arrival())])
         return posted
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """What is exchanged inside sets the run up, and is left out of `bytes_in` and `bytes_out`."""
+        before = self.bytes_in, self.bytes_out
+        try:
+            yield
+        finally:
+            self.bytes_in, self.bytes_out = before
 
     def _end_posted(self) -> None:
         if posted := self._posted:

@@ -121,7 +121,7 @@ class DeviceExchange:
         A worker that has no `device` gives the `obstacle`.
         """
         self.close()
-        with ExitStack() as settings, ExitStack() as undo:
+        with self._exchange.uncounted(), ExitStack() as settings, ExitStack() as undo:
             undo.callback(self.close)  # while the settings still hold, as NCCL may yet be reading them
             try:
                 cards, hosts = zip(*self._agreed(partial(self._open, device, obstacle)), strict=True)
