@@ -38,7 +38,7 @@ class Validated(Message, frozen=True):
 
 class Given(Message, frozen=True):
     model: ModelState | None = None  # the first synchronous worker speaks for all
-    optimizer_slice: Arrays = {}  # if each holds one; see `GradientReplica.slice_state`
+    optimizer_slice: Arrays = {}  # if each holds one; see `SplitReplica.slice_state`
     own: WorkerState | None = None
 
 
