@@ -33,6 +33,8 @@ class AsynchronousTrainer(BaseTrainer):
         warmup_steps: Steps that one worker takes alone before the others start.
         gentle_start: The learning rate rises from 1 / `num_workers` of its value over the first fifth of the run, or
             500 steps: the first commits do the most harm.
+        staleness_control: When the run collapses, go back to a good state and go on more gently. A healthy run is
+            not touched. False gives the rule as it was published.
         share_rows: Fast workers take over windows from slow ones, so that all end together.
         overlap: Commit a window in the background, while the next one runs. That doubles the staleness.
     """
@@ -43,6 +45,7 @@ class AsynchronousTrainer(BaseTrainer):
     max_staleness: int | None = None
     warmup_steps: int = 0
     gentle_start: bool = False
+    staleness_control: bool = True
     share_rows: bool = True
     overlap: bool = False
 
@@ -51,7 +54,7 @@ class AsynchronousTrainer(BaseTrainer):
         checks.integer("communication_window", self.communication_window, optional=True)
         checks.integer("max_staleness", self.max_staleness, 0, optional=True)
         checks.integer("warmup_steps", self.warmup_steps, 0)
-        for name in ("gentle_start", "share_rows", "overlap"):
+        for name in ("gentle_start", "staleness_control", "share_rows", "overlap"):
             checks.choice(name, getattr(self, name), (True, False))
         if self.gentle_start and self.scale_learning_rate:
             raise ValueError("`scale_learning_rate` has a warm-up of its own. Leave `gentle_start` out.")
@@ -93,6 +96,7 @@ class AsynchronousTrainer(BaseTrainer):
             bool(self.overlap),
             rule_for_rows(self._rule(workers)),
             why_dense(self._rule(workers), lazy=bool(self.sparse_updates)),
+            is_controlled=bool(self.staleness_control),
         )
 
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:

@@ -59,6 +59,7 @@ class AsynchronousScheme:
     dense_because: str | None = None
     state: State = field(default_factory=State)
     averages: tuple[Average, ...] = ()  # with any, the rule is a `WithAverage`
+    is_controlled: bool = False  # whether the driver takes a run that collapses back
     combines = False
     compression = None
 
