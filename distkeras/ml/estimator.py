@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
@@ -106,6 +107,12 @@ class KerasEstimator(
     def _from_storage(cls, models: list[Any], settings: dict[str, Any]) -> KerasEstimator:
         kind, options = settings["trainer"], settings["options"]
         kind = getattr(trainers, kind) if isinstance(kind, str) else kind
+        if options.pop("gentle_start", False):
+            warnings.warn(
+                "The stage was saved with `gentle_start=True`, which no longer exists. It trains at its full learning "
+                "rate from the first step, and `staleness_control` takes a run that collapses back.",
+                stacklevel=2,
+            )
         return cls(kind(models[0], **options | {"cluster": ClusterOptions(**options["cluster"])}))
 
     def _fit(self, dataset: DataFrame) -> KerasModel:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from distkeras import checks
 from distkeras.centre.redis.connection import address_of
-from distkeras.model.optimizers.lr_constants import GENTLE_START
 from distkeras.staleness import Rule
 from distkeras.staleness.rows import rule_for_rows, why_dense
 from distkeras.trainers.base import BaseTrainer, Start, options
@@ -31,8 +30,6 @@ class AsynchronousTrainer(BaseTrainer):
         max_staleness: No worker begins a window while it is more than this many windows ahead of the
             slowest running one. By default there is no bound.
         warmup_steps: Steps that one worker takes alone before the others start.
-        gentle_start: The learning rate rises from 1 / `num_workers` of its value over the first fifth of the run, or
-            500 steps: the first commits do the most harm.
         staleness_control: When the run collapses, go back to a good state and go on more gently. A healthy run is
             not touched. False gives the rule as it was published.
         share_rows: Fast workers take over windows from slow ones, so that all end together.
@@ -44,7 +41,6 @@ class AsynchronousTrainer(BaseTrainer):
     redis_url: str | Sequence[str] | None = None
     max_staleness: int | None = None
     warmup_steps: int = 0
-    gentle_start: bool = False
     staleness_control: bool = True
     share_rows: bool = True
     overlap: bool = False
@@ -54,10 +50,8 @@ class AsynchronousTrainer(BaseTrainer):
         checks.integer("communication_window", self.communication_window, optional=True)
         checks.integer("max_staleness", self.max_staleness, 0, optional=True)
         checks.integer("warmup_steps", self.warmup_steps, 0)
-        for name in ("gentle_start", "staleness_control", "share_rows", "overlap"):
+        for name in ("staleness_control", "share_rows", "overlap"):
             checks.choice(name, getattr(self, name), (True, False))
-        if self.gentle_start and self.scale_learning_rate:
-            raise ValueError("`scale_learning_rate` has a warm-up of its own. Leave `gentle_start` out.")
         checks.instance("redis_url", self.redis_url, str | list | tuple, "a URL or a list of them", optional=True)
         if self.redis_url is not None and not self.redis_url:
             raise ValueError("`redis_url` is empty. Give a URL, or None for a private server.")
@@ -102,7 +96,6 @@ class AsynchronousTrainer(BaseTrainer):
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
         """A run that is resumed keeps the pace at which its windows grow."""
         spec, found = super()._spec(workers, shuffle, start), start.checkpoints and start.checkpoints.found
-        spec = replace(spec, growth=GENTLE_START) if self.gentle_start else spec
         assert isinstance(spec.scheme, AsynchronousScheme)
         ramp = found.geometry.get("ramp") if found and spec.scheme.ramp else None
         return replace(spec, scheme=replace(spec.scheme, ramp=ramp)) if ramp else spec

@@ -8,10 +8,12 @@ from tests.release.surface import describe
 from tests.support import ROOT, run_python
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/fixtures/api").glob("*.json")}
+ASYNCHRONOUS = ["DOWNPOUR", "AGN", "ADAG", "DynSGD", "AEASGD", "EAMSGD", "Forecast", "Asynchronous"]
 REMOVED = {  # parameters, each with its upgrade step in CHANGELOG.md
     "distkeras:advise": ["bandwidth", "latency"],
     "distkeras.predictors:ModelPredictor": ["custom_objects"],
     "distkeras.evaluators:ModelEvaluator": ["custom_objects"],
+    **{f"distkeras.trainers:{name}": ["gentle_start"] for name in ASYNCHRONOUS},
 }
 CHANGED = {  # defaults, likewise
     name: {"batch_size KEYWORD_ONLY 32": "batch_size KEYWORD_ONLY None"}
@@ -43,8 +45,8 @@ def test_every_released_signature_holds(release):
 
 @pytest.mark.parametrize("name", REMOVED)
 def test_the_changelog_has_each_removed_parameter(name):
-    (entry,) = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if f"`{name.split(':')[1]}`" in line]
-    assert all(f"`{parameter}`" in entry for parameter in REMOVED[name])
+    entries = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if f"`{name.split(':')[1]}`" in line]
+    assert any(all(f"`{parameter}`" in entry for parameter in REMOVED[name]) for entry in entries)
 
 
 @pytest.mark.parametrize("name", CHANGED)

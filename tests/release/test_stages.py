@@ -25,6 +25,8 @@ def test_an_estimator_trains(spark, version, name, part):
     trainer = KerasEstimator.load(str(FIXTURES / f"ml-v{version}/notebook-{name}")).trainer
     assert trainer.simulate((X, Y)).get_weights()[1] == pytest.approx(-0.02 * part)
     assert trainer.num_updates() == 1
+    if name != "subclass":  # these were stored with `gentle_start=False`, and before this option
+        assert trainer.staleness_control is True
     if name == "dataclass":
         assert (trainer.label, trainer.gamma) == ("mine", 0.5)
     if name == "subclass":

@@ -1,4 +1,4 @@
-"""`scale_learning_rate` and `gentle_start`. The oracle is `fit`, with the rate set by hand in every step.
+"""`scale_learning_rate`. The oracle is `fit`, with the rate set by hand in every step.
 
 The expected factors are worked out from "Many workers" in docs/trainers.md.
 """
@@ -9,6 +9,7 @@ import pytest
 from keras import layers, optimizers
 
 from distkeras import DistKerasError, SimulatedCluster, trainers
+from distkeras.model.optimizers.lr_constants import COMBINED
 from distkeras.trainers import AllReduce
 from tests.support import assert_same_weights, blobs, classifier, distance, frame, on_tensorflow, slow_except
 
@@ -112,12 +113,18 @@ def test_the_curve_spans_the_steps_that_are_left_when_rows_are_skipped():
     assert trainer.history.events.query("kind == 'learning_rate'")["detail"].item().endswith("last 6 of 20.")
 
 
+class ScaledSum(trainers.DOWNPOUR):
+    """An asynchronous trainer whose centre is the sum of all steps, each with AllReduce's factor."""
+
+    _growth = COMBINED
+
+
 @pytest.mark.filterwarnings("ignore:Skipped")
-def test_a_gentle_start_spans_them_too():
+def test_an_asynchronous_run_spans_them_too():
     model, (x, y) = slopes()
-    trainer = trainers.DOWNPOUR(model, gentle_start=True, communication_window=1, on_invalid="skip", **OPTIONS)
+    trainer = ScaledSum(model, scale_learning_rate=True, communication_window=1, on_invalid="skip", **OPTIONS)
     offset = trainer.simulate((np.tile(x, 2), np.concatenate([y, y * np.nan])), shuffle=False).get_weights()[1]
-    assert -offset == pytest.approx(4 * 0.01 * (0.25 + 0.4375 + 0.625 + 0.8125 + 16), rel=1e-4)
+    assert -offset == pytest.approx(4 * 0.01 * ADAM_ON_4.sum(), rel=1e-4)
 
 
 def test_a_worker_that_runs_out_of_rows_keeps_the_runs_place():
@@ -171,12 +178,12 @@ def test_with_a_global_batch_the_peak_is_for_its_size_and_not_for_the_workers(co
     assert -offset == pytest.approx(0.01 * factors, rel=1e-4)
 
 
-def test_a_window_that_is_taken_over_keeps_its_owners_place_in_a_gentle_start():
+def test_a_window_that_is_taken_over_keeps_its_owners_place():
     model, data = slopes()
-    trainer = trainers.DOWNPOUR(model, gentle_start=True, communication_window=1, **OPTIONS)
+    trainer = ScaledSum(model, scale_learning_rate=True, communication_window=1, **OPTIONS)
     offset = trainer.simulate(data, cluster=SimulatedCluster(speeds=[1, 1, 1, 0.1])).get_weights()[1]
     assert trainer.history.workers["rows_taken"].sum()
-    assert -offset == pytest.approx(4 * 0.01 * (0.25 + 0.4375 + 0.625 + 0.8125 + 16), rel=1e-4)
+    assert -offset == pytest.approx(4 * 0.01 * ADAM_ON_4.sum(), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -242,7 +249,5 @@ def test_forecast_takes_longer_steps_in_shorter_windows():
 def test_what_has_no_rule_is_refused():
     with pytest.raises(ValueError, match="ADAG has no rule for `scale_learning_rate`"):
         trainers.ADAG(classifier(), scale_learning_rate=True)
-    with pytest.raises(ValueError, match="warm-up of its own"):
-        trainers.Forecast(classifier(), scale_learning_rate=True, gentle_start=True)
     with pytest.raises(DistKerasError, match="no rule for scaling the learning rate of Ftrl"):
         AllReduce(classifier("ftrl"), scale_learning_rate=True, **OPTIONS).simulate(DATA)

@@ -20,4 +20,3 @@ class Growth:
 COMBINED = Growth(adaptive=3 / 4, sgd=2 / 3, embeddings=3 / 4)  # AllReduce
 AVERAGED = Growth(adaptive=2 / 3, sgd=2 / 3, embeddings=1)
 WITH_OUTER_MOMENTUM = Growth(adaptive=1 / 3, sgd=1 / 4, embeddings=1)  # which lengthens the steps already
-GENTLE_START = Growth(adaptive=0, sgd=0, embeddings=0, start=-1)

@@ -46,8 +46,7 @@ class Scaling:
     def factor(self, peak: float, step: Any, steps: Any) -> Any:
         """The factor at a `step`, which counts from 0, in a run of that many `steps`. Both are tensors."""
         left, step, steps = (ops.cast(each, "float32") for each in (steps - 1 - step, step, steps))
-        start = self.workers**self.growth.start
-        rising = start + (peak - start) * ops.clip(step / self.warm_up(steps), 0.0, 1.0)
+        rising = 1 + (peak - 1) * ops.clip(step / self.warm_up(steps), 0.0, 1.0)
         return ops.minimum(rising, 1 + (peak - 1) * ops.clip(left / self.cool_down(steps), 0.0, 1.0))
 
     def apply(self, model: keras.Model, optimizers: Sequence[Any], embeddings: Sequence[keras.Variable]) -> ScaledRate:
@@ -100,7 +99,7 @@ def check_scalable(*optimizers: keras.Optimizer) -> None:
         if isinstance(leaf, kinds.Ftrl) or not (stock_name(leaf) or isinstance(leaf, kinds.SGD | kinds.Adam)):
             raise ModelError(
                 f"There is no rule for scaling the learning rate of {type(leaf).__name__}. Leave "
-                "`scale_learning_rate` and `gentle_start` out, and set the rate yourself."
+                "`scale_learning_rate` out, and set the rate yourself."
             )
 
 
