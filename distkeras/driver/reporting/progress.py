@@ -27,6 +27,7 @@ class Progress:
             verbose = 1 if _in_notebook() or (sys.stdout and sys.stdout.isatty()) else 2
         self._verbose, self._epochs = verbose, epochs
         self._bar: tqdm[Any] | None = None
+        self._epoch, self._epoch_rows = 0, 0
         self._rows, self._arrived, self._said = rows, dict[int, int](), time.monotonic()
 
     @property
@@ -35,13 +36,12 @@ class Progress:
 
     def say(self, text: str) -> None:
         logger.info(text)
-        if self._verbose:
-            print(text, flush=True)
+        self._print(text)
 
     def event(self, text: str, *, routine: bool) -> None:
         logger.log(logging.INFO if routine else logging.WARNING, text)
-        if self._verbose and not routine:
-            tqdm.write(text, sys.stdout)
+        if not routine:
+            self._print(text)
 
     def loading(self, rows: Mapping[int, int]) -> None:
         """Given what some workers have so far. It shows in the epoch's bar, or else in a line now and then."""
@@ -60,6 +60,7 @@ class Progress:
             self._bar.reset()
 
     def begin_epoch(self, epoch: int, rows: int) -> None:
+        self._epoch, self._epoch_rows = epoch, rows
         if self._verbose == 1:
             self._bar = tqdm(
                 desc=f"Epoch {epoch + 1}/{self._epochs}",
@@ -74,6 +75,12 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(describe(logs), refresh=False)
             self._bar.update(rows - self._bar.n)
+
+    def validated(self, rows: int, when: str, logs: Mapping[str, Any]) -> None:
+        """Show a validation after that many `rows` of an epoch. The one at its end is left to `end_epoch`."""
+        if rows < self._epoch_rows:
+            place = f"{rows:,} of {self._epoch_rows:,} rows"
+            self.say(f"Epoch {self._epoch + 1}/{self._epochs}, {place}, at {when}: {describe(logs)}")
 
     def make_room(self) -> None:
         """Take the bar off its line, where a callback may print."""
@@ -94,6 +101,12 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    def _print(self, text: str) -> None:
+        """Print a line above the bar, and flush it, since a log may be followed as it is written."""
+        if self._verbose:
+            with tqdm.external_write_mode(sys.stdout):
+                print(text, flush=True)
 
 
 def _in_notebook() -> bool:

@@ -46,6 +46,7 @@ class Recorder:
         self._began_finite = np.isfinite(prepared.layout.moving.read())  # a maximum may begin at minus infinity
         self._origin: float | None = None
         self._shown = 0.0
+        self._validates_within_epochs = spec.validation_every is not None
         self._paused = [(0.0, 0.0)]  # when each validation ended, and for how long all so far have held training up
         self.ready_seconds: dict[int, float] = {}  # when each worker was first ready
 
@@ -78,6 +79,9 @@ class Recorder:
         row = {"seconds": seconds, "rows": self.position.trained, **logs, "validation_seconds": paused}
         self.history.add("validations", row)
         self._paused.append((self.elapsed(), self._paused[-1][1] + pause))
+        if self._validates_within_epochs:
+            when = f"{seconds:.1f} {'simulated s' if self.history.simulated else 's'}"
+            self.progress.validated(self.position.into_epoch, when, logs)
 
     def training_logs(self) -> dict[str, Any]:
         return self._layout.metric_results(self.position.metrics)
