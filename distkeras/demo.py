@@ -53,7 +53,7 @@ def main() -> None:
     comparison = compare(trainers, train, validation=test, seeds=range(options.seeds))
     comparison.plot().savefig(folder / "comparison.png")
     comparison.to_html(folder / "comparison.html")
-    columns = ["final", "best", "seconds", "rows_per_second", "mean_staleness"]
+    columns = ["final", "best", "seconds", "rows_per_second", "mean_staleness", "interventions"]
     print(f"\n{comparison.caption}\n{comparison.table[columns].round(3).to_string(na_rep='-', index_names=False)}")
     print(f"{comparison.verdict}\nSaved {folder / 'comparison.png'} and {folder / 'comparison.html'}")
 

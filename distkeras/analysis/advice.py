@@ -39,7 +39,8 @@ class Advice:
     Attributes:
         trainer: The one that is expected to reach the target first, ready to `train`.
         table: A row a candidate, best first: its `window`, the `rounds` it needs, the `exchange_seconds` for which
-            each holds a worker up, its `seconds` to the target (NaN if never), and its `speed_up` over one worker.
+            each holds a worker up, its `seconds` to the target (NaN if never), its `speed_up` over one worker, and
+            the `interventions` of staleness control, whose time is in `seconds`.
             With compression or overlap, `exchange_seconds` includes the wait for slower workers.
         cluster: The cluster that was simulated.
     """
@@ -134,6 +135,7 @@ def _rows(runs: Comparison, target: float) -> dict[str, dict[str, float]]:
             "rounds": needed / (step_rows * settings["window"]),
             "exchange_seconds": held_up * settings["window"],
             "seconds": seconds,
+            "interventions": history.num_interventions,
             "shortfall": abs(curves[0].held - target) if curves else math.inf,
         }
     return rows

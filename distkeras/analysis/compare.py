@@ -22,7 +22,7 @@ from distkeras.checkpoints.files import FAILURES, Files
 from distkeras.checkpoints.locations import Location, within
 from distkeras.driver.reporting.progress import Progress, describe
 from distkeras.errors import DistKerasError, DivergedError
-from distkeras.history.history import History
+from distkeras.history.history import COLLAPSE, History
 from distkeras.simulation.cluster import SimulatedCluster
 from distkeras.spark.frames.caching import cache_for_training, is_cached
 from distkeras.spark.frames.collect import LocalData
@@ -92,7 +92,11 @@ def compare(
             left = timedelta(seconds=round(sum(taken) / max(len(taken), 1) * (total - number)))
             where = " (from `results_dir`)" if why is None else " (simulated)" if cluster else ""
             line = f"Run {number} of {total}: {name}, seed {seed}{where}: {_outcome(run)}"
-            notes = [f"run again, as {why}" if why else "", f"about {left} left" if left else ""]
+            notes = [
+                _control_note(run.history),
+                f"run again, as {why}" if why else "",
+                f"about {left} left" if left else "",
+            ]
             Progress(trainer.verbose, trainer.num_epoch).say("; ".join(filter(None, [line, *notes])))
             if len(run.history.validations):  # a wrong `metric` shows after one run, not after all
                 validated[name] = run.history
@@ -242,6 +246,12 @@ def _outcome(run: Run) -> str:
     if run.divergence:
         return f"diverged. {run.divergence}"
     return describe(run.history.validations.iloc[-1].filter(regex="^val_").to_dict())
+
+
+def _control_note(history: History) -> str:
+    if count := history.num_interventions:
+        return f"{count} intervention{'s' if count > 1 else ''} of staleness control"
+    return "collapsed without staleness control" if history.seconds_of(COLLAPSE) else ""
 
 
 def _check(trainers: Mapping[str, BaseTrainer], data: Any, validation: Any, simulate: Any, seeds: list[int]) -> None:

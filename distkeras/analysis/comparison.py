@@ -16,9 +16,9 @@ import pandas as pd
 from distkeras.analysis.curves import Curve, temporal_efficiency
 from distkeras.analysis.report import body_html, page, summary
 from distkeras.analysis.storage import COMPARISON, Run, from_json, to_json
-from distkeras.analysis.verdict import verdict
+from distkeras.analysis.verdict import control_sentences, verdict
 from distkeras.history.file import write_atomically
-from distkeras.history.history import History
+from distkeras.history.history import COLLAPSE, INTERVENTION, History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         lines = [f"{name}: {text}." for name, text in self.conditions.items()]
-        table = summary(self.table, self._seeds).to_string()
+        table = summary(self.table, self.histories).to_string()
         return "\n".join([self.caption, table, *(textwrap.fill(line, 120) for line in (*lines, self.verdict))])
 
     def _repr_html_(self) -> str:
@@ -95,16 +95,20 @@ class Comparison:
 
     @cached_property
     def verdict(self) -> str:
-        """Which trainer to use and why, or how many seeds would settle that."""
+        """Which trainer to use and why, or how many seeds would settle that, and what staleness control did."""
+        control = [
+            text for name, own in self.histories.items() for text in control_sentences(name, own, self._ends(name))
+        ]
         if OTHER_LOSSES in self._conditions:
-            return "No trainer can be chosen by losses that differ. Compile all with one metric, and compare by that."
+            choice = "No trainer can be chosen by losses that differ. Compile all with one metric, and compare by that."
+            return " ".join([choice, *control])
         seeds = [history.seed for history in next(iter(self.histories.values()))]
         places = [place for place, seed in enumerate(seeds) if seed is None or seeds.index(seed) == place]
         finished = {name: {place: curve for place, _, curve in self._finished(name)} for name in self._runs}
         runs = {name: [own.get(place) for place in places] for name, own in finished.items()}  # a seed counts once
         statuses = [f"{name}: {status}." for name, status in self.table["status"].items() if status != "ok"]
         times_count = not self.simulated or self.table["weights"].nunique() <= 1
-        return " ".join([verdict(runs, self.target, self.metric, times_count=times_count), *statuses])
+        return " ".join([verdict(runs, self.target, self.metric, times_count=times_count), *statuses, *control])
 
     @cached_property
     def curves(self) -> dict[str, list[Curve]]:
@@ -132,11 +136,13 @@ class Comparison:
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("name")
 
     def plot(self) -> Figure:
-        """The metric against time and against rows: the mean over the seeds, in a band of their range."""
+        """The metric against time and against rows: the mean over the seeds, in a band of their range.
+
+        Each intervention is a mark at the top, in its trainer's colour.
+        """
         from distkeras.analysis.plots import convergence
 
-        firsts = [own[0] for own in self.histories.values()]
-        return convergence(self.curves, firsts, self.table["status"], self.metric, self.target, self.caption)
+        return convergence(self.curves, self.histories, self.table["status"], self.metric, self.target, self.caption)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the plot, the table and the verdict as one page that needs no other file."""
@@ -155,7 +161,7 @@ class Comparison:
         )
 
     def _body_html(self) -> str:
-        return body_html(summary(self.table, self._seeds), self.conditions, self.verdict)
+        return body_html(summary(self.table, self.histories), self.conditions, self.verdict)
 
     def _row(self, name: str) -> dict[str, Any]:
         finished = self._finished(name)
@@ -173,6 +179,7 @@ class Comparison:
             "best_std": bests.std(),
             **known[:-2],
             "mean_staleness": float(np.mean([history.mean_staleness for history in self.histories[name]])),
+            "interventions": float(np.mean([history.num_interventions for history in self.histories[name]])),
             "clock": "simulated" if self.simulated else "real",
             **known[-2:],
             "seeds_at_target": int(measures["seconds_to_target"].notna().sum()),
@@ -208,13 +215,24 @@ class Comparison:
         return [*curve.reaches(self.target), efficiency, seconds, curve.rows[-1] / seconds, moved, *beside]
 
     def _status(self, name: str) -> str:
-        runs = len(self._runs[name])
-        curves, most = [curve for _, _, curve in self._finished(name)], self._most_to_gain(name)
-        learnt = [curve for curve in curves if curve.gain > _LEAST_GAIN * most]
-        collapsed = sum(curve.collapses(_GAIN_TO_LOSE * most) for curve in learnt)
-        counts = {"diverged": runs - len(curves), "did not learn": len(curves) - len(learnt), "collapsed": collapsed}
+        ends = self._ends(name)
+        runs, counts = len(ends), {what: ends.count(what) for what in ("diverged", "did not learn", "collapsed")}
         words = [what if count == runs else f"{what} ({count} of {runs})" for what, count in counts.items() if count]
         return ", ".join(words) or "ok"
+
+    def _ends(self, name: str) -> list[str]:
+        """The status of each run. A fall that staleness control has taken back is no collapse."""
+        ends, most = ["diverged"] * len(self._runs[name]), self._most_to_gain(name)
+        for index, history, curve in self._finished(name):
+            last = max(history.seconds_of(INTERVENTION), default=-math.inf)
+            excused = int((history.validations["seconds"] <= last).sum())
+            if not curve.gain > _LEAST_GAIN * most:
+                ends[index] = "did not learn"
+            elif history.seconds_of(COLLAPSE) or curve.collapses(_GAIN_TO_LOSE * most, excused):
+                ends[index] = "collapsed"
+            else:
+                ends[index] = "ok"
+        return ends
 
     def _most_to_gain(self, name: str) -> float:
         """The gain from this trainer's start to the best end of any run. Another model may start far behind it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,9 +26,8 @@ class Curve:
 
     @classmethod
     def of(cls, validations: pd.DataFrame, metric: str, higher_is_better: bool) -> Curve:
-        seconds, rows, values = (validations[name].to_numpy(float) for name in ("seconds", "rows", metric))
-        seconds = seconds - np.nan_to_num(np.asarray(validations.get("validation_seconds", 0), float))
-        return cls(np.maximum.accumulate(seconds), rows, values, higher_is_better)
+        rows, values = (validations[name].to_numpy(float) for name in ("rows", metric))
+        return cls(_training_seconds(validations), rows, values, higher_is_better)
 
     @property
     def final(self) -> float:
@@ -53,11 +53,14 @@ class Curve:
         windows = self.values.take(np.arange(len(self.values))[:, None] + np.arange(_VALIDATIONS_TO_HOLD), mode="clip")
         return windows.min(axis=1) if self.higher_is_better else windows.max(axis=1)
 
-    def collapses(self, least_gain: float) -> bool:
-        """Whether it ever loses half of what it has gained, once that is more than `least_gain`."""
+    def collapses(self, least_gain: float, excused: int = 0) -> bool:
+        """Whether it ever loses half of what it has gained, once that is more than `least_gain`.
+
+        A loss at one of the first `excused` validations does not count.
+        """
         gains = (self.values - self.values[0]) * (1 if self.higher_is_better else -1)
         most = np.fmax.accumulate(gains)
-        return bool(((most > least_gain) & ~(gains >= most / 2)).any())
+        return bool(((most > least_gain) & ~(gains >= most / 2))[excused:].any())
 
     def reaches(self, target: float) -> tuple[float, float]:
         """The seconds and the rows at which the curve gets to `target` to stay; NaN if it never does.
@@ -77,6 +80,18 @@ class Curve:
         times = np.append(self.seconds[self.seconds < until], until)
         values = np.interp(times, self.seconds, self.values)
         return float(np.diff(times) @ (values[:-1] + values[1:]) / 2)
+
+
+def places_of(seconds: Sequence[float], validations: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Where those times of a run's history are among the seconds and the rows of its curve."""
+    times, rows = (np.append(0, validations[name].to_numpy(float)) for name in ("seconds", "rows"))
+    left_out = times - np.append(0, _training_seconds(validations))
+    return np.subtract(seconds, np.interp(seconds, times, left_out)), np.interp(seconds, times, rows)
+
+
+def _training_seconds(validations: pd.DataFrame) -> np.ndarray:
+    paused = np.nan_to_num(np.asarray(validations.get("validation_seconds", 0), float))
+    return np.maximum.accumulate(validations["seconds"].to_numpy(float) - paused)
 
 
 def temporal_efficiency(run: Curve, against: Curve) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,8 @@ import pandas as pd
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from distkeras.history.history import History
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -54,12 +56,13 @@ def page(caption: str, plot: Figure, body: str) -> str:
     return _PAGE.format(caption=escape(caption), picture=base64.b64encode(png(plot)).decode(), body=body)
 
 
-def summary(table: pd.DataFrame, seeds: int) -> pd.DataFrame:
-    rows = pd.DataFrame.from_dict({name: _row(row, seeds) for name, row in table.iterrows()}, orient="index")
+def summary(table: pd.DataFrame, histories: Mapping[str, Sequence[History]]) -> pd.DataFrame:
+    rows = pd.DataFrame.from_dict({name: _row(table.loc[name], own) for name, own in histories.items()}, orient="index")
     return rows if table["weights"].nunique() > 1 else rows.drop(columns="weights")
 
 
-def _row(row: pd.Series, seeds: int) -> dict[str, str]:
+def _row(row: pd.Series, histories: Sequence[History]) -> dict[str, str]:
+    seeds, interventions = len(histories), [history.num_interventions for history in histories]
     missed = f"{row['seeds_at_target']} of {seeds} seeds" if row["seeds_at_target"] else "never"
     beside = {"start-up, s": _number(row["start_up_seconds"]), "validation, s": _number(row["validation_seconds"])}
     return {
@@ -78,6 +81,7 @@ def _row(row: pd.Series, seeds: int) -> dict[str, str]:
         **(beside if row["clock"] == "real" else {}),
         "bytes": _large(row["bytes_moved"]),
         "staleness": _number(row["mean_staleness"]),
+        "interventions": ", ".join(map(str, interventions)) if any(interventions) else "-",
     }
 
 

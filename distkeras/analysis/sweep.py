@@ -34,7 +34,7 @@ class Sweep:
         self.table = comparison.table.drop(columns=index.names).set_axis(index)
 
     def plot(self, column: str = "final") -> Figure:
-        """A heat map of one column of the table. Brighter is better."""
+        """A heat map of one column of the table. Brighter is better, and each intervention is a mark in its cell."""
         from distkeras.analysis.plots import heat_map
 
         checks.choice("column", column, list(self.table.select_dtypes("number").columns))
@@ -49,6 +49,7 @@ class Sweep:
             f"{column} {comparison.metric}" if is_metric else column.replace("_", " "),
             higher,
             _grid(blank),
+            _grid(pd.Series(list(comparison.histories.values()), self.table.index)),
         )
 
 

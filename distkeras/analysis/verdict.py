@@ -17,6 +17,7 @@ from statistics import NormalDist
 import numpy as np
 
 from distkeras.analysis.curves import Curve
+from distkeras.history.history import COLLAPSE, History
 
 # One in twenty is shared among two measures and two looks: the verdict may ask for more seeds, and is then read again.
 _LEVEL = 0.05 / 4
@@ -158,6 +159,31 @@ def verdict(runs: Runs, target: float, metric: str, *, times_count: bool = True)
         f"Final {metric}: {finals}." if finals else "",
     ]
     return " ".join(filter(None, sentences))
+
+
+def control_sentences(name: str, histories: Sequence[History], statuses: Sequence[str]) -> list[str]:
+    """Say which of a trainer's runs staleness control helped, which it did not save, and which collapsed without it."""
+
+    def which(runs: Sequence[History]) -> str:
+        if len(runs) == len(histories):
+            return " with every seed" if len(runs) > 1 else ""
+        return f" with seed{'s' if len(runs) > 1 else ''} {', '.join(str(run.seed) for run in runs)}"
+
+    def went_back(runs: Sequence[History]) -> str:
+        count = sum(run.num_interventions for run in runs)
+        return f"went back {'once' if count == 1 else f'{count} times'}{' in all' if len(runs) > 1 else ''}"
+
+    taken_back = [(run, status) for run, status in zip(histories, statuses, strict=True) if run.num_interventions]
+    sentences = []
+    if helped := [run for run, status in taken_back if status == "ok"]:
+        sentences.append(
+            f"Staleness control helped {name}{which(helped)}: it {went_back(helped)}, and its times include that."
+        )
+    if lost := [run for run, status in taken_back if status != "ok"]:
+        sentences.append(f"Staleness control did not save {name}{which(lost)}, though it {went_back(lost)}.")
+    if collapsed := [run for run in histories if run.seconds_of(COLLAPSE)]:
+        sentences.append(f"Without staleness control, {name} collapsed{which(collapsed)}.")
+    return sentences
 
 
 def _choice(speed: Ranking, quality: Ranking) -> str | None:

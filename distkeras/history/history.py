@@ -24,6 +24,7 @@ _LEADING_COLUMNS = {
     "events": ["seconds", "kind", "detail"],
 }
 _OWN_COLUMNS = ("epoch", "seconds", "rows", "member")
+INTERVENTION, COLLAPSE = "intervention", "collapse"  # the kinds of event that staleness control records
 
 
 class History:
@@ -74,22 +75,27 @@ class History:
         return self.commit_log.count
 
     @property
+    def num_interventions(self) -> int:
+        """How often staleness control took the run back to a good state."""
+        return len(self.seconds_of(INTERVENTION))
+
+    @property
     def mean_staleness(self) -> float:
         """In steps, over all commits but each worker's first. NaN if there are none."""
         log = self.commit_log
         return log.later_staleness / log.later_count if log.later_count else math.nan
 
     def plot(self) -> Figure:
-        """The loss and each metric over the epochs, in training and in validation."""
+        """The loss and each metric over the epochs, in training and in validation. Interventions are marked."""
         from distkeras.history import plots
 
-        return plots.learning_curves(self.epochs, self.validations, self.trainer, self.simulated)
+        return plots.learning_curves(self.epochs, self.validations, self.marks(), self.trainer, self.simulated)
 
     def plot_staleness(self) -> Figure:
         """For each worker: the distribution of staleness, and the distance and the scale over time."""
         from distkeras.history import plots
 
-        return plots.staleness(self.commits, self.trainer, self.simulated)
+        return plots.staleness(self.commits, self.marks(), self.trainer, self.simulated)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history as a JSON file, which later releases will read too."""
@@ -112,6 +118,14 @@ class History:
             history.add(table, *map(_with_arrays, fields["tables"][table]))
         history.commit_log = CommitLog.from_json(fields["commits"])
         return history
+
+    def seconds_of(self, kind: str) -> list[float]:
+        """When each event of that kind happened."""
+        return [event["seconds"] for event in self._tables["events"] if event["kind"] == kind]
+
+    def marks(self) -> dict[str, list[float]]:
+        """For each kind of event that plots show, and that this run has, when those happened."""
+        return {kind: seconds for kind in (INTERVENTION, COLLAPSE) if (seconds := self.seconds_of(kind))}
 
     def add(self, table: str, *rows: Mapping[str, Any]) -> None:
         self._tables[table] += map(dict, rows)

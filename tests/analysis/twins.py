@@ -132,6 +132,7 @@ PAIRS |= {
     "kind of batch": lambda second: trainer(**{["batch_size", "global_batch_size"][second]: 32}),
     "shards": lambda second: trainer(cluster=ClusterOptions(shard_bytes=64 + second)),
     "kind of trainer": lambda second: [DOWNPOUR, DynSGD][second](stack(), num_workers=2),
+    "staleness control": lambda second: DOWNPOUR(stack(), num_workers=2, staleness_control=second),
     "rule": lambda second: Asynchronous(stack(), num_workers=2, rule=Damping(0.5 + second)),
     "callback's argument": lambda second: trainer(callbacks=[callbacks.EarlyStopping(patience=1 + second)]),
     "callback's function": lambda second: trainer(callbacks=[callbacks.LearningRateScheduler(lambda _: 0.1 + second)]),
