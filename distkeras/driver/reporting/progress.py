@@ -105,8 +105,10 @@ class Progress:
     def _print(self, text: str) -> None:
         """Print a line above the bar, and flush it, since a log may be followed as it is written."""
         if self._verbose:
-            with tqdm.external_write_mode(sys.stdout):
-                print(text, flush=True)
+            self.make_room()
+            print(text, flush=True)
+        if self._bar is not None:
+            self._bar.refresh()
 
 
 def _in_notebook() -> bool:
