@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _PRIMES = [
 ]
 _SPARK_HASH_SEED = 42
 _AT_ONCE = 2**14  # values whose hashing stays in the processor's cache
-_SPLIT, _WORKER, _ORDER = range(3)  # independent uses of one seed
+_SPLIT, _WORKER, _ORDER, SAMPLE = range(4)  # independent uses of one seed
 
 
 def xxhash64(*keys: Any) -> np.ndarray:
@@ -96,13 +96,6 @@ class Arithmetic:
 NUMPY = Arithmetic()
 
 
-class _Gaps(NamedTuple):
-    """The skipped rows, in an epoch's order."""
-
-    usable_before: np.ndarray  # for each of them, how many usable rows come before it
-    by_worker: list[np.ndarray]  # their positions
-
-
 @dataclass(frozen=True)
 class RowAssignment:
     """How the rows of one run are dealt out.
@@ -114,6 +107,8 @@ class RowAssignment:
     lane is shuffled apart, and a step takes a row from each, so the batches do not depend on the number of workers.
     The workers only share the lanes out: `batch_size` is then the most lanes that one has. Where rows are skipped,
     later ones fill the combined batch, so a worker may have more rows than `batch_size` in a step, or none.
+
+    An epoch is one *pass* over the training rows. For `steps_per_epoch`, see `SampledAssignment`.
     """
 
     training_rows: int
@@ -126,7 +121,6 @@ class RowAssignment:
     validation_batch: int | None = None  # rows in a batch of validation, if not `batch_size`
     global_batch_size: int | None = None
     holdout: str = "seeded"  # the way in which `split` picks rows: see `data.holdout`
-    gaps: _Gaps | None = field(default=None, compare=False, repr=False)  # see `without`
 
     @property
     def step_rows(self) -> int:
@@ -134,9 +128,33 @@ class RowAssignment:
         return self.global_batch_size or self.workers * self.batch_size
 
     @property
+    def lanes(self) -> int:
+        return max(1, min(self.global_batch_size, self.training_rows)) if self.global_batch_size else self.workers
+
+    @property
+    def routed_rows(self) -> int:
+        """The training rows with lower places than this go to the workers."""
+        return self.training_rows
+
+    @property
+    def digested_rows(self) -> int:
+        """A checkpoint is recognised by the training rows with lower places than this."""
+        return self.training_rows
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows of an epoch, if none is skipped."""
+        return self.rows_for(self._even_shares)
+
+    @property
     def epoch_steps(self) -> int:
         """The steps of an epoch, if no row is skipped."""
-        return -(-self.training_rows // self.step_rows)
+        return self.steps_for(self._even_shares)
+
+    @property
+    def shares_steps_evenly(self) -> bool:
+        """Whether each worker has the same number of rows in a full step, if none is skipped."""
+        return not self.step_rows % self.workers
 
     def batch_rows(self, *, training: bool) -> int:
         """The number of rows in a worker's full batch of training or of validation."""
@@ -145,42 +163,36 @@ class RowAssignment:
     def own_batch_size(self, worker: int, *, training: bool) -> int:
         """Like `batch_rows`, for one worker. Its part of a `global_batch_size` may be a row less than another's."""
         if training and self.global_batch_size:
-            return max(_dealt(self.global_batch_size, worker, self.workers), 1)
+            return max(dealt(self.global_batch_size, worker, self.workers), 1)
         return self.batch_rows(training=training)
 
+    def first_epoch(self, usable: int, worker: int | None = None) -> range:
+        """The positions of epoch 0 among the `usable` rows of one worker, or of all. Later epochs follow it."""
+        return range(usable)
+
+    def rows_for(self, shares: Sequence[int]) -> int:
+        """The rows that an epoch really has, given how many usable rows each worker holds."""
+        if self.global_batch_size:
+            return len(self.first_epoch(sum(shares)))
+        return sum(len(self.first_epoch(usable, worker)) for worker, usable in enumerate(shares))
+
     def steps_for(self, shares: Sequence[int]) -> int:
-        """The steps that an epoch really has, given how many usable rows each worker holds."""
-        return -(-sum(shares) // self.step_rows) if self.global_batch_size else -(-max(shares) // self.batch_size)
+        """Like `rows_for`, for the steps."""
+        if self.global_batch_size:
+            return -(-self.rows_for(shares) // self.step_rows)
+        return -(-len(self.first_epoch(max(shares), 0)) // self.batch_size)
 
-    def without(self, skipped: np.ndarray, epoch: int) -> RowAssignment:
-        """The assignment of one epoch, in which later rows move up to fill in for those at the `skipped` places."""
-        positions = np.sort(self.positions(skipped, epoch))
-        owners = self._worker_at(positions)
-        gaps = _Gaps(positions - np.arange(len(positions)), [positions[owners == each] for each in range(self.workers)])
-        return replace(self, gaps=gaps)
+    def with_more_rows(self, shares: Sequence[int]) -> RowAssignment | None:
+        """An assignment that routes more of the table, if so many rows were skipped that the run needs more."""
+        return None
 
-    def rows_before(self, steps: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """How many rows of its share each worker has used before each of an epoch's `steps`, as `[worker, step]`."""
-        if not self.global_batch_size:
-            return np.minimum(steps * min(self.batch_size, int(shares.max())), shares[:, None])
-        lanes, workers = self._lanes, np.arange(self.workers)[:, None]
-        ends = self._past_gaps(np.minimum(steps * lanes, shares.sum()))
-        rounds, rest = np.divmod(ends, lanes)
-        rows = rounds * _dealt(lanes, workers, self.workers) + _dealt(rest, workers, self.workers)
-        return rows - np.array([np.searchsorted(own, ends) for own in self.gaps.by_worker]) if self.gaps else rows
+    def renumberings(self, ops: Arithmetic = NUMPY) -> list[Callable[[Any], Any]]:
+        """The functions that, one after another, turn the training rows' numbers in the table into their places."""
+        return []
 
-    def owners(self, step: int, rows: Sequence[int]) -> np.ndarray:
-        """The worker of each row of a step's combined batch, in order, given how many `rows` each worker has in it.
-
-        Call it on the worker's `assignment` of the moment, which knows what rows this epoch skips.
-        """
-        counts = np.asarray(rows)
-        if not self.gaps:
-            return np.nonzero(np.arange(counts.max())[:, None] < counts)[1]
-        usable = self.training_rows - len(self.gaps.usable_before)
-        owners = self._worker_at(self._past_gaps(np.arange(step * self._lanes, min((step + 1) * self._lanes, usable))))
-        firsts = [np.flatnonzero(owners == worker)[:count] for worker, count in enumerate(counts)]  # if thinned
-        return owners[np.sort(np.concatenate(firsts))]
+    def place_in_table(self, place: int) -> int:
+        """Invert `renumberings`."""
+        return place
 
     def split(self, ids: Any, ops: Arithmetic = NUMPY) -> tuple[Any, Any]:
         """Hold validation rows out of one table: (whether a row is held out, its place).
@@ -219,7 +231,7 @@ class RowAssignment:
     def places(self, worker: int, *, training: bool) -> Iterator[np.ndarray]:
         """Yield the places of one worker's training or validation rows, ascending, some thousands at a time."""
         if training:
-            rows, length, own = self.training_rows, self._lanes, np.arange(worker, self._lanes, self.workers)
+            rows, length, own = self.routed_rows, self.lanes, np.arange(worker, self.lanes, self.workers)
         else:
             size = self._validation_batch
             rows, length, own = self.validation_rows, self.workers * size, worker * size + np.arange(size)
@@ -230,22 +242,22 @@ class RowAssignment:
             places = (rounds * length + offsets).ravel()
             yield places[places < rows]
 
-    def keys(self, places: np.ndarray, epoch: int, *, training: bool) -> np.ndarray:
-        """The sort keys that give a worker's rows their order in an epoch. They are spread evenly over all of int64."""
-        if training and self.shuffle and not self.global_batch_size:
-            return _in_pieces(partial(xxhash64, self.seed, _ORDER, epoch), places)
-        rows = self.training_rows if training else self.validation_rows
-        return ((self.positions(places, epoch) if training else places) - rows // 2) * (2**64 // (rows + 2))
+    def keys(self, places: np.ndarray, pass_: int, *, training: bool) -> np.ndarray:
+        """The sort keys that give a worker's rows their order in a pass. They are spread evenly over all of int64."""
+        if training and self._is_shuffled(pass_) and not self.global_batch_size:
+            return _in_pieces(partial(xxhash64, self.seed, _ORDER, pass_), places)
+        rows = self.routed_rows if training else self.validation_rows
+        return ((self.positions(places, pass_) if training else places) - rows // 2) * (2**64 // (rows + 2))
 
-    def positions(self, places: np.ndarray, epoch: int) -> np.ndarray:
-        """Where training rows come in an epoch's order over all workers, with a `global_batch_size` or no shuffling."""
-        if not self.shuffle:
+    def positions(self, places: np.ndarray, pass_: int) -> np.ndarray:
+        """Where training rows come in a pass's order over all workers, with a `global_batch_size` or no shuffling."""
+        if not self._is_shuffled(pass_):
             return places
-        (full, rest), seed = divmod(self.training_rows, self._lanes), derive_seed(self.seed, _ORDER, epoch)
+        (full, rest), seed = divmod(self.training_rows, self.lanes), derive_seed(self.seed, _ORDER, pass_)
 
         def shuffled(places: np.ndarray) -> np.ndarray:
             lanes = self._lane(places, NUMPY)
-            return _permuted(places // self._lanes, full + (lanes < rest), lanes, full + 1, seed) * self._lanes + lanes
+            return _permuted(places // self.lanes, full + (lanes < rest), lanes, full + 1, seed) * self.lanes + lanes
 
         return _in_pieces(shuffled, places)
 
@@ -254,30 +266,27 @@ class RowAssignment:
         return max(1, min(self.batch_rows(training=False), self.validation_rows))
 
     @property
-    def _lanes(self) -> int:
-        return max(1, min(self.global_batch_size, self.training_rows)) if self.global_batch_size else self.workers
+    def _even_shares(self) -> list[int]:
+        return [dealt(self.training_rows, worker, self.workers) for worker in range(self.workers)]
+
+    def _is_shuffled(self, pass_: int) -> bool:
+        """Whether that pass takes the rows in another order than that of their places."""
+        return self.shuffle
 
     def _lane(self, places: Any, ops: Arithmetic) -> Any:
-        return (places + self._first_lane(ops.divide(places, self._lanes), ops)) % self._lanes
+        return (places + self._first_lane(ops.divide(places, self.lanes), ops)) % self.lanes
 
     def _first_lane(self, rounds: Any, ops: Arithmetic) -> Any:
         """A random start for each round keeps periodic data (alternating labels, say) from sorting itself."""
         if not self.shuffle:
             return 0
-        first = ops.draw(self._lanes, self.seed, _WORKER, rounds)
+        first = ops.draw(self.lanes, self.seed, _WORKER, rounds)
         if self.global_batch_size:  # a short last round fills the first lanes, so that no position stays empty
-            return ops.where(rounds < self.training_rows // self._lanes, first, 0)
+            return ops.where(rounds < self.training_rows // self.lanes, first, 0)
         return first
 
-    def _worker_at(self, positions: np.ndarray) -> np.ndarray:
-        return positions % self._lanes % self.workers
 
-    def _past_gaps(self, numbers: np.ndarray) -> np.ndarray:
-        """The positions of the usable rows that have those numbers in this epoch's order."""
-        return numbers + np.searchsorted(self.gaps.usable_before, numbers, "right") if self.gaps else numbers
-
-
-def _dealt(lanes: Any, worker: Any, workers: int) -> Any:
+def dealt(lanes: Any, worker: Any, workers: int) -> Any:
     """How many of the first `lanes` are that worker's."""
     return -((worker - lanes) // workers)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -35,7 +36,7 @@ class EpochLoop:
     def __init__(self, spec: RunSpec, prepared: Prepared, coordinator: Coordinator, recorder: Recorder) -> None:
         self._spec, self._coordinator, self._recorder, self._history = spec, coordinator, recorder, recorder.history
         self._assignment, self._layout, self._model = prepared.plan.assignment, prepared.layout, prepared.layout.model
-        self._notes, self._scaling = prepared.notes, prepared.plan.scaling
+        self._plan, self._notes, self._scaling = prepared.plan, prepared.notes, prepared.plan.scaling
         self._has_started = False
         self.leaves_model = False  # whether the trainer is to hold the copy, however the run ends
         if recorder.checkpoints:
@@ -58,6 +59,8 @@ class EpochLoop:
         recorder.progress.say(describe_run(self._history, self._assignment, spec.settings))
         if spec.hint:
             recorder.progress.say(spec.hint)
+        if spec.skip_invalid and self._assignment.routed_rows < self._assignment.training_rows:
+            self._route_enough_rows()
         resumed = recorder.resume(self._coordinator.group.await_everyone()) if spec.checkpoints else None
         for kind, text in self._notes:
             recorder.event(kind, text)
@@ -91,6 +94,15 @@ class EpochLoop:
         model.reset_metrics()
         return RunResult(model, steps)
 
+    def _route_enough_rows(self) -> None:
+        """Only the workers can tell which rows are invalid. If too few are left, they start again with more."""
+        group, plan = self._coordinator.group, self._plan
+        while more := plan.assignment.with_more_rows([report.training.held for report in group.await_everyone()]):
+            text = f"Too many of {plan.assignment.routed_rows:,} rows are invalid, so {more.routed_rows:,} are read."
+            plan = dataclasses.replace(plan, assignment=more)
+            group.relaunch(plan, text)
+            self._recorder.start_timing()
+
     def _leave_model(self, error: BaseException) -> None:
         """Bring the model that the trainer holds as far as it can be had, and say so."""
         if not self._has_started or self._spec.is_compared:
@@ -108,11 +120,11 @@ class EpochLoop:
         model = replace(model, tables=coordinator.mirror.first_tables())
         coordinator.mirror.agree()
         coordinator.pass_on_changes()
-        rows, steps = self._assignment.training_rows, self._assignment.epoch_steps
+        rows, steps = self._assignment.epoch_rows, self._assignment.epoch_steps
         if coordinator.needs_everyone():  # only all of them together know how many rows are usable
             ready = coordinator.group.await_everyone()
-            shares = [report.training.usable for report in ready]
-            rows, steps = sum(shares), self._assignment.steps_for(shares)
+            shares = [report.training.held for report in ready]
+            rows, steps = self._assignment.rows_for(shares), self._assignment.steps_for(shares)
             if not resumed:
                 for detail in skipped_rows(ready):
                     warnings.warn(detail, stacklevel=2)

@@ -30,6 +30,9 @@ class Launcher(Protocol):
     def launch(self, plan: Plan, archive: bytes) -> None:
         """Give each worker its rows and the model. Each then reports `Ready`."""
 
+    def relaunch(self, plan: Plan, text: str) -> None:
+        """Start all the workers again, with the rows of another assignment. They count as `Lost`, for "more_rows"."""
+
     def send(self, rank: int, command: Command) -> None:
         """Nothing happens if that worker is gone."""
 

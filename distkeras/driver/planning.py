@@ -13,6 +13,8 @@ import keras
 from distkeras.data.binding import Binding
 from distkeras.data.holdout import HeldOut
 from distkeras.data.partitioning import RowAssignment
+from distkeras.data.sampling import SampledAssignment
+from distkeras.driver.resuming.row_order import continued
 from distkeras.driver.separate_steps import with_state
 from distkeras.driver.spec import DEFAULT_BATCH, RunSpec
 from distkeras.driver.tables import planned_tables
@@ -111,8 +113,8 @@ def _built(spec: RunSpec, tables: Tables, named: Mapping[str, Table], assignment
     methods = ["train_step", "test_step"] if assignment.validation_rows else ["train_step"]
     attempt = partial(build, tables.signature, spec.given, named, methods, skip_invalid=spec.skip_invalid)
     combined = assignment.step_rows
-    is_full = not (assignment.training_rows % combined or spec.skip_invalid or spec.min_share < 1)
-    is_even = is_full and not (combined % assignment.workers or assignment.validation_rows % spec.batch_size)
+    is_full = not (assignment.epoch_rows % combined or spec.skip_invalid or spec.min_share < 1)
+    is_even = is_full and assignment.shares_steps_evenly and not assignment.validation_rows % spec.batch_size
     try:
         return attempt(batch_rows=spec.batch_size if is_even else None)
     except ModelError:
@@ -150,7 +152,12 @@ def _assignment(spec: RunSpec, tables: Tables, workers: int) -> RowAssignment:
     if spec.scheme.combines and not spec.shuffle:  # the same batches, but they stay `fit`'s where rows are skipped
         combined = combined or workers * spec.batch_size
     dealt = RowAssignment(*rows, workers, spec.batch_size, spec.shuffle, spec.seed, spec.split_seed)
-    return replace(dealt, global_batch_size=combined, holdout=holdout)
+    dealt = replace(dealt, global_batch_size=combined, holdout=holdout)
+    if spec.steps_per_epoch is None:
+        return dealt
+    sampled = SampledAssignment(**vars(dealt), steps_per_epoch=spec.steps_per_epoch, epochs=spec.epochs)
+    sampled = continued(sampled, spec.checkpoints.found if spec.checkpoints else None)
+    return sampled.with_spare_rows() if spec.skip_invalid else sampled
 
 
 def _rate_scaling(spec: RunSpec, layout: ModelLayout, workers: int) -> Scaling | None:

@@ -39,6 +39,7 @@ class RunSpec:
     batch_size: int  # with a `global_batch_size`, the largest of the workers' parts of that
     global_batch_size: int | None
     epochs: int
+    steps_per_epoch: int | None
     shuffle: bool
     skip_invalid: bool
     seed: int

@@ -89,7 +89,7 @@ def stateful_layers(model: keras.Model) -> list[keras.Layer]:
 
 def check_stateless(model: keras.Model, assignment: RowAssignment | None = None) -> None:
     """A stateful layer takes each batch for the sequel of the last. Only a lone worker in training can give it that."""
-    rest = assignment and (assignment.training_rows % assignment.batch_size or assignment.validation_rows)
+    rest = assignment and (assignment.epoch_rows % assignment.batch_size or assignment.validation_rows)
     if assignment and assignment.workers == 1 and not rest:
         return
     if layers := stateful_layers(model):

@@ -45,6 +45,12 @@ class RunPosition(Record, frozen=True, rename={"synced": "marked"}):
     def same_epoch_anew(self, empty: np.ndarray) -> RunPosition:
         return replace(self, metrics=empty, rows=self.began, synced=self.began, dropped=0)
 
+    def for_epochs_of(self, rows: int) -> RunPosition:
+        """The start of this epoch, as if each earlier one had had that many rows. `trained` stays as it is."""
+        began = self.epoch * rows
+        dropped_before = self.dropped_before + began - self.began
+        return replace(self, rows=began, synced=began, began=began, dropped=0, dropped_before=dropped_before)
+
 
 class SyncPoints(Record, frozen=True):
     """The points at which the driver looks at the model, in rows trained on since the start of the run."""

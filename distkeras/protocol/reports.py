@@ -109,7 +109,8 @@ class Loading(Message, frozen=True):
 class Rows(Record, frozen=True):
     """A worker's share of the training or the validation rows."""
 
-    usable: int
+    usable: int  # in an epoch
+    held: int  # the usable rows that it has, which `steps_per_epoch` may make more or fewer
     skipped: int
     content: int  # a digest; those of all shares add up to that of all the rows
     placed: int  # a digest of the rows in their places
@@ -206,7 +207,7 @@ class Lost(Record, frozen=True):
     """These workers are gone, and others will take their places."""
 
     ranks: list[int]
-    what: int | Literal["job", "resize"]  # one worker, or all at once; "resize" is no failure
+    what: int | Literal["job", "resize", "more_rows"]  # one worker, or all at once; the last two are no failures
     text: str
 
 

@@ -53,6 +53,10 @@ class SimulatedLauncher:
         for rank in range(self.workers):
             self._spawn(rank, starts[rank % len(starts)])
 
+    def relaunch(self, plan: Plan, text: str) -> None:
+        self._plan, self._shares = plan, _load(plan, self.tables)
+        self.restart(Lost(list(range(self.workers)), "more_rows", text))
+
     def send(self, rank: int, command: Command) -> None:
         if self.fabric.replay and isinstance(command, Allow):
             return  # the record alone says who waits
@@ -131,10 +135,13 @@ def _load(plan: Plan, tables: Tables) -> tuple[dict[int, Share], dict[int, Share
         first = 0
         for batch in source.table.to_batches(_ROWS_AT_ONCE):
             ids, first = np.arange(first, first + len(batch)), first + len(batch)
+            held_out, places = np.full(len(ids), builder is held), ids
             if isinstance(tables.validation, HeldOut):
                 held_out, places = assignment.split(ids)
-                kept.add(places[~held_out], batch.filter(~held_out).columns)
-                held.add(places[held_out], batch.filter(held_out).columns)
-            else:
-                builder.add(ids, batch.columns)
+            held.add(places[held_out], batch.filter(held_out).columns)
+            rows, places = np.flatnonzero(~held_out), places[~held_out]
+            for renumbered in assignment.renumberings():
+                places = renumbered(places)
+            routed = places < assignment.routed_rows
+            kept.add(places[routed], batch.take(rows[routed]).columns)
     return kept.finish(), held.finish()

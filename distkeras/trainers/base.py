@@ -83,7 +83,9 @@ class BaseTrainer:
         min_workers: The run may go on with as few task slots as this, and grows back when more are free. Its
             `num_workers` replicas then share those slots, so the result is the same.
         batch_size: Rows in a step, for each worker.
-        num_epoch: Passes over the whole DataFrame.
+        num_epoch: How many epochs to train for. An epoch is a pass over the whole DataFrame, or `steps_per_epoch`.
+        steps_per_epoch: An epoch is this many full steps for each worker, and the next goes on through the rows. When
+            those run out, a new pass begins. Only the rows that `num_epoch` such epochs use are sent to the workers.
         features_col, label_col: A column's name; a list, bound by position; or a dict from the name of an
             input or output to a column. A list of scalar columns for one input is stacked. Inputs and outputs
             that are named like columns need neither.
@@ -130,6 +132,7 @@ class BaseTrainer:
     min_workers: int | None = None
     batch_size: int | None = DEFAULT_BATCH
     num_epoch: int = 1
+    steps_per_epoch: int | None = None
     features_col: ColumnNames = "features"
     label_col: ColumnNames | None = "label"
     weight_col: WeightNames | None = None
@@ -174,7 +177,7 @@ class BaseTrainer:
         check_class_weight(self)
         checks.integer("num_epoch", self.num_epoch)
         checks.integer("callback_steps", self.callback_steps, optional=True)
-        for name in ("num_workers", "min_workers", "validation_every", "master_port"):
+        for name in ("steps_per_epoch", "num_workers", "min_workers", "validation_every", "master_port"):
             checks.integer(name, getattr(self, name), optional=True)
         if self.min_workers and self.num_workers and self.min_workers > self.num_workers:
             raise ValueError(
@@ -217,7 +220,7 @@ class BaseTrainer:
 
         Args:
             dataframe: The training rows.
-            shuffle: Whether each epoch has a new random order. If not, rows are dealt out in their order.
+            shuffle: Whether each pass over the rows has a new random order. If not, rows are dealt out in their order.
             validation: A DataFrame, a boolean Column that is true for the rows to hold out, or the fraction to hold
                 out. That is the last rows if `shuffle` is False, and without a `seed` the same rows in every call.
         """
@@ -332,11 +335,15 @@ class BaseTrainer:
         return ModelPredictor(model, **own | options)
 
     def _spec(self, workers: int, shuffle: bool, start: Start) -> RunSpec:
-        combined = self._global_batch()
+        combined, steps = self._global_batch(), self.steps_per_epoch and int(self.steps_per_epoch)
         could_scale = self._growth and workers >= _MANY_WORKERS and not combined
         return RunSpec(
             identity=tuple(self._identity(workers)),
-            settings=(*self._settings(workers), *(["sparse updates"] if self.sparse_updates else [])),
+            settings=(
+                *self._settings(workers),
+                *(["sparse updates"] if self.sparse_updates else []),
+                *([f"{steps:,} step{'s' * (steps > 1)} an epoch"] if steps else []),
+            ),
             hint=_HINT if could_scale and not self.scale_learning_rate else "",
             scheme=self._scheme(workers),
             growth=self._growth if self.scale_learning_rate else None,
@@ -348,6 +355,7 @@ class BaseTrainer:
             batch_size=batch_of(self, workers),
             global_batch_size=combined,
             epochs=int(self.num_epoch),
+            steps_per_epoch=steps,
             shuffle=shuffle,
             skip_invalid=self.on_invalid == "skip",
             validation_every=self.validation_every and int(self.validation_every),

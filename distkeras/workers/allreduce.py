@@ -108,15 +108,15 @@ class SplitWorker(SynchronousWorker[SplitReplica]):
         for step_rows, alike in groupby(rows.T.tolist()):
             part = slice(first, first := first + len(list(alike)))
             if step_rows[self.rank]:
-                self._peers.begin(step_rows, partial(self.assignment.owners, steps[part][0], step_rows))
+                self._peers.begin(step_rows, partial(self.owners, steps[part][0], step_rows))
                 self._step_together(batches[part], step_rows[self.rank])
             else:
                 self._step_one_by_one(steps[part], batches[part], rows[:, part])
 
     def _step_one_by_one(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
-        taken = self._with_rows(_groups(self, batches, len(steps)), len(steps))
+        taken = self._with_rows(_groups(self, batches), len(steps))
         for step, step_rows, (groups, table_rows) in zip(steps, rows.T.tolist(), taken, strict=True):
-            self._peers.begin(step_rows, cache(partial(self.assignment.owners, step, step_rows)))
+            self._peers.begin(step_rows, cache(partial(self.owners, step, step_rows)))
             self._count([self.replica.step(groups, self._peers, table_rows)], groups, self._lap_began)
 
     def _step_together(self, batches: Sequence[range], size: int) -> None:
@@ -221,14 +221,14 @@ class WholeWorker(LocalWorker):
 
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         nothing = np.zeros(0, np.uint8)
-        for step, step_rows, groups in zip(steps, rows.T.tolist(), _groups(self, batches, len(steps)), strict=True):
+        for step, step_rows, groups in zip(steps, rows.T.tolist(), _groups(self, batches), strict=True):
             arrived = self.exchange.all_to_all([encoded(groups[0] if groups else []), *[nothing] * (len(rows) - 1)])
             self.lap("waiting" if self.rank else "communication")
             self.exchanges += 1
             planned = []
             if not self.rank:
                 joined = self.training.binding.concatenated(list(filter(None, map(decoded, arrived))))
-                batch = [in_order(array, self.assignment.owners(step, step_rows)) for array in joined]
+                batch = [in_order(array, self.owners(step, step_rows)) for array in joined]
                 planned = list(self.planned([Chunk(batch, np.array([0, len(batch[0])], np.int32))]))
             self.add_progress(self._step(planned))
 
@@ -267,13 +267,13 @@ class _LoneWorker(SingleWorker):
         self.exchanges = self.steps_taken
 
 
-def _groups(worker: SynchronousWorker[Any], batches: Sequence[range], steps: int) -> Iterator[list[Batch]]:
+def _groups(worker: SynchronousWorker[Any], batches: Sequence[range]) -> Iterator[list[Batch]]:
     """Yield the groups of each step: none if it is empty, and several if its rows run by shape.
 
     It counts the steps itself, as they seed `augment`, and may be asked for before those ahead of them are taken.
     """
     step = worker.steps_taken
-    for has_rows, group in groupby([*batches, *[range(0)] * (steps - len(batches))], bool):
+    for has_rows, group in groupby(batches, bool):
         alike = list(group)
         if has_rows:
             for chunk in worker.training.chunks(alike, worker.rank, step):

@@ -263,4 +263,4 @@ class Worker(ABC, Generic[R]):
 
 
 def _rows(share: Share) -> Rows:
-    return Rows(len(share), share.skipped, *share.digests)
+    return Rows(len(share), share.usable, share.skipped, *share.digests)

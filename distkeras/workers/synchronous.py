@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from distkeras.arrays import slices
 from distkeras.backends.protocols import LocalReplica
+from distkeras.data.steps import StepRows
 from distkeras.embeddings.ids import hashes_of
 from distkeras.embeddings.room import Room
 from distkeras.embeddings.rows import Rows
@@ -51,6 +52,8 @@ _LESS_MEMORY = (
 class SynchronousWorker(Worker[R]):
     """At a sync point, all the workers hold the same weights and moving statistics."""
 
+    _step_rows: StepRows  # set by `Connect`
+
     def __init__(self, context: WorkerContext, replica: R, compression: Compression | None = None) -> None:
         super().__init__(context, replica)
         self.exchange = self.environment.open_exchange(self.assignment.workers)
@@ -60,11 +63,10 @@ class SynchronousWorker(Worker[R]):
         self.owned = OwnedRows(self.exchange, replica.tables, room.take)
         self._saver = RowSaver(self.owned.stores, hashes_of(self.rank, self.assignment.workers), room.take, self._go_on)
         self.epoch_steps = 0
-        self._shares = self._unsynced_rows = np.zeros(self.assignment.workers, int)
+        self._unsynced_rows = np.zeros(self.assignment.workers, int)
         self._metrics: np.ndarray | None = None
         self._rows_reported = 0
-        self._skipped = np.zeros(0, np.int64)  # see `Connect`
-        self._epoch: int | None = None  # whose skipped rows `assignment` knows
+        self._epoch = 0
 
     def endpoint(self) -> str:
         return self.exchange.endpoint
@@ -85,8 +87,8 @@ class SynchronousWorker(Worker[R]):
     def answer(self, question: Question) -> Reply:
         match question:
             case Connect():
-                self._shares = np.array(question.shares)
-                self._skipped, self.epoch_steps = question.skipped, self.assignment.steps_for(question.shares)
+                self._step_rows = StepRows(self.assignment, question.shares, question.skipped)
+                self.epoch_steps = self.assignment.steps_for(question.shares)
                 self.exchange.connect(question.endpoints, self.generation)
                 return Connected()
             case Train():
@@ -120,9 +122,12 @@ class SynchronousWorker(Worker[R]):
     def train(self, steps: range, batches: Sequence[range], rows: np.ndarray) -> None:
         """Take `steps`, in which the workers have `rows[worker, step]`.
 
-        A worker whose share has run out has fewer `batches`. One that has no rows in a step before that has an empty
-        range for it. Either joins every exchange.
+        A worker that has no rows in a step has an empty range among its `batches`, and still joins the exchange.
         """
+
+    def owners(self, step: int, rows: Sequence[int]) -> np.ndarray:
+        """See `StepRows.owners`."""
+        return self._step_rows.owners(self._epoch, step, rows)
 
     def reach_sync_point(self) -> None:
         """End any exchange that is under way."""
@@ -190,15 +195,12 @@ class SynchronousWorker(Worker[R]):
 
     def _train_stretch(self, command: Train) -> Trained:
         self._metrics, self._rows_reported = None, self.rows_trained
-        if len(self._skipped) and command.epoch != self._epoch:
-            self.assignment, self._epoch = self.assignment.without(self._skipped, command.epoch), command.epoch
-        steps = range(command.first, command.stop)
-        before = self.assignment.rows_before(np.arange(steps.start, steps.stop + 1), self._shares)
-        held, usable = np.diff(before), len(self.training)
+        self._epoch, steps = command.epoch, range(command.first, command.stop)
+        before = self._step_rows.rows_before(command.epoch, np.arange(steps.start, steps.stop + 1))
+        held = np.diff(before)
         rows = self.thinned(held, steps, np.array(command.paces)[:, None]) if command.paces else held
-        positions = range(command.epoch * usable, (command.epoch + 1) * usable)
         own = zip(before[self.rank, :-1].tolist(), rows[self.rank].tolist(), strict=True)
-        batches = [positions[start : start + count] for start, count in own if start < usable]
+        batches = [range(start, start + count) for start, count in own]
         if self.replica.scaled_rate:
             self._train_scaled(command.epoch, steps, batches, rows)
         else:
@@ -222,7 +224,7 @@ class SynchronousWorker(Worker[R]):
     def _settle(self) -> None:
         """Agree with the other workers on one model."""
         self.reach_sync_point()
-        weights, self._unsynced_rows = self._unsynced_rows.tolist(), np.zeros_like(self._shares)
+        weights, self._unsynced_rows = self._unsynced_rows.tolist(), np.zeros_like(self._unsynced_rows)
         if len(moving := self.replica.moving()):
             self.replica.set_moving(self.combine(moving, lambda parts: moving_mean(parts, weights)))
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
 from distkeras.data.partitioning import RowAssignment
+from distkeras.data.steps import StepRows
 from distkeras.spark.frames.shuffle import SparkArithmetic
 from tests.support import places_of
 
@@ -57,13 +58,13 @@ def combined_batches(assignment, epoch, skipped=()):
     skipped, workers = np.array(skipped, int), range(assignment.workers)
     shares = [np.setdiff1d(places_of(assignment, worker), skipped) for worker in workers]
     shares = [share[np.argsort(assignment.keys(share, epoch, training=True))] for share in shares]
-    sizes = np.array(list(map(len, shares)))
-    assignment = assignment.without(skipped, epoch) if len(skipped) else assignment
-    before = assignment.rows_before(np.arange(assignment.steps_for(sizes) + 1), sizes)
+    sizes = list(map(len, shares))
+    steps = StepRows(assignment, sizes, skipped)
+    before = steps.rows_before(epoch, np.arange(assignment.steps_for(sizes) + 1)) - epoch * np.array(sizes)[:, None]
     batches = []
     for step, rows in enumerate(np.diff(before).T):
         parts = [iter(shares[worker][before[worker, step] :]) for worker in workers]
-        batches.append([next(parts[worker]) for worker in assignment.owners(step, rows)])
+        batches.append([next(parts[worker]) for worker in steps.owners(epoch, step, rows)])
     return batches
 
 
@@ -83,14 +84,14 @@ def test_combined_batches_are_full_and_the_same_for_any_workers(rows, combined, 
 
 def test_each_worker_has_the_same_part_of_every_full_batch():
     assignment = sharing(1000, 32, 5)
-    shares = np.array([len(places_of(assignment, worker)) for worker in range(5)])
-    assert np.diff(assignment.rows_before(np.arange(32), shares)).T.tolist() == [[7, 7, 6, 6, 6]] * 31
+    steps = StepRows(assignment, [len(places_of(assignment, worker)) for worker in range(5)], np.zeros(0, int))
+    assert np.diff(steps.rows_before(0, np.arange(32))).T.tolist() == [[7, 7, 6, 6, 6]] * 31
 
 
 def test_a_thinned_worker_gives_its_first_rows_of_the_batch():
-    assignment = sharing(12, 6, 2, shuffle=False).without(np.array([1, 3]), 0)
-    assert list(assignment.owners(0, [4, 2])) == [0, 0, 0, 1, 0, 1]
-    assert list(assignment.owners(0, [2, 2])) == [0, 0, 1, 1]
+    steps = StepRows(sharing(12, 6, 2, shuffle=False), [6, 4], np.array([1, 3]))
+    assert list(steps.owners(0, 0, [4, 2])) == [0, 0, 0, 1, 0, 1]
+    assert list(steps.owners(0, 0, [2, 2])) == [0, 0, 1, 1]
 
 
 def test_a_global_batch_mixes_sorted_rows_anew_in_each_epoch():

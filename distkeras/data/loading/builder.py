@@ -93,6 +93,7 @@ class ShareBuilder:
             rank: share(
                 own.store.finish() if own.store else None,
                 own.usable,
+                self._assignment.first_epoch(own.usable, rank) if self._training else range(own.usable),
                 own.expected - own.usable,
                 (own.content % _WRAP, own.placed % _WRAP),
                 self._assignment.own_batch_size(rank, training=self._training),
@@ -111,10 +112,13 @@ class ShareBuilder:
         own.store = own.store or StoreBuilder(block, own.expected, keys, self._space, len(self._workers))
         own.store.add(block)
         own.usable += len(block)
-        own.content += _total(hashes)
-        own.placed += _total(xxhash64(block.places, hashes))
+        counted = block.places < self._assignment.digested_rows if self._training else slice(None)
+        own.content += _total(hashes[counted])
+        own.placed += _total(xxhash64(block.places, hashes)[counted])
 
     def _name_row(self, row: int) -> str:
+        if self._training:
+            row = self._assignment.place_in_table(row)
         if self._is_split:
             row = self._assignment.id_before_split(row, held_out=not self._training)
         return f"row {row} (from 0) of the {self._reader.table} data"

@@ -77,7 +77,8 @@ def _bounds(batches: Sequence[Sized]) -> np.ndarray:
 class Share:
     """One worker's rows. They are stored as the model takes them if possible, or else bound a batch at a time.
 
-    A batch is a range of *positions*, which count the rows through all epochs, in the order in which they are used.
+    A batch is a range of *positions*, which count the rows through all passes, in the order in which they are used.
+    Its length is the number of rows in an epoch.
     """
 
     binding: Binding
@@ -87,25 +88,26 @@ class Share:
     name_row: Callable[[int], str]  # what an error calls the row at a place
     store: Store | None  # None without a usable row
     usable: int
+    first_epoch: range  # its positions
     skipped: int
-    digests: tuple[int, int]  # of its rows, and of its rows in their places. The first adds up over the shares
+    digests: tuple[int, int]  # of its `digested_rows`, and of those in their places. The first adds up over the shares
     batch_size: int
     skipped_places: np.ndarray  # only of training rows, and only with a `global_batch_size`
     lock: AbstractContextManager[Any] = field(default_factory=nullcontext)  # held while the user's functions run
     ahead: Ahead[tuple[range, int], _Decoded] | None = None
 
     def __len__(self) -> int:
-        return self.usable
+        return len(self.first_epoch)
 
     @property
     def epoch_steps(self) -> int:
-        return -(-self.usable // self.batch_size)
+        return -(-len(self) // self.batch_size)
 
     def batch(self, step: int) -> range:
         """The positions of a step, which counts from the start of epoch 0."""
         epoch, index = divmod(step, self.epoch_steps)
-        size = self.batch_size
-        return range(epoch * self.usable, (epoch + 1) * self.usable)[index * size : (index + 1) * size]
+        first, size = self.first_epoch.start + epoch * len(self), self.batch_size
+        return range(first, first + len(self))[index * size : (index + 1) * size]
 
     def batches(self, epoch: int = 0, steps: range | None = None) -> list[range]:
         """The batches of those steps of an epoch, as far as the share has rows for them."""
@@ -154,10 +156,13 @@ class Share:
 
     def _rows(self, positions: range) -> Block:
         assert self.store is not None
-        epoch, start = divmod(positions.start, self.usable)
-        stop = min(start + len(positions), self.usable)
-        rows = self.store.rows(epoch if self.assignment.shuffle else 0, start, stop)
-        return joined([rows, self._rows(positions[len(rows) :])]) if len(rows) < len(positions) else rows
+        parts: list[Block] = []
+        while positions:
+            pass_, start = divmod(positions.start, self.usable)
+            stop = min(start + len(positions), self.usable)
+            parts.append(self.store.rows(pass_ if self.assignment.shuffle else 0, start, stop))
+            positions = positions[stop - start :]
+        return joined(parts)
 
     @cached_property
     def _any_row(self) -> Block:
@@ -179,7 +184,7 @@ class Share:
             decoded = map(decode, wanted)
         else:
             most, size, last = min(len(batches), _CHUNK_STEPS), self.batch_size, batches[-1].start
-            rest = range(last + size, (last // self.usable + 1) * self.usable)[: most * size]  # of the epoch
+            rest = range(last + size, (last // self.usable + 1) * self.usable)[: most * size]  # of the pass
             likely = zip((rest[i : i + size] for i in range(0, len(rest), size)), count(step + len(batches)))
             futures = self.ahead.results(decode, wanted, list(likely), lambda: min(depth, most))
             decoded = map(Future.result, futures)

@@ -112,7 +112,7 @@ class SynchronousCoordinator(Coordinator):
         self._owners = Owners(prepared.plan.tables, self.group, recorder.folder)
 
     def start(self, model: ModelState, sync_points: SyncPoints, resumed: Resumed | None) -> None:
-        self._shares = [report.training.usable for report in self.group.await_everyone()]
+        self._shares = [report.training.held for report in self.group.await_everyone()]
         self._steps = self.assignment.steps_for(self._shares)
         self.sync_points, self._window = sync_points, self.spec.scheme.window or self._steps
         self._model, self._snapshot_position = model, self.recorder.position

@@ -14,6 +14,7 @@ from distkeras.driver.reporting.progress import logger
 from distkeras.errors import DataError, RunError, error_from
 from distkeras.protocol.commands import Ask, Command, Finish, Question, Regroup
 from distkeras.protocol.reports import Answer, Cut, Event, Failed, Finished, FromWorker, Lost, Ready, Reply, Stalled
+from distkeras.workers.plan import Plan
 
 _FREE_LOSSES = 2  # of one worker in one recovery: Spark's first re-run dies too if its shuffle files are gone
 R = TypeVar("R", bound=Reply)
@@ -133,6 +134,13 @@ class WorkerGroup:
             self.listen()
         return [self.ready[rank] for rank in range(self.size)]
 
+    def relaunch(self, plan: Plan, text: str) -> None:
+        """Before training, start the workers again with a plan that routes more rows, and wait for them."""
+        self.launcher.relaunch(plan, text)
+        while self._first_ready:  # until the driver has heard that the old ones are gone
+            self.listen()
+        self.await_everyone()
+
     def finish(self) -> dict[int, Finished]:
         """Get the last report of each worker that is left. The driver has the model, so a loss no longer matters."""
         return self.ask(Finish(), Finished, everyone=False)
@@ -159,6 +167,8 @@ class WorkerGroup:
             case Lost():
                 for rank in event.ranks:
                     self.ready.pop(rank, None)
+                if event.what == "more_rows":
+                    self._first_ready.clear()
                 self.failed(event.what, event.text)
                 self._pass_on(event)
             case Stalled():
@@ -173,7 +183,7 @@ class WorkerGroup:
             self._ask_again(rank)
 
     def failed(self, what: int | str, text: str) -> None:
-        if what == "resize":
+        if what == "resize" or what == "more_rows":
             return self._record(what, text)
         self._record(f"lost_{'worker' if isinstance(what, int) else what}", text)
         if not isinstance(self.question, Finish):

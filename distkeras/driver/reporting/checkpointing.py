@@ -11,7 +11,7 @@ from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.format import Checkpoint, StoredCallbacks
 from distkeras.checkpoints.history import HistoryStore
 from distkeras.driver.planning import Prepared
-from distkeras.driver.resuming import identity, migrating
+from distkeras.driver.resuming import identity, migrating, row_order
 from distkeras.driver.resuming.makeup import MakeupStore
 from distkeras.driver.run_folder import RunFolder
 from distkeras.driver.spec import RunSpec
@@ -54,6 +54,7 @@ class Checkpointing:
             "loss": identity.loss_names(model),
             "seed": assignment.split_seed,
             "number of training rows": assignment.training_rows,
+            "steps_per_epoch": spec.steps_per_epoch,
         }
         self._geometry: dict[str, Any] = {
             "batch_size": assignment.batch_size,
@@ -64,7 +65,8 @@ class Checkpointing:
         }
         if spec.global_batch_size:
             self._geometry["global_batch_size"] = spec.global_batch_size
-        self._fills_batches = assignment.global_batch_size is not None
+        self._assignment, self._has_fixed_steps = assignment, spec.steps_per_epoch is not None
+        self._fills_batches = assignment.global_batch_size is not None and not self._has_fixed_steps
         self._shares_rows, self._holdout = spec.scheme.share_rows, spec.holdout
         self._first_rates, self._content = traits.learning_rates(*self._layout.optimizers), 0
         self._details, self._validation = identity.details(prepared.layout, prepared.plan.binding.class_weight), 0
@@ -115,7 +117,8 @@ class Checkpointing:
         if self._fills_batches and any(report.training.skipped for report in ready):
             self._geometry["filled"] = True  # later rows fill in for skipped ones, which changes the steps
         if found and found.content != self._content:
-            raise self._foreign("its training rows differ (with a `validation` fraction, their order may count too)")
+            option = "`steps_per_epoch`" if self._has_fixed_steps else "a `validation` fraction"
+            raise self._foreign(f"its training rows differ (with {option}, their order may count too)")
         self._folder.probe()
         if not found:
             return None
@@ -135,6 +138,8 @@ class Checkpointing:
             detail += f" {what} differ, so the workers start afresh"
             detail += ", and that epoch begins again." if position.into_epoch else "."
             position = position.same_epoch_anew(self._layout.tally.empty())
+            if self._has_fixed_steps:
+                position = position.for_epochs_of(self._assignment.rows_for([each.training.held for each in ready]))
         detail += self._what_is_new(found)
         return Resumed(position, found.seconds, found.snapshot, exact, same_steps, detail)
 
@@ -144,7 +149,7 @@ class Checkpointing:
         """Returns the event's kind and text. A failure only warns: the run is worth more than its checkpoint."""
         try:
             checkpoint = Checkpoint(
-                identity=self._identity | {"holdout": self._holdout},
+                identity=self._identity | {"holdout": self._holdout} | row_order.stored(self._assignment),
                 content=self._content,
                 geometry=self._geometry,
                 first_rates=self._first_rates,

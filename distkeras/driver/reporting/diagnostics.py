@@ -56,7 +56,7 @@ class Queueing:
 def skipped_rows(ready: Sequence[Ready]) -> Iterator[str]:
     """A message for the training rows, and one for the validation rows, if some were invalid."""
     for table, shares in (("training", [r.training for r in ready]), ("validation", [r.validation for r in ready])):
-        kept, skipped = sum(share.usable for share in shares), sum(share.skipped for share in shares)
+        kept, skipped = sum(share.held for share in shares), sum(share.skipped for share in shares)
         if skipped and not kept:
             raise DataError(f"Every one of the {skipped} {table} rows is invalid. Clean the data first.")
         if skipped:

@@ -41,12 +41,24 @@ def to_workers(
     is_split = assignment.validation_rows and not validation
     held_out, place = assignment.split(ids, ops) if is_split else (F.lit(False), ids)
     frame = training.numbered.select(ops.where(held_out, -1 - place, place).alias("place"), *training.frame.columns)
+    frame = _routed(frame, assignment)
     if validation:
         more = validation.numbered.select((-1 - ids).alias("place"), *validation.frame.columns)
         frame = frame.unionByName(more, allowMissingColumns=True)
     place = F.col("place")
     worker = ops.where(place < 0, assignment.validation_worker(-1 - place, ops), assignment.training_worker(place, ops))
     return frame, worker.cast("int")
+
+
+def _routed(frame: DataFrame, assignment: RowAssignment) -> DataFrame:
+    """Give the training rows their places, and drop those that the run will not use."""
+    ops, place = SparkArithmetic(), F.col("place")
+    for renumbered in assignment.renumberings(ops):
+        frame = frame.withColumn("place", ops.where(place < 0, place, renumbered(place)))
+    if assignment.routed_rows == assignment.training_rows:
+        return frame
+    # Spark would move a `where` ahead of the steps above, by writing each out in full wherever the next one uses it.
+    return frame.withColumn("place", F.explode(F.when(place < assignment.routed_rows, F.array(place))))
 
 
 def receive(batches: Iterable[pa.RecordBatch], training: ShareBuilder, validation: ShareBuilder) -> None:

@@ -85,20 +85,18 @@ class SparkLauncher:
         self._came_up_short: set[int] = set()
 
     def launch(self, plan: Plan, archive: bytes) -> None:
-        training, validation, ports = self.tables.training, self.tables.validation, self._ports
-        assert isinstance(training, NumberedFrame)
-        held_out = validation if isinstance(validation, NumberedFrame) else None
-        self._rows = shuffle.to_workers(training, held_out, plan.assignment)
-        redis = ports.redis.address if ports.redis else None
-        sealed = Envelope(ports.network, (dumps(plan), sent_tables(plan), redis))
-        welcome = Welcome(ports.network.secret_for_workers())
-        self._task = partial(WorkerTask, sealed, ports.network, self._link.endpoint, self._options)
+        self._take_plan(plan)
+        welcome = Welcome(self._ports.network.secret_for_workers())
         self._attempts = TaskAttempts(self._link, [welcome, Model(np.frombuffer(archive, np.uint8))])
         self._size.shares_rows = plan.scheme.share_rows
         self._start_job()
         self._stack.push(self._close)
         if self._size.tasks < self.workers:
             self._events.add(Lost([], "resize", f"The run begins with {self._size}."))
+
+    def relaunch(self, plan: Plan, text: str) -> None:
+        self._take_plan(plan)
+        self._abandon(text, "more_rows")
 
     def send(self, rank: int, command: Command) -> None:
         if (holder := self._attempts.holders.get(rank)) and not self._events.holds_loss_of(rank):
@@ -137,6 +135,16 @@ class SparkLauncher:
     def create_centre(self, state: CentreState) -> Centre:
         assert self._ports.redis is not None
         return self._ports.redis.create_centre(state)
+
+    def _take_plan(self, plan: Plan) -> None:
+        """Settle the rows and the task of the jobs to come."""
+        training, validation, ports = self.tables.training, self.tables.validation, self._ports
+        assert isinstance(training, NumberedFrame)
+        held_out = validation if isinstance(validation, NumberedFrame) else None
+        self._rows = shuffle.to_workers(training, held_out, plan.assignment)
+        redis = ports.redis.address if ports.redis else None
+        sealed = Envelope(ports.network, (dumps(plan), sent_tables(plan), redis))
+        self._task = partial(WorkerTask, sealed, ports.network, self._link.endpoint, self._options)
 
     def _start_job(self) -> None:
         self._launches += 1
@@ -260,7 +268,7 @@ class SparkLauncher:
         text = f"Worker {attempt.rank} on {attempt.host} was lost: it {how}."
         self._events.add(Lost([attempt.rank], attempt.rank, text))
 
-    def _abandon(self, text: str, why: Literal["job", "resize"] = "job") -> None:
+    def _abandon(self, text: str, why: Literal["job", "resize", "more_rows"] = "job") -> None:
         self._attempts.disband()
         self._standby.release()
         self._state = JobState.ABANDONED
