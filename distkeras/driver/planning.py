@@ -173,8 +173,7 @@ def describe_scaling(scaling: Scaling, layout: ModelLayout, epoch_steps: int) ->
     most, embeddings = scaling.peaks(leaf_optimizers(*layout.optimizers)[0])
     steps = scaling.epochs * epoch_steps
     warm_up, cool_down = float(scaling.warm_up(steps)), float(scaling.cool_down(steps))
-    text = f"The learning rate rises from {scaling.workers**scaling.growth.start:.3g}x to {most:.3g}x"
+    text = f"The learning rate rises from 1x to {most:.3g}x"
     if embedding_layers(layout) and embeddings != most:
         text += f" ({embeddings:.3g}x for embeddings)"
-    end = f", and returns to 1x over the last {cool_down:.0f} of {steps}." if most > 1 else "."
-    return f"{text} over {warm_up:.0f} steps{end}"
+    return f"{text} over {warm_up:.0f} steps, and returns to 1x over the last {cool_down:.0f} of {steps}."

@@ -323,7 +323,7 @@ class BaseTrainer:
             self.history = History(trainer=type(self).__name__, seed=start.seed, simulated=launcher.simulated)
             spec = replace(self._spec(launcher.workers, shuffle, start), began=began)
             save = partial(save_trained, self._predictor_of, data, launcher.tables)
-            result = tracked(run_and_close, spec, self._described(spec, launcher), save)
+            result = tracked(run_and_close, spec, self._described(spec, launcher), save, self.history)
         self._steps = result.steps
         return result.model
 

@@ -46,6 +46,24 @@ def test_a_run_logs_its_metrics_its_settings_and_the_model(mlflow, redis_url, wa
     np.testing.assert_allclose(served.predict(X), trained(X), atol=1e-6)
 
 
+def test_interventions_are_logged_also_when_the_run_fails(mlflow):
+    def give_up(epoch, logs):
+        for kind in ("intervention", "checkpoint", "intervention"):
+            trainer.history.add("events", {"seconds": 2.0, "kind": kind, "detail": "Went back."})
+        raise ZeroDivisionError
+
+    mlflow.keras.autolog(log_models=False)
+    trainer = DOWNPOUR(
+        classifier(), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=give_up)], seed=0, **OPTIONS
+    )
+    with pytest.raises(ZeroDivisionError):
+        trainer.simulate((X, Y))
+    (run,) = runs(mlflow)
+    assert (run.data.metrics["interventions"], run.data.params["staleness_control"]) == (2, "True")
+    text = mlflow.artifacts.load_text(f"{run.info.artifact_uri}/staleness_control.txt")
+    assert text.splitlines() == ["intervention at 2.0 s: Went back."] * 2
+
+
 def test_the_users_own_run_is_used_once_and_autologs_options_hold(mlflow):
     mlflow.keras.autolog(log_models=False, log_every_epoch=False, log_every_n_steps=4)
     with mlflow.start_run() as own:

@@ -14,6 +14,7 @@ import keras
 
 from distkeras.driver.mlflow.callbacks import EpochLogger, StepLogger
 from distkeras.driver.spec import RunResult, RunSpec
+from distkeras.history.history import COLLAPSE, INTERVENTION, History
 
 if TYPE_CHECKING:
     from distkeras.driver.mlflow.logbook import Logbook
@@ -23,7 +24,9 @@ Save = Callable[[Any, Path, Options], None]  # writes a model, or a list of them
 _members: ContextVar[list[tuple[keras.Model, Save]] | None] = ContextVar("members", default=None)
 
 
-def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mapping[str, Any], save: Save) -> RunResult:
+def tracked(
+    run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mapping[str, Any], save: Save, history: History
+) -> RunResult:
     """Call `run`, with logging if MLflow is in use. `settings` are logged as parameters, so they hold no secret."""
     if (options := _options(spec.callbacks)) is None:
         return run(spec)
@@ -35,7 +38,11 @@ def tracked(run: Callable[[RunSpec], RunResult], spec: RunSpec, settings: Mappin
         if every := options.get("log_every_n_steps"):
             callbacks.append(StepLogger(logbook, every))
         steps = spec.callback_steps and min(spec.callback_steps, every or sys.maxsize)
-        result = run(replace(spec, callbacks=tuple(callbacks), callback_steps=steps))
+        try:
+            result = run(replace(spec, callbacks=tuple(callbacks), callback_steps=steps))
+        finally:
+            if "staleness_control" in settings:
+                _log_control(logbook, history)
         if options.get("log_models", True) and not spec.is_compared:  # a comparison keeps no model
             if (members := _members.get()) is not None:
                 members.append((result.model, save))
@@ -62,6 +69,14 @@ def tracked_ensemble(callbacks: Sequence[keras.callbacks.Callback], settings: Ma
         if members:
             models, save = [model for model, _ in members], members[-1][1]
             logbook.model(lambda path: save(models, path, options), options.get("registered_model_name"))
+
+
+def _log_control(logbook: Logbook, history: History) -> None:
+    """Log what staleness control did. Other events are left out, since they may name the user's folders."""
+    logbook.metrics({"interventions": history.num_interventions}, 0)
+    events = history.events[history.events["kind"].isin([INTERVENTION, COLLAPSE])]
+    if lines := [f"{event.kind} at {event.seconds:.1f} s: {event.detail}" for event in events.itertuples()]:
+        logbook.text("\n".join(lines), "staleness_control.txt")
 
 
 def _logbook(options: Options) -> Logbook:

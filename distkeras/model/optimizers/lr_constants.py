@@ -12,7 +12,6 @@ class Growth:
     adaptive: float  # for Adam and the others that normalise their steps
     sgd: float
     embeddings: float  # the least power for embeddings. A row is in few batches, so workers add less to its gradient
-    start: float = 0.0  # the power in the first step
     warm_up: float = 0.2  # this and `cool_down` are fractions of the run
     cool_down: float = 0.3
 
