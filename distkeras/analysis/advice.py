@@ -76,7 +76,8 @@ def advise(
     The best window of each trainer is then tried with a scaled rate, with overlap and with compression, in turn.
 
     Args:
-        trainer: Gives the model and the options that all trainers share. Each candidate has `num_epoch` passes.
+        trainer: Gives the model and the options that all trainers share. Each candidate has `num_epoch` epochs.
+            With `steps_per_epoch`, the lone worker takes as many more steps as give it the others' rows.
             A `global_batch_size` that is given is shared out among each candidate's workers.
         dataframe, validation: As in `train`. They are collected for the simulation, so pass a sample of big data.
         num_workers: In the cluster to advise on, which need not be this one.
@@ -165,6 +166,8 @@ def _candidates(shared: dict[str, Any], windows: Iterable[int], combined: int | 
     from distkeras.model.inspection import overrides
 
     alone: dict[str, Any] = dict(shared, num_workers=1, batch_size=combined or shared["batch_size"])
+    if shared["steps_per_epoch"] and not combined:
+        alone["steps_per_epoch"] *= shared["num_workers"]
     together: dict[str, Any] = dict(shared, batch_size=None, global_batch_size=combined) if combined else shared
     candidates: dict[str, BaseTrainer] = {"SingleTrainer": SingleTrainer(**alone)}
     if not overrides(shared["keras_model"], "train_step"):
@@ -183,6 +186,6 @@ def _measured(shared: dict[str, Any], dataframe: Any) -> SimulatedCluster:
     epochs = min(_PROBE_STEPS, wanted // max(sample.count(), 1))
     brief: dict[str, Any] = dict(shared, num_workers=2, num_epoch=epochs, callbacks=None, validation_every=None)
     probe = AveragingTrainer(**brief, communication_window=_PROBE_WINDOW)
-    probe.verbose = 0
+    probe.verbose, probe.steps_per_epoch = 0, None
     probe.train(sample)
     return SimulatedCluster.from_history(probe.history, start_times=(0.0,))

@@ -37,6 +37,7 @@ _OPTIONS = {
     "batchSize": "batch_size",
     "globalBatchSize": "global_batch_size",
     "numEpoch": "num_epoch",
+    "stepsPerEpoch": "steps_per_epoch",
     "numWorkers": "num_workers",
     "communicationWindow": "communication_window",
 }
@@ -56,7 +57,8 @@ class KerasEstimator(
 
     batchSize = param("batchSize", "rows in a step, for each worker")
     globalBatchSize = param("globalBatchSize", "rows in a step over all workers, for AllReduce")
-    numEpoch = param("numEpoch", "passes over the data")
+    numEpoch = param("numEpoch", "passes over the data, or epochs of stepsPerEpoch")
+    stepsPerEpoch = param("stepsPerEpoch", "steps in an epoch, for each worker; the next goes on through the rows")
     numWorkers = param("numWorkers", "replicas; each is one Spark task")
     learningRate = param("learningRate", "of the optimizer", TypeConverters.toFloat)
     communicationWindow = param("communicationWindow", "local steps between exchanges, for a windowed trainer")
@@ -66,6 +68,7 @@ class KerasEstimator(
     getBatchSize, setBatchSize = getter("batchSize"), setter("batchSize")
     getGlobalBatchSize, setGlobalBatchSize = getter("globalBatchSize"), setter("globalBatchSize")
     getNumEpoch, setNumEpoch = getter("numEpoch"), setter("numEpoch")
+    getStepsPerEpoch, setStepsPerEpoch = getter("stepsPerEpoch"), setter("stepsPerEpoch")
     getNumWorkers, setNumWorkers = getter("numWorkers"), setter("numWorkers")
     getLearningRate, setLearningRate = getter("learningRate"), setter("learningRate")
     getCommunicationWindow, setCommunicationWindow = getter("communicationWindow"), setter("communicationWindow")
@@ -77,7 +80,7 @@ class KerasEstimator(
         checks.instance("trainer", trainer, BaseTrainer, "a trainer, such as `Trainer(model)`")
         task_of(trainer.keras_model, compiled_with(trainer).get("loss"))
         self.trainer = trainer
-        internals.set_defaults(self, batchSize=None, globalBatchSize=None)  # a trainer may have neither
+        internals.set_defaults(self, batchSize=None, globalBatchSize=None, stepsPerEpoch=None)  # each is optional
         for name, option in _OPTIONS.items():
             if isinstance(value := getattr(trainer, option, None), str if name.endswith("Col") else int):
                 internals.set_defaults(self, **{name: value})

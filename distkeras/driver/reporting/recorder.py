@@ -36,7 +36,7 @@ class Recorder:
         checkpoints: Checkpointing | None,
         folder: RunFolder,
     ) -> None:
-        rows = prepared.plan.assignment.training_rows + prepared.plan.assignment.validation_rows
+        rows = prepared.plan.assignment.routed_rows + prepared.plan.assignment.validation_rows
         self.history, self.progress = history, Progress(spec.verbose, spec.epochs, rows)
         self.position = RunPosition(prepared.layout.tally.empty())
         history.settings, self._began = _settings(spec, prepared), spec.began
