@@ -28,10 +28,11 @@ from distkeras.spark.frames.caching import cache_for_training, is_cached
 from distkeras.spark.frames.collect import LocalData
 from distkeras.spark.frames.holdout import is_column, mark
 from distkeras.spark.frames.row_ids import keeping
-from distkeras.spark.frames.schema import is_frame
+from distkeras.spark.frames.schema import check_frame, is_frame
+from distkeras.spark.session.detect import cluster_of
 from distkeras.spark.session.settings import at_most
 from distkeras.trainers import EnsembleTrainer
-from distkeras.trainers.base import BaseTrainer, compiled_with, signature_of
+from distkeras.trainers.base import BaseTrainer, batch_of, compiled_with, global_batch_of, signature_of
 
 if TYPE_CHECKING:
     from distkeras.analysis.results.keeper import Keeper
@@ -130,7 +131,7 @@ class _Race:
             rows = local.rows - data.where(mark(data, validation)).count()
         else:
             rows = local.rows * (1 - float(validation) if isinstance(validation, Real) else 1)
-        self._every = max(1, round(rows / _VALIDATIONS_AN_EPOCH))
+        self._every = {name: _rows_between_validations(trainer, data, rows) for name, trainer in trainers.items()}
         self._trainers, self._cluster = trainers, cluster
         self._data: Any = local if cluster else data
         self._validation: Any = held_out if cluster else validation
@@ -142,7 +143,7 @@ class _Race:
 
     def run(self, name: str, seed: int) -> tuple[Run, str | None]:
         """As `Keeper.run`. A metric that Keras has numbered gets the name that it has in the first model with one."""
-        train = partial(self._train, self._trainers[name], self._weights[name], seed)
+        train = partial(self._train, self._trainers[name], self._weights[name], self._every[name], seed)
         run, why = self._keepers[name].run(seed, train) if self._keepers else (train(None), "")
         first = {role: each for own in reversed(self._names.values()) for role, each in own.items()}
         return replace(run, history=renamed(run.history, self._names[name], first)), why
@@ -162,14 +163,14 @@ class _Race:
             keepers[name] = Keeper(name, trainer, key, self._names[name], folder)
         return keepers
 
-    def _train(self, given: BaseTrainer, weights: FirstWeights, seed: int, checkpoints: str | None) -> Run:
+    def _train(self, given: BaseTrainer, weights: FirstWeights, every: int, seed: int, checkpoints: str | None) -> Run:
         """Only the history outlives this call: the copy of the trainer goes, with the model that it has trained."""
         from distkeras.analysis.start import starting
 
         trainer = replace(
             given,
             seed=seed,
-            validation_every=given.validation_every or self._every,
+            validation_every=every,
             checkpoint_dir=checkpoints,
             table_dir=within(given.table_dir, f"compared-{secrets.token_hex(8)}"),
             verbose=0 if given.verbose == "auto" else given.verbose,  # a line a run, unless asked for more
@@ -184,6 +185,20 @@ class _Race:
             except DivergedError as error:
                 divergence = str(error)
         return Run(trainer.history, divergence, options_of(given))
+
+
+def _rows_between_validations(trainer: BaseTrainer, data: Any, training_rows: float) -> int:
+    """The trainer's own `validation_every`, or else a part of its epoch."""
+    rows = training_rows
+    if trainer.steps_per_epoch and not trainer.validation_every:
+        workers = trainer.num_workers or _default_workers(trainer, data)
+        rows = trainer.steps_per_epoch * (global_batch_of(trainer) or workers * batch_of(trainer, workers))
+    return trainer.validation_every or max(1, round(rows / _VALIDATIONS_AN_EPOCH))
+
+
+def _default_workers(trainer: BaseTrainer, data: Any) -> int:
+    check_frame(data)
+    return cluster_of(data.sparkSession).workers(None, trainer.cluster.start_timeout)
 
 
 @contextmanager

@@ -54,6 +54,23 @@ def test_every_run_starts_from_the_same_model_and_is_measured_several_times_an_e
         assert list(history.validations["rows"]) == list(range(0, 641, 80))
 
 
+def test_an_epoch_of_steps_is_measured_four_times_too():
+    options = {"num_workers": 2, "steps_per_epoch": 4}
+    trainers = {
+        "sync": Trainer(classifier(), global_batch_size=5, **options),
+        "agn": AGN(classifier(), batch_size=3, communication_window=1, **options),
+    }
+    histories = compare(trainers, DATA, validation=HELD_OUT, simulate=True).histories
+    assert [list(own[0].validations["rows"]) for own in histories.values()] == [[0, 5, 10, 15, 20], [0, 6, 12, 18, 24]]
+
+
+@pytest.mark.slow
+def test_an_epoch_of_steps_is_measured_four_times_with_the_default_workers(spark):
+    trainer = Trainer(classifier(), batch_size=3, steps_per_epoch=4)
+    (history,) = compare({"one": trainer}, frame(spark, *DATA), validation=0.25).histories["one"]
+    assert list(history.validations["rows"]) == [3 * history.settings["workers"] * step for step in range(5)]
+
+
 def test_the_table(comparison):
     table, runs = comparison.table, [history.validations for history in comparison.histories["sync"]]
     assert table["status"].to_dict() == {"sync": "ok", HOSTILE: "ok", "exploding": "diverged", "idle": "did not learn"}

@@ -129,6 +129,7 @@ PAIRS |= {
     "trainer's loss": lambda second: trainer(loss=lambda y, p: ops.abs(y - p) ** (1 + second)),
     "class weights": lambda second: trainer(class_weight={0: 1.0, 1: 1.0 + second}),
     "epochs": lambda second: trainer(num_epoch=1 + second),
+    "steps per epoch": lambda second: trainer(steps_per_epoch=1 + second),
     "kind of batch": lambda second: trainer(**{["batch_size", "global_batch_size"][second]: 32}),
     "shards": lambda second: trainer(cluster=ClusterOptions(shard_bytes=64 + second)),
     "kind of trainer": lambda second: [DOWNPOUR, DynSGD][second](stack(), num_workers=2),
