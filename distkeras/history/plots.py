@@ -150,7 +150,7 @@ def staleness(commits: pd.DataFrame, marks: Marks, trainer: str, simulated: bool
             each.plot(own["seconds"], own[column], ".", color=colour, markersize=3, alpha=0.6, rasterized=True)
         for kind, seconds in marks.items():
             mark(each, kind, seconds)
-        each.set(xlabel=time_label(simulated), ylabel=label)
+        each.set(xlabel=time_label(simulated), ylabel=label, xlim=(0, None))  # so that work that was undone is a gap
     if marks:
         distance.legend(handles=list(map(mark_key, marks)), loc="upper right", fontsize="small")
     if count <= 10:
