@@ -1,11 +1,14 @@
-"""Rows of each kind, ten times the rows at one budget, and from Parquet to the first step. Run nothing beside it."""
+"""Rows of each kind, ten times the rows at one budget, and from Parquet to the first step, on all rows or a sample.
+
+Run nothing beside it.
+"""
 
 from __future__ import annotations
 
 import argparse
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -27,6 +30,7 @@ from distkeras.data.partitioning import RowAssignment
 from distkeras.trainers import AllReduce
 
 NUMBERS = [f"x{index}" for index in range(10)]
+NARROW_BATCH = 4096
 BUDGET, FEW, MANY = 32 * 2**20, 5_000_000, 50_000_000
 
 
@@ -40,7 +44,9 @@ def narrow_trainer(budget: int = ClusterOptions.memory_budget) -> AllReduce:
     model = keras.Sequential([keras.Input((len(NUMBERS),)), keras.layers.Dense(1, "sigmoid")])
     model.compile("sgd", "binary_crossentropy")
     cluster = ClusterOptions(memory_budget=budget)
-    return AllReduce(model, num_workers=WORKERS, batch_size=4096, features_col=NUMBERS, cluster=cluster, verbose=0)
+    return AllReduce(
+        model, num_workers=WORKERS, batch_size=NARROW_BATCH, features_col=NUMBERS, cluster=cluster, verbose=0
+    )
 
 
 def whole_run(path: str, budget: int) -> tuple[float, float]:
@@ -109,6 +115,29 @@ def start(folder: Path, repeats: int) -> None:
     table.plain("one pass, seconds", "pass", ".1f")
 
 
+def sample(folder: Path, repeats: int, rows: int = MANY) -> None:
+    """Two epochs of `steps_per_epoch` use a hundredth of the table. A table of just that size is the yardstick."""
+    spark, sampling, plain = local_session(), narrow_trainer(), narrow_trainer()
+    sampling.num_epoch, sampling.steps_per_epoch = 2, max(round(rows / 100 / (2 * WORKERS * NARROW_BATCH)), 1)
+    used = 2 * sampling.steps_per_epoch * WORKERS * NARROW_BATCH
+    narrow_rows(spark, rows).write.parquet(f"{folder}/table")
+    narrow_rows(spark, used).write.parquet(f"{folder}/sample")
+    table, small = (spark.read.parquet(f"{folder}/{name}") for name in ("table", "sample"))
+    to_the_first_step(small, plain)  # starts the Python workers
+    measured: list[Repeat] = []
+    for _ in range(repeats):
+        repeat = {"small table": to_the_first_step(small, plain)["first step"], **to_the_first_step(table, sampling)}
+        for name, trainer in (("bytes", sampling), ("small table's bytes", plain)):
+            repeat[name] = float(trainer.history.workers["peak_memory"].max())
+        measured.append(record("rows", "sample", repeat))
+    results = Table({f"{used:,} of {rows:,} rows": measured})
+    results.ratio("Parquet to the first step, in Arrow passes", "first step", "pass")
+    results.ratio("that time, over that for a table of only those rows", "first step", "small table")
+    results.ratio("a worker's memory, over that for a table of only those rows", "bytes", "small table's bytes")
+    results.plain("one pass, seconds", "pass", ".1f")
+    results.plain("the largest worker's bytes", "bytes", ",.0f")
+
+
 def one_column(piece: pa.Array, form: Format, budget: float) -> Repeat:
     """Load 20 copies of `piece` into one worker, and draw its second epoch in batches of 32."""
     if form.kind is Kind.DENSE:
@@ -142,7 +171,7 @@ def kinds(_: Path, repeats: int) -> None:
 
 
 def main() -> None:
-    parts = {"kinds": kinds, "start": start, "many": many}
+    parts: dict[str, Callable[[Path, int], None]] = {"kinds": kinds, "start": start, "sample": sample, "many": many}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)

@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 from distkeras.data.sampling import SampledAssignment
 from distkeras.data.steps import StepRows
 from distkeras.spark.frames.shuffle import to_workers
+from distkeras.spark.session.internals import physical_plan
 from tests.support import places_of
 
 seeds = st.integers(0, 2**62)
@@ -130,6 +131,8 @@ def test_nothing_grows_with_the_table():
     assert most < 2**20
 
 
+@pytest.mark.contract
+@pytest.mark.beyond_core
 @pytest.mark.parametrize(
     ("assignment", "ids"),
     [
@@ -150,3 +153,4 @@ def test_spark_routes_the_rows_that_numpy_does(spark, assignment, ids):
     expected = np.array([ids[~held_out], places, assignment.training_worker(places)]).T
     assert np.array_equal(found[found[:, 1] >= 0], expected[places < assignment.routed_rows])
     assert len(found) > 50
+    assert physical_plan(frame).count("xxhash64") < 20  # Spark has not written the formulas out inside each other

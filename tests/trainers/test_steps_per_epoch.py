@@ -209,6 +209,30 @@ def test_an_asynchronous_run_on_spark_resumes(spark, tmp_path):
     assert "differ" not in " ".join(trainer.history.events["detail"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AllReduce, AveragingTrainer])
+def test_a_run_that_needs_more_rows_only_when_it_is_resumed_has_the_bits_of_the_longer_one(kind, tmp_path):
+    def train(epochs, **more):
+        options = OPTIONS | {"num_epoch": epochs, "on_invalid": "skip"} | more
+        trainer = kind(classifier(), num_workers=2, batch_size=3, **options)
+        return trainer.simulate(holed(range(40, 150)), shuffle=False), trainer.history
+
+    train(1, checkpoint_dir=tmp_path)
+    (resumed, history), (whole, _) = train(3, checkpoint_dir=tmp_path, resume=True), train(3)
+    assert distance(resumed, whole) == 0
+    assert {"more_rows", "resume"} <= set(history.events["kind"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harm", [Harm.KILL, Harm.WIPE_CENTRE, Harm.SHRINK])
+def test_an_asynchronous_run_has_whole_epochs_through_faults(harm):
+    faulty = FaultyCluster(faults=[Fault(harm, 1, Moment.COMMIT, 3)])
+    trainer, batches = noted(DOWNPOUR, cluster=faulty, num_workers=3, batch_size=2, communication_window=2)
+    assert faulty.fired
+    assert list(trainer.history.epochs["rows"]) == [24] * 3
+    assert len(set(np.ravel(batches))) == 72
+
+
 def gathering():
     """Its loss depends on the order of the combined batch."""
 
