@@ -78,7 +78,7 @@ class Share:
     """One worker's rows. They are stored as the model takes them if possible, or else bound a batch at a time.
 
     A batch is a range of *positions*, which count the rows through all passes, in the order in which they are used.
-    Its length is the number of rows in an epoch.
+    The share's length is the number of rows in an epoch.
     """
 
     binding: Binding
