@@ -61,9 +61,6 @@ ROWS = {
     **{f"{name}, scaled": Row(partial(kind, scale_learning_rate=True)) for name, kind in _SCALED.items()},
     "Forecast, scaled, slow workers": Row(partial(Forecast, scale_learning_rate=True), speeds=(1, 1, 1, 0.2)),
     **{kind.__name__: Row(kind) for kind in (DOWNPOUR, DynSGD, AGN, ADAG)},
-    **{f"{kind.__name__}, gentle": Row(partial(kind, gentle_start=True)) for kind in (DOWNPOUR, DynSGD, AGN, ADAG)},
-    "AGN, window 10": Row(partial(AGN, communication_window=10)),
-    "AGN, window 10, gentle": Row(partial(AGN, communication_window=10, gentle_start=True)),
     **{name: rival(*tuned) for name, tuned in rivals.TUNED.items()},
 }
 

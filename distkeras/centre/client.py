@@ -22,6 +22,7 @@ from distkeras.embeddings.rows import Rows
 from distkeras.protocol.centre import CentreState, Shard, Stored, row_shards
 from distkeras.staleness import Commit, Rule, Update, measures
 from distkeras.staleness.averaging import Overwrite, RunningMean
+from distkeras.staleness.control.gain import Gentler, with_gain
 from distkeras.staleness.state import MergeState, State
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ Weights = Mapping[str, np.ndarray]  # the flat "trainable" and "moving" weights,
 Ended = Mapping[str, np.ndarray | Pieces]  # the same, as a replica has left them
 ShardRows = Mapping[int, Sequence[Rows]]  # by the index of a shard of rows, and then for each table
 Together = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # makes calls at the same time, and returns their results
+_SAMPLE = 2**11  # about how many weights a reach is estimated from
 _IDS_AT_ONCE = 2**13  # how many rows a validation reads in one request
 
 
@@ -72,6 +74,7 @@ class Receipt:
     staleness_steps: int
     staleness_distance: float
     scale: float
+    reach: float
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class _Outcome:
     after: Stored
     is_commit: bool = False  # else the shard was only read
     update: Update = field(default_factory=lambda: Update(np.empty(0)))
-    squared_distance: float = 0.0  # by which its weights had moved since the window began
+    squares: np.ndarray | float = 0.0  # see `_squares`
     merged: Sequence[Merged] = ()  # at a shard of rows
 
 
@@ -109,12 +112,20 @@ class Committer:
             return RunningMean() if shard.part == "moving" else MergeState(state or State(), shard.span)
 
         self._rule, self._rules = rule, list(map(rule_at, centre.shards))
+        self._stride = sum(shard.shape[1] for shard in centre.shards if shard.part == "trainable") // _SAMPLE | 1
         self._mergers, self._row_shards = mergers, row_shards(centre.shards)
         self._together = together or (lambda calls: [call() for call in calls])
         count = len(centre.shards)  # workers begin at different shards, so that they do not queue
         order = [(rank * count // workers + i) % count for i in range(count)]
         servers = dict.fromkeys(index % centre.servers for index in order)
         self._lanes = [[index for index in order if index % centre.servers == server] for server in servers]
+
+    def set_gain(self, gain: float) -> None:
+        """From now on, multiply what each commit adds to the trained weights."""
+        pairs, rule = zip(self._centre.shards, self._rules, strict=True), with_gain(self._rule, gain)
+        self._rules = [rule if shard.part == "trainable" else other for shard, other in pairs]
+        for merger in self._mergers:
+            merger.set_gain(gain)
 
     def first_view(self, like: Weights, state: Mapping[str, np.ndarray]) -> View:
         """Pull for the first time. `state` is the rule's `worker_state`, if a predecessor has left one."""
@@ -267,12 +278,12 @@ class Committer:
         shard, rule = self._centre.shards[index], self._rule_for(index, trained)
         fields, pulled = partial(self._fields, index, view, trained, stored), trained.began.stored[index].values[0]
         with np.errstate(all="ignore"):  # the result is checked instead
-            if type(rule) in TAKE_BLOCKS:
-                values = start[None] if type(rule) in KEEP_ONLY_THE_START else np.empty(shard.shape, shard.dtype)
-                update, distance = _apply_in_blocks(rule, fields, pulled, values, start)
+            if (kind := type(rule.rule if isinstance(rule, Gentler) else rule)) in TAKE_BLOCKS:
+                values = start[None] if kind in KEEP_ONLY_THE_START else np.empty(shard.shape, shard.dtype)
+                update, squares = _apply_in_blocks(rule, fields, pulled, values, start, self._stride)
             else:
                 commit = Commit(**fields())
-                update, distance = checked_update(rule, commit), _squared_distance(commit, pulled)
+                update, squares = checked_update(rule, commit), _squares(commit, pulled, self._stride)
                 state = [update.centre_state.get(name, old) for name, old in commit.centre_state.items()]
                 values = np.stack([update.centre, *state]) if state else update.centre[None]
                 values = values.astype(shard.dtype, copy=False)
@@ -281,7 +292,7 @@ class Committer:
         if shard.coarse:
             coarsen(values[1:].reshape(-1), stored.commits)
         after = self._after(stored, trained.window, values)
-        return after.values, _Outcome(after, True, update, distance)
+        return after.values, _Outcome(after, True, update, squares)
 
     def _filled(self, view: View, outcomes: Sequence[_Outcome]) -> View:
         """Fill the `start` of a view that `blank` has made."""
@@ -299,28 +310,33 @@ class Committer:
     def _receipt(self, trained: Trained, outcomes: Sequence[_Outcome]) -> Receipt | None:
         if not outcomes[0].is_commit:
             return None
-        squared_distance = scale = 0.0
+        squares, scale = np.zeros(3), 0.0
         for shard, outcome in zip(self._centre.shards, outcomes, strict=True):
             if outcome.is_commit and shard.part == "trainable":
                 scale += float(outcome.update.scale) * (shard.stop - shard.start)
-                squared_distance += outcome.squared_distance
+                squares += outcome.squares
         merged = [each for outcome in outcomes for each in outcome.merged]
-        squared_distance += sum(each.squared_distance for each in merged)
+        squares += np.sum([(each.squared_distance, each.squared_distance, each.squared_step) for each in merged], 0)
         scale += sum(each.scale * each.weights for each in merged)
         weights = len(trained.end["trainable"]) + sum(each.weights for each in merged)
-        measured = math.sqrt(squared_distance), scale / max(weights, 1)
+        measured = math.sqrt(squares[0]), scale / max(weights, 1), measures.reach(*squares.tolist())
         number, rows_before = outcomes[0].after.commits - 1, outcomes[0].after.rows - trained.window.rows
         return Receipt(number, rows_before, measures.steps(number, trained.began.stored[0].commits), *measured)
 
 
 def _apply_in_blocks(
-    rule: Rule, fields: Callable[[slice], dict[str, Any]], pulled: np.ndarray, values: np.ndarray, start: np.ndarray
-) -> tuple[Update, float]:
-    """Write the shard's new `values`, and the `start` if the rule gives one. Also returns `_squared_distance`."""
-    scale = distance = 0.0
+    rule: Rule,
+    fields: Callable[[slice], dict[str, Any]],
+    pulled: np.ndarray,
+    values: np.ndarray,
+    start: np.ndarray,
+    stride: int,
+) -> tuple[Update, np.ndarray]:
+    """Write the shard's new `values`, and the `start` if the rule gives one. Also returns `_squares`."""
+    scale, squares = 0.0, np.zeros(3)
     for block in blocks(len(start)):
         commit = Block(**fields(block), out=values[0, block])
-        distance += _squared_distance(commit, pulled[block])
+        squares += _squares(commit, pulled[block], stride)
         update = rule.apply(commit)
         for row, new in zip(values[:, block], [update.centre, *update.centre_state.values()], strict=True):
             row[:] = new
@@ -329,9 +345,10 @@ def _apply_in_blocks(
         if update.start is not None:
             start[block] = update.start
         scale += update.scale * (len(commit.centre) / len(start))
-    return Update(values[0], scale, None if update.start is None else start), distance
+    return Update(values[0], scale, None if update.start is None else start), squares
 
 
-def _squared_distance(commit: Commit, pulled: np.ndarray) -> float:
-    """How far the centre has moved since it was `pulled`."""
-    return measures.squared_distance(commit.centre, pulled) if commit.staleness else 0.0
+def _squares(commit: Commit, pulled: np.ndarray, stride: int) -> np.ndarray:
+    """How far the centre has moved since it was `pulled`, and the other two arguments of `measures.reach`."""
+    moved = measures.squared_distance(commit.centre, pulled) if commit.staleness else 0.0
+    return np.array([moved, *measures.squared_lengths(commit.centre, commit.start, commit.end, stride)])

@@ -16,6 +16,7 @@ from distkeras.embeddings.rows import Rows, first_values
 from distkeras.protocol.tables import TableSpec
 from distkeras.staleness import Commit, Rule, measures
 from distkeras.staleness.averaging import Overwrite
+from distkeras.staleness.control.gain import with_gain
 
 
 def at_centre(spec: TableSpec, rule: Rule) -> TableSpec:
@@ -62,6 +63,7 @@ class Merged(NamedTuple):
     weights: int = 0  # that the rule was applied to
     scale: float = 1.0
     squared_distance: float = 0.0  # by which those had moved since the window began
+    squared_step: float = 0.0  # by which the window itself moved them
 
 
 class RowMerger:
@@ -73,14 +75,18 @@ class RowMerger:
     def __init__(self, spec: TableSpec, rule: Rule, workers: int, window: int) -> None:
         self.spec, self._at_centre = spec, at_centre(spec, rule)
         self._rule, self._workers, self._window = rule, workers, window
+        self._published = rule
         self._own = own = spec.format.shape[0]  # arrays of a row that a worker trains with
         self._centre_state = {name: own + i for i, name in enumerate(rule.centre_state)}
         self._worker_state = {name: own + len(self._centre_state) + i for i, name in enumerate(rule.worker_state)}
 
+    def set_gain(self, gain: float) -> None:
+        self._rule = with_gain(self._published, gain)
+
     def pulled(self, centre: Rows) -> Rows:
         """The rows from which a window begins."""
         values = centre.values[:, : self._own]
-        if self.spec.trains and type(self._rule).pull is not Rule.pull and centre.made.any():
+        if self.spec.trains and type(self._published).pull is not Rule.pull and centre.made.any():
             made, values = centre.values[centre.made], values.copy()
             vectors = self._rule.pull(_flat(made[:, 0]), _state(made, self._centre_state), self._workers)
             values[centre.made, 0] = vectors.reshape(len(made), -1)
@@ -121,7 +127,8 @@ class RowMerger:
         if not all_finite(rows.values.reshape(-1)):
             raise NotFinite
         moved = measures.squared_distance(commit.centre, commit.start) if staleness else 0.0
-        return Merged(rows, len(commit.centre), float(update.scale), moved)
+        own = measures.squared_distance(commit.end, commit.start)
+        return Merged(rows, len(commit.centre), float(update.scale), moved, own)
 
 
 def _flat(vectors: np.ndarray) -> np.ndarray:

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from distkeras.arrays import in_parts, release_spilled, spilled
 from distkeras.checkpoints import version_1
 from distkeras.errors import CheckpointError
-from distkeras.history.commit_log import CommitTotals
 from distkeras.protocol import codec
+from distkeras.protocol.centre import CommitTotals
 from distkeras.protocol.codec import Message, Record
 from distkeras.protocol.progress import RunPosition
-from distkeras.protocol.snapshots import Arrays, ModelState, Snapshot
+from distkeras.protocol.snapshots import Arrays, AsynchronousSnapshot, GoodState, ModelState, Snapshot
 from distkeras.protocol.tables import Segment, StoredTable
 
 MAGIC, VERSION = b"distkeras checkpoint\n", 5
@@ -106,13 +106,23 @@ class Checkpoint(Message, frozen=True, tag="checkpoint"):
     def segments(self) -> list[Segment]:
         """The files of its tables. They are all in one subfolder, which a stored checkpoint does not name."""
         tables = [*self.model.tables, *(self.callbacks.tables.values() if self.callbacks else ())]
+        tables += self._good.tables if self._good else []
         return [segment for table in tables for segment in table.segments]
 
     def with_tables(self, change: Callable[[StoredTable], StoredTable]) -> Checkpoint:
         callbacks = self.callbacks
         if callbacks:
             callbacks = replace(callbacks, tables={name: change(each) for name, each in callbacks.tables.items()})
-        return replace(self, model=replace(self.model, tables=[*map(change, self.model.tables)]), callbacks=callbacks)
+        snapshot, model = self.snapshot, replace(self.model, tables=[*map(change, self.model.tables)])
+        if isinstance(snapshot, AsynchronousSnapshot) and snapshot.control and (good := self._good):
+            good = replace(good, tables=[*map(change, good.tables)])
+            snapshot = replace(snapshot, control=replace(snapshot.control, good=good))
+        return replace(self, model=model, callbacks=callbacks, snapshot=snapshot)
+
+    @property
+    def _good(self) -> GoodState | None:
+        control = self.snapshot.control if isinstance(self.snapshot, AsynchronousSnapshot) else None
+        return control.good if control else None
 
     def with_segments_in(self, folder: str) -> Checkpoint:
         return self.with_tables(

@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from distkeras.protocol.centre import CommitRecord
-from distkeras.protocol.codec import Record
+from distkeras.protocol.centre import CommitRecord, CommitTotals
 
 RECORD = np.dtype(
     [
@@ -33,16 +32,6 @@ COLUMNS = list(RECORD.names or ())
 _as_row = attrgetter(*COLUMNS)
 CAPACITY = 200_000
 _TOTALS = ("stride", "count", "later_count", "later_staleness")
-
-
-class CommitTotals(Record, frozen=True):
-    """The counts of a `CommitLog`, without its records."""
-
-    stride: int
-    count: int
-    later_count: int
-    later_staleness: int
-    seen: dict[int, int]  # each worker's commits
 
 
 class CommitLog:

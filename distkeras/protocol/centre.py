@@ -116,9 +116,21 @@ class CommitRecord(Record, frozen=True):
     owner: int = -1  # the worker whose rows these were; -1 in checkpoints from before rows were shared
     owners_window: int = 0  # which window of that worker's share, from 0
     pulled: bool = False  # whether it began with a read of the centre, rather than where the last commit left it
+    reach: float = math.nan  # see `staleness.measures`
+    setting: int = 0  # see `staleness.control.watch`
 
 
-_SUMMARISED = ("worker", "window", "rows", "lead", "owner", "owners_window", "pulled")
+class CommitTotals(Record, frozen=True):
+    """The counts of a `CommitLog`, without its records."""
+
+    stride: int
+    count: int
+    later_count: int
+    later_staleness: int
+    seen: dict[int, int]  # each worker's commits
+
+
+_SUMMARISED = ("worker", "window", "rows", "lead", "owner", "owners_window", "pulled", "setting")
 
 
 def summary(commit: CommitRecord, pulled_at: int) -> bytes:

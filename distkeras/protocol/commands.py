@@ -8,7 +8,7 @@ from distkeras.protocol.centre import Shard
 from distkeras.protocol.codec import Message
 from distkeras.protocol.progress import SyncPoints
 from distkeras.protocol.schedules import Schedule
-from distkeras.protocol.snapshots import ModelState, RowBlock, WorkerState
+from distkeras.protocol.snapshots import ModelState, OptimizerState, RowBlock, WorkerState
 from distkeras.protocol.tables import RowFormat, StoredTable
 
 
@@ -147,6 +147,26 @@ class Start(Message, frozen=True):
     last_row: int  # of the run, as the centre counts them
     has_schedule: bool  # whether a learning rate follows the count of steps
     pulls: list[int]  # in a replay: the positions at which the recorded worker read the centre anew
+    gain: float = 1.0
+    is_controlled: bool = False  # whether the driver may go back, and so must hear of a collapse in time
+
+
+class SetGain(Message, frozen=True):
+    """To an asynchronous worker: multiply what each commit adds to the centre by this."""
+
+    gain: float
+
+
+class LendOptimizer(Message, frozen=True):
+    """To an asynchronous worker: send the optimizer, for the snapshot of that many commits. Nobody waits for it."""
+
+    commits: int
+
+
+class GoBack(Message, frozen=True):
+    """To an asynchronous worker: take this optimizer, and forget what the rule has kept."""
+
+    optimizer: OptimizerState
 
 
 class Reschedule(Message, frozen=True):
@@ -194,6 +214,9 @@ Command = (
     | SetRates
     | SetHeld
     | Start
+    | SetGain
+    | LendOptimizer
+    | GoBack
     | Reschedule
     | Allow
     | Welcome

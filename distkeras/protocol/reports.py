@@ -8,7 +8,7 @@ import numpy as np
 
 from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.codec import Message, Record
-from distkeras.protocol.snapshots import Arrays, ModelState, RowBlock, StepRecords, WorkerState
+from distkeras.protocol.snapshots import Arrays, ModelState, OptimizerState, RowBlock, StepRecords, WorkerState
 from distkeras.protocol.tables import Segment
 
 REPORT_SECONDS = 0.2  # between a worker's reports of progress
@@ -137,6 +137,23 @@ class Commits(Message, frozen=True):
     queued_seconds: float = 0.0  # for which they kept the worker waiting behind others
 
 
+class Readings(Message, frozen=True):
+    """Commits without their metrics, sent ahead of `Commits` so that a collapse is seen in time."""
+
+    commits: list[CommitRecord]
+
+
+class LentOptimizer(Message, frozen=True):
+    commits: int  # see `LendOptimizer`
+    optimizer: OptimizerState
+
+
+class Diverged(Message, frozen=True):
+    """An asynchronous worker's loss or weights are no longer finite, and it has dropped its work."""
+
+    text: str
+
+
 class AtSyncPoint(Message, frozen=True):
     """The centre as the commit that passed a sync point left it. It comes before that commit's record."""
 
@@ -188,6 +205,9 @@ Report = (
     | Ready
     | Progress
     | Commits
+    | Readings
+    | LentOptimizer
+    | Diverged
     | AtSyncPoint
     | WarmedUp
     | ShareDone

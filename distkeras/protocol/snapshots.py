@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from distkeras.protocol.centre import CentreState, CommitRecord
+from distkeras.protocol.centre import CentreState, CommitRecord, CommitTotals
 from distkeras.protocol.codec import Message, Record
+from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.schedules import WindowRange
 from distkeras.protocol.tables import StoredTable
 
@@ -80,6 +83,33 @@ class StreamState(Record, frozen=True):
     ahead: list[CommitRecord] = []  # that the centre has, and the driver has yet to follow
 
 
+class OptimizerState(Record, frozen=True):
+    """An asynchronous worker's optimizer."""
+
+    variables: Arrays  # those that are left out are as in a new optimizer
+    steps: int  # that the worker had taken
+
+
+class GoodState(Record, frozen=True):
+    """What an asynchronous run goes back to if it collapses."""
+
+    centre: CentreState
+    stream: StreamState
+    tables: list[StoredTable]
+    logged: CommitTotals
+    position: RunPosition
+    optimizer: OptimizerState  # of one worker, which stands for all
+
+
+class ControlState(Record, frozen=True):
+    """See `staleness.control`."""
+
+    pace: dict[str, Any]  # the fields of a `Pace`
+    first_loss: float | None
+    best_losses: dict[int, float]
+    good: GoodState | None  # None without `staleness_control`
+
+
 class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous", rename={"schedules": "routes"}):
     workers: list[WorkerState | None]  # they may be older or newer than the centre
     centre: CentreState
@@ -88,6 +118,7 @@ class AsynchronousSnapshot(Message, frozen=True, tag="asynchronous", rename={"sc
     warmup_steps: int
     schedules: list[list[WindowRange]] = []  # of each worker; a window that is in none is its owner's, after those
     whole_epochs: int | None = None  # in a checkpoint: the epochs that even the slowest worker's rows have had
+    control: ControlState | None = None  # in a checkpoint
 
 
 Snapshot = SynchronousSnapshot | AsynchronousSnapshot

@@ -149,26 +149,26 @@ class WithAverage(Rule):
     """
 
     def __init__(self, rule: Rule, momentum: float) -> None:
-        self._rule, self._momentum = rule, momentum
+        self.rule, self.momentum = rule, momentum
         self.centre_state, self.worker_state = (*rule.centre_state, _LAG), rule.worker_state
         self.whole_variables = rule.whole_variables
 
     def apply(self, commit: Commit) -> Update:
-        update = self._rule.apply(self._without_lag(commit))
+        update = self.rule.apply(self._without_lag(commit))
         if not isinstance(update, Update) or np.shape(update.centre) != commit.centre.shape:
             return update  # the committer says what is wrong with it
-        momentum, steps = self._momentum, commit.window / commit.workers
+        momentum, steps = self.momentum, commit.window / commit.workers
         kept = momentum**steps
         missed = momentum * (1 - kept) / (steps * (1 - momentum)) if momentum < 1 else 1.0
         lag = kept * commit.centre_state[_LAG] - missed * (update.centre - commit.centre)
         return dataclasses.replace(update, centre_state={**update.centre_state, _LAG: lag})
 
     def pull(self, centre: np.ndarray, state: Arrays, workers: int) -> np.ndarray:
-        return self._rule.pull(centre, {name: state[name] for name in self._rule.centre_state}, workers)
+        return self.rule.pull(centre, {name: state[name] for name in self.rule.centre_state}, workers)
 
     def foresee(self, commit: Commit) -> np.ndarray:
-        return self._rule.foresee(self._without_lag(commit))
+        return self.rule.foresee(self._without_lag(commit))
 
     def _without_lag(self, commit: Commit) -> Commit:
-        state = {name: commit.centre_state[name] for name in self._rule.centre_state}
+        state = {name: commit.centre_state[name] for name in self.rule.centre_state}
         return dataclasses.replace(commit, centre_state=state)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,20 +21,37 @@ from distkeras.centre.client import Committer, Ended, Receipt, Trained, View
 from distkeras.centre.rows import RowMerger, WindowRows
 from distkeras.embeddings.ids import counted
 from distkeras.embeddings.rows import Rows
+from distkeras.errors import DivergedError
 from distkeras.protocol.centre import CommitRecord, Shard, summary
 from distkeras.protocol.commands import (
     Allow,
     Command,
     GiveSmallValues,
     GiveState,
+    GoBack,
+    LendOptimizer,
     Question,
     Reschedule,
     Restore,
+    SetGain,
+    SetHeld,
     Start,
     Validate,
 )
-from distkeras.protocol.reports import AtSyncPoint, Commits, FetchFailed, Given, Reply, ShareDone, SmallValues, WarmedUp
-from distkeras.protocol.snapshots import Arrays, ModelState, WorkerState
+from distkeras.protocol.reports import (
+    AtSyncPoint,
+    Commits,
+    Diverged,
+    FetchFailed,
+    Given,
+    LentOptimizer,
+    Readings,
+    Reply,
+    ShareDone,
+    SmallValues,
+    WarmedUp,
+)
+from distkeras.protocol.snapshots import Arrays, ModelState, OptimizerState, WorkerState
 from distkeras.staleness import Commit, Rule
 from distkeras.staleness.downpour import Downpour
 from distkeras.staleness.state import Average, State
@@ -43,6 +62,8 @@ from distkeras.workers.context import Pending, WorkerContext, together
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
 _PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # to wait for another worker's rows, whichever is longer
+_PROMPT_FROM = 4  # workers. With fewer, the usual reports show a collapse soon enough
+_UNSEEN = 1 / 50  # the part of its windows so far that a worker may keep from the driver's control
 
 
 @dataclass(frozen=True)
@@ -112,6 +133,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._origin = self._window_seconds = self._queued = 0.0
         self._next_sync_point = 0
         self._allowed_rows = math.inf
+        self._unseen: list[CommitRecord] = []  # those of `_unreported` that were not sent ahead
+        self._held: dict[int, int] = {}  # a checksum of each value that callbacks have assigned
+        self._new_optimizer = _compact(self.replica.optimizer_state()) if scheme.is_controlled else {}
 
     def endpoint(self) -> str:
         return self._row_server.endpoint if self._row_server else ""
@@ -123,13 +147,26 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def obey(self, command: Command) -> None:
         match command:
             case Start():
-                self._train(*self._start(command))
+                self._train_or_diverge(*self._start(command))
             case Reschedule():
                 if self._cursor and self._centre:  # else a `Regroup` is on its way
                     self._cursor.reschedule(command.schedule)
-                    self._train(self._centre, self._cursor)
+                    self._train_or_diverge(self._centre, self._cursor)
             case Allow():
                 self._allowed_rows = command.rows
+            case SetGain():
+                if self._centre:  # else `Start` will bring it
+                    self._committer.set_gain(command.gain)
+            case LendOptimizer():
+                state = deepcopy(self.replica.optimizer_state())  # training goes on while it is sent
+                lent = OptimizerState(state, self.steps_taken)
+                self.report(LentOptimizer(command.commits, lent))
+            case GoBack():
+                self.restore_optimizer(self._new_optimizer | command.optimizer.variables)
+                self.steps_taken, self._rule_state = command.optimizer.steps, {}
+            case SetHeld():
+                self._held |= {place: zlib.crc32(value.tobytes()) for place, value in command.values.items()}
+                super().obey(command)
             case _:
                 super().obey(command)
 
@@ -182,8 +219,9 @@ class AsynchronousWorker(Worker[LocalReplica]):
 
     def _start(self, orders: Start) -> tuple[Centre, Cursor]:
         self._orders, self._origin = orders, self.environment.now() - orders.seconds
-        self._unreported, self._next_sync_point = [], 0
+        self._unreported, self._unseen, self._next_sync_point = [], [], 0
         centre = self._open(orders.shards)
+        self._committer.set_gain(orders.gain)
         centre.token, centre.gives_windows = orders.token, orders.checkpoints
         self._count_from(*orders.counts)
         self._cursor = Cursor(self.rank, self.training, self._row_server, self._windows_of, orders.schedule)
@@ -192,6 +230,16 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _windows_of(self, owner: int, rows: int) -> Windows:
         orders = self._orders
         return self._scheme.windows(owner, rows, self.assignment.batch_size, orders.epochs, orders.warmup_steps)
+
+    def _train_or_diverge(self, centre: Centre, cursor: Cursor) -> None:
+        try:
+            self._train(centre, cursor)
+        except DivergedError as error:
+            if not self._orders.is_controlled:
+                raise
+            self._report()
+            self.drop_work()
+            self.report(Diverged(str(error)))
 
     def _train(self, centre: Centre, cursor: Cursor) -> None:
         """Train to the end of the schedule, or to a window whose rows cannot be fetched."""
@@ -277,6 +325,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
             owner=task.owner,
             owners_window=task.number,
             pulled=pulls,
+            setting=sum(self._held.values()),
         )
         ticks = clock + 1 if self._scheme.max_staleness is None else None  # a bound must see every shard written
         window = Window(self.rank, record.window, task.rows, summary(record, view.stored[0].commits), ticks)
@@ -378,8 +427,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
             staleness_steps=receipt.staleness_steps,
             staleness_distance=receipt.staleness_distance,
             scale=receipt.scale,
+            reach=receipt.reach,
         )
         self._unreported.append(record)
+        self._unseen.append(record)
         sync_points, before = self._orders.sync_points, receipt.rows_before
         after = before + record.rows
         if sync_points.without_hooks.next_after(before) <= after:  # the driver wants to see the centre as it is now
@@ -391,6 +442,10 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if after >= self._next_sync_point or self.report_is_due():  # the driver needs all commits to a sync point
             self._next_sync_point = sync_points.next_after(after)
             self._report()
+        is_prompt = self._orders.is_controlled and self.assignment.workers >= _PROMPT_FROM
+        if is_prompt and len(self._unseen) > _UNSEEN * record.window:
+            self.report(Readings([replace(each, metrics=np.zeros(0)) for each in self._unseen]))
+            self._unseen = []
 
     def _optimizer_at(self, step: int, rows: int) -> Arrays:
         """The optimizer's state for the run's model. Its count of steps ignores windows taken over from others."""
@@ -429,4 +484,12 @@ class AsynchronousWorker(Worker[LocalReplica]):
     def _report(self) -> None:
         if self._unreported:
             self.report(Commits(self._unreported, self._queued))
-            self._unreported, self._queued = [], 0.0
+            self._unreported, self._unseen, self._queued = [], [], 0.0
+
+
+def _compact(arrays: Arrays) -> Arrays:
+    """Copies that take no memory where all values are equal, as in a new optimizer."""
+    return {
+        key: np.broadcast_to(each.flat[0], each.shape) if each.size and each.min() == each.max() else each.copy()
+        for key, each in arrays.items()
+    }

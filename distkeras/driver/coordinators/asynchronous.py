@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from distkeras.centre.sharding import cut_to_fit, first_values, shards_for, with_tables
 from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
+from distkeras.driver.coordinators.control import Control, State
 from distkeras.driver.coordinators.dispatcher import Dispatcher
 from distkeras.driver.coordinators.saved_rows import CentreRowSaver, SavedRows
-from distkeras.driver.coordinators.supervisor import CentreSupervisor
+from distkeras.driver.coordinators.supervisor import CentreSupervisor, Kept
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import Queueing
 from distkeras.errors import DistKerasError
@@ -23,7 +24,7 @@ from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.traits import leaf_optimizers, learning_rates
 from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored, row_shards
 from distkeras.protocol.commands import Allow, GiveSmallValues, GiveState, Restore, SetHeld, SetRates, Start, Validate
-from distkeras.protocol.progress import SyncPoints
+from distkeras.protocol.progress import RunPosition, SyncPoints
 from distkeras.protocol.reports import (
     AtSyncPoint,
     Commits,
@@ -37,7 +38,15 @@ from distkeras.protocol.reports import (
     Validated,
 )
 from distkeras.protocol.schedules import Schedule
-from distkeras.protocol.snapshots import Arrays, AsynchronousSnapshot, ModelState, StreamState, WorkerState
+from distkeras.protocol.snapshots import (
+    Arrays,
+    AsynchronousSnapshot,
+    ControlState,
+    ModelState,
+    OptimizerState,
+    StreamState,
+    WorkerState,
+)
 from distkeras.protocol.tables import StoredTable
 from distkeras.work_stealing.schedule import ScheduleTable
 from distkeras.workers.asynchronous import AsynchronousScheme
@@ -76,6 +85,8 @@ class AsynchronousCoordinator(Coordinator):
     _stops_at = math.inf  # the rows of the next sync point, if the workers are to wait there
     _is_paused = False  # whether no worker may begin a window
     _is_validating = False
+    _is_undone = False  # whether the run has gone back behind the last sync point, and has yet to pass it again
+    _recount_from: RunPosition | None = None  # the driver's position at the state that the run has gone back to
 
     def needs_everyone(self) -> bool:
         return self.warms_up or self.spec.skip_invalid or self.launcher.recorded is not None
@@ -87,8 +98,10 @@ class AsynchronousCoordinator(Coordinator):
         self._last_row = recorder.position.began + sync_points.epoch_rows * (epochs - recorder.position.epoch)
         earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
         if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs and self._has_all(earlier.centre):
-            snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}))
+            snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}), control=None)
+            control = earlier.control
         else:
+            control = None
             position = recorder.position.same_epoch_anew(self.layout.tally.empty())
             first = position.epoch if not earlier or earlier.whole_epochs is None else earlier.whole_epochs
             rows = position.began - (owed := max(position.epoch - first, 0)) * sync_points.epoch_rows
@@ -139,7 +152,23 @@ class AsynchronousCoordinator(Coordinator):
         )
         orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
         self.end_start_up(resumed)
-        self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, snapshot, orders, saver, saved)
+        good = self._first_good_state(Kept(snapshot, saved, log.totals()), control, saver, limit)
+        gain = control.pace["gain"] if control and self._is_controlled else 1.0
+        self._supervisor = CentreSupervisor(
+            self.group, log, self._backlog, dispatcher, snapshot, orders, saver, saved, gain
+        )
+        self._control = Control(
+            self.group,
+            recorder,
+            self._supervisor,
+            good,
+            control,
+            self._went_back,
+            acts=self._is_controlled,
+            is_steady=self.spec.shuffle and not scheme.state,
+            last_row=self._last_row,
+            snapshot_seconds=0.0 if self.launcher.simulated else self.timer.guess,
+        )
         self.phase = Phase.TRAINING
 
     def advance(self) -> Arrival:
@@ -147,7 +176,7 @@ class AsynchronousCoordinator(Coordinator):
         sync_point = self.sync_points.next_after(synced)
         epoch_end = recorder.position.began + self.sync_points.epoch_rows
         self._go_on_to(self.sync_points.without_hooks.next_after(synced))
-        while (rows := recorder.position.rows) < sync_point:
+        while (rows := self._counted_rows()) < sync_point:
             stream = supervisor.stream
             if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
                 part, size = min(stream.rows, epoch_end) - rows, stream.last.rows
@@ -162,8 +191,8 @@ class AsynchronousCoordinator(Coordinator):
                     self._gather_states()
                     self.launcher.grow()
                 self._update_backpressure()
-                supervisor.follow(self._stops_at)
-        last, self._is_following = supervisor.stream.last, False
+                self._follow()
+        last, self._is_following, self._is_undone = supervisor.stream.last, False, False
         assert last is not None
         recorder.position = replace(recorder.position, synced=rows)
         is_new = last is not self._synced_by  # one commit may pass several sync points
@@ -175,7 +204,7 @@ class AsynchronousCoordinator(Coordinator):
             self._go_on_to(math.inf)
             self._is_following = True
             supervisor.finish(self._last_row)
-            self._is_following = False
+            self._is_following = self._is_undone = False
             self.phase, self._synced_by = Phase.TRAINED, supervisor.stream.last
             self._show(supervisor.snapshot.centre)
         at_hook = rows == epoch_end or (is_new and self.sync_points.hook_between(synced, rows))
@@ -194,6 +223,8 @@ class AsynchronousCoordinator(Coordinator):
         return self.recorder.position.into_epoch // self.assignment.step_rows
 
     def current_model(self) -> ModelState:
+        if self._is_undone and not self._is_following:
+            self._catch_up()
         if self._is_behind or self._is_following:
             self._take_weights(self._supervisor.read())
         return replace(self._with_assignments(), optimizer=self._optimizer_state())
@@ -218,6 +249,13 @@ class AsynchronousCoordinator(Coordinator):
         return [*(counters[place] for place in question.counters), *map(optimizer.get, question.optimizer)]
 
     def validate(self, first: int, stop: int | None) -> list[Validated]:
+        """A model that turns out to have been collapsing gives way to the one that the run reaches next."""
+        answers = self._validate(first, stop)
+        while self._is_undone and not first:
+            answers = self._validate(first, stop)
+        return answers
+
+    def _validate(self, first: int, stop: int | None) -> list[Validated]:
         model = self.current_model()
         question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None, first, stop)
         if not self.tables:
@@ -245,6 +283,7 @@ class AsynchronousCoordinator(Coordinator):
             self._brief(event.rank, self._own[event.rank], self._supervisor.done.get(event.rank))
         if self.phase is Phase.TRAINING:
             self._supervisor.handle(event)
+            self._control.handle(event)
             self._update_backpressure()
             if isinstance(event, Tick):  # all that the workers have sent has been taken in
                 self._supervisor.balance(range(self.group.size), self.recorder.elapsed())
@@ -278,6 +317,62 @@ class AsynchronousCoordinator(Coordinator):
     def close(self) -> None:
         if self.phase is not Phase.STARTING:
             self._backlog.close()
+
+    @property
+    def _is_controlled(self) -> bool:
+        """A lone worker is never stale, and a replay has the recorded commits and no others."""
+        return self.scheme.is_controlled and self.group.size > 1 and self.launcher.recorded is None
+
+    def _first_good_state(self, kept: Kept, control: ControlState | None, saver: CentreRowSaver, limit: int) -> State:
+        """The one that the checkpoint has, or else the state in which the run begins."""
+        if control and (good := control.good) and self._is_controlled:
+            centre = with_tables(cut_to_fit(good.centre, limit), saver.formats, self.group.size, self.launcher.servers)
+            snapshot = replace(kept.snapshot, centre=centre, stream=good.stream)
+            rows = saver.first(good.tables, centre, is_resumed=True)
+            return State(Kept(snapshot, rows, good.logged), good.position, good.optimizer)
+        own = next(filter(None, kept.snapshot.workers), None)
+        optimizer = OptimizerState(own.optimizer, own.steps) if own else OptimizerState(self._model.optimizer, 0)
+        return State(kept, self.recorder.position, optimizer)
+
+    def _went_back(self, good: State) -> None:
+        """Forget all that the driver has of the undone commits."""
+        assert good.optimizer is not None
+        first, lent = good.kept.snapshot.centre.stored[0], good.optimizer
+        self._own = [own and replace(own, optimizer=lent.variables, steps=lent.steps, rule={}) for own in self._own]
+        self._unwritten = self._written = None
+        self._recount_from = good.position
+        if first.rows < max(self.recorder.position.synced, self._shown_rows):
+            self._is_undone, self._shown_rows, self._loaded_rows = True, -1, 0
+            self._model, self._counted_at = replace(self._model, optimizer=lent.variables), first.rows
+            self.mirror.expire()
+
+    def _counted_rows(self) -> int:
+        """The epoch's metrics leave out the commits that were undone. Earlier epochs stay as they were reported."""
+        position, (earlier, self._recount_from) = self.recorder.position, (self._recount_from, None)
+        if earlier and earlier.rows < position.rows:
+            anew = earlier if earlier.epoch == position.epoch else position.same_epoch_anew(self.layout.tally.empty())
+            self.recorder.position = replace(anew, synced=position.synced)
+        return self.recorder.position.rows
+
+    def _follow(self) -> None:
+        """The control also hears of the commits that a lost worker never reported."""
+        self._supervisor.follow(self._stops_at)
+        if last := self._supervisor.stream.last:
+            self._control.hear([last])
+
+    def _catch_up(self) -> None:
+        """Follow the commits until they have made up for the counted rows that were undone."""
+        supervisor, rows = self._supervisor, self.recorder.position.rows
+        if supervisor.stream.rows < rows:
+            self._go_on_to(rows)
+            self._is_following = True
+            while supervisor.stream.rows < rows:
+                self.interrupts.check()
+                self._follow()
+            self._is_following, self._recount_from = False, None
+        if self._is_undone and supervisor.stream.last:
+            self._is_undone = False
+            self._take_model(supervisor.stream.last)
 
     def _with_assignments(self) -> ModelState:
         """Workers hear late of what a callback assigns, so their values must not come back in its place."""
@@ -373,14 +468,7 @@ class AsynchronousCoordinator(Coordinator):
             if self._is_following:  # after an error, when a worker may never answer
                 self._pause()
                 return read()
-            rows = self.recorder.position.rows
-            if supervisor.stream.rows < rows:  # a fault has undone some
-                self._go_on_to(rows)
-                self._is_following = True
-                while supervisor.stream.rows < rows:
-                    self.interrupts.check()
-                    supervisor.follow(self._stops_at)
-                self._is_following = False
+            self._catch_up()
             rebuilds = supervisor.rebuilds
             if not self._is_paused and self.phase is Phase.TRAINING:
                 self._pause()
@@ -407,12 +495,14 @@ class AsynchronousCoordinator(Coordinator):
                 self._write_if_caught_up()
         else:
             self._write_if_caught_up()
+            if self._control.keep_state():
+                self._go_on_to(self._stops_at)
 
     def _write_if_caught_up(self) -> None:
-        stream = self._supervisor.stream
+        stream, position = self._supervisor.stream, self.recorder.position
         if self._unwritten and stream.number >= self._unwritten[0].commits:
             (centre, saved), self._unwritten = self._unwritten, None
-            if stream.has_followed(centre.stored[0]) and stream.rows == self.recorder.position.rows:
+            if stream.has_followed(centre.stored[0]) and stream.rows == position.rows >= position.synced:
                 self._write(centre, saved)
 
     def _gather_states(self) -> None:
@@ -430,6 +520,7 @@ class AsynchronousCoordinator(Coordinator):
             centre=centre,
             stream=followed,
             schedules=self._schedule_table.schedules,
+            control=self._control.stored(),
         )
         self.recorder.checkpoint(replace(self._with_weights_of(centre), tables=saved.tables), snapshot)
         self._written = (centre, saved) if self.tables else None
@@ -478,4 +569,5 @@ class AsynchronousCoordinator(Coordinator):
             last_row=self._last_row,
             has_schedule=None in learning_rates(*self.layout.optimizers),
             pulls=self.launcher.recorded.pulls[rank] if self.launcher.recorded else [],
+            is_controlled=self._is_controlled,
         )

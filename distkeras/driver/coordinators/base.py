@@ -54,7 +54,7 @@ class SnapshotTimer:
     """Tells when the next snapshot is due. `given` is the user's interval, if any."""
 
     def __init__(self, now: Callable[[], float], given: float | None, model_bytes: int) -> None:
-        self._now, self._given, self._guess = now, given, model_bytes / _BYTES_A_SECOND
+        self._now, self._given, self.guess = now, given, model_bytes / _BYTES_A_SECOND
         self.interval = _SNAPSHOT_SECONDS if given is None else given
         self._cost = 0.0
         self.restart()
@@ -66,7 +66,7 @@ class SnapshotTimer:
     @property
     def is_cheap(self) -> bool:
         """Whether a snapshot before it is due would cost at most half as much as those that are due may."""
-        return self._given is None and self._now() - self._last >= 2 * (self._cost or self._guess) / _SNAPSHOT_COST
+        return self._given is None and self._now() - self._last >= 2 * (self._cost or self.guess) / _SNAPSHOT_COST
 
     def restart(self) -> None:
         self._last = self._now()

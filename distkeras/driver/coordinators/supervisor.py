@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,8 +15,8 @@ from distkeras.driver.coordinators.saved_rows import CentreRowSaver, SavedRows
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.errors import LostError
 from distkeras.history.commit_log import CommitLog
-from distkeras.protocol.centre import CentreState, CommitRecord, Stored, from_summary
-from distkeras.protocol.commands import GiveSmallValues, Start
+from distkeras.protocol.centre import CentreState, CommitRecord, CommitTotals, Stored, from_summary
+from distkeras.protocol.commands import GiveSmallValues, GoBack, Start
 from distkeras.protocol.reports import (
     AtSyncPoint,
     Commits,
@@ -93,10 +94,18 @@ class CommitStream:
         return [from_summary(number, data) for number, data in summaries.items() if number not in self._arrived]
 
 
+class Kept(NamedTuple):
+    """All that a centre can be made again from."""
+
+    snapshot: AsynchronousSnapshot
+    rows: SavedRows
+    logged: CommitTotals
+
+
 class CentreSupervisor:
     """Starts every worker alike: its earlier processes are fenced off, and the centre says where it goes on.
 
-    If the centre is lost, it is made again from `snapshot` and its `rows`, and all the workers are started again.
+    If the centre is lost, it is made again from what is `kept`, and all the workers are started again.
     """
 
     def __init__(
@@ -109,14 +118,14 @@ class CentreSupervisor:
         orders: Orders,
         saver: CentreRowSaver,
         rows: SavedRows,
+        gain: float,
     ) -> None:
-        self._saver, self.rows = saver, rows
+        self._saver, self.kept, self.gain = saver, Kept(snapshot, rows, log.totals()), gain
         self.rebuilds = 0
         self._heard_of, self._is_quiet = 0, False  # the rows at the last tick, and whether those were no news
         self._dispatcher, self._schedule_table = dispatcher, dispatcher.schedule_table
         self._rebuilt_at = -1  # the commits of the snapshot that the centre was last made again from
-        self._group, self._log, self._backlog, self.snapshot, self._orders = group, log, backlog, snapshot, orders
-        self._logged = log.totals()  # at the time of the snapshot
+        self._group, self._log, self._backlog, self._orders = group, log, backlog, orders
         self._tokens = count(1)
         self._started: set[int] = set()
         self._resting: dict[int, ShareDone] = {}
@@ -124,6 +133,14 @@ class CentreSupervisor:
             self._create_centre()
         except LostError as error:
             self._rebuild(error)
+
+    @property
+    def snapshot(self) -> AsynchronousSnapshot:
+        return self.kept.snapshot
+
+    @property
+    def rows(self) -> SavedRows:
+        return self.kept.rows
 
     @property
     def done(self) -> dict[int, ShareDone]:
@@ -207,6 +224,10 @@ class CentreSupervisor:
     def take_snapshot(self) -> None:
         self._mending(lambda: self._keep(self._read()))
 
+    def go_back(self, command: GoBack) -> None:
+        """Undo all that came after what is `kept`. That is no failure."""
+        self._mending(lambda: self._begin_again(command))
+
     def finish(self, rows: int) -> None:
         """Wait until every shard has had all the rows. The snapshot then holds the final centre."""
         while True:
@@ -232,8 +253,7 @@ class CentreSupervisor:
         lacks_commits = stream.number + len(stream.ahead) < centre.commits
         if lacks_commits or (rows is not None and any(stored.rows != rows for stored in centre.stored)):
             raise LostError(_WENT_BACK)
-        self.snapshot, self._logged = replace(self.snapshot, centre=centre, stream=stream), self._log.totals()
-        self.rows = saved
+        self.kept = Kept(replace(self.snapshot, centre=centre, stream=stream), saved, self._log.totals())
 
     def _check_not_behind(self, first_shard: Stored) -> None:
         if self.stream.is_ahead_of(first_shard):
@@ -264,7 +284,7 @@ class CentreSupervisor:
                 if (position := self._centre.fence(rank, token)) < self.stream.windows_heard_of.get(rank, 0):
                     self._check_not_behind(self._centre.read(0))  # else its last window reached only some shards
                 schedule = self._dispatcher.start(rank, position)
-                self._group.launcher.send(rank, self._orders(rank, token, schedule))
+                self._group.launcher.send(rank, replace(self._orders(rank, token, schedule), gain=self.gain))
                 self._started.add(rank)
 
     def _stop(self, ranks: list[int]) -> None:
@@ -285,21 +305,28 @@ class CentreSupervisor:
             self._rebuild(error)
 
     def _rebuild(self, error: LostError) -> None:
-        self.has_centre, self.rebuilds = False, self.rebuilds + 1
         while True:
+            self.has_centre = False
             self._group.failed("centre", str(error))
-            self._group.regroup()
-            self._log.rewind(self._logged)
-            self._rebuilt_at = self.snapshot.centre.commits
-            self._backlog.keep_only(range(self.snapshot.centre.commits))
             try:
-                self._create_centre()
+                self._begin_again()
                 break
             except LostError as again:
                 error = again
         self._group.recovered(f"The central variable went back to commit {self.snapshot.centre.commits}.")
 
+    def _begin_again(self, command: GoBack | None = None) -> None:
+        self.has_centre, self.rebuilds = False, self.rebuilds + 1
+        self._group.regroup()
+        if command:
+            self._group.broadcast(command)
+        self._log.rewind(self.kept.logged)
+        self._rebuilt_at = self.snapshot.centre.commits
+        self._backlog.keep_only(range(self.snapshot.centre.commits))
+        self._create_centre()
+
     def _create_centre(self) -> None:
+        self.made_from = self.snapshot.centre.stored[0].commits, self.snapshot.centre.stored[0].rows
         self._centre = self._group.launcher.create_centre(self.snapshot.centre)
         self._saver.fill(self._centre, self.rows)
         self.stream, self.has_centre = CommitStream(self.snapshot.stream), True

@@ -1,0 +1,175 @@
+"""Takes an asynchronous run that collapses back to a good state, and sets the gain with which it goes on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+
+from distkeras.driver.coordinators.supervisor import CentreSupervisor, Kept
+from distkeras.driver.coordinators.worker_group import WorkerGroup
+from distkeras.driver.reporting.recorder import Recorder
+from distkeras.errors import DivergedError
+from distkeras.protocol.centre import CommitRecord
+from distkeras.protocol.commands import GoBack, LendOptimizer, SetGain
+from distkeras.protocol.progress import RunPosition
+from distkeras.protocol.reports import Commits, Diverged, Event, FromWorker, LentOptimizer, Readings
+from distkeras.protocol.snapshots import ControlState, GoodState, OptimizerState
+from distkeras.staleness.control.pace import MOST_STRIKES, Pace
+from distkeras.staleness.control.watch import Levels, Reading, Watch, round_of
+
+_COST = 0.005  # the part of the time that the driver may spend on keeping states
+_AT_RISK = 1 / 16  # the part of the run so far that may lie between two states, for at most so many seconds:
+_AT_RISK_SECONDS = 20.0
+_UNJUDGED = 3  # states that may wait for the loss to show whether they were good
+_COLLAPSED = (
+    "The run has collapsed: {}. The returned model may be far worse than an earlier one. Leave `staleness_control` "
+    "on, use fewer workers, or choose a trainer that allows for staleness, such as Forecast."
+)
+_GIVING_UP = (
+    "The run keeps collapsing, although it went back {} times and lowered the gain of its commits to {:.2g}: {}. So "
+    "staleness is not the cause. Lower the learning rate, clip the gradients (`clipnorm`), scale the inputs, or "
+    "check the loss and the rule."
+)
+
+
+@dataclass(eq=False)
+class State:
+    """All that the run needs to go on from an earlier moment."""
+
+    kept: Kept
+    position: RunPosition  # the driver's
+    optimizer: OptimizerState | None  # of one worker, which stands for all. None until that has answered
+
+    @property
+    def commits(self) -> int:
+        return self.kept.snapshot.centre.commits
+
+
+class Control:
+    """Shows the commits to a `Watch`, and keeps a snapshot now and then. The last one that was good is `good`.
+
+    Until a collapse it waits for no worker and changes nothing that they do, so a healthy run has the same bits.
+    Unless it `acts`, it only says that the run has collapsed. `went_back` is called just before the workers go on.
+    """
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        recorder: Recorder,
+        supervisor: CentreSupervisor,
+        first: State,
+        stored: ControlState | None,
+        went_back: Callable[[State], None],
+        *,
+        acts: bool,
+        is_steady: bool,
+        last_row: int,
+        snapshot_seconds: float,
+    ) -> None:
+        self._group, self._recorder, self._supervisor, self._went_back = group, recorder, supervisor, went_back
+        self.acts, self._is_steady, self._last_row = acts, is_steady, last_row
+        self._round, self._is_watching = round_of(group.size), group.size > 1
+        self.good, self._unjudged = first, list[State]()
+        self._pace = Pace(**stored.pace) if stored and acts else Pace()
+        self._kept_at, self._cost = recorder.elapsed(), snapshot_seconds
+        self._watch_anew(Levels(stored.first_loss, dict(stored.best_losses)) if stored else Levels())
+
+    def stored(self) -> ControlState:
+        """What a checkpoint needs. Its own centre may yet turn out to be collapsing, so it has the good one too."""
+        levels, state, good = self._watch.levels, self.good, None
+        if self.acts and state.optimizer:
+            snapshot, rows, logged = state.kept
+            good = GoodState(snapshot.centre, snapshot.stream, rows.tables, logged, state.position, state.optimizer)
+        return ControlState(asdict(self._pace), levels.first, dict(levels.best), good)
+
+    def handle(self, event: Event) -> None:
+        match event.report if isinstance(event, FromWorker) else None:
+            case Commits(commits=commits) | Readings(commits=commits):
+                self.hear(commits)
+            case LentOptimizer() as lent:
+                for state in self._unjudged:
+                    state.optimizer = lent.optimizer if state.commits == lent.commits else state.optimizer
+            case Diverged(text=text):
+                if not self._watch.is_exposed:
+                    raise DivergedError(text)
+                self._collapse(text.partition(". ")[0])  # without its advice
+
+    def hear(self, commits: Iterable[CommitRecord]) -> None:
+        """Commits may come in any order, and more than once."""
+        if not self._is_watching:
+            return
+        if self._supervisor.rebuilds != self._rebuilds:  # a fault has undone some
+            self._watch_anew(self._watch.levels)
+        watch = self._watch
+        self._arrived.update((commit.number, commit) for commit in commits if commit.number >= watch.next)
+        while commit := self._arrived.pop(watch.next, None):
+            self._rows += commit.rows
+            began = commit.number - commit.staleness_steps
+            if watch.see(Reading(began, commit.loss, commit.rows, commit.reach, commit.owners_window, commit.setting)):
+                return self._collapse(f"The loss rose from {watch.levels.best[1]:.3g} to {watch.loss:.3g}")
+            if self._pace.gain < 1 or self._pace.is_on_trial:
+                self._recover_pace(commit)
+        if good := [each for each in self._unjudged if each.optimizer and each.commits <= watch.good_until]:
+            self.good, self._unjudged = good[-1], self._unjudged[self._unjudged.index(good[-1]) + 1 :]
+        self._unjudged = [each for each in self._unjudged if each.commits > watch.good_until - self._round]
+
+    def keep_state(self) -> bool:
+        """Take a snapshot if one is due. Call this between commits, when all that have been followed are counted."""
+        supervisor, began = self._supervisor, self._recorder.elapsed()
+        since, waited = self._watch.next - (self._unjudged or [self.good])[-1].commits, began - self._kept_at
+        is_due = since >= self._round and (since >= _AT_RISK * self._watch.next or waited >= _AT_RISK_SECONDS)
+        has_room = waited * _COST >= self._cost and len(self._unjudged) < _UNJUDGED
+        if not (self.acts and is_due and has_room and self._group.ready and supervisor.rebuilds == self._rebuilds):
+            return False
+        supervisor.take_snapshot()
+        self._kept_at, self._cost = self._recorder.elapsed(), self._recorder.elapsed() - began
+        self._unjudged.append(state := State(supervisor.kept, self._recorder.position, None))
+        self._group.launcher.send(self._lender(), LendOptimizer(state.commits))
+        return True
+
+    def _lender(self) -> int:
+        last = self._supervisor.stream.last
+        return last.worker if last and last.worker in self._group.ready else min(self._group.ready)
+
+    def _watch_anew(self, levels: Levels) -> None:
+        """Begin at the snapshot that the centre was last made from."""
+        self._rebuilds, (commits, self._rows) = self._supervisor.rebuilds, self._supervisor.made_from
+        is_wary = self._pace.gain < 1 or self._pace.is_on_trial
+        self._watch = Watch(self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=is_wary)
+        self._watch.good_until = self.good.commits
+        self._arrived = dict[int, CommitRecord]()
+
+    def _recover_pace(self, commit: CommitRecord) -> None:
+        pace, before = self._pace, self._pace.gain
+        left = (self._last_row - self._rows) / (commit.rows * self._round)
+        pace.go_on(1 / self._round, left, is_worse=self._watch.is_worse)
+        if pace.gain != before:
+            self._supervisor.gain = pace.gain
+            self._group.broadcast(SetGain(pace.gain))
+        if before < pace.gain == 1:
+            self._recorder.event("full_pace", "The loss has stayed calm, so commits have their full gain again.")
+
+    def _collapse(self, what: str) -> None:
+        supervisor, pace, good = self._supervisor, self._pace, self.good
+        cause = what[0].lower() + what[1:]
+        if not self.acts:
+            self._is_watching = False
+            self._recorder.event("collapse", _COLLAPSED.format(cause))
+            warnings.warn(_COLLAPSED.format(cause), stacklevel=2)
+            return
+        assert good.optimizer is not None
+        supervisor.kept, self._unjudged = good.kept, []
+        self._went_back(good)
+        if pace.strikes == MOST_STRIKES:
+            raise DivergedError(_GIVING_UP.format(pace.strikes, pace.gain, cause))
+        pace.collapsed(self._watch.reach, self._watch.lasted / self._group.size)
+        self._recorder.event(
+            "intervention",
+            f"{what} by commit {self._watch.next:,}. Staleness control takes the run back to commit "
+            f"{good.commits:,}, and lowers the gain of its commits to {pace.gain:.2g}.",
+        )
+        supervisor.gain = pace.gain
+        supervisor.go_back(GoBack(good.optimizer))
+        self._watch_anew(Levels(self._watch.levels.first))
