@@ -17,7 +17,7 @@ class Connect(Message, frozen=True):
 
     shares: list[int]  # each worker's usable rows
     endpoints: list[str]
-    skipped: np.ndarray  # the places of the rows for which later ones fill in; see `RowAssignment.without`
+    skipped: np.ndarray  # the places of the rows for which later ones fill in; see `StepRows`
 
 
 class Train(Message, frozen=True):

@@ -241,6 +241,11 @@ class AsynchronousCoordinator(Coordinator):
         model = replace(self._with_assignments(), optimizer=self._optimizer_state(), tables=saved.tables)
         return model, self._shown_rows
 
+    def salvage(self, error: BaseException) -> int:
+        if self._is_undone:
+            self.mirror.expire()
+        return super().salvage(error)
+
     def can_fetch(self) -> bool:
         return self._supervisor.has_centre
 
@@ -252,6 +257,7 @@ class AsynchronousCoordinator(Coordinator):
         """A model that turns out to have been collapsing gives way to the one that the run reaches next."""
         answers = self._validate(first, stop)
         while self._is_undone and not first:
+            self.mirror.expire()
             answers = self._validate(first, stop)
         return answers
 
@@ -344,7 +350,6 @@ class AsynchronousCoordinator(Coordinator):
         if first.rows < max(self.recorder.position.synced, self._shown_rows):
             self._is_undone, self._shown_rows, self._loaded_rows = True, -1, 0
             self._model, self._counted_at = replace(self._model, optimizer=lent.variables), first.rows
-            self.mirror.expire()
 
     def _counted_rows(self) -> int:
         """The epoch's metrics leave out the commits that were undone. Earlier epochs stay as they were reported."""
@@ -371,7 +376,7 @@ class AsynchronousCoordinator(Coordinator):
                 self._follow()
             self._is_following, self._recount_from = False, None
         if self._is_undone and supervisor.stream.last:
-            self._is_undone = False
+            self._is_undone, self.caught_up_at = False, supervisor.stream.last.seconds
             self._take_model(supervisor.stream.last)
 
     def _with_assignments(self) -> ModelState:

@@ -89,6 +89,7 @@ class Coordinator(ABC):
     """Gets the workers from one sync point to the next. It recovers from faults, so the loop never sees one."""
 
     sync_points: SyncPoints  # set by `start`
+    caught_up_at = 0.0  # when the run last came to a sync point for a second time, with another model
 
     def __init__(self, spec: RunSpec, prepared: Prepared, launcher: Launcher, recorder: Recorder) -> None:
         self.spec, self.launcher, self.recorder = spec, launcher, recorder

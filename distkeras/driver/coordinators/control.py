@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 
+import numpy as np
+from msgspec.structs import replace
+
+from distkeras.arrays import packed, raw, spilled, unpacked
 from distkeras.driver.coordinators.supervisor import CentreSupervisor, Kept
 from distkeras.driver.coordinators.worker_group import WorkerGroup
 from distkeras.driver.reporting.recorder import Recorder
 from distkeras.errors import DivergedError
-from distkeras.protocol.centre import CommitRecord
+from distkeras.history.history import COLLAPSE, INTERVENTION
+from distkeras.protocol.centre import CentreState, CommitRecord
 from distkeras.protocol.commands import GoBack, LendOptimizer, SetGain
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Commits, Diverged, Event, FromWorker, LentOptimizer, Readings
@@ -30,7 +35,7 @@ _COLLAPSED = (
 _GIVING_UP = (
     "The run keeps collapsing, although it went back {} times and lowered the gain of its commits to {:.2g}: {}. So "
     "staleness is not the cause. Lower the learning rate, clip the gradients (`clipnorm`), scale the inputs, or "
-    "check the loss and the rule."
+    "check the data, the loss and the rule. If the loss is meant to rise, pass `staleness_control=False`."
 )
 
 
@@ -92,7 +97,7 @@ class Control:
                 for state in self._unjudged:
                     state.optimizer = lent.optimizer if state.commits == lent.commits else state.optimizer
             case Diverged(text=text):
-                if not self._watch.is_exposed:
+                if not (self._pace.strikes or self._supervisor.stream.windows_heard_of):  # no commit is to blame
                     raise DivergedError(text)
                 self._collapse(text.partition(". ")[0])  # without its advice
 
@@ -124,9 +129,12 @@ class Control:
         if not (self.acts and is_due and has_room and self._group.ready and supervisor.rebuilds == self._rebuilds):
             return False
         supervisor.take_snapshot()
+        if supervisor.rebuilds == self._rebuilds:
+            snapshot = replace(supervisor.snapshot, centre=_spilled(supervisor.snapshot.centre))
+            supervisor.kept = supervisor.kept._replace(snapshot=snapshot)
+            self._unjudged.append(state := State(supervisor.kept, self._recorder.position, None))
+            self._group.launcher.send(self._lender(), LendOptimizer(state.commits))
         self._kept_at, self._cost = self._recorder.elapsed(), self._recorder.elapsed() - began
-        self._unjudged.append(state := State(supervisor.kept, self._recorder.position, None))
-        self._group.launcher.send(self._lender(), LendOptimizer(state.commits))
         return True
 
     def _lender(self) -> int:
@@ -156,7 +164,7 @@ class Control:
         cause = what[0].lower() + what[1:]
         if not self.acts:
             self._is_watching = False
-            self._recorder.event("collapse", _COLLAPSED.format(cause))
+            self._recorder.event(COLLAPSE, _COLLAPSED.format(cause))
             warnings.warn(_COLLAPSED.format(cause), stacklevel=2)
             return
         assert good.optimizer is not None
@@ -166,10 +174,20 @@ class Control:
             raise DivergedError(_GIVING_UP.format(pace.strikes, pace.gain, cause))
         pace.collapsed(self._watch.reach, self._watch.lasted / self._group.size)
         self._recorder.event(
-            "intervention",
+            INTERVENTION,
             f"{what} by commit {self._watch.next:,}. Staleness control takes the run back to commit "
             f"{good.commits:,}, and lowers the gain of its commits to {pace.gain:.2g}.",
         )
         supervisor.gain = pace.gain
         supervisor.go_back(GoBack(good.optimizer))
         self._watch_anew(Levels(self._watch.levels.first))
+
+
+def _spilled(centre: CentreState) -> CentreState:
+    """The same centre, in a temporary file if it is large."""
+    buffers = unpacked(spilled(packed([raw(each.values) for each in centre.stored])))
+    stored = [
+        replace(each, values=np.frombuffer(buffer, each.values.dtype).reshape(each.values.shape))
+        for each, buffer in zip(centre.stored, buffers, strict=True)
+    ]
+    return replace(centre, stored=stored)

@@ -15,8 +15,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
-from statistics import median
+from itertools import islice, pairwise
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ _WIDTHS = (1, 4, 16)  # of the means, in units of half a round or 16 commits. A 
 _SPIKE = 6  # commits in a row at twice the best loss, which need no mean
 _LEAST_RISE, _OF_PROGRESS, _MOST_RISE = 0.05, 0.25, math.log(3)  # in logarithms of the loss
 _BOLD_REACH = 1.1
+_GRAVE_RISE = math.log(10)  # over the first loss, which counts at any reach
 _RECENT_ROUNDS, _SETTLED_ROUNDS = 3, 6
 _SURE_SLOPE, _DOUBTED_SLOPE = 5, 3  # standard errors
 
@@ -49,14 +50,6 @@ class Levels:
     best: dict[int, float] = field(default_factory=dict)  # an upper bound, for each of `_WIDTHS`
 
 
-class _Sums(NamedTuple):
-    """Running totals, of which a difference describes a stretch of commits."""
-
-    rows: float = 0.0
-    loss: float = 0.0  # times the rows
-    noise: float = 0.0  # estimates of one row's variance, each from two commits in a row
-
-
 def round_of(workers: int) -> int:
     """The commits of a round, in which each worker makes one. With few workers it takes several of each."""
     return max(workers, 16)
@@ -74,7 +67,8 @@ class Watch:
         self.levels, self._is_steady = levels, is_steady
         self._is_wary = is_wary  # whether a rise counts at any reach
         self._readings = deque[Reading](maxlen=_RECENT_ROUNDS * self._round)
-        self._sums = deque([_Sums()], maxlen=_WIDTHS[-1] * self._width + 1)
+        # For each `_EVERY` commits, the newest first: their rows, their loss times those, and one row's variance.
+        self._blocks = np.zeros((_WIDTHS[-1] * self._width // _EVERY, 3))
         self._start = self.next = self._unrisen_at = start
         self.good_until = start  # the centre was good when it had that many commits
         self._best_at = start  # the same, for the last time that the loss was at its best
@@ -92,24 +86,15 @@ class Watch:
         """The commits until the loss was last at its best."""
         return self._best_at - self._start
 
-    @property
-    def is_exposed(self) -> bool:
-        """Whether a lower gain can be expected to help."""
-        return self._is_wary or self.reach > _BOLD_REACH
-
     def see(self, reading: Reading) -> bool:
         """Returns whether the run is collapsing."""
-        sums, last = self._sums[-1], self._readings[-1] if self._readings else reading
-        step = reading.loss - last.loss
-        noise = step * step / (1 / reading.rows + 1 / last.rows)
-        self._sums.append(_Sums(sums.rows + reading.rows, sums.loss + reading.rows * reading.loss, sums.noise + noise))
         self._readings.append(reading)
         self._is_steady = self._is_steady and not reading.setting
         self.next += 1
         return (self.next - self._start) % _EVERY == 0 and self._judge()
 
     def _judge(self) -> bool:
-        levels, bounds = self.levels, {width: self._bounds(width * self._width) for width in _WIDTHS}
+        levels, bounds = self.levels, self._bounds()
         self.loss = bounds[1][1]
         levels.first = self.loss if levels.first is None else levels.first
         for width, (_, _, upper) in bounds.items():
@@ -122,8 +107,8 @@ class Watch:
         if spike > math.log(2) and len(self._readings) >= _SPIKE:
             rise = max(rise, spike)
         self.is_worse = rise > 0
-        is_grave = rise > max(first - best, 0) + math.log(2)
-        if rise > bar and (is_grave or self.is_exposed) and self._lies_in_the_centre(bar):
+        is_grave = rise > max(first - best, 0) + _GRAVE_RISE
+        if rise > bar and (is_grave or self._is_wary or self.reach > _BOLD_REACH) and self._lies_in_the_centre(bar):
             return True
         if self.loss <= levels.best[1] and rise <= bar:
             self._best_at = int(median(each.began for each in islice(reversed(self._readings), self._width)))
@@ -135,18 +120,17 @@ class Watch:
         self.good_until = max(self.good_until, self._unrisen_at - _SETTLED_ROUNDS * self._round)
         return False
 
-    def _bounds(self, width: int) -> tuple[float, float, float]:
-        """The mean loss of the last commits, between its bounds. Those widen with the tries that noise has had."""
-        seen, now = self.next - self._start, self._sums[-1]
-
-        def before(commits: int) -> _Sums:
-            return self._sums[max(len(self._sums) - 1 - commits, 0)]
-
-        rows = now.rows - before(width).rows
-        variance = max((now.noise - before(each).noise) / min(each, seen - 1) for each in (width, 4 * self._width))
+    def _bounds(self) -> dict[int, list[float]]:
+        """For each width, the mean loss between its bounds. Those widen with the tries that noise has had."""
+        last, seen = list(islice(reversed(self._readings), _EVERY)), self.next - self._start
+        variances = [(a.loss - b.loss) ** 2 / (1 / a.rows + 1 / b.rows) for a, b in pairwise(last)]  # of one row
+        self._blocks[1:] = self._blocks[:-1]
+        self._blocks[0] = sum(each.rows for each in last), sum(each.rows * each.loss for each in last), fmean(variances)
+        counts = np.minimum(np.array(_WIDTHS) * self._width, seen) // _EVERY
+        rows, losses, noise = self._blocks.cumsum(0)[counts - 1].T
         errors = (1.5 + math.sqrt(2 * math.log(2 + seen / self._width))) * (1 + 8 / seen)
-        mean, margin = (now.loss - before(width).loss) / rows, errors * math.sqrt(max(variance, 0) / rows)
-        return mean - margin, mean, mean + margin
+        means, margins = losses / rows, errors * np.sqrt(np.maximum(noise / counts, noise[1] / counts[1]) / rows)
+        return dict(zip(_WIDTHS, np.transpose([means - margins, means, means + margins]).tolist(), strict=True))
 
     def _scaled(self, loss: float) -> float:
         """The logarithm, but for a loss that is negative, or a thousandth of the first one."""
