@@ -84,7 +84,11 @@ def by_hand(task: str, kind: Any, workers: int) -> tuple[int, float]:
     own, sign = WINDOW if kind is AGN else 1, -1 if TASKS[task].metric == "loss" else 1
 
     def merit(divisor: int, seed: int = 0) -> float:
-        options = {"rule": ByHand(1 / divisor / own), "communication_window": WINDOW, "staleness_control": False}
+        options: dict[str, Any] = {
+            "rule": ByHand(1 / divisor / own),
+            "communication_window": WINDOW,
+            "staleness_control": False,
+        }
         score = run(task, f"{kind.__name__}-by-{divisor}", partial(Asynchronous, **options), workers, seed).score
         return -math.inf if math.isnan(score) else sign * score
 

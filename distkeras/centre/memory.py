@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -28,19 +29,20 @@ class _Contents:
     clocks: dict[int, int] = field(default_factory=dict)
     summaries: dict[int, bytes] = field(default_factory=dict)
     revisions: dict[int, int] = field(default_factory=dict)
+    number: int = 0  # of the centres that were made before this one
 
 
 class MemoryHost:
     """Where a simulation keeps its centre."""
 
     def __init__(self) -> None:
-        self.contents = _Contents()
+        self.contents, self._numbers = _Contents(), count()
 
     def create_centre(self, state: CentreState) -> Centre:
         """Replace any earlier centre, and return the driver's connection."""
         tables = [[Store(TableSpec("", 0, form)) for form in shard.tables] for shard in state.shards]
-        self.contents = _Contents(list(state.stored), tables)
-        return self.connect(state.shards)
+        self.contents = _Contents(list(state.stored), tables, number=next(self._numbers))
+        return MemoryCentre(state.shards, self, self.contents.number)
 
     def connect(self, shards: Sequence[Shard]) -> Centre:
         return MemoryCentre(shards, self)
@@ -57,9 +59,9 @@ class MemoryHost:
 class MemoryCentre(Centre):
     """Other workers may commit while a `change` runs. It is then called again, as after a lease that has run out."""
 
-    def __init__(self, shards: Sequence[Shard], host: MemoryHost) -> None:
+    def __init__(self, shards: Sequence[Shard], host: MemoryHost, number: int = 0) -> None:
         super().__init__(shards)
-        self._host = host
+        self._host, self._number = host, number
 
     def read(self, index: int) -> Stored:
         stored = self._contents().stored[index]
@@ -153,4 +155,6 @@ class MemoryCentre(Centre):
     def _contents(self) -> _Contents:
         if not self._host.contents.stored:
             raise LostError("The central variable is gone.")
+        if self._host.contents.number < self._number:  # as the stamps show in Redis
+            raise LostError("The central variable has lost commits.")
         return self._host.contents

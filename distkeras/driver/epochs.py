@@ -194,6 +194,7 @@ class EpochLoop:
         began, answers = self._recorder.elapsed(), list[Validated]()
         results = self._layout.results_over(self._validation_states(answers))
         pause = self._coordinator.pause(answers, self._recorder.elapsed() - began)
+        seconds = max(seconds, self._coordinator.caught_up_at)
         self._recorder.validated(seconds, {f"val_{name}": value for name, value in results.items()}, pause)
         return results
 

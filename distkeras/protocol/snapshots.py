@@ -105,8 +105,7 @@ class ControlState(Record, frozen=True):
     """See `staleness.control`."""
 
     pace: dict[str, Any]  # the fields of a `Pace`
-    first_loss: float | None
-    best_losses: dict[int, float]
+    levels: tuple[float | None, dict[int, float], float]  # and those of the `Levels`
     good: GoodState | None  # None without `staleness_control`
 
 

@@ -62,7 +62,7 @@ def test_noise_of_any_size_is_no_collapse_and_the_good_state_keeps_up():
 
 CHANGES = {
     "a jump": lambda age, place: learning(age) * (20 if place >= 12 else 1),
-    "a drift": lambda age, place: learning(age) * 1.3**place,
+    "a drift": lambda age, place: learning(age) * 1.13**place,
     "one class after another": lambda age, place: 10 * 0.2 ** (place % 5),
 }
 

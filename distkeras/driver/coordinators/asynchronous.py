@@ -165,7 +165,7 @@ class AsynchronousCoordinator(Coordinator):
             control,
             self._went_back,
             acts=self._is_controlled,
-            is_steady=self.spec.shuffle and not scheme.state,
+            is_steady=self.spec.shuffle,
             last_row=self._last_row,
             snapshot_seconds=0.0 if self.launcher.simulated else self.timer.guess,
         )

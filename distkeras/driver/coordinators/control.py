@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from copy import deepcopy
-from dataclasses import asdict, dataclass
+from copy import copy, deepcopy
+from dataclasses import asdict, astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Commits, Diverged, Event, FromWorker, LentOptimizer, Readings
 from distkeras.protocol.snapshots import ControlState, GoodState, OptimizerState
 from distkeras.staleness.control.pace import MOST_STRIKES, Pace
-from distkeras.staleness.control.watch import Levels, Reading, Watch, round_of
+from distkeras.staleness.control.watch import Levels, Reading, Verdict, Watch, round_of
 
 _COST = 0.005  # the part of the time that the driver may spend on keeping states
 _AT_RISK = 1 / 16  # the part of the run so far that may lie between two states, for at most so many seconds:
@@ -31,6 +32,10 @@ _UNJUDGED = 3  # states that may wait for the loss to show whether they were goo
 _COLLAPSED = (
     "The run has collapsed: {}. The returned model may be far worse than an earlier one. Leave `staleness_control` "
     "on, use fewer workers, or choose a trainer that allows for staleness, such as Forecast."
+)
+_FULL_PACE = "The loss has stayed calm, so commits have their full gain again."
+_FALSE_ALARM = (
+    "The loss rose alike with the lower gain, so the rows are the cause. Commits have their earlier gain again."
 )
 _GIVING_UP = (
     "The run keeps collapsing, although it went back {} times and lowered the gain of its commits to {:.2g}: {}. So "
@@ -50,6 +55,14 @@ class State:
     @property
     def commits(self) -> int:
         return self.kept.snapshot.centre.commits
+
+
+class _Doubt(NamedTuple):
+    """A runaway for which the run went back, and the pace before that."""
+
+    commits: int
+    loss: float
+    pace: Pace
 
 
 class Control:
@@ -78,8 +91,9 @@ class Control:
         self._round, self._is_watching = round_of(group.size), group.size > 1
         self.good, self._unjudged = first, list[State]()
         self._pace = Pace(**stored.pace) if stored and acts else Pace()
+        self._doubt: _Doubt | None = None
         self._kept_at, self._cost = recorder.elapsed(), snapshot_seconds
-        self._watch_anew(Levels(stored.first_loss, dict(stored.best_losses)) if stored else Levels())
+        self._watch_anew(Levels(*stored.levels) if stored else Levels())
 
     def stored(self) -> ControlState:
         """What a checkpoint needs. Its own centre may yet turn out to be collapsing, so it has the good one too."""
@@ -87,7 +101,7 @@ class Control:
         if self.acts and state.optimizer:
             snapshot, rows, logged = state.kept
             good = GoodState(snapshot.centre, snapshot.stream, rows.tables, logged, state.position, state.optimizer)
-        return ControlState(asdict(self._pace), levels.first, dict(levels.best), good)
+        return ControlState(asdict(self._pace), astuple(levels), good)
 
     def handle(self, event: Event) -> None:
         match event.report if isinstance(event, FromWorker) else None:
@@ -112,9 +126,10 @@ class Control:
         while commit := self._arrived.pop(watch.next, None):
             self._rows += commit.rows
             began = commit.number - commit.staleness_steps
-            if watch.see(Reading(began, commit.loss, commit.rows, commit.reach, commit.owners_window, commit.setting)):
-                return self._collapse(f"The loss rose from {watch.levels.best[1]:.3g} to {watch.loss:.3g}")
-            if self._pace.gain < 1 or self._pace.is_on_trial:
+            reading = Reading(began, commit.loss, commit.rows, commit.reach, commit.owners_window, commit.setting)
+            if (verdict := watch.see(reading)) and not self._blames_the_rows(verdict):
+                return self._collapse(f"The loss rose from {watch.levels.best[1]:.3g} to {watch.loss:.3g}", verdict)
+            if self._is_wary:
                 self._recover_pace(commit)
         if good := [each for each in self._unjudged if each.optimizer and each.commits <= watch.good_until]:
             self.good, self._unjudged = good[-1], self._unjudged[self._unjudged.index(good[-1]) + 1 :]
@@ -137,6 +152,10 @@ class Control:
         self._kept_at, self._cost = self._recorder.elapsed(), self._recorder.elapsed() - began
         return True
 
+    @property
+    def _is_wary(self) -> bool:
+        return self._pace.gain < 1 or self._pace.is_on_trial
+
     def _lender(self) -> int:
         last = self._supervisor.stream.last
         return last.worker if last and last.worker in self._group.ready else min(self._group.ready)
@@ -144,9 +163,9 @@ class Control:
     def _watch_anew(self, levels: Levels) -> None:
         """Begin at the snapshot that the centre was last made from."""
         self._rebuilds, (commits, self._rows) = self._supervisor.rebuilds, self._supervisor.made_from
-        is_wary = self._pace.gain < 1 or self._pace.is_on_trial
-        self._watch = Watch(self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=is_wary)
-        self._watch.good_until = self.good.commits
+        self._watch = Watch(
+            self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=self._is_wary
+        )
         self._arrived = dict[int, CommitRecord]()
 
     def _recover_pace(self, commit: CommitRecord) -> None:
@@ -154,13 +173,27 @@ class Control:
         left = (self._last_row - self._rows) / (commit.rows * self._round)
         pace.go_on(1 / self._round, left, is_worse=self._watch.is_worse)
         if pace.gain != before:
-            self._supervisor.gain = pace.gain
-            self._group.broadcast(SetGain(pace.gain))
+            self._send_gain()
         if before < pace.gain == 1:
-            self._recorder.event("full_pace", "The loss has stayed calm, so commits have their full gain again.")
+            self._recorder.event("full_pace", _FULL_PACE)
 
-    def _collapse(self, what: str) -> None:
-        supervisor, pace, good = self._supervisor, self._pace, self.good
+    def _send_gain(self) -> None:
+        self._supervisor.gain = self._pace.gain
+        self._group.broadcast(SetGain(self._pace.gain))
+
+    def _blames_the_rows(self, verdict: Verdict) -> bool:
+        """A runaway that comes again at the same rows, although the gain is safe now, was no collapse."""
+        watch, doubt = self._watch, self._doubt
+        if not (doubt and verdict is Verdict.RUNAWAY and watch.next <= doubt.commits + 2 * self._round):
+            return False
+        self._pace, self._doubt, watch.levels.explained = doubt.pace, None, max(watch.loss, doubt.loss)
+        watch.is_wary = self._is_wary
+        self._send_gain()
+        self._recorder.event("false_alarm", _FALSE_ALARM)
+        return True
+
+    def _collapse(self, what: str, verdict: Verdict = Verdict.COLLAPSING) -> None:
+        supervisor, watch, pace, good = self._supervisor, self._watch, self._pace, self.good
         cause = what[0].lower() + what[1:]
         if not self.acts:
             self._is_watching = False
@@ -172,15 +205,17 @@ class Control:
         self._went_back(good)
         if pace.strikes == MOST_STRIKES:
             raise DivergedError(_GIVING_UP.format(pace.strikes, pace.gain, cause))
-        pace.collapsed(self._watch.reach, self._watch.lasted / self._group.size)
+        is_sure = verdict is Verdict.COLLAPSING
+        self._doubt = None if is_sure else _Doubt(watch.next, watch.loss, copy(pace))
+        pace.collapsed(watch.reach, watch.lasted / self._group.size if is_sure else 0)
         self._recorder.event(
             INTERVENTION,
-            f"{what} by commit {self._watch.next:,}. Staleness control takes the run back to commit "
+            f"{what} by commit {watch.next:,}. Staleness control takes the run back to commit "
             f"{good.commits:,}, and lowers the gain of its commits to {pace.gain:.2g}.",
         )
         supervisor.gain = pace.gain
         supervisor.go_back(GoBack(good.optimizer))
-        self._watch_anew(Levels(self._watch.levels.first))
+        self._watch_anew(Levels(watch.levels.first, {}, watch.levels.explained))
 
 
 def _spilled(centre: CentreState) -> CentreState:

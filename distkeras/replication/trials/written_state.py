@@ -106,8 +106,8 @@ def _kind_from_afar(
     rounding = 4 * float(ml_dtypes.finfo(values[0].dtype).eps) if _is_float(values[0]) else 0.0
     if np.any(np.abs(above - high - change) > 1e-2 * np.abs(change).max() + rounding * np.abs(high)):
         return _plainest(values[0], fits)
-    if fits:
-        return "steps"
+    if fits:  # a count for each id is also a maximum, for as long as no id comes twice
+        return "sum" if "sum" in fits else "steps"
     total = sum(part.astype(np.float64) - before for part in parts)  # it accumulates, but of rows with noise in them
     is_sum = np.abs(total - change).sum() <= np.abs(total / len(parts) - change).sum()
     return "sum" if is_sum or not _is_float(values[0]) else "mean"

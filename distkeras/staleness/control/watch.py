@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
@@ -26,7 +27,7 @@ _WIDTHS = (1, 4, 16)  # of the means, in units of half a round or 16 commits. A 
 _SPIKE = 6  # commits in a row at twice the best loss, which need no mean
 _LEAST_RISE, _OF_PROGRESS, _MOST_RISE = 0.05, 0.25, math.log(3)  # in logarithms of the loss
 _BOLD_REACH = 1.1
-_GRAVE_RISE = math.log(10)  # over the first loss, which counts at any reach
+_GRAVE_RISE, _RUNAWAY = math.log(10), math.log(100)  # over the first loss
 _RECENT_ROUNDS, _SETTLED_ROUNDS = 3, 6
 _SURE_SLOPE, _DOUBTED_SLOPE = 5, 3  # standard errors
 
@@ -48,6 +49,12 @@ class Levels:
 
     first: float | None = None
     best: dict[int, float] = field(default_factory=dict)  # an upper bound, for each of `_WIDTHS`
+    explained: float = -math.inf  # the highest that the rows turned out to be the cause of
+
+
+class Verdict(Enum):
+    COLLAPSING = auto()
+    RUNAWAY = auto()  # far above the first loss, with no sign of whether the centre or the rows are the cause
 
 
 def round_of(workers: int) -> int:
@@ -65,12 +72,12 @@ class Watch:
     def __init__(self, workers: int, start: int, levels: Levels, *, is_steady: bool, is_wary: bool = False) -> None:
         self._round, self._width = round_of(workers), max(workers // 2, 16)
         self.levels, self._is_steady = levels, is_steady
-        self._is_wary = is_wary  # whether a rise counts at any reach
+        self.is_wary = is_wary  # whether a rise counts at any reach
         self._readings = deque[Reading](maxlen=_RECENT_ROUNDS * self._round)
         # For each `_EVERY` commits, the newest first: their rows, their loss times those, and one row's variance.
         self._blocks = np.zeros((_WIDTHS[-1] * self._width // _EVERY, 3))
-        self._start = self.next = self._unrisen_at = start
-        self.good_until = start  # the centre was good when it had that many commits
+        self._start = self.next = self._unrisen_at = self._worse_at = start
+        self.good_until = -1  # the centre was good when it had that many commits
         self._best_at = start  # the same, for the last time that the loss was at its best
         self.is_worse = False  # whether the loss is above its best, beyond doubt
         self.loss = math.nan  # of the last commits
@@ -86,14 +93,13 @@ class Watch:
         """The commits until the loss was last at its best."""
         return self._best_at - self._start
 
-    def see(self, reading: Reading) -> bool:
-        """Returns whether the run is collapsing."""
+    def see(self, reading: Reading) -> Verdict | None:
         self._readings.append(reading)
         self._is_steady = self._is_steady and not reading.setting
         self.next += 1
-        return (self.next - self._start) % _EVERY == 0 and self._judge()
+        return None if (self.next - self._start) % _EVERY else self._judge()
 
-    def _judge(self) -> bool:
+    def _judge(self) -> Verdict | None:
         levels, bounds = self.levels, self._bounds()
         self.loss = bounds[1][1]
         levels.first = self.loss if levels.first is None else levels.first
@@ -103,22 +109,28 @@ class Watch:
         first, best = self._scaled(levels.first), self._scaled(levels.best[1])
         bar = min(max(_OF_PROGRESS * (first - best), _LEAST_RISE), _MOST_RISE)
         rise = max(self._scaled(bounds[width][0]) - self._scaled(each) for width, each in levels.best.items())
-        spike = self._scaled(min(each.loss for each in islice(reversed(self._readings), _SPIKE))) - best
-        if spike > math.log(2) and len(self._readings) >= _SPIKE:
+        last = list(islice(reversed(self._readings), _SPIKE))
+        lowest = min(each.loss for each in last) if len(last) == _SPIKE else -math.inf
+        if (spike := self._scaled(lowest) - best) > math.log(2):
             rise = max(rise, spike)
         self.is_worse = rise > 0
-        is_grave = rise > max(first - best, 0) + _GRAVE_RISE
-        if rise > bar and (is_grave or self._is_wary or self.reach > _BOLD_REACH) and self._lies_in_the_centre(bar):
-            return True
-        if self.loss <= levels.best[1] and rise <= bar:
+        over = self._scaled(max(bounds[1][0], lowest)) - max(first, self._scaled(levels.explained))
+        is_bold = (rise > bar or over > _RUNAWAY) and (self.is_wary or self.reach > _BOLD_REACH)
+        if rise > bar and (is_bold or over > _GRAVE_RISE) and self._lies_in_the_centre(bar):
+            return Verdict.COLLAPSING
+        if is_bold and over > _RUNAWAY:
+            return Verdict.RUNAWAY
+        if is_best := self.loss <= levels.best[1] and rise <= bar:
             self._best_at = int(median(each.began for each in islice(reversed(self._readings), self._width)))
-            self.good_until = max(self.good_until, self._best_at)
         if rise <= (bar if self._is_steady else 0):
             self._unrisen_at = self.next
         elif self.next - self._unrisen_at > _SETTLED_ROUNDS * self._round:  # it is the new normal
-            self.levels, self._unrisen_at = Levels(max(levels.first, self.loss)), self.next
-        self.good_until = max(self.good_until, self._unrisen_at - _SETTLED_ROUNDS * self._round)
-        return False
+            self.levels, self._unrisen_at = Levels(levels.first, {}, levels.explained), self.next
+        self._worse_at = self.next if self.is_worse else self._worse_at
+        if over <= math.log(2) or self.next - self._worse_at >= _RECENT_ROUNDS * self._round:
+            settled = self._unrisen_at - _SETTLED_ROUNDS * self._round
+            self.good_until = max(self.good_until, self._best_at if is_best else settled)
+        return None
 
     def _bounds(self) -> dict[int, list[float]]:
         """For each width, the mean loss between its bounds. Those widen with the tries that noise has had."""
@@ -147,7 +159,7 @@ class Watch:
         slope, error = _slope(ages, losses, groups.reshape(-1))
         if self._is_steady:
             return slope + _DOUBTED_SLOPE * error >= _slope(ages, losses, np.zeros(len(ages), int))[0] / 2
-        return slope > _SURE_SLOPE * error and slope * np.ptp(ages) > bar
+        return slope > _SURE_SLOPE * error and slope * np.ptp(ages) > max(bar, math.log(2))
 
 
 def _slope(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
