@@ -62,10 +62,6 @@ from distkeras.workers.context import Pending, WorkerContext, together
 
 _LONGEST_PAUSE = 0.02  # seconds between looks at the clocks, while held back by `max_staleness`
 _PATIENCE_SECONDS, _PATIENCE_WINDOWS = 2.0, 10  # to wait for another worker's rows, whichever is longer
-_ADVICE = (
-    "Leave `staleness_control` on, lower the learning rate or `communication_window`, use fewer workers, set "
-    "`max_staleness` or `warmup_steps`, or choose a trainer that allows for staleness, such as Forecast or ADAG."
-)
 _PROMPT_FROM = 4  # workers. With fewer, the usual reports show a collapse soon enough
 _UNSEEN = 1 / 50  # the part of its windows so far that a worker may keep from the driver's control
 
@@ -116,6 +112,10 @@ class _Outgoing:
 class AsynchronousWorker(Worker[LocalReplica]):
     """Trains on the windows of its schedule, and obeys the driver between windows."""
 
+    advice = (
+        "Lower the learning rate or `communication_window`, use fewer workers, set `max_staleness` or "
+        "`warmup_steps`, or choose a trainer that allows for staleness, such as Forecast or ADAG."
+    )
     _committer: Committer
     _orders: Start
 
@@ -125,7 +125,7 @@ class AsynchronousWorker(Worker[LocalReplica]):
         if scheme.share_rows and self.assignment.workers > 1:
             self._row_server = self.environment.open_row_server(self.assignment.workers, partial(serve, self.training))
         if not scheme.is_controlled:
-            self.advice = _ADVICE
+            self.advice += " `staleness_control=True` may also save the run."
         self._centre: Centre | None = None
         self._cursor: Cursor | None = None  # from a `Start` until the work is dropped
         self._view: View | None = None

@@ -82,6 +82,12 @@ def test_a_collapse_after_a_change_in_the_rows_is_still_seen():
     assert 26 < at < 29 and 22 <= good <= 25.5
 
 
+def test_a_late_worker_whose_rows_have_had_fewer_passes_is_no_collapse():
+    watch = Watch(4, 0, Levels(), is_steady=True)
+    places = [*(number // 3 for number in range(300)), *range(100)]
+    assert not any(watch.see(Reading(at, learning(place / 10), 64, 3, place, 0)) for at, place in enumerate(places))
+
+
 def test_a_loss_whose_weight_a_callback_raises_is_no_collapse():
     def weighted(age, place):
         return learning(age) * (1 + 2 * (age // 4.5))

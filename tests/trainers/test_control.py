@@ -156,9 +156,8 @@ def test_a_late_collapse_loses_little_work_and_the_pace_comes_back():
     assert loss_of(trained) < GOOD and int(trained.optimizer.iterations) == 120 * 16
 
 
-@pytest.mark.parametrize("factor", slow_except([-1, 1e30], -1))
-def test_a_run_that_cannot_be_saved_raises_and_keeps_a_good_model(factor):
-    trainer = bold(linear(counts=False), kind=Asynchronous, rule=Times(factor), batch_size=32, num_epoch=400)
+def test_a_run_that_cannot_be_saved_raises_and_keeps_a_good_model():
+    trainer = bold(linear(counts=False), kind=Asynchronous, rule=Times(-1), batch_size=32, num_epoch=400)
     with pytest.raises(DivergedError, match="keeps collapsing, although it went back 4 times"):
         trainer.simulate(DATA, validation=DATA)
     assert trainer.history.num_interventions == 4

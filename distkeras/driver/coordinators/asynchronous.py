@@ -10,19 +10,19 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from distkeras.centre.sharding import cut_to_fit, first_values, shards_for, with_tables
 from distkeras.driver.coordinators.backpressure import Backlog, Backpressure, Missing
 from distkeras.driver.coordinators.base import Arrival, Coordinator, Phase
+from distkeras.driver.coordinators.beginning import Beginning
 from distkeras.driver.coordinators.control import Control, State
 from distkeras.driver.coordinators.dispatcher import Dispatcher
 from distkeras.driver.coordinators.saved_rows import CentreRowSaver, SavedRows
-from distkeras.driver.coordinators.supervisor import CentreSupervisor, Kept
+from distkeras.driver.coordinators.supervisor import CentreSupervisor
 from distkeras.driver.reporting.checkpointing import Resumed
 from distkeras.driver.reporting.diagnostics import Queueing
 from distkeras.errors import DistKerasError
 from distkeras.model.optimizers.internals import step_counter
 from distkeras.model.optimizers.traits import leaf_optimizers, learning_rates
-from distkeras.protocol.centre import CentreState, CommitRecord, Shard, Stored, row_shards
+from distkeras.protocol.centre import CentreState, CommitRecord, Shard
 from distkeras.protocol.commands import Allow, GiveSmallValues, GiveState, Restore, SetHeld, SetRates, Start, Validate
 from distkeras.protocol.progress import RunPosition, SyncPoints
 from distkeras.protocol.reports import (
@@ -40,10 +40,7 @@ from distkeras.protocol.reports import (
 from distkeras.protocol.schedules import Schedule
 from distkeras.protocol.snapshots import (
     Arrays,
-    AsynchronousSnapshot,
-    ControlState,
     ModelState,
-    OptimizerState,
     StreamState,
     WorkerState,
 )
@@ -56,7 +53,6 @@ _DROPPED = (
     "So many sync points were passed while a worker was absent that the driver had no room for their models. Those "
     "are not validated, and callbacks see the last model that it kept."
 )
-_CATCHING_UP = "A slow worker was up to {} epoch{} behind. The next epoch is that much longer, so no row is left out."
 
 
 class AsynchronousCoordinator(Coordinator):
@@ -96,29 +92,9 @@ class AsynchronousCoordinator(Coordinator):
         self.sync_points, self._model = sync_points, replace(model, tables=[])
         self._first_model = self._model
         self._last_row = recorder.position.began + sync_points.epoch_rows * (epochs - recorder.position.epoch)
-        earlier = resumed.snapshot if resumed and isinstance(resumed.snapshot, AsynchronousSnapshot) else None
-        if resumed and resumed.exact and earlier and earlier.epochs[-1] <= epochs and self._has_all(earlier.centre):
-            snapshot = replace(earlier, epochs=sorted({*earlier.epochs, epochs}), control=None)
-            control = earlier.control
-        else:
-            control = None
-            position = recorder.position.same_epoch_anew(self.layout.tally.empty())
-            first = position.epoch if not earlier or earlier.whole_epochs is None else earlier.whole_epochs
-            rows = position.began - (owed := max(position.epoch - first, 0)) * sync_points.epoch_rows
-            recorder.position = replace(position, rows=rows, synced=rows)  # so the next epoch is longer
-            snapshot = self._first_snapshot(scheme, earlier, position.epoch - owed)
-            if owed:
-                recorder.event("catch_up", _CATCHING_UP.format(owed, "s" * (owed > 1)))
-        limit = self.launcher.value_limit(largest := max(shard.nbytes for shard in snapshot.centre.shards))
-        if scheme.rule.whole_variables and limit < largest:
-            raise DistKerasError(
-                f"The rule takes whole variables, and one needs {largest:,} bytes, but Redis takes values of up to "
-                f"{limit:,}. Use a server with a higher `proto-max-bulk-len`, as `redis_url`."
-            )
         saver = CentreRowSaver(recorder.folder, self.tables, scheme.row_rule, self._pause)
-        centre = with_tables(cut_to_fit(snapshot.centre, limit), saver.formats, self.group.size, self.launcher.servers)
-        snapshot = replace(snapshot, centre=centre)
-        saved = saver.first(model.tables, centre, is_resumed=earlier is not None)
+        first, good, control = Beginning(self, scheme, model, saver).states(resumed, is_controlled=self._is_controlled)
+        snapshot = first.snapshot
         self._own = list(snapshot.workers)
         if not snapshot.stream.ahead:  # the checkpoint's last commit may have passed later sync points too
             self._synced_by, self._at_sync_point = snapshot.stream.last, snapshot.centre
@@ -152,11 +128,8 @@ class AsynchronousCoordinator(Coordinator):
         )
         orders = partial(self._orders, snapshot.centre.shards, snapshot.epochs, snapshot.warmup_steps)
         self.end_start_up(resumed)
-        good = self._first_good_state(Kept(snapshot, saved, log.totals()), control, saver, limit)
         gain = control.pace["gain"] if control and self._is_controlled else 1.0
-        self._supervisor = CentreSupervisor(
-            self.group, log, self._backlog, dispatcher, snapshot, orders, saver, saved, gain
-        )
+        self._supervisor = CentreSupervisor(self.group, log, self._backlog, dispatcher, first, orders, saver, gain)
         self._control = Control(
             self.group,
             recorder,
@@ -329,17 +302,6 @@ class AsynchronousCoordinator(Coordinator):
         """A lone worker is never stale, and a replay has the recorded commits and no others."""
         return self.scheme.is_controlled and self.group.size > 1 and self.launcher.recorded is None
 
-    def _first_good_state(self, kept: Kept, control: ControlState | None, saver: CentreRowSaver, limit: int) -> State:
-        """The one that the checkpoint has, or else the state in which the run begins."""
-        if control and (good := control.good) and self._is_controlled:
-            centre = with_tables(cut_to_fit(good.centre, limit), saver.formats, self.group.size, self.launcher.servers)
-            snapshot = replace(kept.snapshot, centre=centre, stream=good.stream)
-            rows = saver.first(good.tables, centre, is_resumed=True)
-            return State(Kept(snapshot, rows, good.logged), good.position, good.optimizer)
-        own = next(filter(None, kept.snapshot.workers), None)
-        optimizer = OptimizerState(own.optimizer, own.steps) if own else OptimizerState(self._model.optimizer, 0)
-        return State(kept, self.recorder.position, optimizer)
-
     def _went_back(self, good: State) -> None:
         """Forget all that the driver has of the undone commits."""
         assert good.optimizer is not None
@@ -427,17 +389,6 @@ class AsynchronousCoordinator(Coordinator):
         """Whether a callback has assigned to a variable that the workers write too."""
         places = {len(self.layout.counters) + place for place in change.values}
         return any(each.part == "counters" and each.start in places for each in self.scheme.state.variables)
-
-    def _has_all(self, centre: CentreState) -> bool:
-        """Whether a checkpoint's centre holds this run's weights, tables, state and, under `use_ema`, its average."""
-        has_state = len(centre.weights("state")) == len(self.scheme.state.read(self._model))
-        arrays = {shard.arrays for shard in centre.shards if shard.part == "trainable"}
-        return has_state and self._fits(centre) and arrays == {1 + len(self.scheme.rule.centre_state)}
-
-    def _fits(self, centre: CentreState) -> bool:
-        """Whether a checkpoint's centre has the same embeddings among its flat weights as this run."""
-        size = sum(shard.stop - shard.start for shard in centre.shards if shard.part == "trainable")
-        return size == len(self._model.trainable) and bool(row_shards(centre.shards)) == bool(self.tables)
 
     def _waits_at_sync_points(self) -> bool:
         return bool(self.tables and (self.assignment.validation_rows or self.spec.callbacks or self.spec.checkpoints))
@@ -529,25 +480,6 @@ class AsynchronousCoordinator(Coordinator):
         )
         self.recorder.checkpoint(replace(self._with_weights_of(centre), tables=saved.tables), snapshot)
         self._written = (centre, saved) if self.tables else None
-
-    def _first_snapshot(
-        self, scheme: AsynchronousScheme, earlier: AsynchronousSnapshot | None, epoch: int
-    ) -> AsynchronousSnapshot:
-        """A snapshot whose centre has had no window of this run yet. The rule's state comes from `earlier`."""
-        model, position, commits = self._model, self.recorder.position, self.recorder.history.num_commits
-        shard_bytes, sizes = self.spec.shard_bytes, (self.group.size, self.launcher.servers)
-        state, spans = scheme.state.read(model), self.layout.trainable.spans
-        model = replace(model, moving=scheme.state.other_moving(model))
-        shards = shards_for(model, state, spans, scheme.rule, scheme.overlap, shard_bytes, *sizes)
-        values = first_values(shards, model, state, earlier.centre if earlier and self._fits(earlier.centre) else None)
-        contents = [Stored(each, commits, position.rows) for each in values]
-        return AsynchronousSnapshot(
-            workers=[None] * self.group.size,
-            centre=CentreState(shards, contents),
-            stream=StreamState(commits, position.rows),
-            epochs=[epoch, self.spec.epochs],
-            warmup_steps=0 if earlier else scheme.warmup_steps,
-        )
 
     def _brief(self, rank: int, own: WorkerState | None, done: ShareDone | None) -> None:
         """Send a worker the state that the run began with, and all changes since. Its weights come from the centre."""

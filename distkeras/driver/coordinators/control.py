@@ -111,7 +111,7 @@ class Control:
                 for state in self._unjudged:
                     state.optimizer = lent.optimizer if state.commits == lent.commits else state.optimizer
             case Diverged(text=text):
-                if not (self._pace.strikes or self._supervisor.stream.windows_heard_of):  # no commit is to blame
+                if not self._watch.is_bold(self._later_reaches()):
                     raise DivergedError(text)
                 self._collapse(text.partition(". ")[0])  # without its advice
 
@@ -155,6 +155,10 @@ class Control:
     @property
     def _is_wary(self) -> bool:
         return self._pace.gain < 1 or self._pace.is_on_trial
+
+    def _later_reaches(self) -> list[float]:
+        """Those of the commits that wait for an earlier one to be reported."""
+        return [commit.reach for commit in self._arrived.values()]
 
     def _lender(self) -> int:
         last = self._supervisor.stream.last
@@ -207,7 +211,7 @@ class Control:
             raise DivergedError(_GIVING_UP.format(pace.strikes, pace.gain, cause))
         is_sure = verdict is Verdict.COLLAPSING
         self._doubt = None if is_sure else _Doubt(watch.next, watch.loss, copy(pace))
-        pace.collapsed(watch.reach, watch.lasted / self._group.size if is_sure else 0)
+        pace.collapsed(watch.reach(self._later_reaches()), watch.lasted / self._group.size if is_sure else 0)
         self._recorder.event(
             INTERVENTION,
             f"{what} by commit {watch.next:,}. Staleness control takes the run back to commit "

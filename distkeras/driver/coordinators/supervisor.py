@@ -114,13 +114,12 @@ class CentreSupervisor:
         log: CommitLog,
         backlog: Backlog,
         dispatcher: Dispatcher,
-        snapshot: AsynchronousSnapshot,
+        kept: Kept,
         orders: Orders,
         saver: CentreRowSaver,
-        rows: SavedRows,
         gain: float,
     ) -> None:
-        self._saver, self.kept, self.gain = saver, Kept(snapshot, rows, log.totals()), gain
+        self._saver, self.kept, self.gain = saver, kept, gain
         self.rebuilds = 0
         self._heard_of, self._is_quiet = 0, False  # the rows at the last tick, and whether those were no news
         self._dispatcher, self._schedule_table = dispatcher, dispatcher.schedule_table

@@ -14,20 +14,21 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice, pairwise
+from itertools import islice
 from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
 
-_EVERY = 4  # commits between two judgements
-_WIDTHS = (1, 4, 16)  # of the means, in units of half a round or 16 commits. A wider one sees through more noise
+from distkeras.staleness.control.means import BLOCK, Means
+
 _SPIKE = 6  # commits in a row at twice the best loss, which need no mean
 _LEAST_RISE, _OF_PROGRESS, _MOST_RISE = 0.05, 0.25, math.log(3)  # in logarithms of the loss
 _BOLD_REACH = 1.1
-_GRAVE_RISE, _RUNAWAY = math.log(10), math.log(100)  # over the first loss
+_DOUBLE, _GRAVE_RISE, _RUNAWAY = math.log(2), math.log(10), math.log(100)
 _RECENT_ROUNDS, _SETTLED_ROUNDS = 3, 6
 _SURE_SLOPE, _DOUBTED_SLOPE = 5, 3  # standard errors
 
@@ -48,7 +49,7 @@ class Levels:
     """The losses that later ones are compared with."""
 
     first: float | None = None
-    best: dict[int, float] = field(default_factory=dict)  # an upper bound, for each of `_WIDTHS`
+    best: dict[int, float] = field(default_factory=dict)  # an upper bound, for each width of `Means`
     explained: float = -math.inf  # the highest that the rows turned out to be the cause of
 
 
@@ -74,19 +75,22 @@ class Watch:
         self.levels, self._is_steady = levels, is_steady
         self.is_wary = is_wary  # whether a rise counts at any reach
         self._readings = deque[Reading](maxlen=_RECENT_ROUNDS * self._round)
-        # For each `_EVERY` commits, the newest first: their rows, their loss times those, and one row's variance.
-        self._blocks = np.zeros((_WIDTHS[-1] * self._width // _EVERY, 3))
+        self._means = Means(self._width)
         self._start = self.next = self._unrisen_at = self._worse_at = start
         self.good_until = -1  # the centre was good when it had that many commits
         self._best_at = start  # the same, for the last time that the loss was at its best
+        self._best_place = 0.0
         self.is_worse = False  # whether the loss is above its best, beyond doubt
         self.loss = math.nan  # of the last commits
 
-    @property
-    def reach(self) -> float:
-        """The largest of the medians over the recent stretches of commits, or 0 if none is known."""
-        known = [each.reach for each in reversed(self._readings) if not math.isnan(each.reach)]
-        return max((median(known[first : first + 8]) for first in range(0, len(known), 8)), default=0.0)
+    def reach(self, later: Iterable[float] = ()) -> float:
+        """The largest of the medians over recent stretches of commits, with those `later` ones. 0 if none is known."""
+        known = [each for each in (*(each.reach for each in self._readings), *later) if not math.isnan(each)]
+        return max((median(known[max(first, 0) :][:8]) for first in range(len(known) - 8, -8, -8)), default=0.0)
+
+    def is_bold(self, later: Iterable[float] = ()) -> bool:
+        """Whether staleness can be the cause of a rise."""
+        return self.is_wary or self.reach(later) > _BOLD_REACH
 
     @property
     def lasted(self) -> int:
@@ -97,52 +101,56 @@ class Watch:
         self._readings.append(reading)
         self._is_steady = self._is_steady and not reading.setting
         self.next += 1
-        return None if (self.next - self._start) % _EVERY else self._judge()
-
-    def _judge(self) -> Verdict | None:
-        levels, bounds = self.levels, self._bounds()
-        self.loss = bounds[1][1]
-        levels.first = self.loss if levels.first is None else levels.first
-        for width, (_, _, upper) in bounds.items():
-            if width == 1 or self.next - self._start >= width * self._width:
-                levels.best[width] = min(levels.best.get(width, math.inf), upper)
-        first, best = self._scaled(levels.first), self._scaled(levels.best[1])
-        bar = min(max(_OF_PROGRESS * (first - best), _LEAST_RISE), _MOST_RISE)
-        rise = max(self._scaled(bounds[width][0]) - self._scaled(each) for width, each in levels.best.items())
-        last = list(islice(reversed(self._readings), _SPIKE))
-        lowest = min(each.loss for each in last) if len(last) == _SPIKE else -math.inf
-        if (spike := self._scaled(lowest) - best) > math.log(2):
-            rise = max(rise, spike)
+        if (self.next - self._start) % BLOCK:
+            return None
+        rise, bar, over_first = self._measure()
         self.is_worse = rise > 0
-        over = self._scaled(max(bounds[1][0], lowest)) - max(first, self._scaled(levels.explained))
-        is_bold = (rise > bar or over > _RUNAWAY) and (self.is_wary or self.reach > _BOLD_REACH)
-        if rise > bar and (is_bold or over > _GRAVE_RISE) and self._lies_in_the_centre(bar):
+        is_bold = (rise > bar or over_first > _RUNAWAY) and self.is_bold()
+        if rise > bar and (is_bold or over_first > _GRAVE_RISE) and self._lies_in_the_centre(bar):
             return Verdict.COLLAPSING
-        if is_bold and over > _RUNAWAY:
+        if is_bold and over_first > _RUNAWAY:
             return Verdict.RUNAWAY
-        if is_best := self.loss <= levels.best[1] and rise <= bar:
-            self._best_at = int(median(each.began for each in islice(reversed(self._readings), self._width)))
-        if rise <= (bar if self._is_steady else 0):
-            self._unrisen_at = self.next
-        elif self.next - self._unrisen_at > _SETTLED_ROUNDS * self._round:  # it is the new normal
-            self.levels, self._unrisen_at = Levels(levels.first, {}, levels.explained), self.next
-        self._worse_at = self.next if self.is_worse else self._worse_at
-        if over <= math.log(2) or self.next - self._worse_at >= _RECENT_ROUNDS * self._round:
-            settled = self._unrisen_at - _SETTLED_ROUNDS * self._round
-            self.good_until = max(self.good_until, self._best_at if is_best else settled)
+        self._vouch(has_risen=rise > bar, is_high=over_first > _DOUBLE)
         return None
 
-    def _bounds(self) -> dict[int, list[float]]:
-        """For each width, the mean loss between its bounds. Those widen with the tries that noise has had."""
-        last, seen = list(islice(reversed(self._readings), _EVERY)), self.next - self._start
-        variances = [(a.loss - b.loss) ** 2 / (1 / a.rows + 1 / b.rows) for a, b in pairwise(last)]  # of one row
-        self._blocks[1:] = self._blocks[:-1]
-        self._blocks[0] = sum(each.rows for each in last), sum(each.rows * each.loss for each in last), fmean(variances)
-        counts = np.minimum(np.array(_WIDTHS) * self._width, seen) // _EVERY
-        rows, losses, noise = self._blocks.cumsum(0)[counts - 1].T
-        errors = (1.5 + math.sqrt(2 * math.log(2 + seen / self._width))) * (1 + 8 / seen)
-        means, margins = losses / rows, errors * np.sqrt(np.maximum(noise / counts, noise[1] / counts[1]) / rows)
-        return dict(zip(_WIDTHS, np.transpose([means - margins, means, means + margins]).tolist(), strict=True))
+    def _last(self, count: int) -> list[Reading]:
+        return list(islice(reversed(self._readings), count))
+
+    def _place(self) -> float:
+        return fmean(each.place for each in self._last(self._width))
+
+    def _measure(self) -> tuple[float, float, float]:
+        """How far the loss is surely above its best, how far would be much, and how far it is above the first one."""
+        levels, means = self.levels, self._means.add([(each.loss, each.rows) for each in self._last(BLOCK)])
+        self.loss = means[1].mean
+        levels.first = self.loss if levels.first is None else levels.first
+        for width, each in means.items():
+            levels.best[width] = min(levels.best.get(width, math.inf), each.upper)
+        first, best = self._scaled(levels.first), self._scaled(levels.best[1])
+        rise = max(self._scaled(each.lower) - self._scaled(levels.best[width]) for width, each in means.items())
+        lowest = min(each.loss for each in self._last(_SPIKE)) if len(self._readings) >= _SPIKE else -math.inf
+        if (spike := self._scaled(lowest) - best) > _DOUBLE:
+            rise = max(rise, spike)
+        bar = min(max(_OF_PROGRESS * (first - best), _LEAST_RISE), _MOST_RISE)
+        return rise, bar, self._scaled(max(means[1].lower, lowest)) - max(first, self._scaled(levels.explained))
+
+    def _vouch(self, *, has_risen: bool, is_high: bool) -> None:
+        """A centre was good if windows that began from it did as well as any, or if nothing has come of it for long.
+
+        A high loss must also have stopped climbing. A rise that lasts, and was no collapse, is the new normal.
+        """
+        settled = _SETTLED_ROUNDS * self._round
+        if is_best := self.loss <= self.levels.best[1] and not has_risen:
+            self._best_at = int(median(each.began for each in self._last(self._width)))
+            self._best_place = self._place()
+        self._worse_at = self.next if self.is_worse else self._worse_at
+        if not (has_risen if self._is_steady else self.is_worse):
+            self._unrisen_at = self.next
+        elif self.next - self._unrisen_at > settled:
+            self.levels.best, self._unrisen_at = {}, self.next
+            self._means.forget()
+        if not is_high or self.next - self._worse_at >= _RECENT_ROUNDS * self._round:
+            self.good_until = max(self.good_until, self._best_at if is_best else self._unrisen_at - settled)
 
     def _scaled(self, loss: float) -> float:
         """The logarithm, but for a loss that is negative, or a thousandth of the first one."""
@@ -152,21 +160,21 @@ class Watch:
         """Regress the loss on the centre's age, among the windows of each place, since the loss was at its best."""
         readings = [each for each in self._readings if each.began >= self._best_at]
         ages = np.array([each.began for each in readings], float)
-        if len(readings) < _EVERY or not np.ptp(ages):
+        if len(readings) < BLOCK or not np.ptp(ages):
             return False
         losses = np.array([self._scaled(each.loss) for each in readings])
         _, groups = np.unique([(each.place, each.setting) for each in readings], return_inverse=True, axis=0)
         slope, error = _slope(ages, losses, groups.reshape(-1))
-        if self._is_steady:
+        if self._is_steady and self._place() > self._best_place:  # else a late worker brings rows with fewer passes
             return slope + _DOUBTED_SLOPE * error >= _slope(ages, losses, np.zeros(len(ages), int))[0] / 2
-        return slope > _SURE_SLOPE * error and slope * np.ptp(ages) > max(bar, math.log(2))
+        return slope > _SURE_SLOPE * error and slope * np.ptp(ages) > max(bar, _DOUBLE)
 
 
 def _slope(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
     """The least-squares slope within the groups, and its standard error."""
     sizes = np.bincount(groups)
     x, y = (each - (np.bincount(groups, each) / sizes)[groups] for each in (x, y))
-    if (freedom := len(x) - len(sizes) - 1) < _EVERY or not x.any():
+    if (freedom := len(x) - len(sizes) - 1) < BLOCK or not x.any():
         return 0.0, math.inf
     slope = float(x @ y / (x @ x))
     return slope, math.sqrt(np.sum((y - slope * x) ** 2) / freedom / (x @ x))
