@@ -22,6 +22,7 @@ from distkeras.errors import DataError
 from distkeras.ml.model import PREDICTOR_OPTIONS, KerasModel
 from distkeras.ml.params import ModelParams, getter, param, setter
 from distkeras.ml.storage.stage import StageReader, StageWriter
+from distkeras.ml.storage.trainer_class import add_new_options
 from distkeras.ml.task import task_of
 from distkeras.spark.frames import projection
 from distkeras.spark.frames.projection import frame_total
@@ -110,6 +111,7 @@ class KerasEstimator(
     def _from_storage(cls, models: list[Any], settings: dict[str, Any]) -> KerasEstimator:
         kind, options = settings["trainer"], settings["options"]
         kind = getattr(trainers, kind) if isinstance(kind, str) else kind
+        add_new_options(kind)
         if options.pop("gentle_start", False):
             warnings.warn(
                 "The stage was saved with `gentle_start=True`, which no longer exists. It trains at its full learning "

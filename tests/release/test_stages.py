@@ -1,12 +1,13 @@
 """Stages that each release stored, with a layer, `preprocess`, a rule and trainers defined in a notebook."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 
 from distkeras.ml import KerasEstimator, KerasModel
-from tests.support import ROOT, frame
+from tests.support import ROOT, frame, slow_except
 
 FIXTURES = ROOT / "tests/fixtures"
 X, Y = np.array([[101.0, 102.0]]), np.array([62.0])  # the model gives 3 * (1 + 10 * 2)
@@ -31,6 +32,25 @@ def test_an_estimator_trains(spark, version, name, part):
         assert (trainer.label, trainer.gamma) == ("mine", 0.5)
     if name == "subclass":
         assert trainer.summary() == (True, 60)
+
+
+@pytest.mark.parametrize("version", slow_except([1, 3], 3))
+def test_a_stored_dataclass_takes_the_options_that_have_been_added_since(spark, version):
+    stage = KerasEstimator.load(str(FIXTURES / f"ml-v{version}/notebook-dataclass"))
+    stage.trainer.staleness_control = False
+    copy = replace(stage.trainer, steps_per_epoch=3)  # as `fit` and `compare` make it
+    assert (copy.staleness_control, copy.steps_per_epoch, copy.label, copy.gamma) == (False, 3, "mine", 0.5)
+    assert type(copy)(copy.keras_model).label == "none"
+    assert type(copy)(copy.keras_model, None, None, None, "positional").label == "positional"
+
+
+@pytest.mark.slow
+def test_a_stored_dataclass_keeps_a_new_option_in_a_new_stage_and_in_fit(spark, tmp_path):
+    stage = KerasEstimator.load(str(FIXTURES / "ml-v1/notebook-dataclass"))
+    stage.trainer.steps_per_epoch = 3
+    stage.save(str(tmp_path / "stage"))
+    fitted = KerasEstimator.load(str(tmp_path / "stage")).setBatchSize(2).fit(frame(spark, X, Y))
+    assert list(fitted.history.epochs["rows"]) == [6]
 
 
 @pytest.mark.parametrize("version", [2, 3])
