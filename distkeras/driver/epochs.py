@@ -185,17 +185,18 @@ class EpochLoop:
             is_due = arrival.validates and recorder.position.rows < end
             if is_due and arrival.has_model and not self._model.stop_training:
                 coordinator.keep_model()
-                self._validate(arrival.seconds)
+                self._validate(arrival.seconds, is_shown=True)
         return arrival
 
-    def _validate(self, seconds: float) -> dict[str, Any]:
+    def _validate(self, seconds: float, *, is_shown: bool = False) -> dict[str, Any]:
         self._coordinator.interrupts.check()
         self._coordinator.pass_on_changes()
         began, answers = self._recorder.elapsed(), list[Validated]()
         results = self._layout.results_over(self._validation_states(answers))
         pause = self._coordinator.pause(answers, self._recorder.elapsed() - began)
         seconds = max(seconds, self._coordinator.caught_up_at)
-        self._recorder.validated(seconds, {f"val_{name}": value for name, value in results.items()}, pause)
+        logs = {f"val_{name}": value for name, value in results.items()}
+        self._recorder.validated(seconds, logs, pause, is_shown=is_shown)
         return results
 
     def _validation_states(self, answers: list[Validated]) -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@ import io
 import logging
 import re
 
+import keras
 import pytest
 
 from distkeras.driver.reporting.progress import Progress
@@ -40,6 +41,17 @@ def test_each_validation_within_an_epoch_gets_a_line(kind, verbose, capsys, capl
     assert (len(lines), lines[:2] + lines[3:5]) == (6, within)
     for epoch, line in enumerate(lines[2::3], 1):
         assert re.match(rf"Epoch {epoch}/2{': 100%' if verbose == 1 else ' at '}.* loss .* val_accuracy", line)
+
+
+def test_the_validation_after_a_stop_within_an_epoch_is_shown_once(capsys):
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = batch == 6
+
+    trainer = AllReduce(classifier(), num_workers=1, batch_size=4, validation_every=20, callbacks=[Stop()], seed=0)
+    trainer.simulate(blobs(60), validation=blobs(9))
+    assert list(trainer.history.validations["rows"]) == [20, 28]
+    assert capsys.readouterr().out.count("val_loss") == 2
 
 
 @pytest.mark.parametrize("verbose", [1, 2])

@@ -78,9 +78,8 @@ class Progress:
 
     def validated(self, rows: int, when: str, logs: Mapping[str, Any]) -> None:
         """Show a validation after that many `rows` of an epoch. The one at its end is left to `end_epoch`."""
-        if rows < self._epoch_rows:
-            place = f"{rows:,} of {self._epoch_rows:,} rows"
-            self.say(f"Epoch {self._epoch + 1}/{self._epochs}, {place}, at {when}: {describe(logs)}")
+        place = f"{rows:,} of {self._epoch_rows:,} rows"
+        self.say(f"Epoch {self._epoch + 1}/{self._epochs}, {place}, at {when}: {describe(logs)}")
 
     def make_room(self) -> None:
         """Take the bar off its line, where a callback may print."""

@@ -46,7 +46,6 @@ class Recorder:
         self._began_finite = np.isfinite(prepared.layout.moving.read())  # a maximum may begin at minus infinity
         self._origin: float | None = None
         self._shown = 0.0
-        self._validates_within_epochs = spec.validation_every is not None
         self._paused = [(0.0, 0.0)]  # when each validation ended, and for how long all so far have held training up
         self.ready_seconds: dict[int, float] = {}  # when each worker was first ready
 
@@ -73,13 +72,13 @@ class Recorder:
             self.progress.show(self.position.into_epoch, self.training_logs())
             self._shown = time.monotonic()
 
-    def validated(self, seconds: float, logs: Mapping[str, Any], pause: float) -> None:
+    def validated(self, seconds: float, logs: Mapping[str, Any], pause: float, *, is_shown: bool) -> None:
         """Record a validation of the model as it was at `seconds`. It held training up for `pause` seconds."""
         paused = self._paused[max(bisect_right(self._paused, (seconds, math.inf)) - 1, 0)][1]
         row = {"seconds": seconds, "rows": self.position.trained, **logs, "validation_seconds": paused}
         self.history.add("validations", row)
         self._paused.append((self.elapsed(), self._paused[-1][1] + pause))
-        if self._validates_within_epochs:
+        if is_shown:
             when = f"{seconds:.1f} {'simulated s' if self.history.simulated else 's'}"
             self.progress.validated(self.position.into_epoch, when, logs)
 
