@@ -160,8 +160,10 @@ def staleness(commits: pd.DataFrame, marks: Marks, trainer: str, simulated: bool
     return figure
 
 
-def _epochs_of_validations(epochs: pd.DataFrame, validations: pd.DataFrame) -> pd.Series:
-    return epochs["epoch"].iloc[0] - 1 + validations["rows"] / epochs["rows"].iloc[0]
+def _epochs_of_validations(epochs: pd.DataFrame, validations: pd.DataFrame) -> np.ndarray:
+    """Epochs may differ in their rows. One that was not finished is taken to be as long as the last."""
+    numbers, rows = list(epochs["epoch"]), list(epochs["rows"])
+    return np.interp(validations["rows"], np.cumsum([0, *rows, rows[-1]]), [numbers[0] - 1, *numbers, numbers[-1] + 1])
 
 
 def _epochs_at(seconds: Sequence[float], epochs: pd.DataFrame, validations: pd.DataFrame) -> np.ndarray:
