@@ -29,7 +29,9 @@ def run(spec: RunSpec, launcher: Launcher, history: History) -> RunResult:
         prepared = prepare(spec, launcher.tables, launcher.workers, simulated=launcher.simulated)
     with ExitStack() as removal, ExitStack() as stack:
         folder = removal.enter_context(closing(RunFolder(spec.table_dir, spec.checkpoints)))
-        checkpoints = Checkpointing(spec.checkpoints, spec, prepared, folder) if spec.checkpoints else None
+        checkpoints = None
+        if spec.checkpoints:
+            checkpoints = Checkpointing(spec.checkpoints, spec, prepared, folder, launcher.tables)
         if checkpoints and checkpoints.replaced:
             prepared = sent_again(prepared)
         launcher.launch(prepared.plan, prepared.archive)

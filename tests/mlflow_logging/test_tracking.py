@@ -64,6 +64,15 @@ def test_interventions_are_logged_also_when_the_run_fails(mlflow):
     assert text.splitlines() == ["intervention at 2.0 s: Went back."] * 2
 
 
+@pytest.mark.slow
+def test_a_run_by_steps_logs_the_option_and_counts_its_steps(mlflow):
+    mlflow.keras.autolog(log_models=False, log_every_epoch=False, log_every_n_steps=2)
+    Trainer(classifier(), steps_per_epoch=3, seed=0, **OPTIONS).simulate((X, Y))
+    (run,) = runs(mlflow)
+    assert run.data.params["steps_per_epoch"] == "3"
+    assert sorted(logged(mlflow, run, "loss")) == [2, 4, 6]
+
+
 def test_the_users_own_run_is_used_once_and_autologs_options_hold(mlflow):
     mlflow.keras.autolog(log_models=False, log_every_epoch=False, log_every_n_steps=4)
     with mlflow.start_run() as own:

@@ -11,6 +11,7 @@ import distkeras
 from distkeras import ClusterOptions, SimulatedCluster
 from distkeras.driver.reporting.progress import Progress
 from distkeras.errors import CheckpointError, DataError
+from distkeras.history.history import History
 from distkeras.layers import DynamicEmbedding
 from distkeras.simulation.faults import Fault, FaultyCluster, Harm
 from distkeras.simulation.state import Moment
@@ -207,6 +208,35 @@ def test_an_asynchronous_run_on_spark_resumes(spark, tmp_path):
         trainer.train(rows, validation=0.1)
     assert list(trainer.history.validations["rows"]) == list(range(32, 257, 32))
     assert "differ" not in " ".join(trainer.history.events["detail"])
+
+
+@pytest.mark.slow
+def test_a_sample_resumes_when_spark_gives_the_table_in_another_order(spark, tmp_path):
+    def train(epochs, rows, validation):
+        options = {"num_workers": 2, "batch_size": 3, "num_epoch": epochs, "checkpoint_dir": tmp_path, "resume": True}
+        trainer = AllReduce(classifier(), **OPTIONS | options)
+        trainer.train(rows, validation=validation)
+        return trainer.history
+
+    rows, is_held_out = frame(spark, X, Y, number=np.arange(203)), F.col("number") < 20
+    first, turned = train(1, rows, is_held_out), rows.orderBy(F.desc("number"))
+    relabelled = turned.withColumn("label", F.when(F.col("number") == 99, int(Y[99] + 1) % 3).otherwise(F.col("label")))
+    for others in ((relabelled, is_held_out), (turned, F.col("number") >= 183)):
+        with pytest.raises(CheckpointError, match="its training rows differ"):
+            train(2, *others)
+    resumed = train(2, turned, is_held_out)
+    assert list(resumed.epochs["rows"]) == [24, 24]
+    assert resumed.epochs["loss"][0] == first.epochs["loss"][0]
+    assert "in another order" in resumed.events.set_index("kind")["detail"]["resume"]
+
+
+def test_validations_are_plotted_at_their_epochs_after_a_resume_with_another_batch():
+    history = History()
+    for epoch, (rows, total) in enumerate([(24, 24), (56, 80), (8, 88)], 1):
+        history.add_epoch(epoch, epoch, rows, {"loss": 1.0, "val_loss": 1.0})
+        for done in (total - rows // 2, total):
+            history.add("validations", {"seconds": epoch, "rows": done, "val_loss": 1.0})
+    assert list(history.plot().axes[0].lines[1].get_xdata()) == [0.5, 1, 1.5, 2, 2.5, 3]
 
 
 @pytest.mark.slow

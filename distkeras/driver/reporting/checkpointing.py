@@ -10,6 +10,7 @@ from typing import Any
 from distkeras.checkpoints.folder import Folder
 from distkeras.checkpoints.format import Checkpoint, StoredCallbacks
 from distkeras.checkpoints.history import HistoryStore
+from distkeras.data.holdout import HeldOut
 from distkeras.driver.planning import Prepared
 from distkeras.driver.resuming import identity, migrating, row_order
 from distkeras.driver.resuming.makeup import MakeupStore
@@ -18,6 +19,7 @@ from distkeras.driver.spec import RunSpec
 from distkeras.embeddings.files import TableFileError
 from distkeras.errors import CheckpointError
 from distkeras.history.history import History
+from distkeras.model.inputs.matching import Tables
 from distkeras.model.optimizers import traits
 from distkeras.protocol.progress import RunPosition
 from distkeras.protocol.reports import Ready
@@ -38,7 +40,7 @@ class Resumed:
 
 
 class Checkpointing:
-    def __init__(self, folder: Folder, spec: RunSpec, prepared: Prepared, run_folder: RunFolder) -> None:
+    def __init__(self, folder: Folder, spec: RunSpec, prepared: Prepared, run_folder: RunFolder, data: Tables) -> None:
         """Refuses another run's checkpoint, as far as that shows before the workers have their rows.
 
         The model gets the checkpoint's fixed state. If that has `replaced` any, it must be sent again.
@@ -93,6 +95,9 @@ class Checkpointing:
             run_folder.hold("snapshot", self._found.model.tables)
         self.is_resuming, self.was_in_epoch = bool(found), bool(found and found.position.into_epoch)
         self.has_other_validation = False
+        # The workers' digests of a sample change with the table's order, which Spark does not keep from run to run.
+        self._table = data.training.content if assignment.digested_rows < assignment.training_rows else None
+        self._is_split = isinstance(data.validation, HeldOut)
 
     @property
     def stored_callbacks(self) -> StoredCallbacks | None:
@@ -116,9 +121,8 @@ class Checkpointing:
         self._geometry["shares"] = [report.training.placed for report in ready]
         if self._fills_batches and any(report.training.skipped for report in ready):
             self._geometry["filled"] = True  # later rows fill in for skipped ones, which changes the steps
-        if found and found.content != self._content:
-            option = "`steps_per_epoch`" if self._has_fixed_steps else "a `validation` fraction"
-            raise self._foreign(f"its training rows differ (with {option}, their order may count too)")
+        if found and found.content != self._content and not self._has_same_table(found):
+            raise self._foreign("its training rows differ (with a `validation` fraction, their order may count too)")
         self._folder.probe()
         if not found:
             return None
@@ -140,6 +144,8 @@ class Checkpointing:
             position = position.same_epoch_anew(self._layout.tally.empty())
             if self._has_fixed_steps:
                 position = position.for_epochs_of(self._assignment.rows_for([each.training.held for each in ready]))
+        if found.content != self._content:
+            detail += " The table's rows are in another order, so some that have been used may come again."
         detail += self._what_is_new(found)
         return Resumed(position, found.seconds, found.snapshot, exact, same_steps, detail)
 
@@ -147,9 +153,10 @@ class Checkpointing:
         self, model: ModelState, snapshot: Snapshot, position: RunPosition, history: History, seconds: float
     ) -> tuple[str, str]:
         """Returns the event's kind and text. A failure only warns: the run is worth more than its checkpoint."""
+        of_rows = {"holdout": self._holdout, "table": self._table} | row_order.stored(self._assignment)
         try:
             checkpoint = Checkpoint(
-                identity=self._identity | {"holdout": self._holdout} | row_order.stored(self._assignment),
+                identity=self._identity | of_rows,
                 content=self._content,
                 geometry=self._geometry,
                 first_rates=self._first_rates,
@@ -169,6 +176,11 @@ class Checkpointing:
         except (CheckpointError, TableFileError) as error:
             warnings.warn(f"{error} Training goes on.", stacklevel=2)
             return "checkpoint_failed", str(error)
+
+    def _has_same_table(self, found: Checkpoint) -> bool:
+        """Whether the checkpoint's rows are a sample of this run's, with the same ones held out."""
+        holds_out_others = self._is_split and found.validation != self._validation
+        return self._table is not None and found.identity.get("table") == self._table and not holds_out_others
 
     def _what_is_new(self, found: Checkpoint) -> str:
         """Sentences on the values that the checkpoint has replaced, or cannot give."""

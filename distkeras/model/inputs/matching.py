@@ -55,6 +55,10 @@ class CountedTable(Table, Protocol):
     @property
     def rows(self) -> int: ...
 
+    @property
+    def content(self) -> str | None:
+        """A digest of all the rows in any order, if their order is not in the user's hands."""
+
 
 @dataclass(frozen=True)
 class Tables:

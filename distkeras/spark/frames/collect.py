@@ -30,6 +30,7 @@ class LocalTable:
     table: pa.Table
     marked: int = 0  # how many of its last rows a condition holds out
     positions: np.ndarray | None = None  # of its rows in the source, if they were put in another order
+    content = None  # see `CountedTable`
 
     @property
     def rows(self) -> int:

@@ -83,7 +83,7 @@ def hashed(source: DataFrame, signature: Signature) -> DataFrame:
     columns = [(F.col(field.name), field.dataType) for field in frame.schema]
 
     def rounded(indices: Iterable[int]) -> Column:
-        parts = [part for index in indices for part in _rounded(*columns[index])]
+        parts = [part for index in indices for part in rounded_parts(*columns[index])]
         return F.xxhash64(*parts) if parts else F.lit(0).cast("long")
 
     exact = F.xxhash64(*(F.xxhash64(_hashable(*each)) for each in columns))
@@ -102,7 +102,7 @@ def by_content(source: DataFrame, signature: Signature, partitions: int) -> Data
     return versions.partitioned(scored, partitions, partition).sortWithinPartitions("score").drop("score")
 
 
-def _rounded(column: Column, kind: T.DataType) -> list[Column]:
+def rounded_parts(column: Column, kind: T.DataType) -> list[Column]:
     """What to hash of a column. Numbers are rounded: the last digits of a sum depend on the order of its terms."""
     element, depth = unnested(kind)
     if isinstance(element, T.NumericType | T.BooleanType):
@@ -112,7 +112,7 @@ def _rounded(column: Column, kind: T.DataType) -> list[Column]:
     if isinstance(kind, T.StringType | T.BinaryType):
         return [F.crc32(column.cast("binary"))]
     if isinstance(kind, T.StructType) and kind.names == _VECTOR_FIELDS:
-        return [part for field in kind.fields[2:] for part in _rounded(column[field.name], field.dataType)]
+        return [part for field in kind.fields[2:] for part in rounded_parts(column[field.name], field.dataType)]
     return [_hashable(column, kind)]
 
 

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from pyspark.sql import types as T
 from distkeras.spark.frames import holdout
 from distkeras.spark.frames.caching import cache_for_training, is_cached
 from distkeras.spark.frames.holdout import Order
-from distkeras.spark.frames.projection import Projection, project
+from distkeras.spark.frames.projection import Projection, frame_total, project
 from distkeras.spark.frames.schema import row_bytes
 from distkeras.spark.session.internals import physical_plan
 from distkeras.spark.session.settings import at_most, batches_for, check_width, setting
@@ -45,6 +46,12 @@ class NumberedFrame(Projection):
     def __init__(self, sample: Projection, numbered: DataFrame, rows: int, marked: int = 0) -> None:
         super().__init__(sample.frame, sample.row_bytes)
         self.numbered, self.rows, self.marked = numbered, rows, marked
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of all the rows in any order. That takes a job."""
+        parts = [part for each in self.frame.schema for part in holdout.rounded_parts(F.col(each.name), each.dataType)]
+        return frame_total(self.numbered, parts)
 
     def position_of(self, id_: int) -> int:
         """Where a row was before the rows were put in another order. That takes two jobs."""
