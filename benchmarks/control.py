@@ -1,11 +1,12 @@
-"""The figures of docs/convergence.md on `staleness_control`, simulated.
+"""The figures of docs/convergence.md on `staleness_control`.
 
     python -m benchmarks.control rescue dense cnn embedding text   # against the best gain set by hand
     python -m benchmarks.control others dense embedding            # the other trainers, with and without it
     python -m benchmarks.control big
     python -m benchmarks.control healthy                           # false alarms in 100 runs
+    python -m benchmarks.control cost                              # on Spark. Run nothing beside it
 
-Each run but those of `healthy` is kept in benchmarks/results/ and not made again. After a change to the loop, delete
+Each run of the first three is simulated, and is kept in benchmarks/results/ and not made again. After a change to the loop, delete
 the files named controlled*.
 """
 
@@ -25,9 +26,12 @@ import keras
 import numpy as np
 
 from benchmarks import models
+from benchmarks.contenders import timed_run, trainer_for
 from benchmarks.convergence import FREE
-from benchmarks.ratios import RESULTS, heading, line
+from benchmarks.ratios import RESULTS, Repeat, Table, heading, line
+from benchmarks.session import local_session
 from benchmarks.tasks import TASKS, fashion, ratings
+from benchmarks.workloads import WORKLOADS
 from distkeras import backends
 from distkeras.errors import DivergedError
 from distkeras.staleness import Commit, Rule, Update
@@ -173,9 +177,25 @@ def healthy() -> None:
     print(f"The control intervened in {touched} of {runs} runs.")
 
 
+def cost(turns: int = 15) -> None:
+    """From 4 workers on, each commit is also reported at once. Each way goes first in every other turn."""
+    spark, columns = local_session(4), dict[str, list[Repeat]]()
+    for name, kind, workers in (("mlp", DOWNPOUR, 2), ("mlp", AGN, 4), ("big", AGN, 2)):
+        workload, column = WORKLOADS[name], columns.setdefault(f"{name}, {kind.__name__}, {workers} workers", [])
+        for turn in range(turns):
+            column.append({})
+            for control in (True, False) if turn % 2 else (False, True):
+                trainer = trainer_for(kind, workload, workload.model(), workers, staleness_control=control, seed=turn)
+                column[-1][str(control)] = timed_run(trainer, workload, spark)["seconds"]
+                assert not trainer.history.num_interventions
+    table = Table(columns)
+    table.ratio("a step, controlled over not", "True", "False", ".3f")
+    table.milliseconds("ms a step, not controlled", "False")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["rescue", "by-hand", "others", "big", "healthy"])
+    parser.add_argument("part", choices=["rescue", "by-hand", "others", "big", "healthy", "cost"])
     parser.add_argument("tasks", nargs="*", default=["dense"])
     parser.add_argument("--workers", type=int, nargs="+", default=[32, 64])
     options = parser.parse_args()
@@ -187,6 +207,7 @@ def main() -> None:
         "others": partial(others, options.tasks, options.workers),
         "big": big,
         "healthy": healthy,
+        "cost": cost,
     }
     parts[options.part]()
 

@@ -10,6 +10,7 @@ EXCEPT = {
     "5_writing_your_own_rule": "WORKERS = 4",
     "6_recommender": "EPOCHS, ALS_SETTINGS = 3, [(0.3, 5)]",
     "9_fine_tuning_a_pretrained_model": "ROWS = 64",
+    "11_a_collapse_and_the_loop_that_catches_it": "ROWS, EPOCHS, WORKERS = 20_000, 2, 16",
 }
 
 
@@ -37,6 +38,8 @@ def test_a_notebook_runs_at_a_reduced_size_and_draws_the_plots_that_are_stored(p
         stopped, gone_on = notebook.cells[-3].outputs[-1].text.splitlines(), notebook.cells[-1].outputs[-1].data
         assert stopped[-2].startswith("`trainer.model` holds the model as it was after")
         assert min(ast.literal_eval(each)["accuracy"] for each in (stopped[-1], gone_on["text/plain"])) > 0.6
+    if "collapse" in path.name:
+        assert "Staleness control helped DOWNPOUR" in nbformat.writes(notebook)
     if "recommender" in path.name:
         results = [output for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
         first_day, second_day = (ast.literal_eval(output.data["text/plain"]) for output in results[-2:])

@@ -28,6 +28,7 @@ from distkeras.staleness.control.watch import Levels, Reading, Verdict, Watch, r
 _COST = 0.005  # the part of the time that the driver may spend on keeping states
 _AT_RISK = 1 / 16  # the part of the run so far that may lie between two states, for at most so many seconds:
 _AT_RISK_SECONDS = 20.0
+_FIRST_ROUNDS = 2  # no state is kept of these. Their commits can do lasting harm while the loss still falls
 _UNJUDGED = 3  # states that may wait for the loss to show whether they were good
 _COLLAPSED = (
     "The run has collapsed: {}. The returned model may be far worse than an earlier one. Leave `staleness_control` "
@@ -140,6 +141,7 @@ class Control:
         supervisor, began = self._supervisor, self._recorder.elapsed()
         since, waited = self._watch.next - (self._unjudged or [self.good])[-1].commits, began - self._kept_at
         is_due = since >= self._round and (since >= _AT_RISK * self._watch.next or waited >= _AT_RISK_SECONDS)
+        is_due = is_due and self._watch.next >= _FIRST_ROUNDS * self._round
         has_room = waited * _COST >= self._cost and len(self._unjudged) < _UNJUDGED
         if not (self.acts and is_due and has_room and self._group.ready and supervisor.rebuilds == self._rebuilds):
             return False
