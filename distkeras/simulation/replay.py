@@ -22,6 +22,8 @@ class Replay:
         commits = history.commits
         if commits.empty or len(commits) != history.num_commits or commits["worker"].max() >= workers:
             raise ValueError(f"`replay` must hold every commit of an asynchronous run of {workers} workers.")
+        if history.num_interventions:
+            raise ValueError("`replay` cannot repeat a run that staleness control took back: its gain changed.")
         firsts = commits[commits["pulled"]]
         pulls = zip(firsts.index - firsts["staleness_steps"], firsts["worker"], strict=True)
         events = [(number, 0, "pull", worker) for number, worker in pulls]

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from collections import Counter, deque
 
-from distkeras.protocol.commands import Abort, Allow, Command, Dismiss, Ping, Regroup, Restore, SetHeld, SetRates
+from distkeras.protocol.commands import (
+    Abort,
+    Allow,
+    Command,
+    Dismiss,
+    GoBack,
+    Ping,
+    Regroup,
+    Restore,
+    SetHeld,
+    SetRates,
+)
 from distkeras.protocol.reports import Event, Lost
 
-_CHANGES_OF_STATE = (Restore, SetRates, SetHeld, Allow)
+_CHANGES_OF_STATE = (Restore, SetRates, SetHeld, Allow, GoBack)
 
 
 class Aborted(Exception):

@@ -462,7 +462,12 @@ class AsynchronousCoordinator(Coordinator):
                 self._write(centre, saved)
 
     def _gather_states(self) -> None:
-        for rank, answer in self.group.ask(GiveState(), Given, everyone=False).items():
+        """If the run goes back meanwhile, the answers may be of the work that was undone, so it asks again."""
+        rebuilds = -1
+        while rebuilds != self._supervisor.rebuilds:
+            rebuilds = self._supervisor.rebuilds
+            answers = self.group.ask(GiveState(), Given, everyone=False)
+        for rank, answer in answers.items():
             self._own[rank] = answer.own
 
     def _write(self, centre: CentreState, saved: SavedRows) -> None:
@@ -476,7 +481,7 @@ class AsynchronousCoordinator(Coordinator):
             centre=centre,
             stream=followed,
             schedules=self._schedule_table.schedules,
-            control=self._control.stored(),
+            control=self._control.stored(centre.commits),
         )
         self.recorder.checkpoint(replace(self._with_weights_of(centre), tables=saved.tables), snapshot)
         self._written = (centre, saved) if self.tables else None

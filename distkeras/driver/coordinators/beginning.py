@@ -36,6 +36,8 @@ class Beginning:
         rows = self._saver.first(self._model.tables, snapshot.centre, is_resumed=earlier is not None)
         first = Kept(snapshot, rows, recorder.history.commit_log.totals())
         if is_controlled and control and (good := control.good):
+            if good.centre.commits >= snapshot.centre.commits or not self._has_all(good.centre):
+                return first, State(first, recorder.position, good.optimizer), control
             snapshot = replace(snapshot, centre=self._fitted(good.centre, limit), stream=good.stream)
             rows = self._saver.first(good.tables, snapshot.centre, is_resumed=True)
             return first, State(Kept(snapshot, rows, good.logged), good.position, good.optimizer), control

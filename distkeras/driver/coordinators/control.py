@@ -93,12 +93,13 @@ class Control:
         self.good, self._unjudged = first, list[State]()
         self._pace = Pace(**stored.pace) if stored and acts else Pace()
         self._doubt: _Doubt | None = None
+        self._collapsed_at = 0  # commits. A calm loss before that does not show that the run is saved
         self._kept_at, self._cost = recorder.elapsed(), snapshot_seconds
         self._watch_anew(Levels(*stored.levels) if stored else Levels())
 
-    def stored(self) -> ControlState:
+    def stored(self, commits: int) -> ControlState:
         """What a checkpoint needs. Its own centre may yet turn out to be collapsing, so it has the good one too."""
-        levels, state, good = self._watch.levels, self.good, None
+        levels, state, good = self._levels_at(commits), self.good, None
         if self.acts and state.optimizer:
             snapshot, rows, logged = state.kept
             good = GoodState(snapshot.centre, snapshot.stream, rows.tables, logged, state.position, state.optimizer)
@@ -121,7 +122,7 @@ class Control:
         if not self._is_watching:
             return
         if self._supervisor.rebuilds != self._rebuilds:  # a fault has undone some
-            self._watch_anew(self._watch.levels)
+            self._watch_anew(self._levels_at(self._supervisor.made_from[0]))
         watch = self._watch
         self._arrived.update((commit.number, commit) for commit in commits if commit.number >= watch.next)
         while commit := self._arrived.pop(watch.next, None):
@@ -130,7 +131,7 @@ class Control:
             reading = Reading(began, commit.loss, commit.rows, commit.reach, commit.owners_window, commit.setting)
             if (verdict := watch.see(reading)) and not self._blames_the_rows(verdict):
                 return self._collapse(f"The loss rose from {watch.levels.best[1]:.3g} to {watch.loss:.3g}", verdict)
-            if self._is_wary:
+            if self._is_wary and watch.next > self._collapsed_at:
                 self._recover_pace(commit)
         if good := [each for each in self._unjudged if each.optimizer and each.commits <= watch.good_until]:
             self.good, self._unjudged = good[-1], self._unjudged[self._unjudged.index(good[-1]) + 1 :]
@@ -165,6 +166,11 @@ class Control:
     def _lender(self) -> int:
         last = self._supervisor.stream.last
         return last.worker if last and last.worker in self._group.ready else min(self._group.ready)
+
+    def _levels_at(self, commits: int) -> Levels:
+        """Those for a run that goes on from that centre. If it was good, the best loss is of a later one."""
+        levels = self._watch.levels
+        return Levels(levels.first, {}, levels.explained) if commits <= self._watch.good_until else levels
 
     def _watch_anew(self, levels: Levels) -> None:
         """Begin at the snapshot that the centre was last made from."""
@@ -211,7 +217,7 @@ class Control:
         self._went_back(good)
         if pace.strikes == MOST_STRIKES:
             raise DivergedError(_GIVING_UP.format(pace.strikes, pace.gain, cause))
-        is_sure = verdict is Verdict.COLLAPSING
+        is_sure, self._collapsed_at = verdict is Verdict.COLLAPSING, watch.next
         self._doubt = None if is_sure else _Doubt(watch.next, watch.loss, copy(pace))
         pace.collapsed(watch.reach(self._later_reaches()), watch.lasted / self._group.size if is_sure else 0)
         self._recorder.event(
