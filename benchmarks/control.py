@@ -6,8 +6,8 @@
     python -m benchmarks.control healthy                           # false alarms in 100 runs
     python -m benchmarks.control cost                              # on Spark. Run nothing beside it
 
-Each run of the first three is simulated, and is kept in benchmarks/results/ and not made again. After a change to the loop, delete
-the files named controlled*.
+All but `cost` are simulated. The first three keep each run in benchmarks/results/, and do not make it again. After a
+change to the loop, delete the files named controlled*.
 """
 
 from __future__ import annotations

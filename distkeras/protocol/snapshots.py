@@ -105,7 +105,7 @@ class ControlState(Record, frozen=True):
     """See `staleness.control`."""
 
     pace: dict[str, Any]  # the fields of a `Pace`
-    levels: tuple[float | None, dict[int, float], float]  # and those of the `Levels`
+    levels: tuple[float | None, dict[int, float], float, float]  # and those of the `Levels`
     good: GoodState | None  # None without `staleness_control`
 
 

@@ -23,7 +23,10 @@ class Replay:
         if commits.empty or len(commits) != history.num_commits or commits["worker"].max() >= workers:
             raise ValueError(f"`replay` must hold every commit of an asynchronous run of {workers} workers.")
         if history.num_interventions:
-            raise ValueError("`replay` cannot repeat a run that staleness control took back: its gain changed.")
+            raise ValueError(
+                "`replay` cannot repeat a run that staleness control took back, as its gain changed on the way. "
+                "Record one with `staleness_control=False`."
+            )
         firsts = commits[commits["pulled"]]
         pulls = zip(firsts.index - firsts["staleness_steps"], firsts["worker"], strict=True)
         events = [(number, 0, "pull", worker) for number, worker in pulls]

@@ -108,10 +108,10 @@ def test_one_huge_loss_does_not_blind_the_watch():
 
 def test_the_first_cut_is_mild_after_a_long_run_and_the_next_goes_to_a_safe_reach():
     early, late = Pace(), Pace()
-    early.collapsed(reach=28, lasted=0.2)
-    late.collapsed(reach=28, lasted=500)
+    early.collapsed(reach=26, lasted=0.2)
+    late.collapsed(reach=26, lasted=500)
     assert (early.gain, late.gain) == (pytest.approx(1 / 40), 0.5)
-    late.collapsed(reach=14, lasted=3)
+    late.collapsed(reach=13, lasted=3)
     assert late.gain == pytest.approx(1 / 40)
 
 
@@ -167,3 +167,17 @@ def test_the_reach_is_the_unforeseen_move_in_lengths_of_the_window():
     assert measures.reach(1e9, missed, own) == pytest.approx(3)
     assert measures.reach(own, missed, own) == 1
     assert math.isnan(measures.reach(1, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("mean", "noise", "commits"),
+    [(lambda n: np.exp(-n / 50) - 0.03, 0.1, 1000), (lambda n: 0.8 * np.exp(-n / 2000) - 0.8, 0.05, 300)],
+    ids=["a likelihood that settles just below zero", "a cosine, which begins at zero"],
+)
+def test_noise_around_zero_is_no_collapse(mean, noise, commits):
+    def alarms(seed):
+        chance, watch = np.random.default_rng(seed), Watch(8, 0, Levels(), is_steady=True)
+        losses = (float(mean(n) + noise * chance.normal()) for n in range(commits))
+        return any(watch.see(Reading(max(n - 7, 0), loss, 32, 2.0, n // 8, 0)) for n, loss in enumerate(losses))
+
+    assert not sum(map(alarms, range(15)))

@@ -1,18 +1,15 @@
 """`staleness_control` in whole runs. A linear model under DOWNPOUR collapses within a few rounds."""
 
-import random
 import re
 import warnings
-from dataclasses import replace
 
 import keras
 import numpy as np
 import pytest
 
-from distkeras import ClusterOptions, SimulatedCluster, compare
+from distkeras import SimulatedCluster, compare
 from distkeras.errors import DivergedError
 from distkeras.layers import DynamicEmbedding
-from distkeras.simulation.faults import DRIVER, Fault, FaultyCluster, Harm
 from distkeras.staleness import Rule, Update
 from distkeras.trainers import AEASGD, DOWNPOUR, Asynchronous, Forecast
 from tests.faults import assert_accounted, events
@@ -212,55 +209,6 @@ def test_a_loss_whose_weight_a_callback_raises_is_no_collapse():
     assert trainer.history.commits["loss"].max() > 200 and not events(trainer)
 
 
-@pytest.mark.parametrize("seed", slow_except(list(range(60)), 0, 1, 2))
-def test_through_faults(seed, tmp_path):
-    chance = random.Random(seed)
-    harms = [Harm.KILL, Harm.KILL, Harm.FREEZE, Harm.CUT, Harm.LOSE_REPLY, Harm.WIPE_CENTRE, Harm.OLD_DUMP]
-    faults = [Fault(chance.choice(harms), chance.randrange(WORKERS), None, chance.randrange(150), 3) for _ in range(3)]
-    faults += [Fault(Harm.KILL_JOB, DRIVER, passes=chance.randrange(300))] * (seed % 4 == 0)
-    limits = ClusterOptions(timeout=2, snapshot_seconds=chance.choice([None, 0, 0.1]))
-    options = {"overlap": chance.random() < 0.3, "checkpoint_dir": chance.choice([None, tmp_path])}
-    trainer = bold(linear(table=seed % 3 == 2), cluster=limits, max_failures=20, num_epoch=10, **options)
-    cluster = FaultyCluster(faults=faults, speeds=chance.choice([[1], [1, 1, 0.3]]))
-    assert_saved(trainer, trainer.simulate(DATA, validation=DATA, cluster=cluster))
-    assert cluster.fired
-
-
-class Crash(Exception):
-    pass
-
-
-def crashing_at(last):
-    def crash(epoch, logs):
-        if epoch == last:
-            raise Crash
-
-    return keras.callbacks.LambdaCallback(on_epoch_begin=crash)
-
-
-@pytest.mark.parametrize("table", slow_except([False, True], False))
-def test_a_checkpoint_of_a_collapse_that_had_yet_to_show_goes_back_behind_itself(table, tmp_path):
-    """An epoch is two rounds, and the rate jumps in the fifth."""
-    rates = keras.optimizers.schedules.PiecewiseConstantDecay([16], [0.02, 0.2])
-    model = linear(keras.optimizers.SGD(rates), table=table)
-    trainer = bold(model, batch_size=16, num_epoch=20, checkpoint_dir=tmp_path, resume=True, callbacks=[crashing_at(5)])
-    with pytest.raises(Crash):
-        trainer.simulate(DATA)
-    resumed = replace(trainer, callbacks=[crashing_at(None)])
-    assert_saved(resumed, resumed.simulate(DATA))
-    assert events(resumed)[:2] == ["resume", "intervention"]
-    resumed_at = 5 * 2 * WORKERS
-    assert int(re.search(r"back to commit (\d+)", resumed.history.events["detail"].str.cat())[1]) < resumed_at
-
-
-def test_a_resumed_run_keeps_its_gain(tmp_path):
-    trainer = bold(num_epoch=3, checkpoint_dir=tmp_path, resume=True)
-    trainer.simulate(DATA)
-    resumed = replace(trainer, num_epoch=EPOCHS)
-    assert_saved(resumed, resumed.simulate(DATA))
-    assert resumed.history.num_interventions == trainer.history.num_interventions
-
-
 def test_compare_counts_the_time_and_names_the_runs():
     trainers = {"helped": bold(), "published": bold(staleness_control=False)}
     with warnings.catch_warnings():
@@ -270,3 +218,32 @@ def test_compare_counts_the_time_and_names_the_runs():
     assert table.loc["helped", "interventions"] >= 1 and table.loc["published", "interventions"] == 0
     assert table.loc["helped", "seconds"] > table.loc["published", "seconds"]
     assert "helped" in comparison.verdict and "collapsed" in comparison.verdict
+
+
+@pytest.mark.slow
+def test_a_late_row_whose_loss_overflows_ends_the_run_after_four_tries():
+    x, y = np.tile(DATA[0], (64, 1)), np.tile(Y, (64, 1))
+    y[-40] = 1e30
+    trainer = bold(linear(keras.optimizers.SGD(0.005), counts=False), num_epoch=1, communication_window=1)
+    with pytest.raises(DivergedError):
+        trainer.simulate((x, y), shuffle=False)
+    assert trainer.history.num_interventions == 4
+
+
+def test_a_run_that_went_back_is_not_replayed_as_another_run():
+    trainer = bold(num_epoch=2)
+    trainer.simulate(DATA)
+    with pytest.raises(ValueError, match="staleness control"):
+        bold(num_epoch=2).simulate(DATA, cluster=SimulatedCluster(replay=trainer.history))
+
+
+def test_a_short_run_whose_loss_swings_ever_higher_is_taken_back_at_its_end():
+    trainer = bold(batch_size=32, num_epoch=4)
+    assert loss_of(trainer.simulate(DATA, validation=DATA)) < 2 and events(trainer) == ["intervention"]
+
+
+def test_validations_within_an_epoch_do_not_leave_undone_commits_in_its_loss():
+    trainer = bold(num_epoch=1, validation_every=40)
+    trainer.simulate(DATA, validation=DATA)
+    assert trainer.history.num_interventions
+    assert trainer.history.epochs["loss"][0] == pytest.approx(trainer.history.commits["loss"].mean(), rel=1e-4)

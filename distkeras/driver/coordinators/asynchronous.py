@@ -150,13 +150,7 @@ class AsynchronousCoordinator(Coordinator):
         epoch_end = recorder.position.began + self.sync_points.epoch_rows
         self._go_on_to(self.sync_points.without_hooks.next_after(synced))
         while (rows := self._counted_rows()) < sync_point:
-            stream = supervisor.stream
-            if stream.last and stream.rows > rows:  # else the commit is counted, or repeats one that a fault undid
-                part, size = min(stream.rows, epoch_end) - rows, stream.last.rows
-                counted = size - (stream.rows - rows)  # a commit may end one epoch and begin the next
-                metrics = self.layout.tally.part(stream.last.metrics, counted / size, (counted + part) / size)
-                recorder.count(part, metrics)
-            else:
+            if not self._count(up_to=epoch_end):
                 self._is_following = True
                 self.check_can_go_on((self._written[1] if self._written else supervisor.rows).tables)
                 self._keep_snapshots()
@@ -235,7 +229,7 @@ class AsynchronousCoordinator(Coordinator):
         return answers
 
     def _validate(self, first: int, stop: int | None) -> list[Validated]:
-        model = self.current_model()
+        model = self._with_assignments() if first else self.current_model()
         question = Validate(model.trainable, model.moving, model.counters if self.scheme.state else None, first, stop)
         if not self.tables:
             return list(self.group.ask(question, Validated).values())
@@ -321,6 +315,16 @@ class AsynchronousCoordinator(Coordinator):
             self.recorder.position = replace(anew, synced=position.synced)
         return self.recorder.position.rows
 
+    def _count(self, up_to: int) -> bool:
+        """Count the last commit that was followed. False if it is counted, or repeats one that a fault undid."""
+        stream, rows = self._supervisor.stream, self.recorder.position.rows
+        if not (stream.last and min(stream.rows, up_to) > rows):
+            return False
+        part, size = min(stream.rows, up_to) - rows, stream.last.rows
+        counted = size - (stream.rows - rows)  # a commit may end one epoch and begin the next
+        self.recorder.count(part, self.layout.tally.part(stream.last.metrics, counted / size, (counted + part) / size))
+        return True
+
     def _follow(self) -> None:
         """The control also hears of the commits that a lost worker never reported."""
         self._supervisor.follow(self._stops_at)
@@ -333,10 +337,11 @@ class AsynchronousCoordinator(Coordinator):
         if supervisor.stream.rows < rows:
             self._go_on_to(rows)
             self._is_following = True
-            while supervisor.stream.rows < rows:
+            while min(self._counted_rows(), supervisor.stream.rows) < rows:
                 self.interrupts.check()
-                self._follow()
-            self._is_following, self._recount_from = False, None
+                if not self._count(up_to=rows):
+                    self._follow()
+            self._is_following = False
         if self._is_undone and supervisor.stream.last:
             self._is_undone, self.caught_up_at = False, supervisor.stream.last.seconds
             self._take_model(supervisor.stream.last)

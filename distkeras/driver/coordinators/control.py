@@ -129,9 +129,12 @@ class Control:
             self._rows += commit.rows
             began = commit.number - commit.staleness_steps
             reading = Reading(began, commit.loss, commit.rows, commit.reach, commit.owners_window, commit.setting)
-            if (verdict := watch.see(reading)) and not self._blames_the_rows(verdict):
+            verdict = watch.see(reading)
+            if not verdict and self._rows == self._last_row and watch.ends_badly():
+                verdict = Verdict.COLLAPSING
+            if verdict and not self._blames_the_rows(verdict):
                 return self._collapse(f"The loss rose from {watch.levels.best[1]:.3g} to {watch.loss:.3g}", verdict)
-            if self._is_wary and watch.next > self._collapsed_at:
+            if self._pace.is_wary and watch.next > self._collapsed_at:
                 self._recover_pace(commit)
         if good := [each for each in self._unjudged if each.optimizer and each.commits <= watch.good_until]:
             self.good, self._unjudged = good[-1], self._unjudged[self._unjudged.index(good[-1]) + 1 :]
@@ -155,10 +158,6 @@ class Control:
         self._kept_at, self._cost = self._recorder.elapsed(), self._recorder.elapsed() - began
         return True
 
-    @property
-    def _is_wary(self) -> bool:
-        return self._pace.gain < 1 or self._pace.is_on_trial
-
     def _later_reaches(self) -> list[float]:
         """Those of the commits that wait for an earlier one to be reported."""
         return [commit.reach for commit in self._arrived.values()]
@@ -170,13 +169,13 @@ class Control:
     def _levels_at(self, commits: int) -> Levels:
         """Those for a run that goes on from that centre. If it was good, the best loss is of a later one."""
         levels = self._watch.levels
-        return Levels(levels.first, {}, levels.explained) if commits <= self._watch.good_until else levels
+        return levels.without_best() if commits <= self._watch.good_until else levels
 
     def _watch_anew(self, levels: Levels) -> None:
         """Begin at the snapshot that the centre was last made from."""
         self._rebuilds, (commits, self._rows) = self._supervisor.rebuilds, self._supervisor.made_from
         self._watch = Watch(
-            self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=self._is_wary
+            self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=self._pace.is_wary
         )
         self._arrived = dict[int, CommitRecord]()
 
@@ -199,7 +198,7 @@ class Control:
         if not (doubt and verdict is Verdict.RUNAWAY and watch.next <= doubt.commits + 2 * self._round):
             return False
         self._pace, self._doubt, watch.levels.explained = doubt.pace, None, max(watch.loss, doubt.loss)
-        watch.is_wary = self._is_wary
+        watch.is_wary = self._pace.is_wary
         self._send_gain()
         self._recorder.event("false_alarm", _FALSE_ALARM)
         return True
@@ -227,7 +226,7 @@ class Control:
         )
         supervisor.gain = pace.gain
         supervisor.go_back(GoBack(good.optimizer))
-        self._watch_anew(Levels(watch.levels.first, {}, watch.levels.explained))
+        self._watch_anew(watch.levels.without_best())
 
 
 def _spilled(centre: CentreState) -> CentreState:

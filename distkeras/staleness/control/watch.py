@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import islice
 from statistics import fmean, median
@@ -51,6 +51,10 @@ class Levels:
     first: float | None = None
     best: dict[int, float] = field(default_factory=dict)  # an upper bound, for each width of `Means`
     explained: float = -math.inf  # the highest that the rows turned out to be the cause of
+    lowest: float = 0.0  # of any commit, if that is negative
+
+    def without_best(self) -> Levels:
+        return replace(self, best={})
 
 
 class Verdict(Enum):
@@ -100,6 +104,7 @@ class Watch:
     def see(self, reading: Reading) -> Verdict | None:
         self._readings.append(reading)
         self._is_steady = self._is_steady and not reading.setting
+        self.levels.lowest = min(self.levels.lowest, reading.loss)
         self.next += 1
         if (self.next - self._start) % BLOCK:
             return None
@@ -112,6 +117,14 @@ class Watch:
             return Verdict.RUNAWAY
         self._vouch(has_risen=rise > bar, is_high=over_first > _DOUBLE)
         return None
+
+    def ends_badly(self) -> bool:
+        """For the last commit of a run. This is asked once, so it needs less proof than `see`."""
+        if not (self._is_steady and self.levels.best and self.levels.first is not None and self.is_bold()):
+            return False
+        usual = max(self.levels.first, self.levels.best[1])
+        self.loss = median(each.loss for each in self._last(2 * BLOCK))
+        return self._scaled(self.loss) - self._scaled(usual) > _DOUBLE and self._lies_in_the_centre(_DOUBLE)
 
     def _last(self, count: int) -> list[Reading]:
         return list(islice(reversed(self._readings), count))
@@ -153,8 +166,9 @@ class Watch:
             self.good_until = max(self.good_until, self._best_at if is_best else self._unrisen_at - settled)
 
     def _scaled(self, loss: float) -> float:
-        """The logarithm, but for a loss that is negative, or a thousandth of the first one."""
-        return math.asinh(loss / (1e-3 * abs(self.levels.first or 1e-9)))
+        """The logarithm, down to a thousandth of the first loss. Ratios say little of a loss that can be negative."""
+        first = abs(self.levels.first or 1e-9)
+        return math.asinh(loss / (max(first, -3 * self.levels.lowest) if self.levels.lowest else 1e-3 * first))
 
     def _lies_in_the_centre(self, bar: float) -> bool:
         """Regress the loss on the centre's age, among the windows of each place, since the loss was at its best."""
