@@ -20,7 +20,7 @@ from tests.support import slow_except
 from tests.trainers.test_control import DATA, EPOCHS, WORKERS, assert_saved, bold, linear
 
 
-@pytest.mark.parametrize("seed", slow_except(list(range(60)), 0, 1, 2))
+@pytest.mark.parametrize("seed", slow_except(list(range(60)), 0, 2))
 def test_through_faults(seed, tmp_path):
     chance = random.Random(seed)
     harms = [Harm.KILL, Harm.KILL, Harm.FREEZE, Harm.CUT, Harm.LOSE_REPLY, Harm.WIPE_CENTRE, Harm.OLD_DUMP]
@@ -61,6 +61,7 @@ def test_a_checkpoint_of_a_collapse_that_had_yet_to_show_goes_back_behind_itself
     assert int(re.search(r"back to commit (\d+)", resumed.history.events["detail"].str.cat())[1]) < resumed_at
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_gain(tmp_path):
     trainer = bold(num_epoch=3, checkpoint_dir=tmp_path, resume=True)
     trainer.simulate(DATA)
@@ -83,6 +84,7 @@ def test_a_healthy_run_that_is_resumed_is_left_alone(tmp_path):
     assert events(resumed) == ["resume"]
 
 
+@pytest.mark.slow
 def test_a_healthy_run_that_loses_its_centre_is_left_alone(monkeypatch):
     monkeypatch.setattr(Control, "keep_state", lambda self: False)  # as with a large model, whose states are costly
     trainer = bold(linear(keras.optimizers.SGD(0.01), counts=False), num_epoch=3)
@@ -90,16 +92,20 @@ def test_a_healthy_run_that_loses_its_centre_is_left_alone(monkeypatch):
     assert "lost_centre" in events(trainer) and not trainer.history.num_interventions
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_go_back_to_a_state_that_is_later_than_its_checkpoint(tmp_path):
-    options = {"batch_size": 8, "num_epoch": 12, "communication_window": 1, "checkpoint_dir": tmp_path, "resume": True}
-    trainer = bold(linear(keras.optimizers.SGD(0.006, momentum=0.5)), callbacks=[crashing_at(7)], **options)
+    rates = keras.optimizers.schedules.PiecewiseConstantDecay([64], [0.006, 0.1])
+    options = {"batch_size": 8, "num_epoch": 30, "communication_window": 1, "checkpoint_dir": tmp_path, "resume": True}
+    model = linear(keras.optimizers.SGD(rates, momentum=0.5))
+    trainer = bold(model, callbacks=[crashing_at(7)], overlap=True, **options)
     resumed = crashed(trainer, cluster=SimulatedCluster(speeds=[1, 0.15]))
-    resumed.keras_model.optimizer.learning_rate = 0.15
     assert_saved(resumed, resumed.simulate(DATA, validation=DATA, cluster=SimulatedCluster(speeds=[0.15, 1])))
     assert "lost_centre" not in events(resumed)
 
 
-def test_a_resumed_run_whose_embedding_has_become_a_table_can_go_back(tmp_path):
+@pytest.mark.slow
+def test_a_resumed_run_whose_embedding_has_become_a_table_can_go_back(monkeypatch, tmp_path):
+    monkeypatch.setattr(Control, "keep_state", lambda self: False)
     rows = keras.Input((5,))
     found = keras.layers.Dense(1, kernel_initializer="zeros")(rows[:, :-1])
     found += keras.layers.Embedding(3, 1, "zeros")(keras.ops.cast(rows[:, -1], "int32") % 3)
@@ -107,12 +113,13 @@ def test_a_resumed_run_whose_embedding_has_become_a_table_can_go_back(tmp_path):
     model.compile(keras.optimizers.SGD(0.02), "mse")
     trainer = bold(model, batch_size=16, num_epoch=4, checkpoint_dir=tmp_path, resume=True)
     trainer.simulate(DATA)
-    model.optimizer.learning_rate = 0.8
+    model.optimizer.learning_rate = 0.3
     resumed = replace(trainer, num_epoch=12, sparse_updates=True)
     resumed.simulate(DATA)
     assert resumed.history.num_interventions and "lost_centre" not in events(resumed)
 
 
+@pytest.mark.slow
 def test_states_that_are_gathered_while_the_run_goes_back_are_not_those_of_the_collapse(monkeypatch, tmp_path):
     """They go into the next checkpoint, and to workers that replace lost ones."""
     largest = []
@@ -124,11 +131,13 @@ def test_states_that_are_gathered_while_the_run_goes_back_are_not_those_of_the_c
             largest.append(max(np.abs(v).max() for own in self._own for k, v in own.optimizer.items() if "/" in k))
 
     monkeypatch.setattr(AsynchronousCoordinator, "_gather_states", gather)
-    model, options = linear(keras.optimizers.SGD(0.1, momentum=0.5)), ClusterOptions(snapshot_seconds=0)
-    trainer = bold(model, num_epoch=1, checkpoint_dir=tmp_path, cluster=options)
-    trainer.simulate(DATA)
-    assert "back to commit 0," in trainer.history.events["detail"].str.cat()
-    assert largest and largest[0] < 1.5
+    rates = keras.optimizers.schedules.PiecewiseConstantDecay([24], [0.006, 0.1])
+    model = linear(keras.optimizers.SGD(rates, momentum=0.5))
+    options = {"communication_window": 2, "checkpoint_dir": tmp_path, "cluster": ClusterOptions(snapshot_seconds=None)}
+    trainer = bold(model, batch_size=16, num_epoch=30, overlap=True, validation_every=200, **options)
+    trainer.simulate(DATA, validation=DATA)
+    assert largest, "no gathering met an intervention"
+    assert largest[0] < 0.2
 
 
 def test_a_second_regroup_does_not_cancel_going_back():
