@@ -120,7 +120,7 @@ def test_the_gain_finds_the_edge_and_tries_beyond_it_ever_more_seldom():
     for round_ in range(20_000):
         failures += [round_] * (pace.gain > 0.2)
         pace.go_on(1, math.inf, is_worse=pace.gain > 0.2)
-    assert 0.15 < pace.gain <= 0.2 and 5 <= len(failures) <= 12
+    assert 0.2 / 1.25**2 < pace.gain <= 0.2 and 5 <= len(failures) <= 12
     for _ in range(20_000):
         pace.go_on(1, math.inf, is_worse=False)
     assert pace.gain == 1

@@ -52,13 +52,11 @@ def test_a_checkpoint_of_a_collapse_that_had_yet_to_show_goes_back_behind_itself
     rates = keras.optimizers.schedules.PiecewiseConstantDecay([16], [0.02, 0.2])
     model = linear(keras.optimizers.SGD(rates), table=table)
     trainer = bold(model, batch_size=16, num_epoch=20, checkpoint_dir=tmp_path, resume=True, callbacks=[crashing_at(5)])
-    with pytest.raises(Crash):
-        trainer.simulate(DATA)
-    resumed = replace(trainer, callbacks=[crashing_at(None)])
+    resumed = crashed(trainer, cluster=SimulatedCluster(step_seconds=10))  # as a table's states are kept by the clock
     assert_saved(resumed, resumed.simulate(DATA))
     assert events(resumed)[:2] == ["resume", "intervention"]
     resumed_at = 5 * 2 * WORKERS
-    assert int(re.search(r"back to commit (\d+)", resumed.history.events["detail"].str.cat())[1]) < resumed_at
+    assert 0 < int(re.search(r"back to commit (\d+)", resumed.history.events["detail"].str.cat())[1]) < resumed_at
 
 
 @pytest.mark.slow

@@ -143,11 +143,7 @@ class Control:
     def keep_state(self) -> bool:
         """Take a snapshot if one is due. Call this between commits, when all that have been followed are counted."""
         supervisor, began = self._supervisor, self._recorder.elapsed()
-        since, waited = self._watch.next - (self._unjudged or [self.good])[-1].commits, began - self._kept_at
-        is_due = since >= self._round and (since >= _AT_RISK * self._watch.next or waited >= _AT_RISK_SECONDS)
-        is_due = is_due and self._watch.next >= _FIRST_ROUNDS * self._round
-        has_room = waited * _COST >= self._cost and len(self._unjudged) < _UNJUDGED
-        if not (self.acts and is_due and has_room and self._group.ready and supervisor.rebuilds == self._rebuilds):
+        if not (self.acts and self._group.ready and supervisor.rebuilds == self._rebuilds and self._is_due(began)):
             return False
         supervisor.take_snapshot()
         if supervisor.rebuilds == self._rebuilds:
@@ -157,6 +153,22 @@ class Control:
             self._group.launcher.send(self._lender(), LendOptimizer(state.commits))
         self._kept_at, self._cost = self._recorder.elapsed(), self._recorder.elapsed() - began
         return True
+
+    def _is_due(self, now: float) -> bool:
+        """States are kept only by the clock if the run is unlikely to go back, or has tables, whose rows cost much."""
+        commits, waited = self._watch.next, now - self._kept_at
+        since = commits - (self._unjudged or [self.good])[-1].commits
+        if commits < max(_FIRST_ROUNDS * self._round, self._looks_at) or since < self._round:
+            return False
+        if waited * _COST < self._cost or len(self._unjudged) >= _UNJUDGED:
+            return False
+        if waited >= _AT_RISK_SECONDS:
+            return True
+        if since < _AT_RISK * commits or self._supervisor.rows.tables:
+            return False
+        if not (is_bold := self._watch.is_bold()):
+            self._looks_at = commits + self._round
+        return is_bold
 
     def _later_reaches(self) -> list[float]:
         """Those of the commits that wait for an earlier one to be reported."""
@@ -178,6 +190,7 @@ class Control:
             self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=self._pace.is_wary
         )
         self._arrived = dict[int, CommitRecord]()
+        self._looks_at = 0  # the commit before which no state is due
 
     def _recover_pace(self, commit: CommitRecord) -> None:
         pace, before = self._pace, self._pace.gain

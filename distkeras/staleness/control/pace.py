@@ -39,7 +39,7 @@ class Pace:
     def go_on(self, rounds: float, rounds_left: float, *, is_worse: bool) -> None:
         """The gain does not rise so late that the run could end before the loss shows the result."""
         if is_worse and self.rises:
-            self._fall(_RISE)
+            self._fall(_RISE**2)  # at the gain before the rise, the swings that it has begun would hardly die down
         self.quiet = 0.0 if is_worse else self.quiet + rounds
         is_near_failed = self.gain < self.failed <= self.gain * _RISE**2
         wait = self.patience if is_near_failed else _QUIET_ROUNDS if self.rises < 2 else _LATER_ROUNDS
