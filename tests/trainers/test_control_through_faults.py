@@ -52,7 +52,9 @@ def test_a_checkpoint_of_a_collapse_that_had_yet_to_show_goes_back_behind_itself
     rates = keras.optimizers.schedules.PiecewiseConstantDecay([16], [0.02, 0.2])
     model = linear(keras.optimizers.SGD(rates), table=table)
     trainer = bold(model, batch_size=16, num_epoch=20, checkpoint_dir=tmp_path, resume=True, callbacks=[crashing_at(5)])
-    resumed = crashed(trainer, cluster=SimulatedCluster(step_seconds=10))  # as a table's states are kept by the clock
+    with pytest.raises(Crash):  # a table's states are kept only by the clock
+        trainer.simulate(DATA, cluster=SimulatedCluster(step_seconds=10 if table else 0.01))
+    resumed = replace(trainer, callbacks=[crashing_at(None)])
     assert_saved(resumed, resumed.simulate(DATA))
     assert events(resumed)[:2] == ["resume", "intervention"]
     resumed_at = 5 * 2 * WORKERS
