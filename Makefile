@@ -139,6 +139,7 @@ bench-large-tables: setup
 
 bench-costs: setup
 	for name in costs memory rows transport simulation; do $(VENV)/bin/python -m benchmarks.$$name || exit; done
+	$(VENV)/bin/python -m benchmarks.control cost
 
 # Slow workers, slow links, and the clocks of `compare`. The part `equal` also draws the README's plot.
 bench-waiting: setup

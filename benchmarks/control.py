@@ -177,7 +177,7 @@ def healthy() -> None:
     print(f"The control intervened in {touched} of {runs} runs.")
 
 
-def cost(turns: int = 15) -> None:
+def cost(turns: int = 9) -> None:
     """From 4 workers on, each commit is also reported at once. Each way goes first in every other turn."""
     spark, columns = local_session(4), dict[str, list[Repeat]]()
     for name, kind, workers in (("mlp", DOWNPOUR, 2), ("mlp", AGN, 4), ("big", AGN, 2)):
