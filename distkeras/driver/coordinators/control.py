@@ -73,6 +73,8 @@ class Control:
     Unless it `acts`, it only says that the run has collapsed. `went_back` is called just before the workers go on.
     """
 
+    _looks_at: int  # the commit before which no state is due
+
     def __init__(
         self,
         group: WorkerGroup,
@@ -190,7 +192,7 @@ class Control:
             self._group.size, commits, deepcopy(levels), is_steady=self._is_steady, is_wary=self._pace.is_wary
         )
         self._arrived = dict[int, CommitRecord]()
-        self._looks_at = 0  # the commit before which no state is due
+        self._looks_at = 0
 
     def _recover_pace(self, commit: CommitRecord) -> None:
         pace, before = self._pace, self._pace.gain
