@@ -156,14 +156,13 @@ class EpochLoop:
             logs |= {f"val_{name}": value for name, value in results.items()}
         rows = recorder.position.into_epoch
         self._history.add_epoch(epoch + 1, arrival.seconds, rows - recorder.position.dropped, logs)
-        when = f"{arrival.seconds:.1f} {'simulated s' if self._history.simulated else 's'}"
         recorder.progress.make_room()
         is_whole = recorder.position.rows == end and not self._model.stop_training
         try:
             hooks.end_epoch(epoch, logs)
         finally:
             logged = self._history.amend_epoch(logs, hooks.logged())
-            recorder.progress.end_epoch(epoch, rows, when, logged)
+            recorder.progress.end_epoch(epoch, rows, recorder.when(arrival.seconds), logged)
         recorder.position = recorder.position.next_epoch(self._layout.tally.empty())
         if self._spec.checkpoints and is_whole:  # a stop from an earlier hook comes again when the run is resumed
             self._coordinator.checkpoint()

@@ -137,7 +137,8 @@ class AsynchronousWorker(Worker[LocalReplica]):
         self._allowed_rows = math.inf
         self._unseen: list[CommitRecord] = []  # those of `_unreported` that were not sent ahead
         self._held: dict[int, int] = {}  # a checksum of each value that callbacks have assigned
-        self._new_optimizer = _compact(self.replica.optimizer_state()) if scheme.is_controlled else {}
+        may_go_back = scheme.is_controlled and self.assignment.workers > 1
+        self._new_optimizer = _compact(self.replica.optimizer_state()) if may_go_back else {}
 
     def endpoint(self) -> str:
         return self._row_server.endpoint if self._row_server else ""

@@ -79,8 +79,11 @@ class Recorder:
         self.history.add("validations", row)
         self._paused.append((self.elapsed(), self._paused[-1][1] + pause))
         if is_shown:
-            when = f"{seconds:.1f} {'simulated s' if self.history.simulated else 's'}"
-            self.progress.validated(self.position.into_epoch, when, logs)
+            self.progress.validated(self.position.into_epoch, self.when(seconds), logs)
+
+    def when(self, seconds: float) -> str:
+        """That time of the run, as the log shows it."""
+        return f"{seconds:.1f} {'simulated s' if self.history.simulated else 's'}"
 
     def training_logs(self) -> dict[str, Any]:
         return self._layout.metric_results(self.position.metrics)
